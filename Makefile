@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_shard/kernels/c/*)
+
+.PHONY: serve test lint stubs
+
+# Flags go in ARGS: make serve ARGS="--port 8000"
+serve: .venv/serve.stamp
+	@exec $(BIN)/tokenloom serve $(ARGS)
+
+test: .venv/dev.stamp
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Generated code refuses a runtime older than its generator, so this is the oldest one that pyproject.toml allows.
+stubs:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2 'setuptools<80'
+	cd proto && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. \
+		tokenloom_proto/v1/shard.proto
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/serve.stamp: $(INPUTS) | $(BIN)/pip
+	@echo "Installing tokenloom into .venv (a few minutes the first time)"
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev.stamp: $(INPUTS) | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/serve.stamp

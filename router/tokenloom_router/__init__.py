@@ -1,0 +1,1 @@
+"""The HTTP front: dialects, validation, the queue, and the link to a shard."""

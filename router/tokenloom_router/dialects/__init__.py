@@ -1,0 +1,1 @@
+"""One module per API. Each parses into a `Call` and renders its events."""

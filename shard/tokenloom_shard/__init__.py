@@ -1,0 +1,1 @@
+"""The model process: weights, cache, kernels, sampling and the gRPC service."""
