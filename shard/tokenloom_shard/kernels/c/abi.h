@@ -1,0 +1,55 @@
+// What Python hands to C. `c_abi.py` mirrors these types field by field.
+#pragma once
+#include <stdint.h>
+
+enum { PAGE_SIZE_TOKENS = 32 };
+
+// How weights and cached keys and values are stored. Activations are always float32.
+// BF16_PAIRS interleaves two steps of k for a dot-product instruction, and is used for weights only.
+enum format { F32, BF16, F16, BF16_PAIRS };
+
+typedef struct {
+    float *data;
+    int64_t width, stride;
+} matrix;
+
+// A weight of `columns` outputs by `depth` inputs, as [panel][k][column in panel]. See `column_slot`.
+typedef struct {
+    const char *data;
+    const float *bias;  // or NULL
+    int64_t format, columns, depth;
+} packed_weight;
+
+// One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.
+typedef struct {
+    char *data;
+    int64_t format, heads, kv_heads, head_dim, window;
+    const int32_t *num_sequences, *positions, *slots, *query_starts, *page_starts, *pages;
+} paged_cache;
+
+typedef struct op op;
+typedef void kernel(const op *);
+
+// One recorded operation. Each kernel says which fields it reads.
+struct op {
+    kernel *run;
+    const int32_t *rows;  // read at each replay, so one recording serves every batch size
+    matrix x, y, z;
+    packed_weight weight;
+    paged_cache cache;
+    const void *table;
+    void *scratch;
+    double scalar;
+};
+
+typedef struct {
+    int64_t lanes;  // floats in a vector; a panel has twice as many columns
+    int64_t has_bf16_pairs;
+    kernel *embed, *take_rows, *norm, *linear, *gated, *rotate_and_store, *attend, *logsumexp, *draw;
+} kernel_set;
+
+// Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.
+typedef void task(const void *context, int64_t i);
+void parallel_for(task *run, const void *context, int64_t count);
+
+extern const kernel_set portable_kernels, avx2_kernels, avx512_kernels;

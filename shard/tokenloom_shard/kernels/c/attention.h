@@ -1,0 +1,178 @@
+// Paged attention. A page holds one head's keys as panels of tokens, [panel][dimension][token], and then its values as
+// panels of dimensions, [panel][token][dimension], so that both products are the one in product.h.
+//
+// A query meets its keys in blocks fixed by absolute position, and always as the cache stores them. So it gets the same
+// bits whether it is part of a prompt chunk or decoded alone.
+#pragma once
+#include "product.h"
+
+enum {
+    BLOCK_KEYS = 256,
+    BLOCK_PAGES = BLOCK_KEYS / PAGE_SIZE_TOKENS,
+    SPAN_ROWS = 48,  // queries that use a block of keys while it is in the CPU's cache
+};
+
+INLINE int64_t padded_dim(const paged_cache *c) { return ceil_div(c->head_dim, PANEL) * PANEL; }
+INLINE int64_t half_page_bytes(const paged_cache *c) { return PAGE_SIZE_TOKENS * padded_dim(c) * element_bytes(c->format); }
+INLINE int64_t page_offset(const paged_cache *c, int64_t page, int64_t head) {
+    return (page * c->kv_heads + head) * 2 * half_page_bytes(c);
+}
+
+INLINE void store_head(int format, const paged_cache *c, int64_t slot, int64_t head, const float *key, const float *value) {
+    const int64_t token = slot % PAGE_SIZE_TOKENS, dim = c->head_dim;
+    char *keys = c->data + page_offset(c, slot / PAGE_SIZE_TOKENS, head), *values = keys + half_page_bytes(c);
+    for (int64_t d = 0; d < dim; d++) {
+        write_element(format, keys, (token / PANEL * dim + d) * PANEL + column_slot(format, token % PANEL), key[d]);
+        write_element(format, values, (d / PANEL * PAGE_SIZE_TOKENS + token) * PANEL + column_slot(format, d % PANEL),
+                      value[d]);
+    }
+}
+
+FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
+    const op *o = context;
+    const paged_cache *c = &o->cache;
+    const int64_t dim = c->head_dim, half = dim / 2;
+    const float *cos = (const float *)o->table + c->positions[row] * dim, *sin = cos + half;
+    float *heads = o->x.data + row * o->x.stride;
+    for (int64_t head = 0; head < c->heads + c->kv_heads; head++) {
+        float *restrict low = heads + head * dim, *restrict high = low + half;
+        for (int64_t i = 0; i < half; i++) {
+            float a = low[i], b = high[i];
+            low[i] = a * cos[i] - b * sin[i];
+            high[i] = b * cos[i] + a * sin[i];
+        }
+    }
+    for (int64_t head = 0; head < c->kv_heads; head++) {
+        const float *key = heads + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
+        if (c->format == BF16) store_head(BF16, c, c->slots[row], head, key, value);  // a constant format is faster
+        else store_head(c->format, c, c->slots[row], head, key, value);
+    }
+}
+
+// x is [queries, keys, values]. Rotates queries and keys in place by `table`, and writes keys and values to the cache.
+FUNCTION void rotate_and_store(const op *o) { parallel_for(rotate_and_store_row, o, *o->rows); }
+
+typedef struct {
+    int32_t sequence, first_token, num_tokens;
+} span;
+
+typedef struct {
+    const op *o;
+    const span *spans;
+    int64_t num_spans;
+} attention_job;
+
+// One query head of one token, part way through its keys.
+typedef struct {
+    vec total;  // of the weights so far, by key position modulo LANES
+    float peak;
+    int32_t first_key, end_key;
+} query_state;
+
+// Turns a block's scores into weights in place, and rescales what the query has gathered so far to the new peak.
+// The query sees keys [first, end) of the block. Whatever lies outside, such as junk past a page's end, is overwritten.
+INLINE void weigh_scores(query_state *q, float *scores, int64_t first, int64_t end, float *gathered, int64_t width) {
+    for (int64_t i = 0; i < min(first, end); i++) scores[i] = first < end ? -INFINITY : 0;
+    if (first >= end) return;
+    for (int64_t i = end; i % LANES; i++) scores[i] = -INFINITY;
+    vec peaks = splat(q->peak);
+    for (int64_t i = 0; i < end; i += LANES) peaks = MAXIMUM(peaks, load(scores + i));
+    float peak = max_lanes(peaks);
+    if (peak != q->peak) {
+        vec shrink = exp2_negative(splat(q->peak - peak));
+        for (int64_t i = 0; i < width; i += LANES) store(gathered + i, load(gathered + i) * shrink);
+        q->total *= shrink;
+        q->peak = peak;
+    }
+    vec total = q->total;
+    for (int64_t i = 0; i < end; i += LANES) {
+        vec weights = exp2_negative(load(scores + i) - peak);
+        store(scores + i, weights);
+        total += weights;
+    }
+    q->total = total;
+}
+
+// A block of one head's keys and values.
+typedef struct {
+    int64_t start, page_offsets[BLOCK_PAGES];
+    const char *key_panels[BLOCK_KEYS / PANEL], *const *value_panels;
+} key_block;
+
+// Takes up to TILE_ROWS queries, in order of position, through one block.
+INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t rows, const float *queries,
+                        query_state *states, float *gathered) {
+    const int64_t width = padded_dim(c), bytes = step_bytes(c->format);
+    int64_t ends[TILE_ROWS];
+    for (int64_t r = 0; r < rows; r++) ends[r] = max(0, min(BLOCK_KEYS, states[r].end_key - block->start));
+    if (!ends[rows - 1]) return;
+
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][BLOCK_KEYS];
+    multiply(c->format, (product){queries, scores[0], width, BLOCK_KEYS, rows, block->key_panels,
+                                  ceil_div(ends[rows - 1], PANEL), .end = c->head_dim,
+                                  .ahead = half_page_bytes(c), .ahead_step = bytes});
+    for (int64_t r = 0; r < rows; r++)
+        weigh_scores(&states[r], scores[r], states[r].first_key - block->start, ends[r], gathered + r * width, width);
+
+    // First the keys that all rows see, then each row's own: a later value must not be touched even with weight 0.
+    product values = {scores[0], gathered, BLOCK_KEYS, width, rows, block->value_panels, width / PANEL,
+                      .end = ends[0], .page_offsets = block->page_offsets, .accumulate = true};
+    multiply(c->format, values);
+    for (int64_t r = 1; r < rows; r++) {
+        values.x = scores[r], values.y = gathered + r * width, values.rows = 1;
+        values.begin = ends[0], values.end = ends[r];
+        if (values.begin < values.end) multiply(c->format, values);
+    }
+}
+
+// One span of tokens, for the query heads that share one key/value head.
+FUNCTION void attend_span(const void *context, int64_t item) {
+    const attention_job *job = context;
+    const op *o = job->o;
+    const paged_cache *c = &o->cache;
+    const span s = job->spans[item % job->num_spans];
+    const int64_t head = item / job->num_spans, group = c->heads / c->kv_heads, rows = s.num_tokens * group;
+    const int64_t dim = c->head_dim, width = padded_dim(c), bytes = step_bytes(c->format);
+    const int32_t *pages = c->pages + c->page_starts[s.sequence];
+
+    _Alignas(CACHE_LINE) float queries[rows][width], gathered[rows][width];
+    query_state states[rows];
+    memset(gathered, 0, sizeof gathered);
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t token = s.first_token + r / group, end = c->positions[token] + 1;
+        const float *query = o->x.data + token * o->x.stride + (head * group + r % group) * dim;
+        for (int64_t d = 0; d < dim; d++) queries[r][d] = query[d] * (float)(o->scalar * LOG2_E);
+        states[r] = (query_state){splat(0), -INFINITY, c->window ? max(0, end - c->window) : 0, end};
+    }
+
+    const char *value_panels[width / PANEL];
+    for (int64_t p = 0; p < width / PANEL; p++) value_panels[p] = c->data + half_page_bytes(c) + p * PAGE_SIZE_TOKENS * bytes;
+    key_block block = {states[0].first_key / BLOCK_KEYS * BLOCK_KEYS, .value_panels = value_panels};
+    for (const int64_t end = states[rows - 1].end_key; block.start < end; block.start += BLOCK_KEYS) {
+        for (int64_t key = 0; key < min(BLOCK_KEYS, end - block.start); key += PANEL) {
+            int64_t offset = page_offset(c, pages[(block.start + key) / PAGE_SIZE_TOKENS], head);
+            block.page_offsets[key / PAGE_SIZE_TOKENS] = offset;
+            block.key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * dim * bytes;
+        }
+        for (int64_t r = 0; r < rows; r += TILE_ROWS)
+            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r]);
+    }
+
+    for (int64_t r = 0; r < rows; r++) {
+        float *y = o->y.data + (s.first_token + r / group) * o->y.stride + (head * group + r % group) * dim;
+        float scale = 1 / sum_lanes(states[r].total);
+        for (int64_t d = 0; d < dim; d++) y[d] = gathered[r][d] * scale;
+    }
+}
+
+// y = attention of the queries in x over the cache, with scores scaled by `scalar`. Needs scratch for a span per row.
+FUNCTION void attend(const op *o) {
+    const paged_cache *c = &o->cache;
+    const int64_t span_tokens = max(1, SPAN_ROWS / (c->heads / c->kv_heads));
+    span *spans = o->scratch;
+    attention_job job = {o, spans};
+    for (int32_t s = 0; s < *c->num_sequences; s++)
+        for (int32_t token = c->query_starts[s]; token < c->query_starts[s + 1]; token += span_tokens)
+            spans[job.num_spans++] = (span){s, token, min(span_tokens, c->query_starts[s + 1] - token)};
+    parallel_for(attend_span, &job, job.num_spans * c->kv_heads);
+}

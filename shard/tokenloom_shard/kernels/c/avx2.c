@@ -1,0 +1,14 @@
+// AVX2 with FMA. 16-bit weights are widened in registers, and all arithmetic is float32.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define KERNEL_SET avx2_kernels
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#define LANES 8
+#define REGISTERS 16
+#define FMA _mm256_fmadd_ps
+#define MAXIMUM _mm256_max_ps
+#define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
+
+#include "kernels.h"
+#endif

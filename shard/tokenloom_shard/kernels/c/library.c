@@ -1,0 +1,29 @@
+// The entry points: choose an instruction set, and replay recorded operations.
+#include <stddef.h>
+#include <string.h>
+
+#include "abi.h"
+
+// The kernels of this name, or NULL if this CPU cannot run them.
+const kernel_set *tl_kernels(const char *name) {
+#ifdef __x86_64__
+    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C
+#ifdef EMULATE_AVX512
+    int avx512 = 1;
+#else
+    int avx512 = avx2 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+    if (avx512 && !strcmp(name, "avx512")) return &avx512_kernels;
+    if (avx2 && !strcmp(name, "avx2")) return &avx2_kernels;
+#endif
+    return strcmp(name, "portable") ? NULL : &portable_kernels;
+}
+
+// One caller at a time.
+void tl_run(const op *ops, int64_t count) {
+    for (const op *o = ops; o < ops + count; o++)
+        if (*o->rows) o->run(o);
+}
+
+int64_t tl_op_bytes(void) { return sizeof(op); }

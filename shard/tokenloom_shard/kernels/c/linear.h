@@ -1,0 +1,89 @@
+// Linear layers on packed weights.
+#pragma once
+#include "product.h"
+
+enum {
+    BLOCK_BYTES = 192 << 10,  // of input rows, which stay in the L2 cache while the weights stream past
+    NEAR_AHEAD = 1024,        // how far to prefetch when the weights are read only once
+};
+
+typedef struct {
+    const op *o;
+    bool gated;
+    matrix x;  // its width counts steps of k
+    int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
+} linear_job;
+
+INLINE vec silu(vec x) {
+    vec e = exp2_negative((vec)((bits)x | 0x80000000) * LOG2_E);
+    return x * choose((bits)(x < 0), e, splat(1)) / (1 + e);
+}
+
+// Adds the bias and applies the gate, from `sums` to the output. A gated panel is LANES gates, then their inputs.
+INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, int64_t panel) {
+    const float *bias = job->o->weight.bias;
+    for (int64_t r = 0; r < t->rows; r++) {
+        float *y = job->o->y.data + (row + r) * job->o->y.stride;
+        for (int64_t p = panel; p < panel + t->num_panels; p++) {
+            const float *sums = t->y + r * t->y_stride + (p - panel) * PANEL;
+            vec low = load(sums), high = load(sums + LANES);
+            if (bias) low += load(bias + p * PANEL), high += load(bias + p * PANEL + LANES);
+            if (job->gated) store(y + p * LANES, silu(low) * high);
+            else store(y + p * PANEL, low), store(y + p * PANEL + LANES, high);
+        }
+    }
+}
+
+// One block of rows by one group of panels.
+FUNCTION void linear_task(const void *context, int64_t item) {
+    const linear_job *job = context;
+    const int64_t format = job->o->weight.format, rows = *job->o->rows, block = item / job->num_groups;
+    const int64_t panel = item % job->num_groups * job->group_panels, panel_bytes = job->x.width * step_bytes(format);
+    const int64_t first = job->num_tiles * block / job->num_blocks;
+    const int64_t count = job->num_tiles * (block + 1) / job->num_blocks - first;
+
+    const char *panels[TILE_PANELS];
+    _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
+    product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
+                 .num_panels = min(job->group_panels, job->num_panels - panel), .end = job->x.width,
+                 .ahead = NEAR_AHEAD, .ahead_step = ceil_div(step_bytes(format), count)};
+    for (int64_t p = 0; p < t.num_panels; p++) panels[p] = job->o->weight.data + (panel + p) * panel_bytes;
+
+    for (int64_t i = 0; i < count; i++) {
+        int64_t row = rows * (first + i) / job->num_tiles;
+        t.rows = rows * (first + i + 1) / job->num_tiles - row;
+        t.x = job->x.data + row * job->x.stride;
+        // The tiles share out the fetching of the next group, so that memory is busy for as long as they are.
+        if (count > 1) t.ahead = job->group_panels * panel_bytes + panel_bytes * i / count;
+        multiply(format, t);
+        finish_tile(job, &t, row, panel);
+    }
+}
+
+FUNCTION void round_row_to_pairs(const void *context, int64_t row) {
+    const op *o = context;
+    const float *x = o->x.data + row * o->x.stride;
+    uint16_t *pairs = (uint16_t *)o->scratch + row * ceil_div(o->x.width, 2) * 2;
+    for (int64_t i = 0; i < o->x.width; i++) pairs[i] = to_bf16(x[i]);
+    if (o->x.width % 2) pairs[o->x.width] = 0;
+}
+
+FUNCTION void run_linear(const op *o, bool gated) {
+    const int64_t rows = *o->rows;
+    linear_job job = {o, gated, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
+    if (o->weight.format == BF16_PAIRS) {
+        parallel_for(round_row_to_pairs, o, rows);
+        job.x = (matrix){o->scratch, ceil_div(o->x.width, 2), ceil_div(o->x.width, 2)};
+    }
+    job.num_tiles = ceil_div(rows, TILE_ROWS);
+    job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
+    job.group_panels = tile_panels(min(rows, TILE_ROWS));
+    job.num_groups = ceil_div(job.num_panels, job.group_panels);
+    parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
+}
+
+// y = x * weight + bias. Rows of y have room for whole panels. BF16_PAIRS needs scratch for x in bf16.
+FUNCTION void linear(const op *o) { run_linear(o, false); }
+
+// y = silu(gate) * up, where the weight holds both.
+FUNCTION void gated(const op *o) { run_linear(o, true); }

@@ -1,0 +1,14 @@
+// 128-bit vectors as the compiler provides them: NEON on Arm, SSE2 on older x86.
+#define KERNEL_SET portable_kernels
+#define LANES 4
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define REGISTERS 32
+#define FMA(a, b, c) vfmaq_f32(c, a, b)
+#define WIDEN_F16(p) vcvt_f32_f16(vld1_f16((const float16_t *)(p)))
+#else
+#define REGISTERS 16
+#endif
+
+#include "kernels.h"

@@ -1,0 +1,98 @@
+// The one matrix product, y = x * panels, behind linear layers, attention scores and attention values alike.
+// A lane is an output column and sums over k in order, so every tile shape gives the same bits.
+#pragma once
+#include "vector.h"
+
+enum { TILE_ROWS = 6, TILE_PANELS = 4, CACHE_LINE = 64 };
+
+typedef struct {
+    const float *x;
+    float *y;
+    int64_t x_stride, y_stride, rows;
+    const char *const *panels;
+    int64_t num_panels;
+    int64_t begin, end;           // the range of k
+    const int64_t *page_offsets;  // if set, k runs over cache pages, which lie at these byte offsets from each panel
+    bool accumulate;              // add to y
+    int64_t ahead, ahead_step;    // for prefetching: a byte offset from each panel, and how far it moves per k
+} product;
+
+// Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
+INLINE int64_t step_bytes(int format) { return PANEL * (format == F32 || format == BF16_PAIRS ? 4 : 2); }
+
+// As many panels as leave a few registers beside the sums.
+INLINE int tile_panels(int64_t rows) {
+    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows == 1 ? 4 : rows <= 3 ? 2 : 1;
+}
+
+INLINE void tile_step(int format, int R, int P, vec sums[][TILE_PANELS][2], const float *x, int64_t x_stride,
+                      const char *const *panels, int64_t offset) {
+    UNROLL for (int p = 0; p < P; p++) {
+        const char *at = panels[p] + offset;
+        vec w[2];
+        if (format == BF16) w[0] = low_bf16(load(at)), w[1] = high_bf16(load(at));
+        else if (format == F16) w[0] = WIDEN_F16(at), w[1] = WIDEN_F16(at + 2 * LANES);
+        else w[0] = load(at), w[1] = load(at + sizeof(vec));
+        UNROLL for (int r = 0; r < R; r++) {
+            vec input = splat(x[r * x_stride]);
+            UNROLL for (int h = 0; h < 2; h++)
+                sums[r][p][h] =
+                    format == BF16_PAIRS ? DOT_PAIRS(input, w[h], sums[r][p][h]) : FMA(input, w[h], sums[r][p][h]);
+        }
+    }
+}
+
+// R rows by P panels, held in registers. All three leading arguments are constants once inlined.
+INLINE void tile(int format, int R, int P, const product *t) {
+    const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = t->ahead_step;
+    const char *panels[TILE_PANELS];
+    vec sums[TILE_ROWS][TILE_PANELS][2];
+    UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2 * P; c++)
+            sums[r][c / 2][c % 2] = t->accumulate ? load(t->y + r * t->y_stride + c * LANES) : splat(0);
+
+    for (int64_t k = t->begin, end; k < t->end; k = end) {
+        int64_t page = k / PAGE_SIZE_TOKENS;
+        int64_t offset = t->page_offsets ? t->page_offsets[page] + k % PAGE_SIZE_TOKENS * bytes : k * bytes;
+        int64_t ahead = offset + t->ahead;
+        end = t->page_offsets ? min(t->end, (page + 1) * PAGE_SIZE_TOKENS) : t->end;
+        const float *x = t->x + k, *last = t->x + end - 1;
+        for (; x < last; x += 2, offset += 2 * bytes, ahead += 2 * ahead_step) {
+            UNROLL for (int p = 0; p < P; p++)
+                UNROLL for (int line = 0; line < 2 * bytes; line += CACHE_LINE)
+                    __builtin_prefetch(panels[p] + ahead + line);
+            tile_step(format, R, P, sums, x, x_stride, panels, offset);
+            tile_step(format, R, P, sums, x + 1, x_stride, panels, offset + bytes);
+        }
+        if (x == last) tile_step(format, R, P, sums, x, x_stride, panels, offset);
+    }
+
+    float *y = t->y;
+    const int64_t y_stride = t->y_stride;
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c / 2][c % 2]);
+}
+
+// Each shape is a function of its own, so that each gets all the registers: one panel, or as many as fit.
+#define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5) DO(F, 6)
+#if HAS_BF16_PAIRS
+#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, BF16) FOR_ROWS(DO, F16) FOR_ROWS(DO, BF16_PAIRS)
+#else
+#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, BF16) FOR_ROWS(DO, F16)
+#endif
+#define DEFINE_TILES(F, R)                                               \
+    FUNCTION void narrow_##F##_##R(const product *t) { tile(F, R, 1, t); } \
+    FUNCTION void wide_##F##_##R(const product *t) { tile(F, R, tile_panels(R), t); }
+#define LIST_TILES(F, R) [F][R] = {narrow_##F##_##R, wide_##F##_##R},
+FOR_SHAPES(DEFINE_TILES)
+static void (*const tiles[][TILE_ROWS + 1][2])(const product *) = {FOR_SHAPES(LIST_TILES)};
+
+// For at most TILE_ROWS rows.
+INLINE void multiply(int format, product t) {
+    int64_t width = tile_panels(t.rows);
+    for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
+        taken = left >= width ? width : 1;
+        tiles[format][t.rows][taken > 1](&t);
+    }
+}

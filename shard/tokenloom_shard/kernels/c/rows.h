@@ -1,0 +1,47 @@
+// Operations that treat each row by itself.
+#pragma once
+#include "vector.h"
+
+FUNCTION void embed_row(const void *context, int64_t row) {
+    const op *o = context;
+    const packed_weight *w = &o->weight;
+    const int64_t id = ((const int32_t *)o->table)[row], column = id % PANEL;
+    const bool pairs = w->format == BF16_PAIRS;
+    const int64_t panel = id / PANEL * PANEL * (w->depth + (pairs && w->depth % 2));
+    float *y = o->y.data + row * o->y.stride;
+    for (int64_t k = 0; k < w->depth; k++) {
+        int64_t at = pairs ? (k / 2 * PANEL + column) * 2 + k % 2 : k * PANEL + column_slot(w->format, column);
+        y[k] = read_element(w->format, w->data, panel + at);
+    }
+}
+
+// y[row] = the weight's column table[row]. Reading it packed lets tied embeddings share the output layer's memory.
+FUNCTION void embed(const op *o) { parallel_for(embed_row, o, *o->rows); }
+
+// y[row] = x[table[row]]
+FUNCTION void take_rows(const op *o) {
+    const int32_t *from = o->table;
+    for (int64_t row = 0; row < *o->rows; row++)
+        memcpy(o->y.data + row * o->y.stride, o->x.data + from[row] * o->x.stride, o->x.width * sizeof(float));
+}
+
+FUNCTION void norm_row(const void *context, int64_t row) {
+    const op *o = context;
+    const int64_t width = o->x.width;
+    const float *weight = o->table;
+    float *restrict x = o->x.data + row * o->x.stride, *restrict y = o->y.data + row * o->y.stride;
+    if (o->z.data) {
+        const float *update = o->z.data + row * o->z.stride;
+        for (int64_t i = 0; i < width; i++) x[i] += update[i];
+    }
+    vec squares = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = load_or(x, i, width, 0);
+        squares = FMA(v, v, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)o->scalar);
+    for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
+}
+
+// x += z, if there is one; y = rms_norm(x) * table, with epsilon `scalar`.
+FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }

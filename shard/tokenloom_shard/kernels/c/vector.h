@@ -1,0 +1,131 @@
+// Vectors and number formats. An instruction set overrides the macros that it has an instruction for.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "abi.h"
+
+#ifndef TARGET
+#define TARGET
+#endif
+#define FUNCTION static TARGET
+#define INLINE static inline TARGET __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#define LOG2_E 1.4426950408889634f
+enum { PANEL = 2 * LANES };  // columns
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
+INLINE float float_of(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
+
+INLINE vec splat(float x) { return (vec)((bits){0} + bits_of(x)); }
+INLINE vec choose(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+// The vector at x[i] of an array of `count` floats, with `fill` past its end.
+INLINE vec load_or(const float *x, int64_t i, int64_t count, float fill) {
+    if (i + LANES <= count) return load(x + i);
+    vec v = splat(fill);
+    memcpy(&v, x + i, (count - i) * sizeof(float));
+    return v;
+}
+
+INLINE vec low_bf16(vec v) { return (vec)((bits)v << 16); }
+INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
+
+#ifndef FMA
+#define FMA(a, b, c) ((a) * (b) + (c))
+#endif
+#ifndef MAXIMUM  // b if either is NaN
+#define MAXIMUM(a, b) choose((bits)((a) > (b)), a, b)
+#endif
+#ifndef HAS_BF16_PAIRS
+#define HAS_BF16_PAIRS 0
+#endif
+#ifndef DOT_PAIRS
+#define DOT_PAIRS(a, b, c) FMA(low_bf16(a), low_bf16(b), FMA(high_bf16(a), high_bf16(b), c))
+#endif
+
+INLINE float sum_lanes(vec v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+    return v[0];
+}
+
+INLINE float max_lanes(vec v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) v[i] = v[i] > v[i + half] ? v[i] : v[i + half];
+    return v[0];
+}
+
+// 2^x for x <= 0, to about one unit in the last place. Exactly 1 at 0, and exactly 0 from -127 down. Keeps NaN.
+INLINE vec exp2_negative(vec x) {
+    const vec rounder = splat(0x1.8p23f + 127);  // adding it leaves round(x) + 127 in the low bits
+    x = MAXIMUM(splat(-127), x);
+    vec rounded = x + rounder, f = x - (rounded - rounder), p = splat(1.5403530e-4f);
+    p = FMA(p, f, splat(1.3400432e-3f));
+    p = FMA(p, f, splat(9.6183567e-3f));
+    p = FMA(p, f, splat(5.5503272e-2f));
+    p = FMA(p, f, splat(2.4022648e-1f));
+    p = FMA(p, f, splat(6.9314721e-1f));
+    return FMA(p, f, splat(1)) * (vec)((bits)rounded << 23);
+}
+
+INLINE uint16_t to_bf16(float x) {
+    uint32_t u = bits_of(x);
+    return x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;
+}
+
+INLINE uint16_t to_f16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, u = bits_of(x) & 0x7fffffff;
+    if (u >= bits_of(65536)) return sign | (x != x ? 0x7e00 : 0x7c00);
+    if (u < bits_of(0x1p-14f)) return sign | (bits_of(float_of(u) + 0.5f) - bits_of(0.5f));  // subnormal
+    return sign | (u - (112u << 23) + 0xfff + (u >> 13 & 1)) >> 13;
+}
+
+INLINE float from_f16(uint16_t h) {
+    uint32_t magnitude = (h & 0x7fffu) << 13;
+    magnitude = (h & 0x7c00) == 0x7c00 ? magnitude | 0x7f800000 : bits_of(float_of(magnitude) * 0x1p112f);
+    return float_of(magnitude | (h & 0x8000u) << 16);
+}
+
+#ifndef WIDEN_F16
+INLINE vec WIDEN_F16(const void *from) {
+    vec v;
+    for (int i = 0; i < LANES; i++) v[i] = from_f16(((const uint16_t *)from)[i]);
+    return v;
+}
+#endif
+
+INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : 2; }
+
+// Where a column lies within a panel's row. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift and
+// a mask widen a whole row.
+INLINE int64_t column_slot(int format, uint64_t column) {
+    return format == BF16 ? column % LANES * 2 + column / LANES : column;
+}
+
+INLINE float read_element(int format, const char *data, int64_t i) {
+    if (format == F32) return ((const float *)data)[i];
+    uint16_t half = ((const uint16_t *)data)[i];
+    return format == F16 ? from_f16(half) : float_of((uint32_t)half << 16);
+}
+
+INLINE void write_element(int format, char *data, int64_t i, float x) {
+    if (format == F32) ((float *)data)[i] = x;
+    else ((uint16_t *)data)[i] = format == F16 ? to_f16(x) : to_bf16(x);
+}
