@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, incremental detokenizing and stop strings."""
+"""Text on the way in and out: a model's files, its tokenizer, incremental detokenizing and stop strings."""

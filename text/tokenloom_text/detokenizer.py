@@ -1,0 +1,23 @@
+"""Tokens to text, one at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+from tokenloom_text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back part of a character until the rest arrives."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        for id_ in context[-3:]:  # a prompt given as ids may end inside a character
+            self.add(id_)
+
+    def add(self, id_: int) -> str:
+        return "" if id_ in self._skipped else self._utf8.decode(self._tokenizer.token_bytes(id_))
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,35 @@
+"""Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces are cut."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._tail = ""  # may yet turn out to start a stop string
+
+    def add(self, piece: str, may_stop: bool = True) -> str:
+        """The text that can be sent now. Of several stops, the one that ends first wins, and then the longest."""
+        if not self._stops:
+            return piece
+        text, old = self._tail + piece, len(self._tail)
+        starts = {stop: text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops if may_stop}
+        if found := [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]:
+            end, start, self.matched = min(found)
+            self._tail = ""
+            return text[old:end] if self._keep_stop else text[:start]
+        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+        self._tail = text[safe:]
+        return piece if self._keep_stop else text[:safe]
+
+    def flush(self) -> str:
+        return "" if self._keep_stop else self._tail
+
+
+def _first_possible_start(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,80 @@
+"""A model's tokenizer. It is never changed after loading, so threads can share it."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_text.files import named_tokens, read_json, tokenizer_file
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = tokenizer_file(folder)
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"Cannot read {path}: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.named_tokens = named_tokens(folder)
+        added = read_json(folder / "tokenizer_config.json", required=False).get("added_tokens_decoder") or {}
+        self._backend.add_tokens([tokenizers.AddedToken(**added[key]) for key in sorted(added, key=int)])
+        self._backend.add_special_tokens([t for t in self.named_tokens.values() if t not in self._added_tokens()])
+        self.special_ids = frozenset(i for i, t in self._backend.get_added_tokens_decoder().items() if t.special)
+        self._anchor = self.encode("a", add_special_tokens=False)[-1:]
+        self._bytes: dict[int, bytes] = {}
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, at most."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch methods let go of the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def token_bytes(self, id_: int) -> bytes:
+        """What the token adds in the middle of a text: perhaps part of a character, and nothing if it is unknown."""
+        if id_ not in self._bytes:
+            text = self.decode([*self._anchor, id_])[len(self.decode(self._anchor)) :]
+            self._bytes[id_] = self._raw_bytes(id_, text) if "\ufffd" in text else text.encode()
+        return self._bytes[id_]
+
+    def token_text(self, id_: int) -> str:
+        return self.token_bytes(id_).decode(errors="replace")
+
+    def _raw_bytes(self, id_: int, text: str) -> bytes:
+        spelling = self._backend.id_to_token(id_) or ""
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # SentencePiece's byte fallback
+            return bytes.fromhex(match[1])
+        return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else text.encode()
+
+    def _added_tokens(self) -> set[str]:
+        return {token.content for token in self._backend.get_added_tokens_decoder().values()}
+
+
+def eos_token_ids(folder: Path) -> list[int]:
+    """All that any of the model's files names: each of them is, for some model, the only one that is right."""
+    ids: set[int | None] = set()
+    for name in ("config.json", "generation_config.json"):
+        value = read_json(folder / name, required=False).get("eos_token_id")
+        ids.update(value if isinstance(value, list) else [value])
+    if (token := named_tokens(folder).get("eos_token")) and tokenizer_file(folder).is_file():
+        ids.add(Tokenizer(folder).token_id(token))
+    return sorted(id_ for id_ in ids if isinstance(id_, int))
