@@ -1,0 +1,73 @@
+"""The step loop. One thread runs it and owns all its state; other threads leave it work in the inbox."""
+
+import queue
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import torch
+
+from tokenloom_proto import rules
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.planner import Planner
+from tokenloom_shard.runner import Runner
+from tokenloom_shard.sequence import Sequence
+
+Outputs = Mapping[Hashable, list[pb.Output]]  # by owner
+
+
+class Engine:
+    def __init__(self, info: pb.InfoResponse, planner: Planner, runner: Runner) -> None:
+        self.info = info
+        self.planner = planner
+        self.runner = runner
+        self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._live: dict[tuple[Hashable, int], Sequence] = {}
+        self._outputs: defaultdict[Hashable, list[pb.Output]] = defaultdict(list)
+        self._is_idle = True
+
+    def run(self, deliver: Callable[[Outputs], object]) -> None:
+        while True:
+            if self._is_idle:
+                self.inbox.get()()
+            if outputs := self.step():
+                deliver(outputs)
+
+    @torch.inference_mode()
+    def step(self) -> Outputs:
+        for _ in range(self.inbox.qsize()):
+            self.inbox.get()()
+        if chunks := self.planner.plan():
+            hidden = self.runner.forward(chunks)
+            results = self.runner.sample(chunks, hidden)
+            for sequence, output in self.planner.commit(chunks, results()):
+                self._emit(sequence.owner, output)
+        self._is_idle = not chunks
+        outputs, self._outputs = self._outputs, defaultdict(list)
+        return outputs
+
+    def add(self, owner: Hashable, requests: Iterable[pb.Sequence]) -> None:
+        for request in requests:
+            try:
+                rules.check_sequence(request, self.info)
+            except InvalidRequest as error:
+                finish = pb.Finish(reason=pb.FINISH_REASON_INVALID, message=str(error))
+                self._emit(owner, pb.Output(id=request.id, finish=finish))
+            else:
+                sequence = self._live[owner, request.id] = Sequence(owner, request, self.info)
+                self.planner.add(sequence)
+
+    def release(self, owner: Hashable, ids: Iterable[int]) -> None:
+        for id_ in ids:
+            if sequence := self._live.get((owner, id_)):
+                self._emit(owner, self.planner.finish(sequence, pb.FINISH_REASON_RELEASED))
+
+    def allow(self, owner: Hashable, allowances: Mapping[int, int]) -> None:
+        for id_, allowance in allowances.items():
+            if sequence := self._live.get((owner, id_)):
+                sequence.allowance = max(sequence.allowance, allowance)
+
+    def _emit(self, owner: Hashable, output: pb.Output) -> None:
+        self._outputs[owner].append(output)
+        if output.HasField("finish"):
+            self._live.pop((owner, output.id), None)

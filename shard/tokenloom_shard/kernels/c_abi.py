@@ -1,0 +1,64 @@
+"""Loads the C library, and mirrors the types of `c/abi.h`."""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
+
+import torch
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+BF16_PAIRS = 3
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "width stride")
+
+
+class PackedWeight(Structure):
+    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "format columns depth")
+
+
+class PagedCache(Structure):
+    _fields_ = (
+        _fields(c_void_p, "data")
+        + _fields(c_int64, "format heads kv_heads head_dim window")
+        + _fields(c_void_p, "num_sequences positions slots query_starts page_starts pages")
+    )
+
+
+class Op(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "run rows"),
+        *_fields(Matrix, "x y z"),
+        ("weight", PackedWeight),
+        ("cache", PagedCache),
+        *_fields(c_void_p, "table scratch"),
+        ("scalar", c_double),
+    )
+
+
+class KernelSet(Structure):
+    _fields_ = _fields(c_int64, "lanes has_bf16_pairs") + _fields(
+        c_void_p, "embed take_rows norm linear gated rotate_and_store attend logsumexp draw"
+    )
+
+
+@functools.cache
+def built_library() -> ctypes.CDLL | None:
+    """None if the package was installed without a compiler."""
+    spec = importlib.util.find_spec("tokenloom_shard.kernels._c")
+    return open_library(spec.origin) if spec and spec.origin else None
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.tl_kernels.argtypes, library.tl_kernels.restype = [c_char_p], POINTER(KernelSet)
+    library.tl_run.argtypes, library.tl_run.restype = [POINTER(Op), c_int64], None
+    library.tl_start_threads.argtypes, library.tl_start_threads.restype = [c_int64], None
+    assert library.tl_op_bytes() == ctypes.sizeof(Op), "the C library is stale: install the package again"
+    return library

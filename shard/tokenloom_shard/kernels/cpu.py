@@ -1,0 +1,173 @@
+"""The C kernels. Each method describes an operation, which runs at once or is recorded, to be replayed at each step."""
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_shard.batch import Batch, BatchBuffer
+from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Matrix, Op, PackedWeight, PagedCache
+from tokenloom_shard.kernels.memory import Arena
+from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
+from tokenloom_shard.pages import PAGE_SIZE
+
+SPAN_FLOATS = 3  # attention's scratch per row
+
+
+class Recording:
+    """Operations on buffers of full capacity. How many rows are in use is read from the batch when they run."""
+
+    def __init__(self, batch: Batch, arena: Arena) -> None:
+        self.ops: list[Op] = []
+        tokens, _, outputs = (count.data_ptr() for count in batch.counts)
+        self.row_counts = {batch.token_ids.data_ptr(): tokens, batch.output_rows.data_ptr(): outputs}
+        self._arena = arena
+        self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def buffer(self, like: Tensor, width: int) -> Tensor:
+        """Once the model's code drops a buffer, the next layer gets it, and finds it in the CPU's cache."""
+        unused = self._unused[len(like), width]
+        memory = unused.pop() if unused else self._arena.take((len(like), width), torch.float32)
+        loan = memory.numpy()
+        weakref.finalize(loan, unused.append, memory)
+        self.row_counts[memory.data_ptr()] = self.row_counts[like.data_ptr()]
+        return torch.from_numpy(loan)
+
+
+class CpuKernels(Kernels):
+    batch_invariant = True
+
+    def __init__(self, dtype: torch.dtype, name: str, library: ctypes.CDLL) -> None:
+        super().__init__(dtype)
+        self.name = name
+        self._library = library
+        self._set = library.tl_kernels(name.encode()).contents
+        self._lanes: int = self._set.lanes
+        self._format = BF16_PAIRS if dtype == torch.bfloat16 and self._set.has_bf16_pairs else FORMATS[dtype]
+        self._recording: Recording | None = None
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(1)  # two pools would spin on each other's cores
+        self._library.tl_start_threads(count)
+
+    def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
+        recording = self._recording = Recording(buffer.whole, self._arena)
+        result = forward(buffer.whole)
+        self._recording = None
+        ops, counts = (Op * len(recording.ops))(*recording.ops), buffer.whole.counts.numpy()
+
+        def replay() -> Tensor:
+            self._library.tl_run(ops, len(recording.ops))  # `recording` keeps the buffers alive
+            return result[: counts[2]]
+
+        return replay
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        outputs, inputs = weight.shape
+        lanes, is_paired = self._lanes, self._format == BF16_PAIRS
+        weight = _pad_rows(weight, 2 * lanes)
+        if is_paired:  # [panel][k / 2][column][k % 2]
+            weight = functional.pad(weight, (0, 1)) if inputs % 2 else weight
+            panels = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+        elif self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
+            panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
+        else:  # [panel][k][column]
+            panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+        data = self._arena.take(panels.shape, self.dtype).copy_(panels)
+        return Weight(data, None if bias is None else _pad_rows(bias, 2 * lanes).float().clone(), outputs, inputs)
+
+    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        def interleave(both: Tensor) -> Tensor:
+            halves = [_pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in both.chunk(2)]
+            return torch.stack(halves, 1).flatten(0, 2)
+
+        packed = self.pack(interleave(weight), None if bias is None else interleave(bias))
+        return Weight(packed.data, packed.bias, len(weight) // 2, packed.inputs)
+
+    def page_shape(self, attention: Attention) -> tuple[int, ...]:
+        return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        y = self._new(ids, weight.inputs)
+        self._run(y, Op(self._set.embed, y=_matrix(y), weight=self._describe(weight), table=ids.data_ptr()))
+        return y
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        y = self._new(rows, x.shape[1])
+        self._run(y, Op(self._set.take_rows, x=_matrix(x), y=_matrix(y), table=rows.data_ptr()))
+        return y
+
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        y, z = self._new(x, x.shape[1]), Matrix() if update is None else _matrix(update)
+        self._run(y, Op(self._set.norm, x=_matrix(x), y=_matrix(y), z=z, table=weight.data_ptr(), scalar=epsilon))
+        return y
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(self._set.linear, x, weight)
+
+    def gated(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(self._set.gated, x, weight)
+
+    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
+        a, arrays = attention, (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
+        shape = (FORMATS[self.dtype], a.heads, a.kv_heads, a.head_dim, a.window)
+        paged = PagedCache(cache.data_ptr(), *shape, batch.counts[1].data_ptr(), *(t.data_ptr() for t in arrays))
+        x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
+        self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr()))
+        self._run(y, Op(self._set.attend, x=x, y=_matrix(y), cache=paged, scratch=spans.data_ptr(), scalar=a.scale))
+        return y
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        y = self._new(logits, 1)
+        self._run(y, Op(self._set.logsumexp, x=_matrix(logits), y=_matrix(y)))
+        return y[:, 0]
+
+    def draw(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        assert settings.dtype == torch.float64 and settings.shape == (len(logits), 5) and settings.is_contiguous()
+        y, z = self._new(logits, 2), self._new(logits, logits.shape[1])
+        self._run(y, Op(self._set.draw, x=_matrix(logits), y=_matrix(y), z=_matrix(z), table=settings.data_ptr()))
+        return y[:, 0].long(), y[:, 1]
+
+    def _multiply(self, kernel: int, x: Tensor, weight: Weight) -> Tensor:
+        assert x.shape[1] == weight.inputs
+        y, pairs = self._new(x, weight.outputs), self._new(x, -(-weight.inputs // 2))
+        self._run(y, Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), scratch=pairs.data_ptr()))
+        return y
+
+    def _describe(self, weight: Weight) -> PackedWeight:
+        bias = None if weight.bias is None else weight.bias.data_ptr()
+        columns = len(weight.data) * 2 * self._lanes
+        return PackedWeight(weight.data.data_ptr(), bias, self._format, columns, weight.inputs)
+
+    def _padded(self, width: int) -> int:
+        return width + -width % (2 * self._lanes)
+
+    def _new(self, like: Tensor, width: int) -> Tensor:
+        """As many rows as `like`, each with room for whole panels."""
+        padded = self._padded(width)
+        rows = self._recording.buffer(like, padded) if self._recording else torch.empty(len(like), padded)
+        return rows if padded == width else rows[:, :width]
+
+    def _run(self, output: Tensor, op: Op) -> None:
+        if self._recording:
+            op.rows = self._recording.row_counts[output.data_ptr()]
+            self._recording.ops.append(op)
+        else:
+            rows = ctypes.c_int32(len(output))
+            op.rows = ctypes.addressof(rows)
+            self._library.tl_run(op, 1)
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    row_stride, column_stride = tensor.stride()
+    assert tensor.dtype == torch.float32 and column_stride == 1
+    return Matrix(tensor.data_ptr(), tensor.shape[1], row_stride)
+
+
+def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
+    missing = -len(tensor) % multiple
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor

@@ -1,0 +1,150 @@
+"""The operations of a model in plain torch. This is what they mean; faster kernels override them and must agree."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_shard.batch import Batch, BatchBuffer
+from tokenloom_shard.kernels.memory import Arena
+from tokenloom_shard.pages import PAGE_SIZE, pages_for
+
+WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A linear layer, laid out as the kernels that packed it want."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int  # of a gated layer: after the gate
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int  # keys that a query sees, its own included; 0: all
+    rotary: Tensor  # [positions, head_dim] in float32: the cosines, then the sines
+
+
+class Kernels:
+    """Weights and the cache are in `dtype`. The residual stream and logits are float32."""
+
+    name = "torch"
+    batch_invariant = False  # torch picks its summing order by the shape
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._arena = Arena()
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
+        """A function that runs `forward` on whatever `buffer` then holds. Its result lasts until the next call."""
+        return lambda: forward(buffer.trimmed())
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        """`weight` is [outputs, inputs]."""
+        data = self._arena.take(weight.shape, self.dtype).copy_(weight)
+        return Weight(data, None if bias is None else bias.to(self.dtype, copy=True), *weight.shape)
+
+    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        """`weight` is the gate's rows, then the up projection's."""
+        packed = self.pack(weight, bias)
+        return Weight(packed.data, packed.bias, packed.outputs // 2, packed.inputs)
+
+    def page_shape(self, attention: Attention) -> tuple[int, ...]:
+        return (attention.kv_heads, 2, PAGE_SIZE, attention.head_dim)
+
+    def new_cache(self, attention: Attention, num_pages: int) -> Tensor:
+        """One layer's pages. They may hold anything, and take memory only once they are written."""
+        return self._arena.take((num_pages, *self.page_shape(attention)), self.dtype)
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return weight.data[ids].float()
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        """Add `update` to `x` in place, and return the RMS norm of the sum."""
+        if update is not None:
+            x += update
+        return functional.rms_norm(x, weight.shape, weight, epsilon)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x.to(self.dtype), weight.data, weight.bias).float()
+
+    def gated(self, x: Tensor, weight: Weight) -> Tensor:
+        gate, up = self.linear(x, weight).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
+        """Rotate queries and keys, store keys and values, and attend over the cache. May overwrite `qkv`."""
+        heads = qkv.unflatten(1, (-1, attention.head_dim))
+        queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
+        rotary = attention.rotary[batch.positions, None]
+        queries, keys = _rotate(queries, rotary), _rotate(keys, rotary)
+        cache[batch.slots // PAGE_SIZE, :, :, batch.slots % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.dtype)
+
+        attended = torch.empty_like(queries)
+        spans = itertools.pairwise(batch.query_starts.tolist())
+        for (start, end), first_page in zip(spans, batch.page_starts.tolist(), strict=False):
+            positions = batch.positions[start:end, None]
+            length = int(positions[-1]) + 1
+            pages = cache[batch.pages[first_page : first_page + pages_for(length)]]
+            keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length].float()
+            distance = positions - torch.arange(length, device=positions.device)
+            visible = (distance >= 0) & (distance < (attention.window or length))
+            attended[start:end] = functional.scaled_dot_product_attention(
+                queries[None, start:end].transpose(1, 2), keys, values, visible, scale=attention.scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return attended.flatten(1)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(1)
+
+    def draw(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token, or -1 if its largest logit is not finite, and the lowest logit that the filters kept.
+
+        `settings` is float64 [rows, 5]: temperature (0: greedy), top_k (0: off), top_p, min_p, and a number in [0, 1).
+        """
+        peak, tokens = logits.max(1)
+        floors = torch.full_like(peak, -math.inf)
+        finite = peak.isfinite()
+        for row in (finite & (settings[:, 0] > 0)).nonzero()[:, 0].tolist():
+            tokens[row], floors[row] = _draw_row(logits[row], *settings[row].tolist())
+        return tokens.where(finite, -1), floors
+
+
+def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    (low, high), (cos, sin) = heads.chunk(2, dim=-1), rotary.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _draw_row(
+    logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
+) -> tuple[int, float]:
+    peak, floor = float(logits.max()), -math.inf
+    weights = (((logits - peak) / temperature).exp() * WEIGHT_ONE).long()
+    if 0 < top_k < len(logits):
+        floor = float(logits.topk(int(top_k)).values[-1])
+    if top_p < 1:
+        ordered, order = logits.sort(descending=True)
+        wanted = math.ceil(top_p * int(weights[logits >= floor].sum()))
+        floor = max(floor, float(ordered[torch.searchsorted(weights[order].cumsum(0), wanted)]))
+    if min_p:
+        floor = max(floor, peak + temperature * math.log(min_p))
+    totals = (weights * (logits >= floor)).cumsum(0)
+    point = min(int(uniform * int(totals[-1])), int(totals[-1]) - 1)
+    return int(torch.searchsorted(totals, point, right=True)), floor

@@ -1,0 +1,50 @@
+"""The memory and cores that this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+# For cgroup versions 2 and 1: the limit, the use, and the prefix of the counters in memory.stat.
+_MEMORY_FILES = [("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")]
+
+
+def free_bytes(root: Path = ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for group in _control_groups("memory", root):
+        for limit_file, use_file, prefix in _MEMORY_FILES:
+            limit = _words(group / limit_file)
+            if limit and limit[0].isdigit():
+                words = _words(group / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                reclaimable = sum(int(stat.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+                free = min(free, int(limit[0]) - int(_words(group / use_file)[0]) + reclaimable)
+    return max(0, free)
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)  # a core's second thread adds no vector units
+    for group in _control_groups("cpu", root):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def _control_groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and its ancestors, any of which may hold the limit."""
+    for line in _words(root / "proc/self/cgroup"):
+        if line.count(":") >= 2:
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []

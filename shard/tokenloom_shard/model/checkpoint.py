@@ -1,0 +1,52 @@
+"""Reads weights from safetensors files, one tensor at a time."""
+
+import math
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_text.files import weight_files
+
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._headers: dict[str, tuple[Path, list[int], str]] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        self._headers[name] = (path, file.get_slice(name).get_shape(), file.get_slice(name).get_dtype())
+            except SafetensorError as error:
+                raise StartupError(f"{path} is damaged, incomplete or a Git LFS pointer: {error}") from None
+        self.unread = set(self._headers)
+        self.digest = xxhash.xxh3_128()  # of everything read so far
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(shape) for _, shape, _ in self._headers.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest tensor."""
+        stored = max(self._headers.values(), key=lambda header: math.prod(header[1]))[2] if self._headers else ""
+        return DTYPES.get(stored, torch.float32)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._headers:
+            raise StartupError(f"The checkpoint has no tensor {name}")
+        path, stored_shape, dtype = self._headers[name]
+        if tuple(stored_shape) != shape:
+            raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {list(shape)}")
+        if dtype not in DTYPES:
+            raise StartupError(f"Tensor {name} has type {dtype}; supported are {', '.join(DTYPES)}")
+        with safe_open(path, "pt") as file:  # opened anew, so that what was read before is no longer mapped
+            tensor: Tensor = file.get_tensor(name)
+        self.unread.discard(name)
+        self.digest.update(tensor.view(torch.uint8).numpy().data)
+        return tensor

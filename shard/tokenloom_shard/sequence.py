@@ -1,0 +1,72 @@
+"""One sequence's state within the shard."""
+
+import math
+from array import array
+from collections.abc import Hashable
+from hashlib import blake2b
+
+from tokenloom_proto import rules
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.pages import PAGE_SIZE
+
+
+class Sequence:
+    """There is no prefill or decode phase, only tokens that are known and a count of those already computed."""
+
+    def __init__(self, owner: Hashable, request: pb.Sequence, info: pb.InfoResponse) -> None:
+        self.owner = owner
+        self.request = request
+        self.tokens = array("i", request.prompt_ids)
+        self.tokens.extend(request.generated_ids)
+        self.num_prompt = len(request.prompt_ids)
+        self.max_new_tokens = rules.max_new_tokens(request, info.limits)
+        self.allowance: float = request.allowance if request.HasField("allowance") else math.inf
+        self.stop_reasons = {
+            **dict.fromkeys([] if request.stopping.ignore_eos else info.eos_token_ids, pb.FINISH_REASON_EOS),
+            **dict.fromkeys(request.stopping.stop_token_ids, pb.FINISH_REASON_STOP_TOKEN),
+        }
+        # The first prompt token whose logprob is still owed.
+        self.next_scored = request.logprobs.prompt_from or self.num_prompt
+        self.cached_tokens: int | None = None  # set when it first gets pages
+
+        self.rank = (0, 0)  # lower runs first
+        self.pages = array("i")  # empty while it waits
+        self.num_published = 0  # leading pages that the prefix cache knows
+        self.num_planned = 0  # tokens that are computed, or will be by a step that was planned
+        self.num_pending = 0  # tokens that a planned step will draw
+        self.epoch = 0  # rises when it loses its pages, which voids the steps under way
+        self._page_keys = [blake2b(request.cache_salt, digest_size=16, person=b"salt").digest()]
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.num_pending
+
+    @property
+    def is_paused(self) -> bool:
+        return self.num_generated >= self.allowance and self.max_new_tokens > 0
+
+    @property
+    def num_wanted(self) -> int:
+        """Tokens to compute before the next can be drawn; none if there is no next for now."""
+        length = self.length
+        if self.max_new_tokens and length - self.num_prompt >= min(self.max_new_tokens, self.allowance):
+            return 0
+        return length - self.num_planned
+
+    @property
+    def num_reusable_pages(self) -> int:
+        """Leading pages that may come from the prefix cache: those whose logits nobody needs."""
+        first_needed = self.next_scored if self.next_scored < self.num_prompt else len(self.tokens)
+        return (first_needed - 1) // PAGE_SIZE
+
+    def page_key(self, index: int) -> bytes:
+        """Names a full page by the salt and every token up to its end."""
+        keys = self._page_keys
+        while len(keys) <= index + 1:
+            end = len(keys) * PAGE_SIZE
+            keys.append(blake2b(keys[-1] + self.tokens[end - PAGE_SIZE : end].tobytes(), digest_size=16).digest())
+        return keys[index + 1]

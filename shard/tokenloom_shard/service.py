@@ -1,0 +1,119 @@
+"""`tokenloom.v1.Shard`: checks who may do what, and passes the rest to the engine's thread."""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tokenloom_proto import transport
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1 import shard_pb2_grpc
+from tokenloom_shard.engine import Engine, Outputs
+from tokenloom_shard.streams import MAX_ID_RANGES, Stream
+
+Context = grpc.aio.ServicerContext[Any, Any]
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Shard"].full_name
+
+
+class ShardService(shard_pb2_grpc.ShardServicer):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._streams: dict[str, Stream] = {}
+
+    def deliver(self, outputs: Outputs) -> None:
+        for handle, messages in outputs.items():
+            if stream := self._streams.get(str(handle)):
+                stream.messages.put_nowait(messages)
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        response = pb.InfoResponse(load=self._engine.planner.load())
+        response.MergeFrom(self._engine.info)
+        return response
+
+    async def Decode(self, request: pb.DecodeRequest, context: Context) -> AsyncIterator[pb.DecodeResponse]:
+        handle = secrets.token_urlsafe(24)
+        stream = self._streams[handle] = Stream()
+        context.add_done_callback(lambda _: self._close(handle))  # type: ignore[arg-type]
+        yield pb.DecodeResponse(handle=handle)
+        while True:
+            outputs = await stream.messages.get()
+            stream.unfinished.difference_update(output.id for output in outputs if output.HasField("finish"))
+            yield pb.DecodeResponse(outputs=outputs)
+
+    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
+        stream, ids = await self._stream(request.handle, context), [sequence.id for sequence in request.sequences]
+        limit = self._engine.info.limits.max_stream_sequences
+        if len(stream.unfinished) + len(ids) > limit:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"A stream may have {limit} unfinished sequences")
+        if stream.seen.num_ranges > MAX_ID_RANGES:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The stream's ids are too scattered: count upwards")
+        if len(set(ids)) < len(ids) or any(id_ in stream.seen for id_ in ids):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "`id` must not repeat within a stream")
+
+        for id_ in ids:
+            stream.seen.add(id_)
+        stream.unfinished.update(ids)
+        if released := stream.released_early.intersection(ids):
+            stream.released_early -= released
+            finish = pb.Finish(reason=pb.FINISH_REASON_RELEASED)
+            stream.messages.put_nowait([pb.Output(id=id_, finish=finish) for id_ in released])
+        sequences = [sequence for sequence in request.sequences if sequence.id not in released]
+        self._engine.inbox.put(partial(self._engine.add, request.handle, sequences))
+        return pb.PrefillResponse()
+
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        stream, limit = await self._stream(request.handle, context), self._engine.info.limits.max_stream_sequences
+        early = {id_ for id_ in request.ids if id_ not in stream.seen}
+        if len(stream.released_early | early) > limit:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"At most {limit} releases may await their Prefill")
+        stream.released_early |= early
+        self._engine.inbox.put(partial(self._engine.release, request.handle, stream.unfinished & set(request.ids)))
+        return pb.ReleaseResponse()
+
+    async def Allow(self, request: pb.AllowRequest, context: Context) -> pb.AllowResponse:
+        stream = await self._stream(request.handle, context)
+        allowances = {id_: value for id_, value in request.allowances.items() if id_ in stream.unfinished}
+        self._engine.inbox.put(partial(self._engine.allow, request.handle, allowances))
+        return pb.AllowResponse()
+
+    async def _stream(self, handle: str, context: Context) -> Stream:
+        if handle not in self._streams:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "`handle` names no open stream")
+        return self._streams[handle]
+
+    def _close(self, handle: str) -> None:
+        self._engine.inbox.put(partial(self._engine.release, handle, set(self._streams.pop(handle).unfinished)))
+
+
+def serve(engine: Engine, address: str, on_ready: Callable[[], None]) -> None:
+    """Answer gRPC on a new thread, and run the engine on this one."""
+    service = ShardService(engine)
+    started: Future[asyncio.AbstractEventLoop] = Future()
+    threading.Thread(target=uvloop.run, args=[_listen(service, address, started)], daemon=True).start()
+    loop = started.result()
+    on_ready()
+    engine.run(lambda outputs: loop.call_soon_threadsafe(service.deliver, outputs))
+
+
+async def _listen(service: ShardService, address: str, started: Future[asyncio.AbstractEventLoop]) -> None:
+    try:
+        server, checks = grpc.aio.server(options=transport.OPTIONS), health.aio.HealthServicer()
+        shard_pb2_grpc.add_ShardServicer_to_server(service, server)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        server.add_insecure_port(address)
+        await server.start()
+    except Exception as error:
+        started.set_exception(error)
+    else:
+        started.set_result(asyncio.get_running_loop())
+        await server.wait_for_termination()
