@@ -1,1 +1,1 @@
-"""One module per API. Each parses into a `Call` and renders its events."""
+"""Translators: each parses its API's bodies into `Request`s and renders a `Call`'s events."""

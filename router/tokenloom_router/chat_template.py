@@ -1,0 +1,74 @@
+"""Renders a conversation as transformers does, in sandboxed Jinja."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_text.files import named_tokens, read_json
+
+_END_MARK = "\ue000end of message\ue000"
+
+
+class TemplateRefused(InvalidRequest):
+    pass
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(variables, raise_exception=_raise, strftime_now=lambda f: datetime.now().strftime(f))
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise StartupError(f"The chat template is not valid Jinja: {error}") from None
+        self.source = source
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], leave_open: bool = False) -> str:
+        """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
+        if "developer" not in self.source:  # OpenAI's newer name for the system role
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if leave_open:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _END_MARK}]
+        try:
+            text = self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
+        except Exception as error:  # a template can fail in any way that Python can
+            raise TemplateRefused(f"The chat template refused these messages: {error}") from None
+        if leave_open and _END_MARK not in text:
+            raise TemplateRefused("The chat template leaves out the last message, so it cannot be continued")
+        return text[: text.rindex(_END_MARK)] if leave_open else text
+
+
+def load_chat_template(folder: Path) -> ChatTemplate | None:
+    source = read_json(folder / "tokenizer_config.json", required=False).get("chat_template")
+    if (folder / "chat_template.jinja").is_file():
+        source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return ChatTemplate(source, named_tokens(folder)) if source else None
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

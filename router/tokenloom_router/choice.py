@@ -1,0 +1,94 @@
+"""One sequence as its client sees it: the shard's outputs, turned into text and ended at stop strings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenloom_proto.errors import GenerationFailed
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.request import ValidRequest
+from tokenloom_text.detokenizer import Detokenizer
+from tokenloom_text.stops import StopMatcher
+from tokenloom_text.tokenizer import Tokenizer
+
+FinishReason = Literal["length", "eos", "stop_token", "stop_string"]
+
+_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_EOS: "eos",
+    pb.FINISH_REASON_STOP_TOKEN: "stop_token",
+}
+
+
+@dataclass(slots=True)
+class Event:
+    """A token. Only the last event of a choice may have none. A whole reply is its events, collected."""
+
+    choice: "Choice"
+    token: pb.Token | None
+    position: int  # tokens of the choice so far, this one included
+    piece: str  # the token's own text
+    text: str  # what is now safe to send: the pieces, less what is or may become a stop string
+    finish: FinishReason | None
+
+
+class Choice:
+    def __init__(self, index: int, valid: ValidRequest, sample: int, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.sample = sample  # which of its request's `n`
+        self.request = valid.request
+        self.seed = (valid.seed + sample) % 2**64
+        self.prompt_ids = valid.sequence.prompt_ids
+        self.prompt_tokens: list[pb.Token] = []  # scored; complete before the first event
+        self.cached_tokens = 0
+        self.events: list[Event] = []
+        self.finish: FinishReason | None = None
+        self.matched: str | int | None = None  # the stop string or token
+        self._template = valid.sequence
+        self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens)
+        self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.events[-1].position if self.events else 0
+
+    def sequence(self) -> pb.Sequence:
+        sequence = pb.Sequence()
+        sequence.CopyFrom(self._template)
+        sequence.sampling.seed = self.seed
+        return sequence
+
+    def add(self, output: pb.Output) -> list[Event]:
+        """The new events. Tokens that ran ahead of a stop string are dropped."""
+        reason = _REASONS.get(output.finish.reason)
+        if output.finish.reason and not reason:
+            raise GenerationFailed(output.finish.message or "The shard ended the sequence")
+        self.cached_tokens = output.cached_tokens
+        self.prompt_tokens += output.prompt_tokens
+        first, tokens = len(self.events), output.tokens
+        for i, token in enumerate(tokens):
+            if not self.finish:
+                self._add_event(token, reason if i == len(tokens) - 1 else None)
+        if reason and not self.finish:
+            self._add_event(None, reason)
+        return self.events[first:]
+
+    def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
+        position, piece = self.num_tokens + (token is not None), ""
+        if token is not None:
+            is_stop = reason in ("eos", "stop_token")
+            self.matched = token.id if is_stop else None
+            if not is_stop or self.request.keep_stop:
+                piece = self._detokenizer.add(token.id)
+        if reason:
+            piece += self._detokenizer.flush()
+        text = self._stops.add(piece, may_stop=position > self.request.stopping.min_new_tokens)
+        if self._stops.matched:
+            reason, self.matched = "stop_string", self._stops.matched
+        elif reason:
+            text += self._stops.flush()
+        self.finish = reason
+        self.events.append(Event(self, token, position, piece, text, reason))

@@ -1,0 +1,102 @@
+"""What the dialects' request bodies have in common."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(gt=0, lt=2**31)]
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Strings = Annotated[
+    list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) and v else [] if v == "" else v, str | list[str])
+]
+
+# Fields that change the answer in some server that we stand in for, with the values at which they do not. A body
+# that does not implement one refuses it. Other unknown fields are ignored, as they are upstream.
+_NEUTRAL: dict[str, list[object]] = {
+    **{
+        name: [False, "", [], {}]
+        for name in """
+            adapter_id allowed_token_ids audio bad_words chat_template custom_logit_processor dry_multiplier
+            dynatemp_range ebnf echo function_call functions grammar guided_choice guided_grammar guided_json
+            guided_regex ignore_eos json_schema logits_processors logprobs lora_path max_completion_tokens
+            max_new_tokens max_tokens min_new_tokens min_tokens mirostat mm_processor_kwargs n_predict
+            no_repeat_ngram_size no_stop_trim prompt_embeds regex repeat_last_n return_token_ids
+            return_tokens_as_token_ids sampling_seed stop_regex stop_sequences stop_token_ids structural_tag
+            structured_outputs suffix tool_prompt tools top_a truncate truncate_prompt_tokens use_beam_search watermark
+            web_search_options xtc_probability
+        """.split()  # noqa: SIM905
+    },
+    **{name: [1] for name in ("best_of", "length_penalty", "n", "num_beams", "repeat_penalty", "typical_p")},
+    "modalities": [[], ["text"]],
+    "prompt_logprobs": [],
+    "response_format": [{"type": "text"}],
+    "tool_choice": ["none", "auto"],
+}
+
+
+class Body(BaseModel):
+    """Null means unset."""
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {name: value for name, value in data.items() if value is not None}
+        for name in sorted(data.keys() & _NEUTRAL.keys() - cls.model_fields.keys()):
+            if data[name] not in _NEUTRAL[name]:
+                raise InvalidRequest("is not supported here", name)
+        return data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        if not isinstance(data, dict):
+            raise InvalidRequest("The body must be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            # Of a union's failures, the one that got furthest says most.
+            problem = max(error.errors(include_url=False), key=lambda e: len(e["loc"]))
+            message = "is required" if problem["type"] == "missing" else f"is not valid: {problem['msg']}"
+            raise InvalidRequest(message, _field_path(data, problem["loc"], problem["type"] == "missing")) from None
+
+
+class SamplingBody(Body):
+    """The fields that mean the same everywhere. Their ranges are checked with the rest of the sequence."""
+
+    temperature: float | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = Field(None, description="0 and -1 mean off.")
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[Count, float] = {}
+    seed: Seed | None = None
+    stop: Strings = []
+
+    def sampling(self, **defaults: Any) -> pb.Sampling:
+        values = defaults | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        values["top_k"] = max(0, values.get("top_k", 0))
+        return pb.Sampling(**values)
+
+
+_SAMPLING_FIELDS = set(SamplingBody.model_fields) - {"seed", "stop"}
+
+
+def _field_path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> str:
+    """Pydantic's location, without the names of a union's branches."""
+    path = []
+    for step in location:
+        if step in data if isinstance(data, dict) else isinstance(data, list) and isinstance(step, int):
+            path.append(str(step)[:100])
+            data = data[step]
+    return ".".join(path + [str(location[-1])] * is_missing)

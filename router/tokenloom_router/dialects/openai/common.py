@@ -1,0 +1,149 @@
+"""What chat and completions share: most request fields, and the envelope around the choices."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest, NotFound
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.call import Call
+from tokenloom_router.choice import Choice, Event, FinishReason
+from tokenloom_router.dialects.body import Body, Count, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.model import Model
+from tokenloom_router.replies import DONE, EventStream, Json
+from tokenloom_router.request import Request
+
+LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(SamplingBody):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    n: Positive = 1
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop_token_ids: list[TokenId] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Positive | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: Priority = Field(0, description="Lower runs first.")
+    cache_salt: Annotated[str, Field(max_length=128)] = ""
+
+    def request(self, model: Model, max_tokens: int | None, **fields: Any) -> Request:
+        if self.model != model.id and self.model not in PLACEHOLDER_NAMES:
+            raise NotFound(f"The model `{self.model[:200]}` does not exist. This server has `{model.id}`.")
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise InvalidRequest("needs `stream`", "stream_options")
+        defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}
+        return Request(
+            truncate=self.truncate_prompt_tokens,
+            truncate_side=self.truncation_side,
+            n=self.n,
+            seed=self.seed,
+            sampling=self.sampling(**{"temperature": 1} | defaults),
+            stopping=pb.Stopping(
+                max_new_tokens=max_tokens,
+                min_new_tokens=self.min_tokens,
+                stop_token_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+            ),
+            priority=-self.priority,
+            cache_salt=self.cache_salt,
+            stop=self.stop,
+            keep_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            **fields,
+        )
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class ChoiceBase(TypedDict):
+    index: int
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: str | int | None
+
+
+def choice_base(choice: Choice, finish: FinishReason | None) -> ChoiceBase:
+    return ChoiceBase(
+        index=choice.index,
+        finish_reason=None if not finish else "length" if finish == "length" else "stop",
+        stop_reason=choice.matched if finish in ("stop_string", "stop_token") else None,
+    )
+
+
+async def reply(
+    exchange: Exchange,
+    body: GenerationBody,
+    call: Call,
+    kind: Literal["chat", "text"],
+    render_whole: Callable[[Choice], object],
+    render_event: Callable[[Event], Iterable[object]],
+) -> ASGIApp:
+    head = {
+        "id": ("chatcmpl-" if kind == "chat" else "cmpl-") + secrets.token_hex(16),
+        "object": "text_completion" if kind == "text" else "chat.completion" + ".chunk" * body.stream,
+        "created": int(time.time()),
+        "model": exchange.model.id,
+        "system_fingerprint": exchange.model.link.info.fingerprint,
+    }
+    if not body.stream:
+        choices = await call.finished()
+        return Json(head | {"choices": list(map(render_whole, choices)), "usage": _usage(choices)})
+
+    def chunk(event: Event, rendered: object) -> object:
+        if body.stream_options.continuous_usage_stats:
+            usage = _count(len(event.choice.prompt_ids), event.position, event.choice.cached_tokens)
+            return head | {"choices": [rendered], "usage": usage}
+        return head | {"choices": [rendered]}
+
+    async def chunks() -> AsyncIterator[list[object]]:
+        async for events in call:
+            yield [chunk(event, rendered) for event in events for rendered in render_event(event)]
+        if body.stream_options.include_usage:
+            yield [head | {"choices": [], "usage": _usage(call.choices)}]
+
+    return EventStream(chunks(), end=DONE)
+
+
+def _usage(choices: list[Choice]) -> Usage:
+    prompts = [choice for choice in choices if choice.sample == 0]
+    return _count(
+        sum(len(choice.prompt_ids) for choice in prompts),
+        sum(choice.num_tokens for choice in choices),
+        sum(choice.cached_tokens for choice in prompts),
+    )
+
+
+def _count(prompt: int, completion: int, cached: int) -> Usage:
+    return Usage(
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        total_tokens=prompt + completion,
+        prompt_tokens_details=PromptDetails(cached_tokens=cached),
+    )

@@ -1,0 +1,104 @@
+"""`/v1/completions`"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, cast
+
+from pydantic import Field
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.choice import Choice, Event
+from tokenloom_router.dialects.body import Count, TokenId
+from tokenloom_router.dialects.openai.common import LOWEST_LOGPROB, ChoiceBase, GenerationBody, choice_base, reply
+from tokenloom_router.endpoint import Exchange
+from tokenloom_text.tokenizer import Tokenizer
+
+DEFAULT_NEW_TOKENS = 16
+
+Ids = Annotated[list[TokenId], Field(fail_fast=True)]
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Count | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(ChoiceBase):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class TextRenderer:
+    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
+        self._body = body
+        self._tokenizer = tokenizer
+        self._offsets: Counter[int] = Counter()  # by choice
+
+    def whole(self, choice: Choice) -> TextChoice:
+        return self._render(choice, choice.events)
+
+    def chunks(self, event: Event) -> Iterator[TextChoice]:
+        yield self._render(event.choice, [event])
+
+    def _render(self, choice: Choice, events: list[Event]) -> TextChoice:
+        echoes = self._body.echo and events[0] is choice.events[0]
+        text = (self._prompt_text(choice) if echoes else "") + "".join(event.text for event in events)
+        logprobs = None
+        if self._body.logprobs is not None:
+            logprobs = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+            if echoes:
+                self._add(logprobs, choice, choice.prompt_ids[0], None)
+            for token in [*(choice.prompt_tokens if echoes else []), *(event.token for event in events)]:
+                if token is not None:
+                    self._add(logprobs, choice, token.id, token)
+        return TextChoice(**choice_base(choice, events[-1].finish), text=text, logprobs=logprobs)
+
+    def _prompt_text(self, choice: Choice) -> str:
+        prompt = choice.request.prompt
+        is_as_sent = isinstance(prompt, str) and not choice.request.truncate
+        return str(prompt) if is_as_sent else self._tokenizer.decode(choice.prompt_ids)
+
+    def _add(self, logprobs: TextLogprobs, choice: Choice, id_: int, token: pb.Token | None) -> None:
+        text, top = self._tokenizer.token_text(id_), dict[str, float]()
+        if token is not None:
+            for other, logprob in [*zip(token.top_ids, token.top_logprobs, strict=True), (id_, token.logprob)]:
+                top.setdefault(self._tokenizer.token_text(other), max(logprob, LOWEST_LOGPROB))
+        logprobs["tokens"].append(text)
+        logprobs["token_logprobs"].append(None if token is None else max(token.logprob, LOWEST_LOGPROB))
+        logprobs["top_logprobs"].append(top or None)
+        logprobs["text_offset"].append(self._offsets[choice.index])
+        self._offsets[choice.index] += len(text)
+
+
+async def completions(exchange: Exchange) -> ASGIApp:
+    body = CompletionBody.parse(exchange.json())
+    logprobs = pb.Logprobs(top=body.logprobs, prompt_from=1 if body.echo else None)
+    request = body.request(
+        exchange.model,
+        body.max_tokens,
+        prompt="",
+        prompt_field="prompt",
+        add_special_tokens=body.add_special_tokens,
+        default_max_new_tokens=DEFAULT_NEW_TOKENS,
+        logprobs=None if body.logprobs is None else logprobs,
+    )
+    call = await exchange.submit([replace(request, prompt=prompt) for prompt in body.prompts])
+    renderer = TextRenderer(body, exchange.model.tokenizer)
+    return await reply(exchange, body, call, "text", renderer.whole, renderer.chunks)

@@ -1,0 +1,74 @@
+"""A conversation in OpenAI's form, and the prompt that it makes."""
+
+import contextlib
+from typing import Annotated, Any
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.dialects.body import Body
+from tokenloom_router.model import Model
+
+
+class Part(BaseModel):
+    type: str
+    text: str | None = None
+
+
+class Function(BaseModel):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    function: Function
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")  # the template may know more fields than we do
+
+    role: str
+    content: str | list[Part] | None = None
+    tool_calls: list[ToolCall] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self._text()}
+        for call in message.get("tool_calls", []):
+            with contextlib.suppress(
+                ValueError, TypeError, KeyError
+            ):  # clients send a string; templates want it parsed
+                call["function"]["arguments"] = pydantic_core.from_json(call["function"]["arguments"])
+        if not self.tool_calls:
+            message.pop("tool_calls", None)
+        return message
+
+    def _text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        for part in self.content:
+            if part.type != "text" or part.text is None:
+                raise InvalidRequest(f"has a `{part.type[:50]}` part without text; only text is supported", "messages")
+        return "\n".join(part.text or "" for part in self.content)
+
+
+class Conversation(Body):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # templates add their own
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+
+    def render(self, model: Model) -> str:
+        if not model.chat_template:
+            raise InvalidRequest("This model has no chat template: send a plain prompt to /v1/completions instead")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequest("cannot be true together with `add_generation_prompt`", "continue_final_message")
+        variables = self.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
+        variables["add_generation_prompt"] = self.add_generation_prompt is not False and not self.continue_final_message
+        messages = [message.for_template() for message in self.messages]
+        return model.chat_template.render(messages, self.chat_template_kwargs | variables, self.continue_final_message)

@@ -1,0 +1,50 @@
+"""The router process."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from pydantic import validate_call
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from tokenloom_router.dialects import openai, tgi
+from tokenloom_router.model import Model
+from tokenloom_router.settings import RouterSettings
+
+IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
+
+ENDPOINTS = [*tgi.ENDPOINTS, *openai.ENDPOINTS]
+
+
+@validate_call
+def main(
+    model_id: str, folder: Path, address: str, listener: int, settings: RouterSettings, on_ready: Callable[[], None]
+) -> None:
+    """Serve on the socket whose descriptor is `listener`, in front of the shard at `address`."""
+
+    async def serve() -> None:
+        app = Starlette(routes=[Route(endpoint.path, endpoint, methods=endpoint.methods) for endpoint in ENDPOINTS])
+        model = app.state.model = Model(model_id, folder, address, settings)
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=settings.graceful_termination_timeout,
+        )
+        gc.freeze()
+        async with asyncio.TaskGroup() as tasks:  # if the link fails, so does the process
+            tasks.create_task(model.queue.run())
+            tasks.create_task(uvicorn.Server(config).serve([socket.socket(fileno=listener)]))
+            await model.link.connected.wait()
+            on_ready()
+
+    uvloop.run(serve())  # on SIGTERM uvicorn drains, then ends the process with the same signal

@@ -1,0 +1,83 @@
+"""The router's stream to a shard group. It reconnects by itself."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+import grpc
+
+from tokenloom_proto.errors import Unavailable
+from tokenloom_proto.transport import open_channel
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 0.1
+
+
+class ShardLink:
+    def __init__(self, address: str) -> None:
+        self.connected = asyncio.Event()
+        self._stub = ShardStub(open_channel(address))
+        self._info = pb.InfoResponse()
+        self._handle = ""
+        self._stream: grpc.aio.UnaryStreamCall[pb.DecodeRequest, pb.DecodeResponse] | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+
+    @property
+    def info(self) -> pb.InfoResponse:
+        if not self.connected.is_set():
+            raise Unavailable("The model is not ready: its shard is starting or has failed")
+        return self._info
+
+    async def load(self) -> pb.Load:
+        try:
+            response: pb.InfoResponse = await self._stub.Info(pb.InfoRequest(), timeout=5)
+        except grpc.aio.AioRpcError as error:
+            raise Unavailable(f"The shard does not answer: {error.details()}") from None
+        return response.load
+
+    async def run(self, on_outputs: Callable[[Iterable[pb.Output]], None], on_lost: Callable[[], None]) -> None:
+        while True:
+            try:
+                self._info = await self._stub.Info(pb.InfoRequest(), wait_for_ready=True)
+                await asyncio.wait([reader := asyncio.create_task(self._read(on_outputs))])
+                if not reader.cancelled():
+                    reader.result()
+            except grpc.aio.AioRpcError as error:
+                log.warning(f"Lost the shard: {error.details()}")
+            self.connected.clear()
+            on_lost()
+            await asyncio.sleep(RETRY_S)
+
+    def prefill(self, sequences: list[pb.Sequence]) -> None:
+        self._send(self._stub.Prefill(pb.PrefillRequest(handle=self._handle, sequences=sequences)))
+
+    def release(self, ids: list[int]) -> None:
+        self._send(self._stub.Release(pb.ReleaseRequest(handle=self._handle, ids=ids)))
+
+    def allow(self, allowances: dict[int, int]) -> None:
+        self._send(self._stub.Allow(pb.AllowRequest(handle=self._handle, allowances=allowances)))
+
+    async def _read(self, on_outputs: Callable[[Iterable[pb.Output]], None]) -> None:
+        stream = self._stream = self._stub.Decode(pb.DecodeRequest())
+        async for message in stream:
+            if message.handle:
+                self._handle = message.handle
+                self.connected.set()
+            on_outputs(message.outputs)
+
+    def _send(self, call: Awaitable[object]) -> None:
+        """Does not wait. After a failed call we cannot know what the shard holds, so the stream starts afresh."""
+
+        async def watch(stream: grpc.aio.Call | None) -> None:
+            try:
+                await call
+            except grpc.aio.AioRpcError as error:
+                if stream and stream.cancel():
+                    log.warning(f"A call to the shard failed: {error.details()}")
+
+        task = asyncio.create_task(watch(self._stream))
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
