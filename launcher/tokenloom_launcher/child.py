@@ -1,0 +1,52 @@
+"""The start of every process that the launcher spawns: `python -m tokenloom_launcher.child MODULE DESCRIPTOR`.
+
+The descriptor is a socket to the launcher, carrying lines of JSON. In comes one, with the arguments of the module's
+`main`. Out goes `{"ready": true}` or `{"error": ...}`. When the socket closes the launcher is gone, and so are we.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import shutil
+import socket
+import sys
+import threading
+import traceback
+
+from tokenloom_launcher.logs import set_up_logging
+from tokenloom_proto.errors import StartupError
+
+
+def run(module: str, control: socket.socket) -> int:
+    start = json.loads(control.makefile("rb").readline() or sys.exit(1))
+    threading.Thread(target=_watch_launcher, args=[control, start["run_folder"]], daemon=True).start()
+    set_up_logging()
+
+    def report(**message: object) -> None:
+        with contextlib.suppress(OSError):
+            control.sendall(json.dumps(message).encode() + b"\n")
+
+    try:
+        importlib.import_module(module).main(**start["arguments"], on_ready=lambda: report(ready=True))
+    except (StartupError, OSError) as error:
+        report(error=str(error))
+    except MemoryError:
+        report(error="Not enough memory")
+    except Exception as error:
+        traceback.print_exc()
+        report(error=f"{type(error).__name__}: {error}")
+    else:
+        return 0
+    return 1
+
+
+def _watch_launcher(control: socket.socket, run_folder: str) -> None:
+    with contextlib.suppress(OSError):
+        control.recv(1)
+    shutil.rmtree(run_folder, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    os._exit(run(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))  # without waiting for other threads

@@ -1,0 +1,80 @@
+"""Finds a model's files: in a folder, in the Hub's cache, or on the Hub."""
+
+import contextlib
+import logging
+import shutil
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_shard.model.config import read_config
+from tokenloom_text.files import TOKENIZER_SOURCES, tokenizer_file, weight_files
+
+log = logging.getLogger(__name__)
+
+WANTED = ["*config.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
+UNWANTED = ["*/*"]
+
+
+def find_model(model_id: str, revision: str | None) -> Path:
+    """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one."""
+    folder = Path(model_id).expanduser()
+    if folder.is_dir():
+        return _checked(folder.resolve())
+    if folder.exists() or model_id.startswith(("/", ".", "~")):
+        raise StartupError(f"--model-id {model_id} is not a folder; give the one that holds config.json, or a Hub id")
+    try:
+        return _checked(_download(model_id, revision))
+    except StartupError:
+        raise
+    except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
+        raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
+
+
+def _download(model_id: str, revision: str | None) -> Path:
+    fetch = partial(snapshot_download, model_id, revision=revision, allow_patterns=WANTED, ignore_patterns=UNWANTED)
+    with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
+        return _checked(Path(str(fetch(local_files_only=True))))
+
+    read_config(Path(hf_hub_download(model_id, "config.json", revision=revision)).parent)  # before the gigabytes
+    plan = fetch(dry_run=True)
+    assert isinstance(plan, list)
+    needed, free = sum(file.file_size for file in plan if file.will_download), _free_bytes()
+    if needed > free:
+        raise StartupError(
+            f"The disk is too full: {model_id} needs {needed / 1e6:,.0f} MB, and {constants.HF_HUB_CACHE} has "
+            f"{free / 1e6:,.0f} MB free; make room, or point HF_HOME elsewhere"
+        )
+    log.info(f"Downloading {model_id} ({needed / 1e6:,.0f} MB)")
+    return Path(str(fetch()))
+
+
+def _checked(folder: Path) -> Path:
+    read_config(folder)
+    weight_files(folder)
+    if not tokenizer_file(folder).is_file() and not any((folder / name).is_file() for name in TOKENIZER_SOURCES):
+        raise StartupError(f"{folder} has no tokenizer.json, nor files to make one from")
+    return folder
+
+
+def _free_bytes() -> int:
+    return shutil.disk_usage(constants.HF_HUB_CACHE).free
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.GatedRepoError):
+        return "it is gated; accept its terms on the Hub, and set HF_TOKEN"
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"it has no revision {revision}"
+    if isinstance(cause, errors.HFValidationError):
+        return "that is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct"
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return "it has no config.json, so it is not a transformers checkpoint"
+    if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+        return "there is no such folder or Hub model; check the spelling, or set HF_TOKEN if it is private"
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+        return "it is not on disk, and the Hub cannot be reached"
+    return str(error)

@@ -1,0 +1,93 @@
+"""`tokenloom serve`: starts the processes, watches them, and stops them in order."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tokenloom_launcher.download import find_model
+from tokenloom_launcher.process import Process
+from tokenloom_launcher.settings import Settings
+from tokenloom_proto.errors import StartupError
+from tokenloom_router.settings import RouterSettings
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_text.files import tokenizer_file
+
+log = logging.getLogger(__name__)
+
+MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
+
+
+def serve(settings: Settings) -> None:
+    with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
+        folder = find_model(settings.model_id, settings.revision)
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
+        with (
+            tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as run_folder,  # only our user can enter
+            contextlib.suppress(asyncio.CancelledError),
+        ):
+            asyncio.run(_supervise(settings, folder, Path(run_folder), listener))
+
+
+async def _supervise(settings: Settings, folder: Path, run_folder: Path, listener: socket.socket) -> None:
+    """A signal cancels this task. The first lets open requests finish; the second does not."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+    async with contextlib.AsyncExitStack() as cleanup:
+        if not tokenizer_file(folder).is_file():
+            log.info("Converting the tokenizer; this happens once")
+            converter = Process("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, folder=folder)
+            cleanup.push_async_callback(converter.stop)
+            await converter.wait_until_ready()
+
+        model = {"model_id": settings.model_id, "folder": folder, "address": f"unix:{run_folder}/shard"}
+        shard = Process("shard", "tokenloom_shard.main", run_folder, [], **model, settings=settings.part(ShardSettings))
+        cleanup.push_async_callback(shard.stop)
+        url, descriptor = _url(listener), listener.fileno()
+        arguments = model | {"listener": descriptor, "settings": settings.part(RouterSettings)}
+        router = Process("router", "tokenloom_router.main", run_folder, [descriptor], **arguments)
+        cleanup.push_async_callback(router.stop, settings.graceful_termination_timeout + 2)
+        listener.close()  # or the port would stay open while the router drains
+
+        announcer = asyncio.create_task(_announce(router, url))
+        cleanup.callback(announcer.cancel)
+        try:
+            ended, _ = await asyncio.wait([shard.ended, router.ended], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            log.info("Stopping once open requests have finished; Ctrl-C again stops at once")
+            raise
+        raise StartupError(ended.pop().result())
+
+
+async def _announce(router: Process, url: str) -> None:
+    await router.ready.wait()
+    elapsed_s = time.time() - psutil.Process().create_time()
+    body = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}'
+    print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}/generate -d '{body}'", flush=True)
+
+
+def _bind(hostname: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=hostname == "::")
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} is in use on {hostname}; choose another with --port") from None
+        raise StartupError(f"Cannot listen on {hostname} port {port}: {error}") from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
