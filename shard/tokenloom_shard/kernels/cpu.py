@@ -114,7 +114,7 @@ class CpuKernels(Kernels):
 
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
         a, arrays = attention, (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
-        shape = (FORMATS[self.dtype], a.heads, a.kv_heads, a.head_dim, a.window)
+        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window)
         paged = PagedCache(cache.data_ptr(), *shape, batch.counts[1].data_ptr(), *(t.data_ptr() for t in arrays))
         x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
         self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr()))
@@ -135,7 +135,7 @@ class CpuKernels(Kernels):
     def _multiply(self, kernel: int, x: Tensor, weight: Weight) -> Tensor:
         assert x.shape[1] == weight.inputs
         y, pairs = self._new(x, weight.outputs), self._new(x, -(-weight.inputs // 2))
-        self._run(y, Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), scratch=pairs.data_ptr()))
+        self._run(y, Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs)))
         return y
 
     def _describe(self, weight: Weight) -> PackedWeight:

@@ -5,7 +5,7 @@
 enum { PAGE_SIZE_TOKENS = 32 };
 
 // How weights and cached keys and values are stored. Activations are always float32.
-// BF16_PAIRS interleaves two steps of k for a dot-product instruction, and is used for weights only.
+// BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
 enum format { F32, BF16, F16, BF16_PAIRS };
 
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
     int64_t width, stride;
 } matrix;
 
-// A weight of `columns` outputs by `depth` inputs, as [panel][k][column in panel]. See `column_slot`.
+// A weight of `columns` outputs by `depth` inputs, as [panel][k][column in panel]. See `packed_index`.
 typedef struct {
     const char *data;
     const float *bias;  // or NULL

@@ -18,14 +18,16 @@ INLINE int64_t page_offset(const paged_cache *c, int64_t page, int64_t head) {
     return (page * c->kv_heads + head) * 2 * half_page_bytes(c);
 }
 
-INLINE void store_head(int format, const paged_cache *c, int64_t slot, int64_t head, const float *key, const float *value) {
+INLINE void store_head(int format, const paged_cache *c, int64_t slot, bool is_last, int64_t head, const float *key,
+                       const float *value) {
     const int64_t token = slot % PAGE_SIZE_TOKENS, dim = c->head_dim;
     char *keys = c->data + page_offset(c, slot / PAGE_SIZE_TOKENS, head), *values = keys + half_page_bytes(c);
     for (int64_t d = 0; d < dim; d++) {
-        write_element(format, keys, (token / PANEL * dim + d) * PANEL + column_slot(format, token % PANEL), key[d]);
-        write_element(format, values, (d / PANEL * PAGE_SIZE_TOKENS + token) * PANEL + column_slot(format, d % PANEL),
-                      value[d]);
+        write_element(format, keys, packed_index(format, dim, d, token), key[d]);
+        write_element(format, values, packed_index(format, PAGE_SIZE_TOKENS, token, d), value[d]);
     }
+    if (format == BF16_PAIRS && is_last && token % 2 == 0)  // its partner is multiplied by 0, so must not be junk
+        for (int64_t d = 0; d < dim; d++) write_element(format, values, packed_index(format, PAGE_SIZE_TOKENS, token + 1, d), 0);
 }
 
 FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
@@ -42,10 +44,13 @@ FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
             high[i] = b * cos[i] + a * sin[i];
         }
     }
+    const int64_t slot = c->slots[row];
+    const bool is_last = row + 1 == *o->rows || c->slots[row + 1] != slot + 1;
     for (int64_t head = 0; head < c->kv_heads; head++) {
         const float *key = heads + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
-        if (c->format == BF16) store_head(BF16, c, c->slots[row], head, key, value);  // a constant format is faster
-        else store_head(c->format, c, c->slots[row], head, key, value);
+        const int usual = HAS_BF16_PAIRS ? BF16_PAIRS : BF16;  // a constant format is faster
+        if (c->format == usual) store_head(usual, c, slot, is_last, head, key, value);
+        else store_head(c->format, c, slot, is_last, head, key, value);
     }
 }
 
@@ -71,7 +76,8 @@ typedef struct {
 
 // Turns a block's scores into weights in place, and rescales what the query has gathered so far to the new peak.
 // The query sees keys [first, end) of the block. Whatever lies outside, such as junk past a page's end, is overwritten.
-INLINE void weigh_scores(query_state *q, float *scores, int64_t first, int64_t end, float *gathered, int64_t width) {
+INLINE void weigh_scores(int format, query_state *q, float *scores, int64_t first, int64_t end, float *gathered,
+                         int64_t width) {
     for (int64_t i = 0; i < min(first, end); i++) scores[i] = first < end ? -INFINITY : 0;
     if (first >= end) return;
     for (int64_t i = end; i % LANES; i++) scores[i] = -INFINITY;
@@ -87,7 +93,8 @@ INLINE void weigh_scores(query_state *q, float *scores, int64_t first, int64_t e
     vec total = q->total;
     for (int64_t i = 0; i < end; i += LANES) {
         vec weights = exp2_negative(load(scores + i) - peak);
-        store(scores + i, weights);
+        if (HAS_BF16_PAIRS && format == BF16_PAIRS) NARROW_BF16(scores + i / 2, weights);
+        else store(scores + i, weights);
         total += weights;
     }
     q->total = total;
@@ -102,17 +109,19 @@ typedef struct {
 // Takes up to TILE_ROWS queries, in order of position, through one block.
 INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t rows, const float *queries,
                         query_state *states, float *gathered) {
-    const int64_t width = padded_dim(c), bytes = step_bytes(c->format);
+    const int64_t width = padded_dim(c);
     int64_t ends[TILE_ROWS];
     for (int64_t r = 0; r < rows; r++) ends[r] = max(0, min(BLOCK_KEYS, states[r].end_key - block->start));
     if (!ends[rows - 1]) return;
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS][BLOCK_KEYS];
     multiply(c->format, (product){queries, scores[0], width, BLOCK_KEYS, rows, block->key_panels,
-                                  ceil_div(ends[rows - 1], PANEL), .end = c->head_dim,
-                                  .ahead = half_page_bytes(c), .ahead_step = bytes});
-    for (int64_t r = 0; r < rows; r++)
-        weigh_scores(&states[r], scores[r], states[r].first_key - block->start, ends[r], gathered + r * width, width);
+                                  ceil_div(ends[rows - 1], PANEL), .end = steps(c->format, c->head_dim)});
+    for (int64_t r = 0; r < rows; r++) {
+        const int64_t first = states[r].first_key - block->start;
+        weigh_scores(c->format, &states[r], scores[r], first, ends[r], gathered + r * width, width);
+        ends[r] = steps(c->format, ends[r]);
+    }
 
     // First the keys that all rows see, then each row's own: a later value must not be touched even with weight 0.
     product values = {scores[0], gathered, BLOCK_KEYS, width, rows, block->value_panels, width / PANEL,
@@ -142,17 +151,19 @@ FUNCTION void attend_span(const void *context, int64_t item) {
         int64_t token = s.first_token + r / group, end = c->positions[token] + 1;
         const float *query = o->x.data + token * o->x.stride + (head * group + r % group) * dim;
         for (int64_t d = 0; d < dim; d++) queries[r][d] = query[d] * (float)(o->scalar * LOG2_E);
+        if (c->format == BF16_PAIRS) to_pairs(queries[r], queries[r], dim);
         states[r] = (query_state){splat(0), -INFINITY, c->window ? max(0, end - c->window) : 0, end};
     }
 
     const char *value_panels[width / PANEL];
-    for (int64_t p = 0; p < width / PANEL; p++) value_panels[p] = c->data + half_page_bytes(c) + p * PAGE_SIZE_TOKENS * bytes;
+    for (int64_t p = 0; p < width / PANEL; p++)
+        value_panels[p] = c->data + half_page_bytes(c) + p * steps(c->format, PAGE_SIZE_TOKENS) * bytes;
     key_block block = {states[0].first_key / BLOCK_KEYS * BLOCK_KEYS, .value_panels = value_panels};
     for (const int64_t end = states[rows - 1].end_key; block.start < end; block.start += BLOCK_KEYS) {
         for (int64_t key = 0; key < min(BLOCK_KEYS, end - block.start); key += PANEL) {
             int64_t offset = page_offset(c, pages[(block.start + key) / PAGE_SIZE_TOKENS], head);
             block.page_offsets[key / PAGE_SIZE_TOKENS] = offset;
-            block.key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * dim * bytes;
+            block.key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * steps(c->format, dim) * bytes;
         }
         for (int64_t r = 0; r < rows; r += TILE_ROWS)
             attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r]);

@@ -4,7 +4,10 @@
 
 enum {
     BLOCK_BYTES = 192 << 10,  // of input rows, which stay in the L2 cache while the weights stream past
-    NEAR_AHEAD = 1024,        // how far to prefetch when the weights are read only once
+    // With one tile of rows, each weight is used once and memory sets the pace. It is fastest with few streams, and
+    // the widest loads do best when prefetching is left to the CPU.
+    STREAM_PANELS = LANES == 8 ? 1 : 2,
+    STREAM_AHEAD = LANES == 8 ? 4096 : 0,
 };
 
 typedef struct {
@@ -46,7 +49,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
     product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
                  .num_panels = min(job->group_panels, job->num_panels - panel), .end = job->x.width,
-                 .ahead = NEAR_AHEAD, .ahead_step = ceil_div(step_bytes(format), count)};
+                 .ahead_step = count > 1 || STREAM_AHEAD ? ceil_div(step_bytes(format), count) : 0};
     for (int64_t p = 0; p < t.num_panels; p++) panels[p] = job->o->weight.data + (panel + p) * panel_bytes;
 
     for (int64_t i = 0; i < count; i++) {
@@ -54,7 +57,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
         t.rows = rows * (first + i + 1) / job->num_tiles - row;
         t.x = job->x.data + row * job->x.stride;
         // The tiles share out the fetching of the next group, so that memory is busy for as long as they are.
-        if (count > 1) t.ahead = job->group_panels * panel_bytes + panel_bytes * i / count;
+        t.ahead = panels[0] + (count > 1 ? job->group_panels * panel_bytes * (count + i) / count : STREAM_AHEAD);
         multiply(format, t);
         finish_tile(job, &t, row, panel);
     }
@@ -62,10 +65,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
 
 FUNCTION void round_row_to_pairs(const void *context, int64_t row) {
     const op *o = context;
-    const float *x = o->x.data + row * o->x.stride;
-    uint16_t *pairs = (uint16_t *)o->scratch + row * ceil_div(o->x.width, 2) * 2;
-    for (int64_t i = 0; i < o->x.width; i++) pairs[i] = to_bf16(x[i]);
-    if (o->x.width % 2) pairs[o->x.width] = 0;
+    to_pairs(o->z.data + row * o->z.stride, o->x.data + row * o->x.stride, o->x.width);
 }
 
 FUNCTION void run_linear(const op *o, bool gated) {
@@ -73,16 +73,16 @@ FUNCTION void run_linear(const op *o, bool gated) {
     linear_job job = {o, gated, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
     if (o->weight.format == BF16_PAIRS) {
         parallel_for(round_row_to_pairs, o, rows);
-        job.x = (matrix){o->scratch, ceil_div(o->x.width, 2), ceil_div(o->x.width, 2)};
+        job.x = o->z;
     }
     job.num_tiles = ceil_div(rows, TILE_ROWS);
     job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
-    job.group_panels = tile_panels(min(rows, TILE_ROWS));
+    job.group_panels = min(STREAM_PANELS, tile_panels(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }
 
-// y = x * weight + bias. Rows of y have room for whole panels. BF16_PAIRS needs scratch for x in bf16.
+// y = x * weight + bias. Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
 FUNCTION void linear(const op *o) { run_linear(o, false); }
 
 // y = silu(gate) * up, where the weight holds both.

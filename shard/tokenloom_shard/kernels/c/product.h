@@ -14,15 +14,19 @@ typedef struct {
     int64_t begin, end;           // the range of k
     const int64_t *page_offsets;  // if set, k runs over cache pages, which lie at these byte offsets from each panel
     bool accumulate;              // add to y
-    int64_t ahead, ahead_step;    // for prefetching: a byte offset from each panel, and how far it moves per k
+    const char *ahead;            // where to prefetch from, in order,
+    int64_t ahead_step;           // and how many bytes per panel and step of k
 } product;
+
+// Into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of memory's bandwidth.
+INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 // Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
 INLINE int64_t step_bytes(int format) { return PANEL * (format == F32 || format == BF16_PAIRS ? 4 : 2); }
 
 // As many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
-    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows == 1 ? 4 : rows <= 3 ? 2 : 1;
+    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows == 1 ? 4 : rows == 2 ? 2 : 1;
 }
 
 INLINE void tile_step(int format, int R, int P, vec sums[][TILE_PANELS][2], const float *x, int64_t x_stride,
@@ -44,7 +48,8 @@ INLINE void tile_step(int format, int R, int P, vec sums[][TILE_PANELS][2], cons
 
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
 INLINE void tile(int format, int R, int P, const product *t) {
-    const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = t->ahead_step;
+    const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = 2 * P * t->ahead_step;
+    const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
     vec sums[TILE_ROWS][TILE_PANELS][2];
     UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
@@ -53,15 +58,12 @@ INLINE void tile(int format, int R, int P, const product *t) {
             sums[r][c / 2][c % 2] = t->accumulate ? load(t->y + r * t->y_stride + c * LANES) : splat(0);
 
     for (int64_t k = t->begin, end; k < t->end; k = end) {
-        int64_t page = k / PAGE_SIZE_TOKENS;
-        int64_t offset = t->page_offsets ? t->page_offsets[page] + k % PAGE_SIZE_TOKENS * bytes : k * bytes;
-        int64_t ahead = offset + t->ahead;
-        end = t->page_offsets ? min(t->end, (page + 1) * PAGE_SIZE_TOKENS) : t->end;
+        const int64_t page_steps = steps(format, PAGE_SIZE_TOKENS), page = k / page_steps;
+        int64_t offset = t->page_offsets ? t->page_offsets[page] + k % page_steps * bytes : k * bytes;
+        end = t->page_offsets ? min(t->end, (page + 1) * page_steps) : t->end;
         const float *x = t->x + k, *last = t->x + end - 1;
-        for (; x < last; x += 2, offset += 2 * bytes, ahead += 2 * ahead_step) {
-            UNROLL for (int p = 0; p < P; p++)
-                UNROLL for (int line = 0; line < 2 * bytes; line += CACHE_LINE)
-                    __builtin_prefetch(panels[p] + ahead + line);
+        for (; x < last; x += 2, offset += 2 * bytes) {
+            for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
             tile_step(format, R, P, sums, x, x_stride, panels, offset);
             tile_step(format, R, P, sums, x + 1, x_stride, panels, offset + bytes);
         }
@@ -94,5 +96,6 @@ INLINE void multiply(int format, product t) {
     for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
         taken = left >= width ? width : 1;
         tiles[format][t.rows][taken > 1](&t);
+        t.ahead += taken * (t.end - t.begin) * t.ahead_step;
     }
 }

@@ -5,14 +5,10 @@
 FUNCTION void embed_row(const void *context, int64_t row) {
     const op *o = context;
     const packed_weight *w = &o->weight;
-    const int64_t id = ((const int32_t *)o->table)[row], column = id % PANEL;
-    const bool pairs = w->format == BF16_PAIRS;
-    const int64_t panel = id / PANEL * PANEL * (w->depth + (pairs && w->depth % 2));
+    const int64_t id = ((const int32_t *)o->table)[row];
     float *y = o->y.data + row * o->y.stride;
-    for (int64_t k = 0; k < w->depth; k++) {
-        int64_t at = pairs ? (k / 2 * PANEL + column) * 2 + k % 2 : k * PANEL + column_slot(w->format, column);
-        y[k] = read_element(w->format, w->data, panel + at);
-    }
+    for (int64_t k = 0; k < w->depth; k++)
+        y[k] = read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
 }
 
 // y[row] = the weight's column table[row]. Reading it packed lets tied embeddings share the output layer's memory.

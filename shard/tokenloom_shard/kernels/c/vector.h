@@ -90,6 +90,17 @@ INLINE uint16_t to_bf16(float x) {
     return x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;
 }
 
+#ifndef NARROW_BF16
+INLINE void NARROW_BF16(void *to, vec v) {
+    for (int i = 0; i < LANES; i++) memcpy((uint16_t *)to + i, &(uint16_t){to_bf16(v[i])}, 2);
+}
+#endif
+
+// Rounds floats to the pairs that a BF16_PAIRS product takes as x, with zeros up to a whole vector. May work in place.
+INLINE void to_pairs(float *pairs, const float *x, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) NARROW_BF16(pairs + i / 2, load_or(x, i, count, 0));
+}
+
 INLINE uint16_t to_f16(float x) {
     uint32_t sign = bits_of(x) >> 16 & 0x8000, u = bits_of(x) & 0x7fffffff;
     if (u >= bits_of(65536)) return sign | (x != x ? 0x7e00 : 0x7c00);
@@ -113,10 +124,15 @@ INLINE vec WIDEN_F16(const void *from) {
 
 INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : 2; }
 
-// Where a column lies within a panel's row. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift and
-// a mask widen a whole row.
-INLINE int64_t column_slot(int format, uint64_t column) {
-    return format == BF16 ? column % LANES * 2 + column / LANES : column;
+// Steps of k that `count` inputs take.
+INLINE int64_t steps(int format, int64_t count) { return format == BF16_PAIRS ? (count + 1) >> 1 : count; }
+
+// Where an element lies in panels of this depth. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift
+// and a mask widen a whole row of the panel.
+INLINE int64_t packed_index(int format, int64_t depth, uint64_t k, uint64_t column) {
+    const uint64_t panel = column / PANEL, c = column % PANEL;
+    if (format == BF16_PAIRS) return ((panel * steps(format, depth) + k / 2) * PANEL + c) * 2 + k % 2;
+    return (panel * depth + k) * PANEL + (format == BF16 ? c % LANES * 2 + c / LANES : c);
 }
 
 INLINE float read_element(int format, const char *data, int64_t i) {
