@@ -5,8 +5,10 @@ import logging
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.config import read_config
@@ -16,6 +18,11 @@ log = logging.getLogger(__name__)
 
 WANTED = ["*config.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
 UNWANTED = ["*/*"]
+
+
+class _NoProgress(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
 def find_model(model_id: str, revision: str | None) -> Path:
@@ -39,7 +46,7 @@ def _download(model_id: str, revision: str | None) -> Path:
         return _checked(Path(str(fetch(local_files_only=True))))
 
     read_config(Path(hf_hub_download(model_id, "config.json", revision=revision)).parent)  # before the gigabytes
-    plan = fetch(dry_run=True)
+    plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
     needed, free = sum(file.file_size for file in plan if file.will_download), _free_bytes()
     if needed > free:

@@ -95,7 +95,7 @@ _SAMPLING_FIELDS = set(SamplingBody.model_fields) - {"seed", "stop"}
 def _field_path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> str:
     """Pydantic's location, without the names of a union's branches."""
     path = []
-    for step in location:
+    for step in location[: len(location) - is_missing]:
         if step in data if isinstance(data, dict) else isinstance(data, list) and isinstance(step, int):
             path.append(str(step)[:100])
             data = data[step]

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.models import SMOL, save_tiny
+from tests.support.server import Server
+from tokenloom_launcher.download import find_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a real model."""
+    return find_model(SMOL, None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a model with random weights, awkward sizes and no tokenizer."""
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory, smol):
+    """A tiny model with the real one's tokenizer."""
+    return save_tiny(tmp_path_factory.mktemp("tiny_chat"), tokenizer_from=smol)
+
+
+@pytest.fixture(scope="session")
+def server(smol):
+    """The real model, with default settings."""
+    with Server() as running:
+        yield running

@@ -1,0 +1,133 @@
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.models import edit_json
+from tests.support.server import Server, failure
+from tokenloom_launcher.settings import Settings
+from tokenloom_proto.errors import StartupError
+
+
+@pytest.fixture
+def hub(tiny_chat):
+    """A stand-in for the Hub, with one model that is larger than any disk. It records what it is asked."""
+    config, commit = (tiny_chat / "config.json").read_bytes(), "a" * 40
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            files = {"config.json": len(config), "model.safetensors": 10**16}
+            tree = [{"type": "file", "path": name, "size": size, "oid": commit} for name, size in files.items()]
+            about = {"id": "big/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            name = self.path.rpartition("/")[2]
+            body = config if name in files else json.dumps(tree if "/tree/" in self.path else about).encode()
+            self.send_response(200 if "big/model" in self.path else 401)
+            self.send_header("content-length", files.get(name, len(body)))
+            self.send_header("etag", name.replace(".", ""))
+            self.send_header("x-repo-commit", commit)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_CONNECT = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_readmes_curl_and_the_ready_lines_work(server):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    command, shown = re.search(r"^(curl .*?)\n# (.*?)$", readme, re.M | re.S).groups()
+    for line in (command.replace("http://127.0.0.1:3000", server.url), re.search("curl .*", server.log)[0]):
+        reply = subprocess.run(line, shell=True, capture_output=True, check=True).stdout
+        assert json.loads(reply) == json.loads(shown)
+
+
+def test_a_model_on_disk_needs_no_network_and_little_memory(smol, hub, tmp_path):
+    long_folder = tmp_path / ("x" * 150)
+    long_folder.mkdir()
+    env = {"HF_ENDPOINT": hub.url, "http_proxy": hub.url, "grpc_proxy": hub.url, "TMPDIR": str(long_folder)}
+    with Server(env=env) as server:
+        processes = [psutil.Process(server.process.pid), *server.children()]
+        assert len(processes) == 3
+        assert sum(process.memory_info().rss for process in processes) < 1.2e9
+        assert ["libtorch" in str(process.memory_maps()) for process in processes] == [False, True, False]
+        assert server.post("/generate", inputs="Hi").status_code == 200
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("model_id", "message"),
+    [
+        ("nobody/nothing", "no such folder or Hub model"),
+        ("not a/model/id", "neither a folder nor a Hub id"),
+        ("./missing", "is not a folder"),
+        ("big/model", "The disk is too full"),
+    ],
+)
+def test_a_model_that_cannot_be_had(hub, tmp_path, model_id, message):
+    assert message in failure("--model-id", model_id, env={"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path)})
+
+
+def test_offline_without_the_model(tmp_path):
+    assert "not on disk" in failure(env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in failure("--port", taken.getsockname()[1])
+
+
+def test_too_little_memory(tiny_chat):
+    assert "Not enough memory" in failure("--model-id", tiny_chat, "--max-batch-total-tokens", 10**12)
+
+
+def test_a_broken_template_stops_the_start(tiny_chat, tmp_path):
+    folder = shutil.copytree(tiny_chat, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template="{% if %}")
+    assert "chat template" in failure("--model-id", folder)
+
+
+def test_a_checkpoint_without_tokenizer_json_is_converted_once(smol, tiny_chat, tmp_path):
+    folder = shutil.copytree(tiny_chat, tmp_path / "my model é", ignore=shutil.ignore_patterns("tokenizer.json"))
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(smol / name, folder)
+    for is_first in (True, False):
+        with Server("--model-id", folder, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+            assert server.post("/v1/completions", prompt="The capital of France").json()["usage"]["prompt_tokens"] == 4
+            assert ("Converting" in server.log) == is_first
+
+
+def test_threads_follow_affinity(tiny_chat):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        starting = Server("--model-id", tiny_chat)
+    finally:
+        os.sched_setaffinity(0, cores)
+    with starting as server:
+        assert " 1 thread" in server.log
+
+
+def test_flags_beat_variables_and_stray_variables_are_handled():
+    variables = {"PORT": "81", "DTYPE": "float32", "HOSTNAME": "pod-7", "REVISION": "", "PREFIX_CACHING": "0"}
+    settings = Settings.read({"port": "82"}, variables)
+    assert (settings.port, settings.dtype, settings.hostname, settings.revision) == (82, "float32", "127.0.0.1", None)
+    assert not settings.prefix_caching
+    with pytest.raises(StartupError, match=r"The variable PORT is 'tcp://10\.0\.0\.1:80'"):
+        Settings.read({}, {"PORT": "tcp://10.0.0.1:80"})

@@ -1,0 +1,43 @@
+import signal
+
+import pytest
+
+from tests.support.server import Server, is_gone, sse_events, wait_for
+
+
+def open_stream(server, max_tokens):
+    body = {"prompt": "Hi", "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+    return server.http.stream("POST", "/v1/completions", json=body)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_lets_streams_finish_and_leaves_nothing(tiny_chat, tmp_path_factory, number):
+    folder = tmp_path_factory.mktemp("t")
+    with Server("--model-id", tiny_chat, env={"TMPDIR": str(folder)}) as server, open_stream(server, 1500) as stream:
+        children = server.children()
+        server.process.send_signal(number)
+        events = sse_events(stream.read().decode())
+        assert (len(events), events[-1]) == (1501, "[DONE]")
+        assert server.process.wait(30) == 0
+    assert all(map(is_gone, children))
+    assert "Traceback" not in server.log
+    assert not list(folder.glob("tokenloom-*"))
+
+
+def test_a_second_ctrl_c_stops_at_once(smol):
+    with Server() as server, open_stream(server, 8000):
+        children = server.children()
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Stopping" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(10) == 0
+    assert all(map(is_gone, children))
+    assert "Traceback" not in server.log
+
+
+def test_children_end_with_a_launcher_that_is_killed_while_they_load(smol):
+    server = Server()
+    children = wait_for(lambda: len(found := server.children("tokenloom_launcher.child")) == 2 and found)
+    server.process.kill()
+    server.process.wait()
+    wait_for(lambda: all(map(is_gone, children)), 10)

@@ -1,0 +1,156 @@
+"""OpenAI's routes, through the official client."""
+
+import openai
+import pytest
+
+from tests.support.models import SMOL
+from tests.support.server import sse_events
+
+HELLO = [{"role": "user", "content": "What is the capital of France?"}]
+COUNTING = {
+    "model": SMOL,
+    "prompt": "one two three four five six seven eight nine ten eleven one two three four five",
+    "temperature": 0,
+    "max_tokens": 6,
+}
+
+
+def test_models(server):
+    assert [model.id for model in server.openai.models.list()] == [SMOL]
+    with pytest.raises(openai.NotFoundError, match="`nope` does not exist"):
+        server.openai.completions.create(model="nope", prompt="Hi")
+
+
+def test_chat_streamed_and_whole_agree(server):
+    call = {"model": SMOL, "messages": HELLO, "temperature": 0, "logprobs": True, "top_logprobs": 3}
+    whole = server.openai.chat.completions.create(**call)
+    (choice,) = whole.choices
+    assert "Paris" in choice.message.content
+    assert (choice.finish_reason, choice.message.role) == ("stop", "assistant")
+    assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [3] * whole.usage.completion_tokens
+
+    *chunks, last = server.openai.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
+    parts = [chunk.choices[0] for chunk in chunks]
+    assert parts[0].delta.role == "assistant"
+    assert "".join(part.delta.content for part in parts) == choice.message.content
+    assert [entry for part in parts[1:] for entry in part.logprobs.content] == choice.logprobs.content
+    assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_histories_as_clients_send_them(server):
+    def reply(*messages):
+        return server.openai.chat.completions.create(model="tgi", messages=messages, max_tokens=5, seed=1).choices
+
+    plain = reply({"role": "system", "content": "Be brief."}, {"role": "assistant", "content": ""}, *HELLO)
+    assert plain == reply(
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": None, "tool_calls": []},
+        *HELLO,
+    )
+
+
+@pytest.mark.parametrize(
+    ("stop", "extra", "text", "reason"),
+    [
+        (None, {}, " six seven eight nine ten eleven", "length"),
+        ("seven ei", {}, " six ", "stop"),
+        (["eleven!", "zzz"], {}, " six seven eight nine ten eleven", "length"),
+        (["seven ei"], {"include_stop_str_in_output": True}, " six seven ei", "stop"),
+        (["e"], {"min_tokens": 3}, " six seven eight nin", "stop"),
+    ],
+)
+def test_stop_strings(server, stop, extra, text, reason):
+    (whole,) = server.openai.completions.create(**COUNTING, stop=stop, extra_body=extra).choices
+    parts = [
+        c.choices[0] for c in server.openai.completions.create(**COUNTING, stop=stop, extra_body=extra, stream=True)
+    ]
+    assert (whole.text, whole.finish_reason) == (text, reason)
+    assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (text, reason)
+    server.wait_until_idle()
+
+
+def test_token_prompts_echo_and_logprobs(server):
+    call = {"model": SMOL, "max_tokens": 2, "temperature": 0, "logprobs": 2, "echo": True}
+    (by_text,) = server.openai.completions.create(prompt="The capital of France is", **call).choices
+    assert server.openai.completions.create(prompt=[504, 3575, 282, 4649, 314], **call).choices == [by_text]
+    logprobs = by_text.logprobs
+    assert by_text.text == "".join(logprobs.tokens) == "The capital of France is Paris."
+    assert logprobs.text_offset == [0, 3, 11, 14, 21, 24, 30]
+    assert logprobs.token_logprobs[0] is None
+    assert logprobs.top_logprobs[5][" Paris"] == logprobs.token_logprobs[5] < 0
+
+
+def test_ignore_eos(server):
+    call = {"model": SMOL, "prompt": "Hi", "max_tokens": 5, "logit_bias": {"2": 100}}
+    assert server.openai.completions.create(**call).usage.completion_tokens == 1
+    assert server.openai.completions.create(**call, extra_body={"ignore_eos": True}).usage.completion_tokens == 5
+
+
+def test_several_prompts_and_samples(server):
+    call = {"model": SMOL, "max_tokens": 8, "extra_body": {"ignore_eos": True}}
+    reply = server.openai.completions.create(prompt=["Once", "In a"], n=2, seed=5, **call)
+    alone = server.openai.completions.create(prompt="In a", seed=6, **call)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
+    assert reply.choices[2].text != reply.choices[3].text == alone.choices[0].text
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 32)
+
+
+def test_a_stream_ends_with_done(server):
+    response = server.post("/v1/completions", **COUNTING, stream=True)
+    assert response.headers["content-type"] == "text/event-stream"
+    assert sse_events(response.text)[-1] == "[DONE]"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"prompt": ""}, "`prompt`"),
+        ({"prompt": [""]}, "`prompt`"),
+        ({"prompt": []}, "`prompt`"),
+        ({"prompt": [49152]}, "`prompt`"),
+        ({"prompt": [1, -1]}, "`prompt.1`"),
+        ({"prompt": None}, "`prompt` is required"),
+        ({"prompt": "a " * 9000}, "maximum context length is 8192"),
+        ({"prompt": "a" * 5_000_000}, "maximum context length is 8192"),
+        ({"max_tokens": 8192}, "maximum context length is 8192"),
+        ({"top_k": 0.01}, "`top_k`"),
+        ({"seed": 2**64}, "`seed`"),
+        ({"temperature": -1}, "`temperature`"),
+        ({"top_p": 0}, "`top_p`"),
+        ({"logit_bias": {"x": 1}}, "`logit_bias"),
+        ({"stop": ["a"] * 65}, "`stop`"),
+        ({"n": 5000}, "4096"),
+        ({"suffix": "end"}, "`suffix`"),
+        ({"guided_json": {"type": "object"}}, "`guided_json`"),
+        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"use_beam_search": True}, "`use_beam_search`"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_requests_are_400_and_name_the_cause(server, fields, named, stream):
+    response = server.post("/v1/completions", **{"prompt": "Hi", "stream": stream} | fields)
+    assert response.status_code == 400
+    assert named in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"messages": []}, "`messages`"),
+        ({"messages": [{"content": "Hi"}]}, "`messages.0.role`"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]}, "image_url"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools`"),
+        ({"top_logprobs": 2}, "`top_logprobs`"),
+    ],
+)
+def test_bad_chat_requests(server, fields, named):
+    with pytest.raises(openai.BadRequestError, match=named):
+        server.openai.chat.completions.create(model=SMOL, **{"messages": HELLO} | fields)
+
+
+def test_neutral_null_and_unknown_fields_are_accepted(server):
+    extra = {"top_k": 9999999, "best_of": 1, "suffix": None, "tools": [], "user": "u", "new_field": 3, "stop": None}
+    assert server.post("/v1/completions", **COUNTING, **extra).json()["choices"][0]["text"].startswith(" six")

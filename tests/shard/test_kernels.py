@@ -1,0 +1,137 @@
+"""Each C kernel against its torch twin, on every instruction set that this machine can run or emulate."""
+
+import math
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokenloom_shard.kernels
+from tests.support.engines import C_KERNELS
+from tokenloom_shard.batch import Batch
+from tokenloom_shard.kernels.c_abi import built_library, open_library
+from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.pages import PAGE_SIZE, pages_for
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
+EXACT = Kernels(torch.float32)
+
+
+@pytest.fixture(scope="module", params=C_KERNELS + EMULATED)
+def make(request, tmp_path_factory):
+    library = built_library()
+    if request.param in EMULATED:
+        path, sources = tmp_path_factory.mktemp("c") / "c.so", Path(tokenloom_shard.kernels.__file__).with_name("c")
+        flags = ["-O1", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi", "-DEMULATE_AVX512"]
+        subprocess.run(["cc", *flags, *sources.glob("*.c"), "-lm", "-o", path], check=True)
+        library = open_library(str(path))
+    library.tl_start_threads(2)
+    return lambda dtype=torch.float32: CpuKernels(dtype, request.param, library)
+
+
+def close(ours, theirs, tolerance):
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def test_the_c_kernels_were_built():
+    assert "portable" in C_KERNELS
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=25)
+@given(rows=st.integers(1, 70), inputs=st.integers(1, 200), outputs=st.integers(1, 150), has_bias=st.booleans())
+def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, outputs, has_bias):
+    torch.manual_seed(rows)
+    kernels, x = make(dtype), torch.randn(rows, inputs)
+    weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
+    bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
+    for pack, run in [("pack", "linear"), ("pack_gated", "gated")]:
+        packed = getattr(kernels, pack)(weight, bias)
+        ours = getattr(kernels, run)(x, packed)
+        close(ours, getattr(EXACT, run)(x, getattr(EXACT, pack)(weight, bias)), TOLERANCE[dtype])
+        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+    ids = ints([0, 2 * outputs - 1, outputs])
+    assert torch.equal(kernels.embed(ids, kernels.pack(weight)), weight[ids].float())
+
+
+def test_a_product_with_several_blocks_of_rows(make):
+    kernels, x, weight = make(), torch.randn(100, 3000), torch.randn(70, 3000) / 55
+    close(kernels.linear(x, kernels.pack(weight)), x @ weight.T, 1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 16, 54, 577])
+def test_norm_adds_in_place(make, width):
+    x, update, weight = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
+    ours, theirs = x.clone(), x.clone()
+    close(make().norm(ours, update, weight, 1e-5), EXACT.norm(theirs, update, weight, 1e-5), 1e-5)
+    assert torch.equal(ours, x + update)
+    assert torch.equal(make().take_rows(x, ints([4, 0])), x[[4, 0]])
+
+
+def attend_in_chunks(kernels, attention, qkv, size):
+    """One sequence, on scattered pages of a cache that is full of NaN."""
+    cache, results = kernels.new_cache(attention, pages_for(len(qkv))).fill_(math.nan), []
+    pages = torch.arange(len(cache), dtype=torch.int32).flip(0)
+    for positions in torch.arange(len(qkv), dtype=torch.int32).split(size):
+        slots, count = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, len(positions)
+        batch = Batch(ints([count, 1, 0]), positions, positions, slots, ints([]), ints([0, count]), ints([0, 0]), pages)
+        results.append(kernels.attend(qkv[positions], cache, batch, attention))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "length"),
+    [(9, 3, 64, 0, 300), (2, 2, 22, 0, 33), (8, 1, 128, 0, 31), (4, 2, 80, 45, 600), (2, 1, 256, 1, 32)],
+)
+def test_attention_matches_torch_however_it_is_chunked(make, dtype, heads, kv_heads, dim, window, length):
+    torch.manual_seed(0)
+    angles = torch.randn(length, dim // 2)
+    attention = Attention(heads, kv_heads, dim, dim**-0.5, window, torch.cat([angles.cos(), angles.sin()], 1))
+    qkv = torch.randn(length, (heads + 2 * kv_heads) * dim)
+    whole = attend_in_chunks(make(dtype), attention, qkv, length)
+    close(whole, attend_in_chunks(EXACT, attention, qkv, 100), TOLERANCE[dtype])
+    for size in (1, 7, 32):
+        assert torch.equal(attend_in_chunks(make(dtype), attention, qkv, size), whole)
+
+
+@settings(max_examples=150)
+@given(
+    vocabulary=st.integers(1, 700),
+    temperature=st.sampled_from([0, 1e-4, 0.3, 1, 50]),
+    top_k=st.sampled_from([0, 1, 5, 9999999]),
+    top_p=st.sampled_from([1, 0.9, 0.31, 1e-9]),
+    min_p=st.sampled_from([0, 0.07, 1]),
+    has_ties=st.booleans(),
+)
+def test_draws_match_torch(make, vocabulary, temperature, top_k, top_p, min_p, has_ties):
+    torch.manual_seed(vocabulary)
+    logits = torch.randn(6, vocabulary) * 3
+    logits = logits.round() if has_ties else logits
+    logits[:, 1::5] = -math.inf
+    rows = [[temperature, top_k, top_p, min_p, uniform] for uniform in [0.001, *torch.rand(4).tolist(), 0.999]]
+    draw_settings = torch.tensor(rows, dtype=torch.float64)
+    (ours, our_floors), (theirs, floors) = make().draw(logits, draw_settings), EXACT.draw(logits, draw_settings)
+    assert torch.equal(ours, theirs)
+    assert torch.equal(logits >= our_floors[:, None], logits >= floors[:, None])
+    close(make().logsumexp(logits), logits.logsumexp(1), 1e-6)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_draw_nothing(make, temperature):
+    logits = torch.zeros(4, 100)
+    logits[0, 99], logits[1, 3], logits[2], logits[3, 7] = math.nan, math.inf, -math.inf, 100
+    draw_settings = torch.tensor([[temperature, 0, 1, 0, 0.5]] * 4, dtype=torch.float64)
+    for kernels in (make(), EXACT):
+        assert kernels.draw(logits, draw_settings)[0].tolist() == [-1, -1, -1, 7]

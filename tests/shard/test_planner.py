@@ -1,0 +1,158 @@
+"""The planner and the page pool, with a make-believe model that checks what each page holds."""
+
+from collections import Counter, deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.pages import PAGE_SIZE
+from tokenloom_shard.planner import Planner, Result
+from tokenloom_shard.sequence import Sequence
+
+
+def info_for(pages, batch=4, prefill=48):
+    limits = pb.Limits(
+        max_total_tokens=pages * PAGE_SIZE, max_batch_size=batch, max_batch_prefill_tokens=prefill, num_pages=pages
+    )
+    return pb.InfoResponse(limits=limits, vocab_size=1000, eos_token_ids=[0])
+
+
+class Simulation(RuleBasedStateMachine):
+    """A slot holds the tokens that led up to it, so any page that is shared, reused or evicted wrongly shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.info = info_for(pages=6)
+        self.planner = Planner(self.info.limits)
+        self.slots = {}
+        self.in_flight = deque()
+        self.truth = {}  # each sequence's prompt and whole reply
+        self.scored = Counter()
+        self.finals = Counter()
+
+    @rule(
+        family=st.integers(1, 2),
+        length=st.sampled_from([1, 30, 32, 33, 63, 64, 95, 120]),
+        new=st.sampled_from([0, 1, 3, 40, 70]),
+        priority=st.integers(0, 1),
+        allowance=st.sampled_from([None, None, 0, 2]),
+        prompt_from=st.sampled_from([None, None, 1, 40]),
+        salt=st.sampled_from([b"", b"", b"x"]),
+    )
+    def arrive(self, family, length, new, priority, allowance, prompt_from, salt):
+        request = pb.Sequence(
+            id=len(self.truth),
+            prompt_ids=[family] * length,
+            stopping=pb.Stopping(max_new_tokens=new),
+            logprobs=pb.Logprobs(prompt_from=prompt_from and min(prompt_from, length)),
+            priority=priority,
+            allowance=allowance,
+            cache_salt=salt,
+        )
+        sequence = Sequence("owner", request, self.info)
+        self.truth[sequence] = [family] * length + [3 + length] * new
+        self.planner.add(sequence)
+
+    @rule(count=st.sampled_from([1, 1, 4, 35]), overlaps=st.booleans())
+    def step(self, count, overlaps):
+        for _ in range(count):
+            chunks = self.planner.plan()
+            assert len(chunks) <= self.info.limits.max_batch_size
+            assert sum(c.end - c.start for c in chunks if c.end - c.start > 1) <= 48
+            self.in_flight.append((chunks, list(map(self.compute, chunks))))
+            while len(self.in_flight) > overlaps:
+                for sequence, output in self.planner.commit(*self.in_flight.popleft()):
+                    self.record(sequence, output)
+
+    @precondition(lambda self: self.planner.sequences)
+    @rule(pick=st.integers(0, 9), cancels=st.booleans())
+    def cancel_or_allow(self, pick, cancels):
+        sequence = self.planner.sequences[pick % len(self.planner.sequences)]
+        if cancels:
+            self.record(sequence, self.planner.finish(sequence, pb.FINISH_REASON_RELEASED))
+        else:
+            sequence.allowance += 20
+
+    @invariant()
+    def every_page_is_in_exactly_one_state(self):
+        pool = self.planner.pool
+        assert pool.holders == Counter(page for sequence in self.planner.sequences for page in sequence.pages)
+        assert sorted([*pool.holders, *pool.cached, *pool.free]) == list(range(pool.num_pages))
+
+    def teardown(self):
+        for sequence in self.planner.sequences:
+            sequence.allowance = 999
+        for _ in range(200 * len(self.truth)):
+            if self.planner.sequences:
+                self.step(1, True)
+        assert self.finals == Counter(list(self.truth))
+        assert not self.planner.pool.holders
+
+    def compute(self, chunk):
+        sequence, truth = chunk.sequence, self.truth[chunk.sequence]
+        for position in range(chunk.end):
+            slot = (sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE)
+            content = (sequence.request.cache_salt, truth[: position + 1])
+            if position >= chunk.start:
+                assert self.planner.pool.holders[slot[0]] == 1
+                self.slots[slot] = content
+            assert self.slots[slot] == content
+        return Result([pb.Token(rank=i) for i in chunk.scored], [pb.Token(id=truth[chunk.end])] if chunk.draws else [])
+
+    def record(self, sequence, output):
+        assert not self.finals[sequence]
+        first = sequence.request.logprobs.prompt_from or sequence.num_prompt
+        for token in output.prompt_tokens:
+            assert token.rank == first + self.scored[sequence]
+            self.scored[sequence] += 1
+        assert sequence.num_generated <= sequence.allowance
+        if output.finish.reason:
+            self.finals[sequence] += 1
+        if output.finish.reason == pb.FINISH_REASON_LENGTH:
+            assert list(sequence.tokens) == self.truth[sequence]
+            assert first + self.scored[sequence] == sequence.num_prompt
+
+
+TestSimulation = Simulation.TestCase
+TestSimulation.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def planner_with(info, *requests):
+    planner = Planner(info.limits)
+    sequences = [Sequence("owner", pb.Sequence(**request), info) for request in requests]
+    for sequence in sequences:
+        planner.add(sequence)
+    return planner, sequences
+
+
+def step(planner):
+    chunks = planner.plan()
+    planner.commit(chunks, [Result([], [pb.Token(id=5)] * chunk.draws) for chunk in chunks])
+    return [(chunk.sequence, chunk.end - chunk.start) for chunk in chunks]
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_chunked():
+    planner, (short, long) = planner_with(info_for(20), {"prompt_ids": [1] * 8}, {"prompt_ids": [2] * 100})
+    assert [step(planner) for _ in range(3)] == [
+        [(short, 8), (long, 40)],
+        [(short, 1), (long, 48)],
+        [(short, 1), (long, 12)],
+    ]
+
+
+def test_the_newest_of_the_lowest_priority_gives_way_and_no_newer_equal_starts():
+    requests = [{"prompt_ids": [i + 1] * 32, "priority": priority} for i, priority in enumerate([0, 0, 1, 0])]
+    planner, (old, new, urgent, _) = planner_with(info_for(4, batch=3, prefill=96), *requests)
+    assert step(planner) == [(urgent, 32), (old, 32), (new, 32)]
+    assert step(planner) == [(urgent, 1), (old, 1)]
+    assert planner.load().preemptions == 1
+
+
+def test_a_paused_sequence_gives_way_first():
+    paused = {"prompt_ids": [1] * 8, "priority": 9, "allowance": 1}
+    planner, (first, second, third) = planner_with(info_for(3), paused, {"prompt_ids": [2] * 32}, {"prompt_ids": [3]})
+    step(planner)
+    assert step(planner) == [(second, 1), (third, 1)]
+    assert not first.pages

@@ -1,0 +1,52 @@
+import json
+import shutil
+
+import torch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 54,
+    "intermediate_size": 77,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny(folder, model_type="llama", tokenizer_from=None, max_shard_size="1GB", **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if tokenizer_from:
+        changes = {"vocab_size": 49152, "tie_word_embeddings": True} | changes
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(tokenizer_from / name, folder)
+    config = AutoConfig.for_model(model_type, **TINY | changes)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:  # they start as ones and zeros, which would hide a mix-up
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def oracle(folder, dtype=torch.float32):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.inference_mode()
+def oracle_logprobs(model, ids):
+    """[tokens, vocabulary]: row i is the distribution of token i + 1."""
+    return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
