@@ -73,7 +73,7 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
 async def _announce(router: Process, url: str) -> None:
     await router.ready.wait()
     elapsed_s = time.time() - psutil.Process().create_time()
-    body = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}'
+    body = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
     print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}/generate -d '{body}'", flush=True)
 
 
