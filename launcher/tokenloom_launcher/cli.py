@@ -2,16 +2,20 @@
 
 import argparse
 import os
+import signal
 import sys
 from importlib.metadata import version
 
 from tokenloom_launcher.logs import set_up_logging
-from tokenloom_launcher.serve import serve
-from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import TokenloomError
 
 
 def main() -> None:
+    # Until there are children to stop, Ctrl-C ends us at once, whether we are importing or downloading.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from tokenloom_launcher.serve import serve
+    from tokenloom_launcher.settings import Settings
+
     parser = argparse.ArgumentParser("tokenloom", description="An inference server for language models.")
     parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -28,5 +32,3 @@ def main() -> None:
         serve(Settings.read(flags, os.environ))
     except (TokenloomError, OSError) as error:
         sys.exit(f"tokenloom: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        os._exit(130)  # during a download, whose threads would otherwise be waited for

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,18 @@ WANTED = ["*config.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOK
 UNWANTED = ["*/*"]
 
 
-class _NoProgress(tqdm):
+class _Progress(tqdm):
+    """Shown in a log file too, less often."""
+
+    is_hidden = False
+
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options |= {"disable": self.is_hidden, "mininterval": 0.1 if sys.stderr.isatty() else 5}
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+
+class _NoProgress(_Progress):
+    is_hidden = True
 
 
 def find_model(model_id: str, revision: str | None) -> Path:
@@ -45,7 +55,9 @@ def _download(model_id: str, revision: str | None) -> Path:
     with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
         return _checked(Path(str(fetch(local_files_only=True))))
 
-    read_config(Path(hf_hub_download(model_id, "config.json", revision=revision)).parent)  # before the gigabytes
+    read_config(
+        Path(hf_hub_download(model_id, "config.json", revision=revision, tqdm_class=_NoProgress)).parent
+    )  # before the gigabytes
     plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
     needed, free = sum(file.file_size for file in plan if file.will_download), _free_bytes()
@@ -55,7 +67,11 @@ def _download(model_id: str, revision: str | None) -> Path:
             f"{free / 1e6:,.0f} MB free; make room, or point HF_HOME elsewhere"
         )
     log.info(f"Downloading {model_id} ({needed / 1e6:,.0f} MB)")
-    return Path(str(fetch()))
+    for file in plan:  # one by one, each with a bar of its own
+        if file.will_download:
+            bar = _Progress if file.file_size > 10**7 else _NoProgress
+            hf_hub_download(model_id, file.filename, revision=file.commit_hash, tqdm_class=bar)
+    return Path(str(fetch(tqdm_class=_NoProgress)))
 
 
 def _checked(folder: Path) -> Path:

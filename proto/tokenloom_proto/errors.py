@@ -13,6 +13,7 @@ class InvalidRequest(TokenloomError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(f"`{field}` {message}" if field else message)
         self.field = field
+        self.problem = message
 
 
 class NotFound(TokenloomError):

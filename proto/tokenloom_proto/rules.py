@@ -7,6 +7,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 
 GREEDY_BELOW = 1e-5  # temperature
 MAX_SALT_BYTES = 1024
+MAX_LISTED_TOKENS = 16384  # in logit_bias, and in stop_token_ids
 
 _SAMPLING_RANGES = {
     "temperature": (0, 1e6),
@@ -24,6 +25,12 @@ def max_new_tokens(sequence: pb.Sequence, limits: pb.Limits) -> int:
 
 def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     """Raise `InvalidRequest`, naming the field, unless the shard that `info` describes can run `sequence`."""
+    for field, ids in [
+        ("logit_bias", sequence.sampling.logit_bias),
+        ("stop_token_ids", sequence.stopping.stop_token_ids),
+    ]:
+        if len(ids) > MAX_LISTED_TOKENS:
+            raise InvalidRequest(f"may have {MAX_LISTED_TOKENS} tokens, got {len(ids)}", field)
     _check_lengths(sequence, info.limits)
     _check_sampling(sequence.sampling)
     _check_logprobs(sequence, info.limits)
@@ -54,9 +61,7 @@ def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
     if sequence.generated_ids and len(sequence.generated_ids) >= num_new:
         raise InvalidRequest(f"must have fewer tokens than the {num_new} that may be generated", "generated_ids")
     if sequence.stopping.min_new_tokens > num_new:
-        raise InvalidRequest(
-            f"The minimum of {sequence.stopping.min_new_tokens} new tokens is above the maximum of {num_new}"
-        )
+        raise InvalidRequest(f"is above the maximum of {num_new} new tokens", "min_new_tokens")
 
 
 def _check_sampling(sampling: pb.Sampling) -> None:

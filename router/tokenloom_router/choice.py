@@ -46,6 +46,9 @@ class Choice:
         self._template = valid.sequence
         self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens)
         self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
+        # A special token is usually left out of the text, so a stop string that names one would never be found there.
+        ids = {tokenizer.token_id(stop): stop for stop in self.request.stop}
+        self._special_stops = {id_: stop for id_, stop in ids.items() if id_ in tokenizer.special_ids}
 
     @property
     def text(self) -> str:
@@ -85,10 +88,13 @@ class Choice:
                 piece = self._detokenizer.add(token.id)
         if reason:
             piece += self._detokenizer.flush()
-        text = self._stops.add(piece, may_stop=position > self.request.stopping.min_new_tokens)
+        may_stop = position > self.request.stopping.min_new_tokens
+        text = self._stops.add(piece, may_stop)
         if self._stops.matched:
             reason, self.matched = "stop_string", self._stops.matched
-        elif reason:
+        elif token is not None and token.id in self._special_stops and may_stop and reason in (None, "length"):
+            reason, self.matched = "stop_string", self._special_stops[token.id]
+        if reason:
             text += self._stops.flush()
         self.finish = reason
         self.events.append(Event(self, token, position, piece, text, reason))

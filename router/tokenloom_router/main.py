@@ -5,20 +5,41 @@ import gc
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import uvicorn
 import uvloop
 from pydantic import validate_call
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.routing import Route
 
+from tokenloom_proto.errors import TokenloomError
 from tokenloom_router.dialects import openai, tgi
 from tokenloom_router.model import Model
+from tokenloom_router.replies import Json
 from tokenloom_router.settings import RouterSettings
 
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
 
 ENDPOINTS = [*tgi.ENDPOINTS, *openai.ENDPOINTS]
+
+
+class Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """What is still open at the deadline gets an error, before uvicorn cuts its connection."""
+        model: Model = cast(Starlette, self.config.app).state.model
+        cause = "The server is shutting down"
+        asyncio.get_running_loop().call_later(model.settings.graceful_termination_timeout, model.queue.fail_all, cause)
+        await super().shutdown(sockets)
+
+
+def _refuse(request: Request, error: Exception) -> Json:
+    assert isinstance(error, HTTPException)
+    problem = TokenloomError(f"This server has no route {request.method} {request.url.path[:200]}")
+    errors = openai.ERRORS if request.url.path.startswith("/v1/") else tgi.ERRORS
+    return Json(errors.render(problem, error.status_code), error.status_code, error.headers)
 
 
 @validate_call
@@ -29,6 +50,7 @@ def main(
 
     async def serve() -> None:
         app = Starlette(routes=[Route(endpoint.path, endpoint, methods=endpoint.methods) for endpoint in ENDPOINTS])
+        app.add_exception_handler(HTTPException, _refuse)
         model = app.state.model = Model(model_id, folder, address, settings)
         config = uvicorn.Config(
             app,
@@ -38,12 +60,12 @@ def main(
             log_config=None,
             access_log=False,
             timeout_keep_alive=IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=settings.graceful_termination_timeout,
+            timeout_graceful_shutdown=settings.graceful_termination_timeout + 1,
         )
         gc.freeze()
         async with asyncio.TaskGroup() as tasks:  # if the link fails, so does the process
             tasks.create_task(model.queue.run())
-            tasks.create_task(uvicorn.Server(config).serve([socket.socket(fileno=listener)]))
+            tasks.create_task(Server(config).serve([socket.socket(fileno=listener)]))
             await model.link.connected.wait()
             on_ready()
 

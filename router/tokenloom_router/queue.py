@@ -78,6 +78,10 @@ class Queue:
             self._paused.discard(ticket)
             self._flush_soon()
 
+    def fail_all(self, cause: str) -> None:
+        for ticket in self.tickets.intersection([*self._waiting, *self._sent.values()]):
+            ticket.deliver(GenerationFailed(cause))
+
     def _on_outputs(self, outputs: Iterable[pb.Output]) -> None:
         for output in outputs:
             ticket = self._sent[output.id]
@@ -95,8 +99,7 @@ class Queue:
             self._flush_soon()
 
     def _on_lost(self) -> None:
-        for ticket in self.tickets.intersection([*self._waiting, *self._sent.values()]):
-            ticket.deliver(GenerationFailed("The model's shard stopped"))
+        self.fail_all("The model's shard stopped")
         self._waiting, self._sent, self._paused, self._releases, self._allowances = [], {}, set(), [], {}
         self._num_uncomputed = 0
 

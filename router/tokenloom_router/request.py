@@ -1,7 +1,7 @@
 """The one request type that every dialect parses into, and its validation."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,7 +19,9 @@ class Request:
     """One prompt, and how to continue it `n` times."""
 
     prompt: str | list[int]
-    prompt_field: str  # the dialect's name for it, for errors
+    names: Mapping[str, str] = field(
+        default_factory=dict
+    )  # for errors: the dialect's names for fields, where they differ
     add_special_tokens: bool = True
     truncate: int | None = None  # prompt tokens to keep; -1: as many as fit
     truncate_side: Literal["left", "right"] = "left"  # the end that is cut off
@@ -49,9 +51,20 @@ def validate(
     requests: Sequence[Request], tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings
 ) -> list[ValidRequest]:
     """Tokenizes, so it may take long."""
-    if (count := sum(request.n for request in requests)) > settings.max_client_batch_size:
-        raise InvalidRequest(f"The request has {count} sequences; the limit is {settings.max_client_batch_size}")
-    return [_validate_one(request, tokenizer, info, settings) for request in requests]
+    check_count(sum(request.n for request in requests), settings)
+    valid = []
+    for request in requests:
+        try:
+            valid.append(_validate_one(request, tokenizer, info, settings))
+        except InvalidRequest as error:
+            raise InvalidRequest(error.problem, request.names.get(error.field or "", error.field)) from None
+    return valid
+
+
+def check_count(sequences: int, settings: RouterSettings) -> None:
+    """A dialect calls this before it makes a `Request` of each of a list's prompts."""
+    if sequences > settings.max_client_batch_size:
+        raise InvalidRequest(f"times the prompts is {sequences}; the limit is {settings.max_client_batch_size}", "n")
 
 
 def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
@@ -89,9 +102,9 @@ def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, s
         wanted = request.stopping.max_new_tokens or request.default_max_new_tokens or 1
         keep = max(1, min(limit, context - wanted))
     if keep and keep > limit:
-        raise InvalidRequest(f"Cannot truncate to {keep} tokens: a prompt may have at most {limit}")
+        raise InvalidRequest(f"must be at most {limit}, the most that a prompt may have", "truncate")
     if not prompt:
-        raise InvalidRequest("must not be empty", request.prompt_field)
+        raise InvalidRequest("must not be empty", "prompt")
 
     def cut(length: int) -> slice:
         return slice(-length, None) if request.truncate_side == "left" else slice(length)
@@ -100,12 +113,11 @@ def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, s
         most = context * tokenizer.longest_token  # more characters cannot fit, and would be slow to tokenize
         if len(prompt) > most and not keep:
             raise InvalidRequest(
-                f"This model's maximum context length is {context} tokens, "
-                f"but `{request.prompt_field}` has {len(prompt)} characters"
+                f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)} characters"
             )
         prompt = tokenizer.encode(prompt[cut(most)], request.add_special_tokens)
     ids = prompt[cut(keep)] if keep else prompt
-    rules.check_token_ids(request.prompt_field, ids, info.vocab_size)
+    rules.check_token_ids("prompt", ids, info.vocab_size)
     if limit < context and len(ids) > limit:
-        raise InvalidRequest(f"must have at most {limit} tokens, got {len(ids)}", request.prompt_field)
+        raise InvalidRequest(f"must have at most {limit} tokens, got {len(ids)}", "prompt")
     return ids

@@ -82,6 +82,25 @@ def test_token_prompts_echo_and_logprobs(server):
     assert logprobs.top_logprobs[5][" Paris"] == logprobs.token_logprobs[5] < 0
 
 
+def test_logprobs_of_tokens_that_are_parts_of_characters(server):
+    reply = server.post("/v1/completions", prompt="很好🦜 ok", echo=True, logprobs=5, max_tokens=0).json()
+    logprobs = reply["choices"][0]["logprobs"]
+    assert (logprobs["tokens"][-1], logprobs["text_offset"][-1]) == (" ok", 3)
+    for name, logprob, top in list(zip(*list(logprobs.values())[:3], strict=True))[1:]:
+        assert len(top) >= 5
+        assert top[name] == logprob
+
+
+def test_a_stop_string_may_be_a_special_token(server):
+    reply = server.post("/v1/completions", prompt="Hi", logit_bias={"1": 100}, stop="<|im_start|>").json()
+    assert (reply["choices"][0]["stop_reason"], reply["usage"]["completion_tokens"]) == ("<|im_start|>", 1)
+
+
+def test_an_unknown_route_is_named(server):
+    with pytest.raises(openai.NotFoundError, match="no route GET /v1/files"):
+        server.openai.files.list()
+
+
 def test_ignore_eos(server):
     call = {"model": SMOL, "prompt": "Hi", "max_tokens": 5, "logit_bias": {"2": 100}}
     assert server.openai.completions.create(**call).usage.completion_tokens == 1
@@ -122,7 +141,15 @@ def test_a_stream_ends_with_done(server):
         ({"top_p": 0}, "`top_p`"),
         ({"logit_bias": {"x": 1}}, "`logit_bias"),
         ({"stop": ["a"] * 65}, "`stop`"),
-        ({"n": 5000}, "4096"),
+        ({"n": 5000}, "`n`"),
+        ({"prompt": ["a"] * 1_000_000}, "4096"),
+        ({"stop": [1] * 1_000_000}, "`stop.0`"),
+        ({"stop_token_ids": [1] * 20_000}, "`stop_token_ids`"),
+        ({"logit_bias": dict.fromkeys(range(20_000), "x")}, "16384"),
+        ({"logprobs": 101}, "`logprobs`"),
+        ({"min_tokens": 9, "max_tokens": 8}, "`min_tokens`"),
+        ({"truncate_prompt_tokens": 9000}, "`truncate_prompt_tokens`"),
+        ({"do_sample": False}, "`do_sample`"),
         ({"suffix": "end"}, "`suffix`"),
         ({"guided_json": {"type": "object"}}, "`guided_json`"),
         ({"response_format": {"type": "json_object"}}, "`response_format`"),

@@ -1,10 +1,11 @@
 """What the dialects' request bodies have in common."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.rules import MAX_LISTED_TOKENS
 from tokenloom_proto.v1 import shard_pb2 as pb
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -12,8 +13,11 @@ Positive = Annotated[int, Field(gt=0, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of mistakes would take minutes to describe
 Strings = Annotated[
-    list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) and v else [] if v == "" else v, str | list[str])
+    Many[str], BeforeValidator(lambda v: [v] if isinstance(v, str) and v else [] if v == "" else v, str | list[str])
 ]
 
 # Fields that change the answer in some server that we stand in for, with the values at which they do not. A body
@@ -29,15 +33,37 @@ _NEUTRAL: dict[str, list[object]] = {
             no_repeat_ngram_size no_stop_trim prompt_embeds regex repeat_last_n return_token_ids
             return_tokens_as_token_ids sampling_seed stop_regex stop_sequences stop_token_ids structural_tag
             structured_outputs suffix tool_prompt tools top_a truncate truncate_prompt_tokens use_beam_search watermark
-            web_search_options xtc_probability
+            web_search_options xtc_probability frequency_penalty logit_bias min_p presence_penalty return_full_text
+            sampling_params stop top_k top_logprobs top_n_tokens
         """.split()  # noqa: SIM905
     },
-    **{name: [1] for name in ("best_of", "length_penalty", "n", "num_beams", "repeat_penalty", "typical_p")},
+    **{
+        name: [1]
+        for name in (
+            "best_of",
+            "length_penalty",
+            "n",
+            "num_beams",
+            "repeat_penalty",
+            "repetition_penalty",
+            "top_p",
+            "typical_p",
+        )
+    },
+    **{name: [] for name in ("seed", "temperature", "include_stop_str_in_output", "add_special_tokens")},
+    "do_sample": [True],
+    "skip_special_tokens": [True],
     "modalities": [[], ["text"]],
     "prompt_logprobs": [],
     "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
 }
+
+
+def _check_size(value: object) -> object:
+    if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+        raise ValueError(f"it may have {MAX_LISTED_TOKENS} tokens")
+    return value
 
 
 class Body(BaseModel):
@@ -79,7 +105,7 @@ class SamplingBody(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[Count, float] = {}
+    logit_bias: Annotated[dict[Count, float], BeforeValidator(_check_size)] = {}
     seed: Seed | None = None
     stop: Strings = []
 

@@ -105,7 +105,7 @@ class Generation:
             sampling.temperature = 0
         return Request(
             prompt=self._inputs,
-            prompt_field="inputs",
+            names={"prompt": "inputs", "top_logprobs": "top_n_tokens"},
             truncate=p.truncate,
             seed=p.seed,
             sampling=sampling,

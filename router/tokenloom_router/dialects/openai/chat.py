@@ -11,7 +11,14 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Count
-from tokenloom_router.dialects.openai.common import LOWEST_LOGPROB, ChoiceBase, GenerationBody, choice_base, reply
+from tokenloom_router.dialects.openai.common import (
+    LOWEST_LOGPROB,
+    NAMES,
+    ChoiceBase,
+    GenerationBody,
+    choice_base,
+    reply,
+)
 from tokenloom_router.dialects.openai.messages import Conversation
 from tokenloom_router.endpoint import Exchange
 from tokenloom_text.tokenizer import Tokenizer
@@ -95,7 +102,7 @@ async def chat(exchange: Exchange) -> ASGIApp:
         model,
         body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         prompt=await asyncio.to_thread(body.render, model),
-        prompt_field="messages",
+        names=NAMES | {"prompt": "messages"},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
         logprobs=pb.Logprobs(top=body.top_logprobs) if body.logprobs else None,

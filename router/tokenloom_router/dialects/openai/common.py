@@ -13,7 +13,7 @@ from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event, FinishReason
-from tokenloom_router.dialects.body import Body, Count, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.dialects.body import Body, Count, Many, Positive, Priority, SamplingBody, TokenId
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.replies import DONE, EventStream, Json
@@ -21,6 +21,7 @@ from tokenloom_router.request import Request
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
+NAMES = {"truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -37,7 +38,7 @@ class GenerationBody(SamplingBody):
     max_tokens: Count | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop_token_ids: list[TokenId] = []
+    stop_token_ids: Many[TokenId] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Positive | Literal[-1] | None = None

@@ -3,26 +3,32 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, cast
+from typing import cast
 
-from pydantic import Field
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Count, TokenId
-from tokenloom_router.dialects.openai.common import LOWEST_LOGPROB, ChoiceBase, GenerationBody, choice_base, reply
+from tokenloom_router.dialects.body import Count, Many, TokenId
+from tokenloom_router.dialects.openai.common import (
+    LOWEST_LOGPROB,
+    NAMES,
+    ChoiceBase,
+    GenerationBody,
+    choice_base,
+    reply,
+)
 from tokenloom_router.endpoint import Exchange
+from tokenloom_router.request import check_count
+from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.tokenizer import Tokenizer
 
 DEFAULT_NEW_TOKENS = 16
 
-Ids = Annotated[list[TokenId], Field(fail_fast=True)]
-
 
 class CompletionBody(GenerationBody):
-    prompt: str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: Count | None = None
@@ -59,42 +65,51 @@ class TextRenderer:
 
     def _render(self, choice: Choice, events: list[Event]) -> TextChoice:
         echoes = self._body.echo and events[0] is choice.events[0]
-        text = (self._prompt_text(choice) if echoes else "") + "".join(event.text for event in events)
-        logprobs = None
+        echo, logprobs = self._prompt_text(choice) if echoes else "", None
         if self._body.logprobs is not None:
             logprobs = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
             if echoes:
-                self._add(logprobs, choice, choice.prompt_ids[0], None)
-            for token in [*(choice.prompt_tokens if echoes else []), *(event.token for event in events)]:
-                if token is not None:
-                    self._add(logprobs, choice, token.id, token)
+                pieces = Detokenizer(self._tokenizer, skip_special_tokens=False)
+                for id_, token in zip(choice.prompt_ids, [None, *choice.prompt_tokens], strict=True):
+                    self._add(logprobs, choice, id_, token, pieces.add(id_))
+                self._offsets[choice.index] = len(echo)
+            for event in events:
+                if event.token is not None:
+                    self._add(logprobs, choice, event.token.id, event.token, event.piece)
+        text = echo + "".join(event.text for event in events)
         return TextChoice(**choice_base(choice, events[-1].finish), text=text, logprobs=logprobs)
+
+    def _name(self, id_: int) -> str:
+        """Part of a character is named by its bytes, as OpenAI does, so that alternatives stay apart."""
+        text, raw = self._tokenizer.token_text(id_), self._tokenizer.token_bytes(id_)
+        return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _prompt_text(self, choice: Choice) -> str:
         prompt = choice.request.prompt
         is_as_sent = isinstance(prompt, str) and not choice.request.truncate
         return str(prompt) if is_as_sent else self._tokenizer.decode(choice.prompt_ids)
 
-    def _add(self, logprobs: TextLogprobs, choice: Choice, id_: int, token: pb.Token | None) -> None:
-        text, top = self._tokenizer.token_text(id_), dict[str, float]()
+    def _add(self, logprobs: TextLogprobs, choice: Choice, id_: int, token: pb.Token | None, piece: str) -> None:
+        top: dict[str, float] = {}
         if token is not None:
             for other, logprob in [*zip(token.top_ids, token.top_logprobs, strict=True), (id_, token.logprob)]:
-                top.setdefault(self._tokenizer.token_text(other), max(logprob, LOWEST_LOGPROB))
-        logprobs["tokens"].append(text)
+                top.setdefault(self._name(other), max(logprob, LOWEST_LOGPROB))
+        logprobs["tokens"].append(self._name(id_))
         logprobs["token_logprobs"].append(None if token is None else max(token.logprob, LOWEST_LOGPROB))
         logprobs["top_logprobs"].append(top or None)
         logprobs["text_offset"].append(self._offsets[choice.index])
-        self._offsets[choice.index] += len(text)
+        self._offsets[choice.index] += len(piece)
 
 
 async def completions(exchange: Exchange) -> ASGIApp:
     body = CompletionBody.parse(exchange.json())
+    check_count(len(body.prompts) * body.n, exchange.model.settings)
     logprobs = pb.Logprobs(top=body.logprobs, prompt_from=1 if body.echo else None)
     request = body.request(
         exchange.model,
         body.max_tokens,
         prompt="",
-        prompt_field="prompt",
+        names=NAMES | {"top_logprobs": "logprobs"},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=DEFAULT_NEW_TOKENS,
         logprobs=None if body.logprobs is None else logprobs,

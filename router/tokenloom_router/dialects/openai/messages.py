@@ -7,8 +7,10 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.body import Body
+from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.model import Model
+
+MAX_MESSAGES = 20_000
 
 
 class Part(BaseModel):
@@ -31,8 +33,8 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # the template may know more fields than we do
 
     role: str
-    content: str | list[Part] | None = None
-    tool_calls: list[ToolCall] | None = None
+    content: str | Many[Part] | None = None
+    tool_calls: Many[ToolCall] | None = None
 
     def for_template(self) -> dict[str, Any]:
         message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self._text()}
@@ -55,12 +57,12 @@ class Message(BaseModel):
 
 
 class Conversation(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False  # templates add their own
     chat_template_kwargs: dict[str, Any] = {}
-    documents: list[dict[str, Any]] | None = None
+    documents: Many[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
 
     def render(self, model: Model) -> str:
