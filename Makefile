@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_shard/kernels/c/*)
 
-.PHONY: serve test lint stubs
+.PHONY: serve test lint stubs gpu-check
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: .venv/serve.stamp
@@ -17,6 +17,14 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs a GPU and no network. It installs nothing: it uses .venv if there is one, and otherwise what $(PYTHON) has.
+gpu-check: export PYTHONPATH := proto:text:shard:$(PYTHONPATH)
+gpu-check: RUN := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	@$(RUN) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU' or 0)"
+	$(RUN) -m pytest --confcutdir tests/gpu tests/gpu
+	$(RUN) -m benchmarks.shard
 
 # Generated code refuses a runtime older than its generator, so this is the oldest one that pyproject.toml allows.
 stubs:

@@ -1,9 +1,13 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support.models import SMOL, save_tiny
 from tests.support.server import Server
 from tokenloom_launcher.download import find_model
+
+os.environ |= {"DEVICE": "cpu", "TRITON_INTERPRET": "1"}  # `make gpu-check` skips this file, and uses the GPU
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

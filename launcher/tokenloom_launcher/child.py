@@ -1,24 +1,34 @@
 """The start of every process that the launcher spawns: `python -m tokenloom_launcher.child MODULE DESCRIPTOR`.
 
 The descriptor is a socket to the launcher, carrying lines of JSON. In comes one, with the arguments of the module's
-`main`. Out goes `{"ready": true}` or `{"error": ...}`. When the socket closes the launcher is gone, and so are we.
+`main`. Out go `{"ready": true}` or `{"error": ...}`, and `{}` as a heartbeat. When the socket closes the launcher is
+gone, and so are we.
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import os
+import select
 import shutil
+import signal
 import socket
 import sys
 import threading
 import traceback
 
 from tokenloom_launcher.logs import set_up_logging
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import TokenloomError
+
+HEARTBEAT_S = 0.5
+MAX_ERROR_CHARACTERS = 2000
+PR_SET_PDEATHSIG = 1
 
 
 def run(module: str, control: socket.socket) -> int:
+    if sys.platform == "linux":  # a stopped process must wake up to see that the launcher has gone
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     start = json.loads(control.makefile("rb").readline() or sys.exit(1))
     threading.Thread(target=_watch_launcher, args=[control, start["run_folder"]], daemon=True).start()
     set_up_logging()
@@ -29,13 +39,13 @@ def run(module: str, control: socket.socket) -> int:
 
     try:
         importlib.import_module(module).main(**start["arguments"], on_ready=lambda: report(ready=True))
-    except (StartupError, OSError) as error:
-        report(error=str(error))
+    except (TokenloomError, OSError) as error:
+        report(error=str(error)[:MAX_ERROR_CHARACTERS])
     except MemoryError:
         report(error="Not enough memory")
     except Exception as error:
         traceback.print_exc()
-        report(error=f"{type(error).__name__}: {error}")
+        report(error=f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
     else:
         return 0
     return 1
@@ -43,7 +53,8 @@ def run(module: str, control: socket.socket) -> int:
 
 def _watch_launcher(control: socket.socket, run_folder: str) -> None:
     with contextlib.suppress(OSError):
-        control.recv(1)
+        while not select.select([control], [], [], HEARTBEAT_S)[0]:
+            control.sendall(b"{}\n")
     shutil.rmtree(run_folder, ignore_errors=True)
     os._exit(1)
 

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import json
+import math
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +19,10 @@ class Process:
     def __init__(self, name: str, module: str, run_folder: Path, pass_fds: Sequence[int] = (), **arguments: object):
         self.name = name
         self.ready = asyncio.Event()
+        self.ready_at: float | None = None
+        self.failed_at = math.inf
+        self._error = ""
+        self._silent_s = 0
         ours, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, a terminal's Ctrl-C reaches only the launcher, which then stops things in order.
@@ -39,6 +45,19 @@ class Process:
         if not self.ready.is_set():
             raise StartupError(self.ended.result())
 
+    async def kill_if_frozen(self, timeout_s: int) -> None:
+        """Counts its own ticks, so that a pause of the whole machine is not held against the child."""
+        await self.ready.wait()  # loading holds the GIL for long stretches
+        while self._silent_s <= timeout_s:
+            await asyncio.sleep(1)
+            self._silent_s += 1
+        self._error = f"The {self.name} was frozen for {timeout_s} s"
+        self.failed_at = time.monotonic()
+        self._process.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+
     async def stop(self, grace_s: float = 0) -> None:
         try:
             if grace_s:
@@ -50,16 +69,21 @@ class Process:
 
     async def _listen(self, control: socket.socket, start: str) -> str:
         reader, writer = await asyncio.open_connection(sock=control)
-        error = ""
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             writer.write(start.encode() + b"\n")
             async for line in reader:
-                message = json.loads(line)
-                error = message.get("error", error)
+                message, self._silent_s = json.loads(line), 0
+                if "error" in message:
+                    self.failed_at = time.monotonic()
+                    self._error = f"The {self.name} failed: " * self.ready.is_set() + message["error"]
                 if message.get("ready"):
+                    self.ready_at = time.monotonic()
                     self.ready.set()
+        self.failed_at = min(self.failed_at, time.monotonic())
         status = await asyncio.to_thread(self._process.wait)
+        if self._error:
+            return self._error
         if status == -signal.SIGKILL:
             return f"The {self.name} was killed; if nobody killed it, there is not enough memory"
         ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-        return error or f"The {self.name} ended with {ending}"
+        return f"The {self.name} ended with {ending}"

@@ -15,9 +15,11 @@ import psutil
 from tokenloom_launcher.download import find_model
 from tokenloom_launcher.process import Process
 from tokenloom_launcher.settings import Settings
+from tokenloom_launcher.shards import keep_shards_running, settle_devices
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.model.config import read_config
+from tokenloom_shard.model.split import split
 from tokenloom_text.files import tokenizer_file
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 def serve(settings: Settings) -> None:
     with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
         folder = find_model(settings.model_id, settings.revision)
+        settings = settle_devices(settings)
+        split(read_config(folder), settings.num_shard or 1)  # refuses too many shards before any starts
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
         with (
             tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as run_folder,  # only our user can enter
@@ -52,8 +56,9 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
             await converter.wait_until_ready()
 
         model = {"model_id": settings.model_id, "folder": folder, "address": f"unix:{run_folder}/shard"}
-        shard = Process("shard", "tokenloom_shard.main", run_folder, [], **model, settings=settings.part(ShardSettings))
-        cleanup.push_async_callback(shard.stop)
+        shards = asyncio.create_task(keep_shards_running(settings, run_folder, model))
+        cleanup.push_async_callback(asyncio.wait, [shards])
+        cleanup.callback(shards.cancel)
         url, descriptor = _url(listener), listener.fileno()
         arguments = model | {"listener": descriptor, "settings": settings.part(RouterSettings)}
         router = Process("router", "tokenloom_router.main", run_folder, [descriptor], **arguments)
@@ -63,7 +68,7 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
         announcer = asyncio.create_task(_announce(router, url))
         cleanup.callback(announcer.cancel)
         try:
-            ended, _ = await asyncio.wait([shard.ended, router.ended], return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait([shards, router.ended], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             log.info("Stopping once open requests have finished; Ctrl-C again stops at once")
             raise

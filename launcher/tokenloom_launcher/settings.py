@@ -6,7 +6,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
@@ -18,6 +18,11 @@ class LauncherSettings(BaseModel):
     revision: str | None = Field(None, description="The branch, tag or commit to take from the Hub.")
     hostname: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(3000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
+    num_shard: PositiveInt | None = Field(
+        None, description="Processes to split the model over. Default: the visible GPUs, or else 1."
+    )
+    max_restarts: int = Field(5, ge=0, description="Restarts in a row after a shard dies, before giving up.")
+    shard_timeout: PositiveInt = Field(10, description="Seconds that a shard may be frozen before it counts as dead.")
 
 
 class Settings(RouterSettings, ShardSettings, LauncherSettings):

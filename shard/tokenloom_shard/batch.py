@@ -2,42 +2,70 @@
 
 import itertools
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.device import Device
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.planner import Chunk
+from tokenloom_shard.sequence import Sequence
+
+
+class Counts(NamedTuple):
+    tokens: int
+    sequences: int
+    outputs: int  # rows whose logits are needed
+    draws: int  # the first of those, from which a token is drawn
+    pages: int
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Views of int32. Recorded code holds views at full capacity, and reads from `counts` how much is in use."""
+    """Views of int32. They may reach past what is in use, where tokens have slot -1 and sequences have no tokens."""
 
-    counts: Tensor  # [3]: tokens, sequences, output rows
+    counts: Tensor  # as in `Counts`
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's key and value go
-    output_rows: Tensor  # [output rows]: the tokens whose logits are needed; those to draw from come first
+    output_rows: Tensor  # [outputs]: into the tokens
     query_starts: Tensor  # [sequences + 1]: into the tokens
     page_starts: Tensor  # [sequences + 1]: into `pages`
     pages: Tensor  # every sequence's pages, end to end
 
 
 class BatchBuffer:
-    def __init__(self, limits: pb.Limits) -> None:
+    """Filled on rank 0's host, sent to the other ranks as it is, and uploaded to each device."""
+
+    def __init__(self, limits: pb.Limits, device: Device) -> None:
         sequences = limits.max_batch_size
         tokens = limits.max_batch_prefill_tokens + sequences
         pages = sequences * pages_for(limits.max_total_tokens)
-        sizes = [3, tokens, tokens, tokens, tokens, sequences + 1, sequences + 1, pages]
-        self.data = torch.zeros(sum(sizes), dtype=torch.int32)
-        self.whole = Batch(*self.data.split(sizes))
-        self._starts = [0, *itertools.accumulate(sizes[:-1])]
-        self._memory = self.data.numpy().data
+        sizes = [len(Counts._fields), tokens, tokens, tokens, tokens, sequences + 1, sequences + 1, pages]
+        self._device = device
+        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._fields = [field.numpy() for field in self._host.split(sizes)]
+        self.head, self._pages = self._host[:-pages], self._host[-pages:]
+        self._data = self._host.to(device.torch)
+        self.whole = Batch(*self._data.split(sizes))
+        self.fill([], {})
+        self.upload()
 
-    def fill(self, chunks: list[Chunk]) -> None:
+    @property
+    def counts(self) -> Counts:
+        return Counts(*self._fields[0].tolist())
+
+    @property
+    def tail(self) -> Tensor:
+        """What follows `head`, which says how long it is."""
+        return self._pages[: self.counts.pages]
+
+    def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int]) -> None:
+        """A token that is still on the device is written as -1 - its row in the last step's draws."""
         token_ids, positions, slots, drawn, scored, pages = (array("i") for _ in range(6))
         query_starts, page_starts = array("i", [0]), array("i", [0])
         for chunk in chunks:
@@ -46,6 +74,8 @@ class BatchBuffer:
                 shift = len(token_ids) - chunk.start - 1
                 scored.extend(range(chunk.scored.start + shift, chunk.scored.stop + shift))
             token_ids += sequence.tokens[chunk.start : chunk.end]
+            if chunk.end > len(sequence.tokens):
+                token_ids.append(-1 - last_draws[sequence])
             positions.extend(span)
             slots.extend([sequence.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in span])
             pages += sequence.pages[: pages_for(chunk.end)]
@@ -53,15 +83,25 @@ class BatchBuffer:
             page_starts.append(len(pages))
             if chunk.draws:
                 drawn.append(len(token_ids) - 1)
-        counts = array("i", [len(token_ids), len(chunks), len(drawn) + len(scored)])
-        fields = (counts, token_ids, positions, slots, drawn + scored, query_starts, page_starts, pages)
-        for start, values in zip(self._starts, fields, strict=True):
-            self._memory[start : start + len(values)] = values
+        counts = array("i", Counts(len(token_ids), len(chunks), len(drawn) + len(scored), len(drawn), len(pages)))
+        values = (counts, token_ids, positions, slots, drawn + scored, query_starts, page_starts, pages)
+        paddings = (None, 0, 0, -1, 0, len(token_ids), 0)
+        for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
+            field[: len(used)] = used
+            if padding is not None:
+                field[len(used) :] = padding
+
+    def upload(self) -> None:
+        if self._data is not self._host:
+            size = len(self.head) + self.counts.pages
+            self._data[:size].copy_(self._device.upload(self._host[:size]))
 
     def trimmed(self) -> Batch:
         """The part in use."""
+        return self.view(*self.counts[:3])
+
+    def view(self, tokens: int, sequences: int, outputs: int) -> Batch:
         whole = self.whole
-        tokens, sequences, outputs = whole.counts.tolist()
         return Batch(
             whole.counts,
             whole.token_ids[:tokens],

@@ -9,7 +9,7 @@ import torch
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.planner import Planner
+from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
 
@@ -24,6 +24,7 @@ class Engine:
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._live: dict[tuple[Hashable, int], Sequence] = {}
         self._outputs: defaultdict[Hashable, list[pb.Output]] = defaultdict(list)
+        self._launched: tuple[list[Chunk], Callable[[], list[Result]]] | None = None
         self._is_idle = True
 
     def run(self, deliver: Callable[[Outputs], object]) -> None:
@@ -39,10 +40,11 @@ class Engine:
             self.inbox.get()()
         if chunks := self.planner.plan():
             hidden = self.runner.forward(chunks)
-            results = self.runner.sample(chunks, hidden)
-            for sequence, output in self.planner.commit(chunks, results()):
-                self._emit(sequence.owner, output)
-        self._is_idle = not chunks
+            self._commit()  # the step before, while the device is busy; sampling needs its tokens
+            self._launched = (chunks, self.runner.sample(chunks, hidden))
+        self._is_idle = not self._launched
+        if not chunks or not self.runner.kernels.overlaps:
+            self._commit()
         outputs, self._outputs = self._outputs, defaultdict(list)
         return outputs
 
@@ -66,6 +68,12 @@ class Engine:
         for id_, allowance in allowances.items():
             if sequence := self._live.get((owner, id_)):
                 sequence.allowance = max(sequence.allowance, allowance)
+
+    def _commit(self) -> None:
+        if self._launched:
+            (chunks, results), self._launched = self._launched, None
+            for sequence, output in self.planner.commit(chunks, results()):
+                self._emit(sequence.owner, output)
 
     def _emit(self, owner: Hashable, output: pb.Output) -> None:
         self._outputs[owner].append(output)

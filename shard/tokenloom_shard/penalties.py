@@ -8,26 +8,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from tokenloom_shard.device import Device
 from tokenloom_shard.sequence import Sequence
 
 Amounts = tuple[ArrayLike, ArrayLike]  # token ids without repeats, and an amount for each or one for all
 
 
-def apply_penalties(logits: Tensor, sequences: list[Sequence]) -> None:
+def apply_penalties(device: Device, logits: Tensor, sequences: list[Sequence]) -> None:
     for find, change in _RULES:
         found = [(row, *entry) for row, sequence in enumerate(sequences) if (entry := find(sequence))]
         if found:
             rows, ids, amounts = (
-                torch.from_numpy(np.concatenate(column))
+                device.upload(torch.from_numpy(np.concatenate(column)))
                 for column in zip(*(np.broadcast_arrays(*entry) for entry in found), strict=True)
             )
             where = (rows, ids.long())
             logits[where] = change(logits[where], amounts.float())
-
-
-def _bias(sequence: Sequence) -> Amounts | None:
-    bias = sequence.request.sampling.logit_bias
-    return (list(bias), [bias[id_] for id_ in bias]) if bias else None
 
 
 def _repetition(sequence: Sequence) -> Amounts | None:
@@ -49,7 +45,7 @@ def _early_stops(sequence: Sequence) -> Amounts | None:
 
 
 _RULES: list[tuple[Callable[[Sequence], Amounts | None], Callable[[Tensor, Tensor], Tensor]]] = [
-    (_bias, torch.add),
+    (lambda sequence: sequence.bias, torch.add),
     (_repetition, lambda logits, penalty: torch.where(logits > 0, logits / penalty, logits * penalty)),
     (_frequency_and_presence, torch.sub),
     (_early_stops, torch.add),

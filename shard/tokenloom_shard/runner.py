@@ -1,6 +1,6 @@
-"""Runs a planned step on the model."""
+"""Runs planned steps on the model: rank 0 with `forward` and `sample`, the others with `follow`."""
 
-import math
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -11,8 +11,10 @@ from tokenloom_shard import sampler
 from tokenloom_shard.batch import BatchBuffer
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.planner import Chunk, Result
+from tokenloom_shard.sequence import Sequence
 
-SCORED_LOGITS = 2**21  # prompts are scored this many logits at a time, so that a long one takes no more memory
+# Prompts are scored this many logits at a time, so that a long one takes no more memory.
+SCORED_LOGITS = {"cpu": 2**21, "cuda": 2**25}
 BROKEN_LOGITS = "The model's logits were NaN or infinite, or every token was banned"
 
 
@@ -20,43 +22,67 @@ class Runner:
     def __init__(self, decoder: Decoder, limits: pb.Limits) -> None:
         self.decoder = decoder
         self.kernels = decoder.kernels
-        self.caches = [self.kernels.new_cache(decoder.attention, limits.num_pages) for _ in decoder.layers]
-        self._buffer = BatchBuffer(limits)
-        self._forward = self.kernels.compile(lambda batch: decoder.forward(batch, self.caches), self._buffer)
+        caches = self.caches = [self.kernels.new_cache(decoder.attention, limits.num_pages) for _ in decoder.layers]
+        self._group = decoder.group
+        self._buffer = BatchBuffer(limits, self.kernels.device)
+        self._forward = self.kernels.compile(lambda batch: decoder.forward(batch, caches), self._buffer)
+        self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // decoder.config.vocab_size)
+        self._last_rows: dict[Sequence, int] = {}
+        self._last_ids = self._buffer.whole.token_ids.new_zeros(1)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
-        self._buffer.fill(chunks)
-        return self._forward()
+        self._buffer.fill(chunks, self._last_rows)
+        return self._run()
 
     def sample(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[Result]]:
         """Start the rest of the step. The function returned waits for it."""
         drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        read_tokens: Callable[[], list[pb.Token | None]] = list
+        drawn: sampler.Later = list
         if drawing:
-            read_tokens = sampler.sample(self.kernels, self.decoder.logits(hidden[: len(drawing)]), drawing)
-        row, scores = len(drawing), []
-        for chunk in chunks:
-            scores.append(self._score_prompt(chunk, hidden[row : row + len(chunk.scored)]) if chunk.scored else [])
-            row += len(chunk.scored)
+            self._last_ids, drawn = sampler.sample(self.kernels, self.decoder.logits(hidden[: len(drawing)]), drawing)
+        self._last_rows = {sequence: row for row, sequence in enumerate(drawing)}
+        scores = self._score_prompts(chunks, hidden[len(drawing) :])
 
         def read() -> list[Result]:
-            drawn, results = iter(read_tokens()), []
-            for chunk, slices in zip(chunks, scores, strict=True):
-                result = Result([token for part in slices for token in part.tokens()])
-                token = next(drawn) if chunk.draws else None
-                if token is not None:
-                    result.tokens.append(token)
-                if (chunk.draws and token is None) or any(math.isnan(t.logprob) for t in result.prompt_tokens):
-                    result.error = BROKEN_LOGITS
-                results.append(result)
-            return results
+            tokens, prompt_tokens = iter(drawn()), (token for part in scores for token in part())
+            return [
+                _result(list(itertools.islice(prompt_tokens, len(chunk.scored))), [next(tokens)] if chunk.draws else [])
+                for chunk in chunks
+            ]
 
         return read
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[sampler.Scores]:
-        ids = torch.tensor(chunk.sequence.tokens[chunk.scored.start : chunk.scored.stop])
-        size, top = max(1, SCORED_LOGITS // self.decoder.config.vocab_size), chunk.sequence.request.logprobs.top
-        return [
-            sampler.score(self.kernels, self.decoder.logits(rows), row_ids, top)
-            for rows, row_ids in zip(hidden.split(size), ids.split(size), strict=True)
-        ]
+    def follow(self) -> None:
+        """Wait for rank 0's next step, and take part in it."""
+        hidden, draws = self._run(), self._buffer.counts.draws
+        for rows in (hidden[:draws], *hidden[draws:].split(self._scored_rows)):
+            if len(rows):
+                self.decoder.logits(rows)
+
+    def _run(self) -> Tensor:
+        buffer = self._buffer
+        if not self._group.is_alone:
+            self._group.share_plan(buffer.head)
+            self._group.share_plan(buffer.tail)
+        buffer.upload()
+        if self.kernels.overlaps:  # some tokens are known only to rank 0's device
+            ids = buffer.whole.token_ids[: buffer.counts.tokens]
+            if self._group.rank == 0:
+                ids.copy_(torch.where(ids < 0, self._last_ids[(-1 - ids).clamp(min=0)], ids))
+            self._group.share(ids)
+        return self._forward()
+
+    def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> list[sampler.Later]:
+        if not len(hidden):
+            return []
+        ids = self.kernels.device.upload(torch.tensor([c.sequence.tokens[i] for c in chunks for i in c.scored]))
+        tops = [chunk.sequence.request.logprobs.top for chunk in chunks for _ in chunk.scored]
+        parts = [slice(start, start + self._scored_rows) for start in range(0, len(hidden), self._scored_rows)]
+        return [sampler.score(self.kernels, self.decoder.logits(hidden[part]), ids[part], tops[part]) for part in parts]
+
+
+def _result(prompt_tokens: list[pb.Token | None], tokens: list[pb.Token | None]) -> Result:
+    result = Result(list(filter(None, prompt_tokens)), list(filter(None, tokens)))
+    if len(result.prompt_tokens) + len(result.tokens) < len(prompt_tokens) + len(tokens):
+        result.error = BROKEN_LOGITS
+    return result

@@ -1,8 +1,10 @@
-"""From logits to tokens and logprobs. Whatever sums over the vocabulary is a kernel; the rest is exact."""
+"""From logits to tokens and logprobs, without waiting for the device.
+
+Whatever sums over the vocabulary is a kernel. The rest is exact, and so the same in any batch.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,60 +16,51 @@ from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.penalties import apply_penalties
 from tokenloom_shard.sequence import Sequence
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Logprobs of one token per row, and of the likeliest ones."""
-
-    ids: Tensor
-    logprobs: Tensor
-    ranks: Tensor
-    top_ids: Tensor  # [rows, top]
-    top_logprobs: Tensor
-
-    def tokens(self) -> list[pb.Token]:
-        columns = (self.ids, self.logprobs, self.ranks, self.top_ids, self.top_logprobs)
-        tokens = []
-        for id_, logprob, rank, top_ids, top in zip(*(column.tolist() for column in columns), strict=True):
-            count = len(top) - top.count(-math.inf)
-            tokens.append(
-                pb.Token(id=id_, logprob=logprob, rank=rank, top_ids=top_ids[:count], top_logprobs=top[:count])
-            )
-        return tokens
+Later = Callable[[], list[pb.Token | None]]  # waits for the device; None stands for a row whose logits are broken
 
 
-def score(kernels: Kernels, logits: Tensor, ids: Tensor, top: int) -> Scores:
+def score(kernels: Kernels, logits: Tensor, ids: Tensor, tops: list[int]) -> Later:
+    """The logprob of one token per row, and of as many of the likeliest as `tops` says."""
     totals, chosen = kernels.logsumexp(logits)[:, None], logits.gather(1, ids[:, None])
-    top_ids = _likeliest(logits, top)
-    ranks = (logits > chosen).sum(1) + 1
-    return Scores(ids, (chosen - totals)[:, 0], ranks, top_ids, logits.gather(1, top_ids) - totals)
+    top_ids, ranks = _likeliest(logits, max(tops)), (logits > chosen).sum(1) + 1
+    wait = kernels.device.download([ids, (chosen - totals)[:, 0], ranks, top_ids, logits.gather(1, top_ids) - totals])
+
+    def token(top: int, id_: int, logprob: float, rank: int, ids: list[int], logprobs: list[float]) -> pb.Token | None:
+        count = min(top, len(logprobs) - logprobs.count(-math.inf))
+        scored = pb.Token(id=id_, logprob=logprob, rank=rank, top_ids=ids[:count], top_logprobs=logprobs[:count])
+        return None if math.isnan(logprob) else scored
+
+    return lambda: list(map(token, tops, *(column.tolist() for column in wait())))
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> Callable[[], list[pb.Token | None]]:
-    """Draw a token per row, overwriting `logits`. The result is read later; None stands for logits that are broken."""
-    requests = [sequence.request for sequence in sequences]
-    scored = [row for row, request in enumerate(requests) if request.HasField("logprobs")]
-    kept = logits[scored] if scored else logits
+def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, Later]:
+    """Draw a token per row, overwriting `logits`. Gives their ids on the device too."""
+    upload, options = kernels.device.upload, [sequence.request.logprobs for sequence in sequences]
+    scored = [row for row, sequence in enumerate(sequences) if sequence.request.HasField("logprobs")]
+    if scored:
+        rows = upload(torch.tensor(scored))
+        kept = logits[rows]
 
-    apply_penalties(logits, sequences)
-    settings = [_draw_settings(sequence) for sequence in sequences]
-    ids, floors = kernels.draw(logits, torch.from_numpy(np.array(settings, dtype=np.float64)))
+    apply_penalties(kernels.device, logits, sequences)
+    settings = upload(torch.from_numpy(np.array(list(map(_draw_settings, sequences)), dtype=np.float64)))
+    ids, floors = kernels.draw(logits, settings)
+    wait = kernels.device.download([ids])
 
-    for i, row in enumerate(scored):
-        if requests[row].logprobs.stage == pb.LOGPROB_STAGE_SAMPLED:
-            filtered = logits[row].masked_fill(logits[row] < floors[row], -math.inf)
-            kept[i] = (filtered - filtered.max()) / (settings[row][0] or 1)
-    tops = [requests[row].logprobs.top for row in scored]
-    scores = score(kernels, kept, ids[scored].clamp(min=0), max(tops)) if scored else None
+    if late := [(i, row) for i, row in enumerate(scored) if options[row].stage == pb.LOGPROB_STAGE_SAMPLED]:
+        places, late_rows = upload(torch.tensor(late)).unbind(1)
+        filtered, temperatures = logits[late_rows], settings[late_rows, :1].float()
+        filtered.masked_fill_(filtered < floors[late_rows, None], -math.inf)
+        filtered -= filtered.amax(1, keepdim=True)
+        kept[places] = filtered.div_(temperatures + (temperatures == 0))
+    scores = score(kernels, kept, ids[rows].clamp(min=0), [options[row].top for row in scored]) if scored else list
 
     def read() -> list[pb.Token | None]:
-        tokens = [pb.Token(id=id_) if id_ >= 0 else None for id_ in ids.tolist()]
-        for row, top, token in zip(scored, tops, scores.tokens() if scores else [], strict=True):
-            del token.top_ids[top:], token.top_logprobs[top:]
+        tokens = [pb.Token(id=id_) if id_ >= 0 else None for id_ in wait()[0].tolist()]
+        for row, token in zip(scored, scores(), strict=True):
             tokens[row] = tokens[row] and token
         return tokens
 
-    return read
+    return ids, read
 
 
 def _draw_settings(sequence: Sequence) -> tuple[float, ...]:

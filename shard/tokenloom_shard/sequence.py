@@ -25,6 +25,8 @@ class Sequence:
             **dict.fromkeys([] if request.stopping.ignore_eos else info.eos_token_ids, pb.FINISH_REASON_EOS),
             **dict.fromkeys(request.stopping.stop_token_ids, pb.FINISH_REASON_STOP_TOKEN),
         }
+        bias = request.sampling.logit_bias
+        self.bias = (array("i", bias), array("f", map(bias.__getitem__, bias))) if bias else None
         # The first prompt token whose logprob is still owed.
         self.next_scored = request.logprobs.prompt_from or self.num_prompt
         self.cached_tokens: int | None = None  # set when it first gets pages

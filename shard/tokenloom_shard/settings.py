@@ -8,23 +8,25 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 class ShardSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable", "torch"] = Field(
+    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "torch"] = Field(
         "auto", description="Which kernels to run. auto: the fastest that this machine has."
     )
     num_threads: PositiveInt | None = Field(
-        None, description="CPU threads for the model. Default: the cores that affinity and container quota allow."
+        None, description="CPU threads, over all shards. Default: the cores that affinity and quota allow."
     )
     max_total_tokens: int | None = Field(
         None, ge=2, description="Most prompt plus new tokens in a sequence. Default: what the model and cache hold."
     )
-    max_batch_size: PositiveInt = Field(128, description="Most sequences in one step.")
+    max_batch_size: PositiveInt = Field(128, le=4096, description="Most sequences in one step.")
     max_batch_prefill_tokens: PositiveInt | None = Field(
-        None, description="Most prompt tokens in one step; longer prompts take several. Default: 256."
+        None, le=2**20, description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs."
     )
     max_batch_total_tokens: PositiveInt | None = Field(
-        None, description="Most tokens in the key/value cache. Default: what fits in half of the free memory."
+        None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."
     )
+    cuda_memory_fraction: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     prefix_caching: bool = Field(True, description="Reuse the keys and values of prefixes that were seen before.")

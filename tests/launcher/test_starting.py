@@ -66,7 +66,7 @@ def test_a_model_on_disk_needs_no_network_and_little_memory(smol, hub, tmp_path)
         processes = [psutil.Process(server.process.pid), *server.children()]
         assert len(processes) == 3
         assert sum(process.memory_info().rss for process in processes) < 1.2e9
-        assert ["libtorch" in str(process.memory_maps()) for process in processes] == [False, True, False]
+        assert [p for p in processes if "libtorch" in str(p.memory_maps())] == server.children("tokenloom_shard")
         assert server.post("/generate", inputs="Hi").status_code == 200
     assert hub.asked == []
 

@@ -24,6 +24,13 @@ def test_a_signal_lets_streams_finish_and_leaves_nothing(tiny_chat, tmp_path_fac
     assert not list(folder.glob("tokenloom-*"))
 
 
+def test_what_is_open_at_the_deadline_gets_an_error(smol):
+    with Server("--graceful-termination-timeout", 1) as server, open_stream(server, 8000) as stream:
+        server.process.terminate()
+        assert "shutting down" in sse_events(stream.read().decode())[-2]["error"]["message"]
+        assert server.process.wait(10) == 0
+
+
 def test_a_second_ctrl_c_stops_at_once(smol):
     with Server() as server, open_stream(server, 8000):
         children = server.children()

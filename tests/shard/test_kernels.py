@@ -1,4 +1,7 @@
-"""Each C kernel against its torch twin, on every instruction set that this machine can run or emulate."""
+"""Each fast kernel against its torch twin.
+
+C runs on every instruction set that this machine has or can emulate, and Triton in its interpreter.
+"""
 
 import math
 import platform
@@ -12,20 +15,22 @@ from hypothesis import strategies as st
 
 import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
-from tokenloom_shard.batch import Batch
+from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.c_abi import built_library, open_library
+from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks
+from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
-EXACT = Kernels(torch.float32)
+EXACT = Kernels(torch.float32, Device())
 
 
-@pytest.fixture(scope="module", params=C_KERNELS + EMULATED)
+@pytest.fixture(scope="module", params=[*C_KERNELS, *EMULATED, "triton"])
 def make(request, tmp_path_factory):
+    if request.param == "triton":
+        return lambda dtype=torch.float32: interpreted(dtype)
     library = built_library()
     if request.param in EMULATED:
         path, sources = tmp_path_factory.mktemp("c") / "c.so", Path(tokenloom_shard.kernels.__file__).with_name("c")
@@ -33,11 +38,17 @@ def make(request, tmp_path_factory):
         subprocess.run(["cc", *flags, *sources.glob("*.c"), "-lm", "-o", path], check=True)
         library = open_library(str(path))
     library.tl_start_threads(2)
-    return lambda dtype=torch.float32: CpuKernels(dtype, request.param, library)
+    return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
+
+
+def interpreted(dtype):
+    if dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter cannot multiply bfloat16")
+    return choose_kernels("triton", dtype, Device())
 
 
 def close(ours, theirs, tolerance):
-    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(ours.float(), theirs, atol=tolerance, rtol=tolerance)
 
 
 def ints(values):
@@ -53,16 +64,18 @@ def test_the_c_kernels_were_built():
 @given(rows=st.integers(1, 70), inputs=st.integers(1, 200), outputs=st.integers(1, 150), has_bias=st.booleans())
 def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, outputs, has_bias):
     torch.manual_seed(rows)
-    kernels, x = make(dtype), torch.randn(rows, inputs)
+    kernels, x = make(dtype), torch.randn(rows, inputs).to(make(dtype).activation_dtype)
     weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
     for pack, run in [("pack", "linear"), ("pack_gated", "gated")]:
         packed = getattr(kernels, pack)(weight, bias)
         ours = getattr(kernels, run)(x, packed)
         close(ours, getattr(EXACT, run)(x, getattr(EXACT, pack)(weight, bias)), TOLERANCE[dtype])
-        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+        if kernels.name != "triton":  # its interpreter multiplies with NumPy, whose order depends on the shape
+            assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
     ids = ints([0, 2 * outputs - 1, outputs])
-    assert torch.equal(kernels.embed(ids, kernels.pack(weight)), weight[ids].float())
+    embedded = kernels.embed(torch.cat([ids + 9, ints([8, 2 * outputs + 9, 5000])]), kernels.pack(weight), 9)
+    assert torch.equal(embedded, torch.cat([weight[ids].float(), torch.zeros(3, inputs)]))
 
 
 def test_a_product_with_several_blocks_of_rows(make):
@@ -79,31 +92,22 @@ def test_norm_adds_in_place(make, width):
     assert torch.equal(make().take_rows(x, ints([4, 0])), x[[4, 0]])
 
 
-def attend_in_chunks(kernels, attention, qkv, size):
-    """One sequence, on scattered pages of a cache that is full of NaN."""
-    cache, results = kernels.new_cache(attention, pages_for(len(qkv))).fill_(math.nan), []
-    pages = torch.arange(len(cache), dtype=torch.int32).flip(0)
-    for positions in torch.arange(len(qkv), dtype=torch.int32).split(size):
-        slots, count = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, len(positions)
-        batch = Batch(ints([count, 1, 0]), positions, positions, slots, ints([]), ints([0, count]), ints([0, 0]), pages)
-        results.append(kernels.attend(qkv[positions], cache, batch, attention))
-    return torch.cat(results)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "length"),
     [(9, 3, 64, 0, 300), (2, 2, 22, 0, 33), (8, 1, 128, 0, 31), (4, 2, 80, 45, 600), (2, 1, 256, 1, 32)],
 )
 def test_attention_matches_torch_however_it_is_chunked(make, dtype, heads, kv_heads, dim, window, length):
+    length = min(length, 210) if make().name == "triton" else length  # three segments
     torch.manual_seed(0)
     angles = torch.randn(length, dim // 2)
     attention = Attention(heads, kv_heads, dim, dim**-0.5, window, torch.cat([angles.cos(), angles.sin()], 1))
     qkv = torch.randn(length, (heads + 2 * kv_heads) * dim)
-    whole = attend_in_chunks(make(dtype), attention, qkv, length)
-    close(whole, attend_in_chunks(EXACT, attention, qkv, 100), TOLERANCE[dtype])
-    for size in (1, 7, 32):
-        assert torch.equal(attend_in_chunks(make(dtype), attention, qkv, size), whole)
+    whole = torch.cat(attend_in_chunks(make(dtype), attention, qkv, length))
+    close(whole, torch.cat(attend_in_chunks(EXACT, attention, qkv, 100)), TOLERANCE[dtype])
+    ragged = [1, 1, 7, length - 14, 2, 1, 1, 1]
+    for sizes in [ragged] if make().name == "triton" else [ragged, 1, 7, 32]:  # the interpreter is slow
+        assert torch.equal(torch.cat(attend_in_chunks(make(dtype), attention, qkv, sizes)), whole)
 
 
 @settings(max_examples=150)
@@ -116,6 +120,8 @@ def test_attention_matches_torch_however_it_is_chunked(make, dtype, heads, kv_he
     has_ties=st.booleans(),
 )
 def test_draws_match_torch(make, vocabulary, temperature, top_k, top_p, min_p, has_ties):
+    if make().name == "triton" and (vocabulary + top_k) % 16 != 3:
+        return
     torch.manual_seed(vocabulary)
     logits = torch.randn(6, vocabulary) * 3
     logits = logits.round() if has_ties else logits

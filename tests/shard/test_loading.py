@@ -72,7 +72,7 @@ def test_a_small_cache_shortens_the_context(tiny):
 
 def test_a_model_that_does_not_fit_is_refused(smol, monkeypatch):
     monkeypatch.setattr(machine, "free_bytes", lambda: 400_000_000)
-    with pytest.raises(StartupError, match=r"Not enough memory: the model needs 0.54 GB in bfloat16, and 0.40 GB"):
+    with pytest.raises(StartupError, match=r"Not enough memory: the model needs 0.54 GB, and 0.40 GB"):
         engine_for(smol)
 
 

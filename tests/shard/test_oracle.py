@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.engines import C_KERNELS, engine_for, generate, random_ids, sequence
+from tests.support.checks import check_against_transformers
+from tests.support.engines import C_KERNELS, engine_for, generate, sequence
 from tests.support.models import oracle, oracle_logprobs, save_tiny
 from tests.support.prompts import VARIED
 from tokenloom_text.tokenizer import Tokenizer
@@ -73,12 +74,6 @@ def test_bfloat16_is_no_further_off_than_in_transformers(smol, reference):
     ids=str,
 )
 def test_each_switch_of_the_decoder(tmp_path, changes):
-    folder, prompt = save_tiny(tmp_path, **changes), random_ids(290)
+    folder = save_tiny(tmp_path, **changes)
     for kernels in [*C_KERNELS, "torch"]:
-        (output,) = generate(engine_for(folder, kernels=kernels), [sequence(prompt, prompt_from=1)])
-        tokens = [*output.prompt_tokens, *output.tokens]
-        expected = oracle_logprobs(oracle(folder), [prompt[0], *(token.id for token in tokens)])[:-1]
-        for token, row in zip(tokens, expected, strict=True):
-            assert token.logprob == pytest.approx(row[token.id].item(), abs=1e-3)
-            assert list(token.top_logprobs) == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
-            assert (row > row[token.id] + 1e-3).sum() < token.rank <= (row > row[token.id] - 1e-3).sum()
+        check_against_transformers(engine_for(folder, kernels=kernels), folder)

@@ -2,50 +2,19 @@
 
 import pytest
 
+from tests.support.checks import SEEDED, check_same_answer
 from tests.support.engines import C_KERNELS, answer, engine_for, generate, random_ids, sequence
 
-SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 42, "repetition_penalty": 1.2, "presence_penalty": 1}
 CASES = [
     ("smol", C_KERNELS[0], "bfloat16"),
     *[("tiny", kernels, dtype) for kernels in C_KERNELS for dtype in ("float32", "bfloat16", "float16")],
 ]
 
 
-def subjects():
-    return [sequence(random_ids(70, 1), 30), sequence(random_ids(93, 2), 12, **SEEDED)]
-
-
-def others():
-    return [sequence(random_ids(2 + 5 * i, 9 + i), 5 + 2 * i, top=i % 7, temperature=i % 2, seed=i) for i in range(15)]
-
-
-def check_same_answer(engine_with):
-    """`engine_with(**settings)` gives something that `generate` can drive."""
-    engine = engine_with()
-    alone = [answer(generate(engine, [subject])[0]) for subject in subjects()]
-    assert engine.planner.load().prefix_hit_tokens == 0
-
-    cached = generate(engine, subjects())
-    assert [output.cached_tokens for output in cached] == [64, 64]
-    assert list(map(answer, cached)) == alone
-
-    crowded = generate(engine_with(prefix_caching=False), others()[:7] + subjects() + others()[7:])
-    assert list(map(answer, crowded[7:9])) == alone
-
-    for size in (1, 13, 32):
-        chunked = generate(engine_with(max_batch_prefill_tokens=size), subjects())
-        assert list(map(answer, chunked)) == alone
-
-    for prefix_caching in (True, False):
-        engine = engine_with(max_batch_total_tokens=6 * 32, prefix_caching=prefix_caching)
-        assert list(map(answer, generate(engine, subjects()))) == alone
-        assert engine.planner.load().preemptions > 0
-
-
 @pytest.mark.parametrize(("model", "kernels", "dtype"), CASES)
 def test_alone_crowded_cached_chunked_and_preempted(request, model, kernels, dtype):
     folder = request.getfixturevalue(model)
-    check_same_answer(lambda **settings: engine_for(folder, kernels=kernels, dtype=dtype, **settings))
+    check_same_answer(engine_for(folder, kernels=kernels, dtype=dtype))
 
 
 def test_resuming_from_generated_tokens(tiny):

@@ -7,6 +7,7 @@ import transformers
 
 from tests.support.engines import engine_for, generate, sequence
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.sampler import sample
 from tokenloom_shard.sequence import Sequence
@@ -18,7 +19,7 @@ PROMPT, GENERATED = [4, 9, 9, 30], [11, 4, 11, 17]
 
 @pytest.fixture(params=["auto", "torch"])
 def kernels(request):
-    return choose_kernels(request.param, torch.float32)
+    return choose_kernels(request.param, torch.float32, Device())
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def make(stopping=None, **sampling):
 
 
 def distribution(kernels, logits, stopping=None, **sampling):
-    (token,) = sample(kernels, logits.clone(), [make(stopping, **{"temperature": 1} | sampling)])()
+    (token,) = sample(kernels, logits.clone(), [make(stopping, **{"temperature": 1} | sampling)])[1]()
     logprobs = torch.full((VOCABULARY,), -math.inf)
     logprobs[list(token.top_ids)] = torch.tensor(token.top_logprobs)
     return logprobs
@@ -77,7 +78,7 @@ def test_frequency_and_presence_count_generated_tokens(kernels, logits):
 
 def test_draws_follow_the_distribution(kernels, logits):
     count, expected = 3000, distribution(kernels, logits, top_k=6).exp()
-    tokens = sample(kernels, logits.repeat(count, 1), [make(temperature=1, top_k=6, seed=i) for i in range(count)])()
+    tokens = sample(kernels, logits.repeat(count, 1), [make(temperature=1, top_k=6, seed=i) for i in range(count)])[1]()
     seen = Counter(token.id for token in tokens)
     assert set(seen) == set(expected.nonzero()[:, 0].tolist())
     assert sum((seen[i] - count * expected[i]) ** 2 / (count * expected[i]) for i in seen) < 20.5  # p = 0.001
@@ -85,7 +86,7 @@ def test_draws_follow_the_distribution(kernels, logits):
 
 @pytest.mark.parametrize("temperature", [1e-4, 1e-40, 0])
 def test_tiny_temperatures_are_greedy(kernels, logits, temperature):
-    (token,) = sample(kernels, logits.clone(), [make(temperature=temperature)])()
+    (token,) = sample(kernels, logits.clone(), [make(temperature=temperature)])[1]()
     assert (token.id, token.rank) == (logits.argmax(), 1)
     assert math.isfinite(token.logprob)
 

@@ -1,17 +1,61 @@
 """Drives an engine in this process."""
 
+import contextlib
+import gc
+import json
 import random
+import subprocess
+import sys
+import tempfile
+
+import torch
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.device import Device
+from tokenloom_shard.engine import Engine
+from tokenloom_shard.group import Placement
 from tokenloom_shard.kernels.choice import available_kernels
 from tokenloom_shard.loading import load_engine
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.planner import Planner
 from tokenloom_shard.settings import ShardSettings
 
-C_KERNELS = [name for name in available_kernels() if name != "torch"]
+C_KERNELS = [name for name in available_kernels(Device()) if name not in ("torch", "triton")]
+
+
+DEFAULTS = {"device": "cpu", "max_batch_total_tokens": 16384}
 
 
 def engine_for(folder, **settings):
-    return load_engine("test", folder, ShardSettings(**{"max_batch_total_tokens": 16384} | settings))
+    return load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement())
+
+
+@contextlib.contextmanager
+def ranks_for(folder, size, **settings):
+    """Rank 0's engine. The other ranks are processes."""
+    with tempfile.TemporaryDirectory() as meeting:
+        start = "import json, sys; from tokenloom_shard.main import main; main(*json.loads(sys.argv[1]), on_ready=int)"
+        placements = [{"rank": rank, "size": size, "rendezvous": f"{meeting}/ranks"} for rank in range(size)]
+        arguments = [json.dumps(["test", str(folder), "", DEFAULTS | settings, place]) for place in placements[1:]]
+        followers = [subprocess.Popen([sys.executable, "-c", start, argument]) for argument in arguments]
+        try:
+            settings = ShardSettings(**DEFAULTS | settings)
+            yield load_engine("test", Checkpoint(folder), settings, Placement(**placements[0]))
+        finally:
+            gc.collect()
+            for follower in followers:
+                follower.kill()
+                follower.wait()
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+
+
+def replanned(engine, prefix_caching=True, **limits):
+    """The same model under an empty cache and tighter limits."""
+    info = pb.InfoResponse()
+    info.CopyFrom(engine.info)
+    info.limits.MergeFrom(pb.Limits(**limits))
+    return Engine(info, Planner(info.limits, prefix_caching), engine.runner)
 
 
 def random_ids(count, seed=0, below=301):

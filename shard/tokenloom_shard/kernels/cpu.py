@@ -4,14 +4,15 @@ import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
+from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Matrix, Op, PackedWeight, PagedCache
-from tokenloom_shard.kernels.memory import Arena
 from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
 from tokenloom_shard.pages import PAGE_SIZE
 
@@ -21,17 +22,20 @@ SPAN_FLOATS = 3  # attention's scratch per row
 class Recording:
     """Operations on buffers of full capacity. How many rows are in use is read from the batch when they run."""
 
-    def __init__(self, batch: Batch, arena: Arena) -> None:
-        self.ops: list[Op] = []
-        tokens, _, outputs = (count.data_ptr() for count in batch.counts)
+    def __init__(self, batch: Batch, device: Device) -> None:
+        self.ops: list[Op] = []  # since Python last had a turn
+        self.stages: list[Callable[[], object]] = []
+        tokens, _, outputs, *_ = (count.data_ptr() for count in batch.counts)
         self.row_counts = {batch.token_ids.data_ptr(): tokens, batch.output_rows.data_ptr(): outputs}
-        self._arena = arena
+        self.buffers: dict[int, Tensor] = {}  # by address
+        self._device = device
         self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def buffer(self, like: Tensor, width: int) -> Tensor:
         """Once the model's code drops a buffer, the next layer gets it, and finds it in the CPU's cache."""
         unused = self._unused[len(like), width]
-        memory = unused.pop() if unused else self._arena.take((len(like), width), torch.float32)
+        memory = unused.pop() if unused else self._device.allocate((len(like), width), torch.float32)
+        self.buffers[memory.data_ptr()] = memory
         loan = memory.numpy()
         weakref.finalize(loan, unused.append, memory)
         self.row_counts[memory.data_ptr()] = self.row_counts[like.data_ptr()]
@@ -41,8 +45,8 @@ class Recording:
 class CpuKernels(Kernels):
     batch_invariant = True
 
-    def __init__(self, dtype: torch.dtype, name: str, library: ctypes.CDLL) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, device: Device, name: str, library: ctypes.CDLL) -> None:
+        super().__init__(dtype, device)
         self.name = name
         self._library = library
         self._set = library.tl_kernels(name.encode()).contents
@@ -55,16 +59,24 @@ class CpuKernels(Kernels):
         self._library.tl_start_threads(count)
 
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
-        recording = self._recording = Recording(buffer.whole, self._arena)
+        recording = self._recording = Recording(buffer.whole, self.device)
         result = forward(buffer.whole)
+        self._end_stage(recording)
         self._recording = None
-        ops, counts = (Op * len(recording.ops))(*recording.ops), buffer.whole.counts.numpy()
 
         def replay() -> Tensor:
-            self._library.tl_run(ops, len(recording.ops))  # `recording` keeps the buffers alive
-            return result[: counts[2]]
+            for stage in recording.stages:
+                stage()
+            return result[: buffer.counts.outputs]
 
         return replay
+
+    def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        assert self._recording
+        self._end_stage(self._recording)
+        rows = ctypes.c_int32.from_address(self._recording.row_counts[x.data_ptr()])
+        memory = self._recording.buffers[x.data_ptr()][:, : x.shape[1]]  # holding `x` would keep it from reuse
+        self._recording.stages.append(lambda: change(memory[: rows.value]))
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
         outputs, inputs = weight.shape
@@ -77,7 +89,7 @@ class CpuKernels(Kernels):
             panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
         else:  # [panel][k][column]
             panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
-        data = self._arena.take(panels.shape, self.dtype).copy_(panels)
+        data = self.device.allocate(panels.shape, self.dtype).copy_(panels)
         return Weight(data, None if bias is None else _pad_rows(bias, 2 * lanes).float().clone(), outputs, inputs)
 
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
@@ -91,9 +103,9 @@ class CpuKernels(Kernels):
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
 
-    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        y = self._new(ids, weight.inputs)
-        self._run(y, Op(self._set.embed, y=_matrix(y), weight=self._describe(weight), table=ids.data_ptr()))
+    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
+        y, packed = self._new(ids, weight.inputs), self._describe(weight)
+        self._run(y, Op(self._set.embed, y=_matrix(y), weight=packed, table=ids.data_ptr(), scalar=first_id))
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -131,6 +143,10 @@ class CpuKernels(Kernels):
         y, z = self._new(logits, 2), self._new(logits, logits.shape[1])
         self._run(y, Op(self._set.draw, x=_matrix(logits), y=_matrix(y), z=_matrix(z), table=settings.data_ptr()))
         return y[:, 0].long(), y[:, 1]
+
+    def _end_stage(self, recording: Recording) -> None:
+        ops, recording.ops = recording.ops, []
+        recording.stages.append(partial(self._library.tl_run, (Op * len(ops))(*ops), len(ops)))
 
     def _multiply(self, kernel: int, x: Tensor, weight: Weight) -> Tensor:
         assert x.shape[1] == weight.inputs

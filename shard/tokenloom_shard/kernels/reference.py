@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
-from tokenloom_shard.kernels.memory import Arena
+from tokenloom_shard.device import Device
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
@@ -41,10 +41,12 @@ class Kernels:
 
     name = "torch"
     batch_invariant = False  # torch picks its summing order by the shape
+    overlaps = False  # whether a step runs behind the caller's back, so that the next can be prepared meanwhile
+    activation_dtype = torch.float32
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: Device) -> None:
         self.dtype = dtype
-        self._arena = Arena()
+        self.device = device
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
@@ -53,10 +55,14 @@ class Kernels:
         """A function that runs `forward` on whatever `buffer` then holds. Its result lasts until the next call."""
         return lambda: forward(buffer.trimmed())
 
+    def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        """Within a forward pass, have Python change `x` in place."""
+        change(x)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
         """`weight` is [outputs, inputs]."""
-        data = self._arena.take(weight.shape, self.dtype).copy_(weight)
-        return Weight(data, None if bias is None else bias.to(self.dtype, copy=True), *weight.shape)
+        data = self.device.allocate(weight.shape, self.dtype).copy_(weight)
+        return Weight(data, None if bias is None else bias.to(data, copy=True), *weight.shape)
 
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
         """`weight` is the gate's rows, then the up projection's."""
@@ -68,10 +74,12 @@ class Kernels:
 
     def new_cache(self, attention: Attention, num_pages: int) -> Tensor:
         """One layer's pages. They may hold anything, and take memory only once they are written."""
-        return self._arena.take((num_pages, *self.page_shape(attention)), self.dtype)
+        return self.device.allocate((num_pages, *self.page_shape(attention)), self.dtype)
 
-    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        return weight.data[ids].float()
+    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
+        """The weight's rows are the ids from `first_id` on. Other ids give zeros."""
+        rows = (ids - first_id).clamp(0, weight.outputs - 1)
+        return weight.data[rows].float().where((rows == ids - first_id)[:, None], 0)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -84,6 +92,10 @@ class Kernels:
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x.to(self.dtype), weight.data, weight.bias).float()
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """`linear`, but always giving float32."""
+        return self.linear(x, weight)
 
     def gated(self, x: Tensor, weight: Weight) -> Tensor:
         gate, up = self.linear(x, weight).chunk(2, dim=1)

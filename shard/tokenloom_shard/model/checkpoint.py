@@ -16,6 +16,7 @@ DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._headers: dict[str, tuple[Path, list[int], str]] = {}
         for path in weight_files(folder):
             try:
@@ -28,16 +29,13 @@ class Checkpoint:
         self.digest = xxhash.xxh3_128()  # of everything read so far
 
     @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(shape) for _, shape, _ in self._headers.values())
-
-    @property
     def dtype(self) -> torch.dtype:
         """That of the largest tensor."""
         stored = max(self._headers.values(), key=lambda header: math.prod(header[1]))[2] if self._headers else ""
         return DTYPES.get(stored, torch.float32)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        """Only `part` is read: a range for each leading dimension."""
         if name not in self._headers:
             raise StartupError(f"The checkpoint has no tensor {name}")
         path, stored_shape, dtype = self._headers[name]
@@ -46,7 +44,8 @@ class Checkpoint:
         if dtype not in DTYPES:
             raise StartupError(f"Tensor {name} has type {dtype}; supported are {', '.join(DTYPES)}")
         with safe_open(path, "pt") as file:  # opened anew, so that what was read before is no longer mapped
-            tensor: Tensor = file.get_tensor(name)
+            tensor: Tensor = file.get_slice(name)[tuple(slice(r.start, r.stop) for r in part) or slice(None)]
         self.unread.discard(name)
+        tensor = tensor.contiguous()
         self.digest.update(tensor.view(torch.uint8).numpy().data)
         return tensor

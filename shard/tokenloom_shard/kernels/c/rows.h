@@ -5,13 +5,14 @@
 FUNCTION void embed_row(const void *context, int64_t row) {
     const op *o = context;
     const packed_weight *w = &o->weight;
-    const int64_t id = ((const int32_t *)o->table)[row];
+    const int64_t id = ((const int32_t *)o->table)[row] - (int64_t)o->scalar;
     float *y = o->y.data + row * o->y.stride;
     for (int64_t k = 0; k < w->depth; k++)
-        y[k] = read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
+        y[k] = id < 0 || id >= w->columns ? 0 : read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
 }
 
-// y[row] = the weight's column table[row]. Reading it packed lets tied embeddings share the output layer's memory.
+// y[row] = the weight's column table[row] - scalar, or zeros if it has none.
+// Reading it packed lets tied embeddings share the output layer's memory.
 FUNCTION void embed(const op *o) { parallel_for(embed_row, o, *o->rows); }
 
 // y[row] = x[table[row]]

@@ -1,0 +1,123 @@
+"""The ranks that hold one model between them, and what they exchange."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_proto.errors import TokenloomError
+from tokenloom_shard.device import Device, Gpu
+
+STEP_TIMEOUT = timedelta(minutes=5)  # a backstop, since the launcher notices sooner; a rank may be compiling
+IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
+SCATTER_FROM_BYTES = 512 * 2**10
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    rendezvous: str = ""  # a file that does not exist yet, where the ranks meet; none for a rank that is alone
+
+
+class Group:
+    def __init__(self, placement: Placement, device: Device) -> None:
+        self.rank, self.size = placement.rank, placement.size
+        self.is_alone = not placement.rendezvous
+        if self.is_alone:
+            return
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they would listen on the host's network
+            os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        has_nccl = isinstance(device, Gpu) and not device.are_cards_shared  # NCCL refuses two ranks on one card
+        self._wire = device.torch if has_nccl else torch.device("cpu")
+        with _contact():
+            store = dist.FileStore(placement.rendezvous, self.size)  # type: ignore[attr-defined]
+            store.set_timeout(STEP_TIMEOUT)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=IDLE_TIMEOUT)
+            self._steps = dist.new_group(backend="nccl" if has_nccl else "gloo", timeout=STEP_TIMEOUT)
+
+    def collect(self, number: int) -> list[int]:
+        """Every rank's number. For agreeing at start-up."""
+        if self.is_alone:
+            return [number]
+        numbers = torch.zeros(self.size, dtype=torch.int64)
+        numbers[self.rank] = number
+        with _contact():
+            dist.all_reduce(numbers)
+        return numbers.tolist()
+
+    def share_plan(self, plan: Tensor) -> None:
+        """From rank 0's host memory to the others'."""
+        if not self.is_alone:
+            with _contact():
+                dist.broadcast(plan, 0)
+
+    def share(self, x: Tensor) -> None:
+        """From rank 0's device to the others'."""
+        if not self.is_alone:
+            with self._on_wire(x) as flat:
+                dist.broadcast(flat, 0, self._steps)
+
+    def add_up(self, x: Tensor) -> None:
+        """Replace `x` with its sum over the ranks, in rank order. A library's order changes with the message's size."""
+        if self.is_alone or not x.numel():
+            return
+        with self._on_wire(x) as flat:
+            if self.size == 2:  # a + b is b + a
+                dist.all_reduce(flat, group=self._steps)
+            elif flat.nbytes < SCATTER_FROM_BYTES:
+                flat.copy_(_sum_in_order(self._all_gather(flat)))
+            else:  # the same bits for less traffic: each rank adds up one part
+                mine = functional.pad(flat, (0, -len(flat) % self.size))
+                theirs = torch.empty_like(mine)
+                dist.all_to_all_single(theirs, mine, group=self._steps)
+                flat.copy_(self._all_gather(_sum_in_order(theirs.view(self.size, -1))).view(-1)[: len(flat)])
+
+    def join_columns(self, x: Tensor, widths: list[int]) -> Tensor:
+        """On rank 0, every rank's columns side by side. The others get their own back."""
+        if self.is_alone:
+            return x
+        mine = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous().to(self._wire)
+        parts = [torch.empty_like(mine) for _ in widths] if self.rank == 0 else None
+        with _contact():
+            dist.gather(mine, parts, 0, self._steps)
+        return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], 1).to(x.device) if parts else x
+
+    def _all_gather(self, flat: Tensor) -> Tensor:
+        parts = flat.new_empty(self.size * len(flat))
+        _ALL_GATHER(parts, flat, self._steps)
+        return parts.view(self.size, -1)
+
+    @contextlib.contextmanager
+    def _on_wire(self, x: Tensor) -> Iterator[Tensor]:
+        """`x`, flat and where the transport can reach it. Changes are written back."""
+        staged = x.to(self._wire).contiguous()
+        with _contact():
+            yield staged.view(-1)
+        if staged is not x:
+            x.copy_(staged)
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    total = parts[0].float()
+    for part in parts[1:]:
+        total += part
+    return total.to(parts.dtype)
+
+
+@contextlib.contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise TokenloomError(f"An exchange with the other ranks failed: {error}") from None

@@ -1,0 +1,90 @@
+"""Runs each fast kernel beside its torch version, on this device. Compilers and drivers differ from those we tested."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from tokenloom_shard.batch import Batch
+from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.pages import PAGE_SIZE, pages_for
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+WIDTH = 192
+ROW_COUNTS = (1025, 257, 65, 17, 1)  # each takes another tile
+CONTEXT = 270  # more than one block of keys
+
+
+class Mismatch(Exception):
+    pass
+
+
+# A case gives a kernel's results for the same last row, computed in batches of different sizes. The largest is first.
+Case = Callable[[Kernels], list[Tensor]]
+
+
+def check_kernels(fast: Kernels, attention: Attention) -> bool:
+    """Raise `Mismatch` if a kernel is wrong. Otherwise say whether a row's bits were the same in every batch."""
+    exact, tolerance, is_invariant = Kernels(torch.float32, fast.device), TOLERANCE[fast.dtype], True
+    for name, case in cases(fast, attention):
+        try:
+            results = case(fast)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers raise many kinds
+            raise Mismatch(f"`{name}` failed: {error}") from error
+        expected = case(exact)[0].float()
+        for result in results:
+            if not torch.allclose(result.float(), expected[-len(result) :], rtol=tolerance, atol=tolerance):
+                raise Mismatch(f"`{name}` is off by {(result - expected[-len(result) :]).abs().max():.3g}")
+            is_invariant &= torch.equal(result, results[0][-len(result) :])
+    return is_invariant
+
+
+def attend_in_chunks(kernels: Kernels, attention: Attention, qkv: Tensor, sizes: int | list[int]) -> list[Tensor]:
+    """One sequence, on pages that are out of order and start full of NaN."""
+    cache, results = kernels.new_cache(attention, pages_for(len(qkv))).fill_(math.nan), []
+    positions = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+    pages = positions[: len(cache)].flip(0)
+    for span in positions.split(sizes):
+        slots, count = pages[span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE, len(span)
+        counts, query_starts, page_starts = map(span.new_tensor, ([count, 1], [0, count], [0, len(pages)]))
+        batch = Batch(counts, span, span.clone(), slots, span[:0], query_starts, page_starts, pages)
+        results.append(kernels.attend(qkv[span].to(kernels.activation_dtype), cache, batch, attention))
+    return results
+
+
+def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
+    generator, device = torch.Generator().manual_seed(0), fast.device.torch
+
+    def random(*shape: int, scale: float = 1) -> Tensor:
+        return (torch.randn(shape, generator=generator) * scale).to(fast.dtype).to(device, torch.float32)
+
+    x, weight, bias = random(ROW_COUNTS[0], WIDTH), random(WIDTH, WIDTH, scale=WIDTH**-0.5), random(WIDTH)
+    ids = torch.tensor([0, 5, 77, WIDTH + 4, 9999], dtype=torch.int32, device=device)
+    qkv = random(CONTEXT, (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+    filters = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [0.7, 9, 1, 0, 0.6], [1, 0, 0.8, 0, 0.9], [2, 50, 0.9, 0.4, 0.5]]
+    settings = torch.tensor(filters, dtype=torch.float64, device=device)
+
+    def products(run: Callable[..., Tensor], k: Kernels, is_gated: bool = False) -> list[Tensor]:
+        packed = k.pack_gated(weight, bias) if is_gated else k.pack(weight, bias)
+        return [run(x[-rows:].to(k.activation_dtype), packed) for rows in ROW_COUNTS]
+
+    def norm(k: Kernels, rows: int) -> Tensor:
+        residual = x[-rows:].clone()
+        normed = k.norm(residual, weight[-rows:].to(k.activation_dtype), bias, 1e-5)
+        return torch.cat([residual, normed.float()], 1)
+
+    def attend(k: Kernels) -> list[Tensor]:
+        splits = ([CONTEXT], [CONTEXT - 7, 7], [CONTEXT - 1, 1])
+        return [attend_in_chunks(k, attention, qkv, sizes)[-1] for sizes in splits]
+
+    yield "embed", lambda k: [k.embed(ids, k.pack(weight), 5)]
+    yield "norm", lambda k: [norm(k, 9), norm(k, 1)]
+    yield "linear", lambda k: products(k.linear, k)
+    yield "logits", lambda k: products(k.logits, k)
+    yield "gated", lambda k: products(k.gated, k, is_gated=True)
+    yield "attend", attend
+    yield "logsumexp", lambda k: [k.logsumexp(x[-9:]), k.logsumexp(x[-1:])]
+    yield "draw", lambda k: [x[: len(settings)].gather(1, k.draw(x[: len(settings)], settings)[0][:, None])]

@@ -1,0 +1,164 @@
+"""The Triton kernels behind the interface, and the padded steps that CUDA graphs replay."""
+
+import bisect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.runtime import driver
+
+from tokenloom_shard.batch import Batch, BatchBuffer
+from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
+from tokenloom_shard.kernels.triton import attention as paged
+from tokenloom_shard.kernels.triton import product, rows, sample
+
+GRAPH_TOKENS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]  # past these, launching hides behind the work
+BUSY_PROGRAMS = 1024  # enough to fill a card several times over
+LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; others have 99 KiB
+
+
+class Tile(NamedTuple):
+    ROWS: int
+    COLUMNS: int
+    UNROLL: int
+    num_warps: int
+    num_stages: int
+
+
+# By the most rows that each is for. Few rows are bound by memory, and want many narrow tiles with deep pipelines.
+TILES = {
+    16: Tile(16, 32, 4, 4, 4),
+    64: Tile(64, 32, 2, 4, 4),
+    256: Tile(64, 128, 1, 4, 4),
+    1024: Tile(128, 128, 1, 8, 3),
+    math.inf: Tile(128, 256, 1, 8, 3),
+}
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    batch_invariant = True
+    overlaps = True
+
+    def __init__(self, dtype: torch.dtype, device: Device) -> None:
+        super().__init__(dtype, device)
+        self.activation_dtype = dtype
+        self.shared_bytes = LARGE_SHARED_BYTES
+        if isinstance(device, Gpu):
+            self.shared_bytes = driver.active.utils.get_device_properties(device.torch.index)["max_shared_mem"]
+
+    def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
+        """A small step, prompt chunks included, is padded to the next size that has a graph."""
+        max_tokens, max_sequences = len(buffer.whole.token_ids), len(buffer.whole.query_starts) - 1
+        sizes = sorted({min(size, max_tokens) for size in GRAPH_TOKENS})
+        graphs = {  # the largest first, so that the others fit into its memory
+            size: self.device.capture(partial(forward, buffer.view(size, min(size, max_sequences), size)))
+            for size in reversed(sizes)
+        }
+
+        def run() -> Tensor:
+            counts = buffer.counts
+            if counts.tokens > sizes[-1]:
+                return forward(buffer.trimmed())
+            return graphs[sizes[bisect.bisect_left(sizes, counts.tokens)]]()[: counts.outputs]
+
+        return run
+
+    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        def interleave(both: Tensor) -> Tensor:
+            return torch.stack(both.to(self.device.torch).chunk(2), 1).flatten(0, 1)
+
+        return super().pack_gated(interleave(weight), None if bias is None else interleave(bias))
+
+    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
+        y = ids.new_empty((len(ids), weight.inputs), dtype=torch.float32)
+        self.launch(rows.embed, (len(ids),), ids, weight.data, y, first_id, weight.outputs, **_row_shape(weight.inputs))
+        return y
+
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        y = torch.empty_like(x, dtype=self.dtype)
+        self.launch(rows.norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
+        return y
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(x, weight, self.dtype)
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(x, weight, torch.float32)
+
+    def gated(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(x, weight, self.dtype, is_gated=True)
+
+    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
+        a = attention
+        tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
+        dim, tile_rows = max(16, next_power_of_2(a.head_dim)), max(64, next_power_of_2(group))
+        shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
+        arguments = (qkv, cache, a.rotary, batch.positions, batch.slots)
+        self.launch(paged.rotate_and_store, (tokens, a.kv_heads), *arguments, GROUP=next_power_of_2(group), **shape)
+
+        segments = paged.count_segments(len(a.rotary))
+        y = qkv.new_empty((tokens, a.heads * a.head_dim))
+        partials = qkv.new_empty((sequences, a.heads, segments, dim), dtype=torch.float32)
+        totals = partials.new_empty((sequences, a.heads, segments, 2))
+        arguments = (y, partials, totals, batch.positions, batch.query_starts)
+        shape |= {"WINDOW": a.window, "SEGMENTS": segments}
+        tiles = tokens // (tile_rows // group) + sequences
+        row_bytes = dim * self.dtype.itemsize
+        self.launch(
+            paged.attend,
+            (tiles, a.kv_heads, min(segments, max(2, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
+            *(qkv, cache, batch.page_starts, batch.pages, sequences, a.scale * math.log2(math.e), *arguments),
+            ROWS=tile_rows,
+            KEYS=64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
+            num_warps=4 if dim <= 128 else 8,
+            num_stages=3 if row_bytes <= 256 and self.shared_bytes >= LARGE_SHARED_BYTES else 2,
+            **shape,
+        )
+        del shape["KV_HEADS"]
+        self.launch(paged.merge_segments, (sequences, a.heads), *arguments, num_warps=1, **shape)
+        return y
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        y = logits.new_empty(len(logits))
+        self.launch(sample.logsumexp, (len(logits),), logits, y, logits.shape[1], num_warps=16)
+        return y
+
+    def draw(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        ids, floors = logits.new_empty(len(logits), dtype=torch.int64), logits.new_empty(len(logits))
+        self.launch(sample.draw, (len(logits),), logits, settings, ids, floors, logits.shape[1], num_warps=16)
+        return ids, floors
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+        assert all(argument.is_contiguous() for argument in arguments if isinstance(argument, Tensor))
+        if all(grid):  # left to choose, the compiler could fuse a multiply and an add in one kernel and not in its twin
+            kernel[grid](*arguments, enable_fp_fusion=False, **options)
+
+    def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, is_gated: bool = False) -> Tensor:
+        tile = next(tile for most, tile in TILES.items() if len(x) <= most)
+        if tile is TILES[64] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
+            tile = TILES[256]
+        if self.shared_bytes < LARGE_SHARED_BYTES or self.dtype == torch.float32:
+            tile = tile._replace(COLUMNS=min(tile.COLUMNS, 128))
+        y, columns = x.new_empty((len(x), weight.outputs), dtype=dtype), len(weight.data)
+        depth = 128 // self.dtype.itemsize
+        self.launch(
+            product.multiply,
+            (cdiv(len(x), tile.ROWS) * cdiv(columns, tile.COLUMNS),),
+            *(x, weight.data, weight.bias, y, len(x), columns, weight.inputs, weight.outputs),
+            DEPTH=depth,
+            IS_RAGGED=weight.inputs % depth != 0,
+            IS_GATED=is_gated,
+            **tile._asdict(),
+        )
+        return y
+
+
+def _row_shape(width: int) -> dict[str, int]:
+    padded = next_power_of_2(width)
+    return {"WIDTH": width, "PADDED": padded, "num_warps": max(1, min(16, padded // 512))}

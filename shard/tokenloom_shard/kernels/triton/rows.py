@@ -1,0 +1,40 @@
+"""Operations that treat each row by itself, one program to a row."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def embed(
+    ids: tl.tensor,
+    table: tl.tensor,
+    y: tl.tensor,
+    first_id: tl.tensor,
+    num_ids: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    index = (tl.load(ids + row) - first_id).to(tl.int64)
+    values = tl.load(table + index * WIDTH + i, (i < WIDTH) & (index >= 0) & (index < num_ids), 0.0)
+    tl.store(y + row * WIDTH + i, values.to(tl.float32), i < WIDTH)
+
+
+@triton.jit
+def norm(
+    x: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    y: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    i = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    values = tl.load(x + at, inside, 0.0)
+    if update is not None:
+        values += tl.load(update + at, inside, 0.0).to(tl.float32)
+        tl.store(x + at, values, inside)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    tl.store(y + at, (values * scale * tl.load(weight + i, inside, 0.0)).to(y.dtype.element_ty), inside)

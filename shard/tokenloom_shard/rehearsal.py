@@ -1,0 +1,34 @@
+"""Made-up steps that compile every kernel before the first request, and take as much memory as any real step can."""
+
+from array import array
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.pages import pages_for
+from tokenloom_shard.planner import Chunk
+from tokenloom_shard.runner import Runner
+from tokenloom_shard.sequence import Sequence
+
+
+def rehearse(runner: Runner, limits: pb.Limits) -> None:
+    """Every rank calls this. It leaves junk in page 0."""
+    most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
+    sizes = [most_tokens, *(4**i for i in range(6) if 4**i < most_tokens)]
+    for tokens in sizes:
+        if runner.decoder.group.rank:
+            runner.follow()
+            continue
+        count = min(tokens, most_sequences)
+        lengths = [min(tokens * (i + 1) // count - tokens * i // count, limits.max_total_tokens) for i in range(count)]
+        chunks = [_costliest_chunk(length, limits) for length in lengths]
+        runner.sample(chunks, runner.forward(chunks))()
+
+
+def _costliest_chunk(length: int, limits: pb.Limits) -> Chunk:
+    request = pb.Sequence(
+        prompt_ids=[0] * length,
+        sampling=pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2),
+        logprobs=pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED),
+    )
+    sequence = Sequence(None, request, pb.InfoResponse(limits=limits))
+    sequence.pages = array("i", [0] * pages_for(length))
+    return Chunk(sequence, 0, 0, length, draws=True, scored=range(1, length))

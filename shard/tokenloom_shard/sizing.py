@@ -1,0 +1,99 @@
+"""How long a context and how large a cache fit into memory."""
+
+import gc
+import math
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.model.config import ModelConfig
+from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.rehearsal import rehearse
+from tokenloom_shard.runner import Runner
+from tokenloom_shard.settings import ShardSettings
+
+WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
+CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
+PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic busy; more only delays decoding sequences
+MAX_STREAM_SEQUENCES = 4096
+MAX_TOP_LOGPROBS = 100
+
+
+def context_length(config: ModelConfig, settings: ShardSettings) -> int:
+    context = config.max_position_embeddings
+    if settings.max_total_tokens and settings.max_total_tokens > context:
+        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
+    return settings.max_total_tokens or context
+
+
+def check_weights_fit(weight_bytes: list[int], rank: int, device: Device) -> int:
+    """Call before any rank loads. Gives the bytes that will be left. CPU ranks share one memory."""
+    ours = [weight_bytes[rank]] if isinstance(device, Gpu) else weight_bytes
+    needed, free = sum(ours) + len(ours) * WORKING_BYTES, device.free_bytes()
+    if needed > free:
+        where = f" on {device.torch}; try more shards" if isinstance(device, Gpu) else ""
+        raise StartupError(
+            f"Not enough memory: the model needs {gigabytes(needed)}, and {gigabytes(free)} is free{where}"
+        )
+    return free - needed
+
+
+def choose_limits(decoder: Decoder, settings: ShardSettings, spare_bytes: int) -> pb.Limits:
+    """The same on every rank."""
+    context, device, group = context_length(decoder.config, settings), decoder.kernels.device, decoder.group
+    limits = pb.Limits(
+        max_total_tokens=context,
+        max_batch_size=settings.max_batch_size,
+        max_batch_prefill_tokens=settings.max_batch_prefill_tokens or PREFILL_TOKENS[device.torch.type],
+        max_stream_sequences=max(MAX_STREAM_SEQUENCES, 2 * settings.max_batch_size),
+        max_top_logprobs=min(MAX_TOP_LOGPROBS, decoder.config.vocab_size),
+        page_size=PAGE_SIZE,
+        num_pages=1,
+    )
+    if isinstance(device, Gpu):
+        spare_bytes = _measure_spare_bytes(decoder, limits, device, settings.cuda_memory_fraction)
+        usual = fitting = min(group.collect(spare_bytes // page_bytes(decoder)))
+    else:
+        fitting = min(group.collect(spare_bytes)) // sum(group.collect(page_bytes(decoder)))
+        usual = int(fitting * CPU_CACHE_SHARE)
+
+    least = pages_for(settings.max_total_tokens or 1)
+    limits.num_pages = max(least, min(usual, settings.max_batch_size * pages_for(context)))
+    if settings.max_batch_total_tokens:
+        if pages_for(settings.max_batch_total_tokens) < least:
+            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
+        limits.num_pages = min(pages_for(settings.max_batch_total_tokens), 2**31 // PAGE_SIZE)
+    capacity = limits.num_pages * PAGE_SIZE
+    if limits.num_pages > fitting:
+        raise StartupError(
+            f"Not enough memory: the cache needs {capacity} tokens, and {fitting * PAGE_SIZE} fit beside the model"
+        )
+    limits.max_total_tokens = min(context, capacity)
+    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
+    return limits
+
+
+def page_bytes(decoder: Decoder) -> int:
+    """On this rank."""
+    return (
+        math.prod(decoder.kernels.page_shape(decoder.attention)) * decoder.kernels.dtype.itemsize * len(decoder.layers)
+    )
+
+
+def gigabytes(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"
+
+
+def _measure_spare_bytes(decoder: Decoder, limits: pb.Limits, gpu: Gpu, fraction: float) -> int:
+    """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
+    gpu.forget_graphs()
+    trial = Runner(decoder, limits)
+    rehearse(trial, limits)
+    decoder.group.collect(0)  # ranks that share a card have all taken theirs
+    spare = gpu.spare_bytes(fraction)
+    decoder.group.collect(0)
+    del trial
+    gc.collect()
+    gpu.forget_graphs()
+    return spare

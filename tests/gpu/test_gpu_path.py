@@ -1,0 +1,124 @@
+"""The GPU path. Without a card, what can run does so in Triton's interpreter, on the same padded, overlapped steps."""
+
+import pytest
+import torch
+
+from tests.support.checks import check_against_transformers, check_same_answer
+from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, replanned, sequence
+from tests.support.models import save_tiny
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.kernels.check import CONTEXT, check_kernels
+from tokenloom_shard.kernels.choice import choose_kernels
+from tokenloom_shard.kernels.reference import Attention
+
+HAS_GPU = torch.cuda.is_available()
+SETTINGS = {"device": "cuda" if HAS_GPU else "cpu", "kernels": "triton", "max_batch_size": 128 if HAS_GPU else 3}
+DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]
+TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.4}
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The start-up check takes long in the interpreter."""
+    monkeypatch.setattr("tokenloom_shard.kernels.choice.check_kernels", lambda *_: True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)])
+def test_kernels_are_right_and_do_not_vary_with_the_batch(dtype, heads, kv_heads, dim, window):
+    gpu, angles = Gpu(0, 1), torch.randn(CONTEXT, dim // 2)
+    rotary = torch.cat([angles.cos(), angles.sin()], 1).to(gpu.torch)
+    kernels = choose_kernels("triton", getattr(torch, dtype), gpu)
+    assert check_kernels(kernels, Attention(heads, kv_heads, dim, dim**-0.5, window, rotary))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_model_matches_transformers(folder, dtype):
+    engine = engine_for(folder, dtype=dtype, **SETTINGS)
+    assert engine.info.kernels == "triton"  # it passed the start-up check
+    check_against_transformers(engine, folder, TOLERANCE[dtype], lengths=(5, 1500, 33) if HAS_GPU else (3, 66))
+
+
+def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecked):
+    def requests():
+        sampled = sequence(random_ids(30, 2), 6, temperature=1, seed=4, top_p=0.9, repetition_penalty=1.5)
+        stopped = sequence(random_ids(2), logit_bias={7: 100})
+        stopped.stopping.stop_token_ids.append(7)
+        stopped.stopping.min_new_tokens = 1
+        return [sequence(random_ids(29, 1), 6), stopped, sampled]
+
+    engine = replanned(engine_for(folder, **SETTINGS), num_pages=3)
+    engine.add("gone", [sequence([5, 6], 50)])
+    engine.step()
+    engine.release("gone", [0])
+    ours, plain = generate(engine, requests()), generate(engine_for(folder, kernels="torch"), requests())
+    assert [[token.id for token in o.tokens] for o in ours] == [[token.id for token in o.tokens] for o in plain]
+    assert ours[1].finish.reason == pb.FINISH_REASON_STOP_TOKEN
+    assert engine.planner.load().preemptions > 0
+    assert engine.planner.load().used_pages == 0
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a graph is not called")
+def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, monkeypatch, unchecked):
+    replayed = []
+
+    def capture(_, function):
+        return lambda: (replayed.append(len(function.args[0].token_ids)), function())[1]
+
+    monkeypatch.setattr(Device, "capture", capture)
+    engine = engine_for(folder, **SETTINGS)
+    generate(engine, [sequence(random_ids(n), 2) for n in (1, 3, 5)])
+    assert replayed == [16, 4]  # 9 tokens, then 3
+    written = engine.runner.caches[0].abs().sum((1, 2, 4)) > 0
+    assert written.sum() == 9 + 3
+
+
+def test_two_ranks(folder):
+    """On one card, they exchange over gloo."""
+    with ranks_for(folder, 2, **SETTINGS) as engine:
+        check_against_transformers(engine, folder, lengths=(600, 9) if HAS_GPU else (9,))
+
+
+@needs_gpu
+def test_graphs_capture_nccl(folder):
+    expected = generate(engine_for(folder, **SETTINGS), [sequence(random_ids(40))])
+    with ranks_for(folder, 1, **SETTINGS) as engine:
+        assert not engine.runner.decoder.group.is_alone
+        assert answer(generate(engine, [sequence(random_ids(40))])[0]) == answer(expected[0])
+        del engine  # NCCL cannot close while a graph holds its work
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_same_answer_whatever_the_load(folder, dtype):
+    check_same_answer(engine_for(folder, dtype=dtype, **SETTINGS))
+
+
+@needs_gpu
+def test_a_step_never_waits_for_the_device(folder):
+    engine = engine_for(folder, **SETTINGS)
+    requests = [sequence(random_ids(n), prompt_from=1, temperature=1, top_k=5, presence_penalty=1) for n in (9, 700)]
+    requests[0].logprobs.stage = pb.LOGPROB_STAGE_SAMPLED
+    torch.cuda.set_sync_debug_mode("error")  # waiting on an event, as a commit does, is allowed
+    try:
+        assert [len(output.tokens) for output in generate(engine, requests)] == [8, 8]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+def test_the_cache_stays_within_the_memory_fraction(folder):
+    total = torch.cuda.mem_get_info()[1]
+    fraction = (torch.cuda.memory_reserved() + 2e9) / total
+    engine = engine_for(folder, cuda_memory_fraction=fraction, max_batch_total_tokens=None, **SETTINGS)
+    generate(engine, [sequence(random_ids(2000, i), prompt_from=1, top=100) for i in range(8)])
+    assert torch.cuda.memory_reserved() <= fraction * total

@@ -1,0 +1,47 @@
+"""Compiles every launch of a model's steps for a card that need not be here. Prints a line of JSON for each."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from tokenloom_shard.device import Device
+from tokenloom_shard.kernels import check
+from tokenloom_shard.kernels.gpu import TritonKernels
+from tokenloom_shard.kernels.reference import Attention
+
+
+class Compiler(TritonKernels):
+    def __init__(self, dtype, capability, shared_bytes):
+        super().__init__(dtype, Device())
+        self.shared_bytes = shared_bytes
+        self._target = GPUTarget("cuda", capability, 32)
+        self._seen = set()
+
+    def launch(self, kernel, grid, *arguments, **options):
+        """Specialises the arguments as a real launch would."""
+        backend, options = make_backend(self._target), options | {"enable_fp_fusion": False}
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        parsed, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))
+        compiled = triton.compile(ASTSource(kernel, *source), self._target, parsed.__dict__)
+        if compiled.hash not in self._seen:
+            self._seen.add(compiled.hash)
+            report = {"name": kernel.__name__, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}
+            ptx = compiled.asm["ptx"]
+            print(json.dumps(report | {"has_mma": "mma" in ptx, "is_pipelined": "cp.async" in ptx} | options))
+
+
+def main(dtype, capability, shared_bytes):
+    kernels = Compiler(getattr(torch, dtype), int(capability), int(shared_bytes))
+    for heads, kv_heads, dim, window in [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)]:
+        attention = Attention(heads, kv_heads, dim, 1.0, window, torch.zeros(check.CONTEXT, dim))
+        for name, case in check.cases(kernels, attention):
+            case(kernels) if name != "draw" else kernels.draw(torch.zeros(1, 64), torch.zeros(1, 5).double())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,55 @@
+"""Promises that every kind of engine must keep."""
+
+from functools import partial
+
+import pytest
+
+from tests.support.engines import answer, generate, random_ids, replanned, sequence
+from tests.support.models import oracle, oracle_logprobs
+
+SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 42, "repetition_penalty": 1.2, "presence_penalty": 1}
+
+
+def subjects():
+    return [sequence(random_ids(70, 1), 30), sequence(random_ids(93, 2), 12, **SEEDED)]
+
+
+def others():
+    return [sequence(random_ids(2 + 5 * i, 9 + i), 5 + 2 * i, top=i % 7, temperature=i % 2, seed=i) for i in range(15)]
+
+
+def check_same_answer(engine):
+    engine_with = partial(replanned, engine)
+    engine = engine_with()
+    alone = [answer(generate(engine, [subject])[0]) for subject in subjects()]
+    assert engine.planner.load().prefix_hit_tokens == 0
+
+    cached = generate(engine, subjects())
+    assert [output.cached_tokens for output in cached] == [64, 64]
+    assert list(map(answer, cached)) == alone
+
+    crowded = generate(engine_with(prefix_caching=False), others()[:7] + subjects() + others()[7:])
+    assert list(map(answer, crowded[7:9])) == alone
+
+    for size in (1, 13, 32):
+        chunked = generate(engine_with(max_batch_prefill_tokens=size), subjects())
+        assert list(map(answer, chunked)) == alone
+
+    for prefix_caching in (True, False):
+        engine = engine_with(num_pages=6, prefix_caching=prefix_caching)
+        assert list(map(answer, generate(engine, subjects()))) == alone
+        assert engine.planner.load().preemptions > 0
+
+
+def check_against_transformers(engine, folder, tolerance=1e-3, lengths=(290,)):
+    prompts, model = [random_ids(length, length) for length in lengths], oracle(folder)
+    for prompt, output in zip(
+        prompts, generate(engine, [sequence(ids, prompt_from=1) for ids in prompts]), strict=True
+    ):
+        tokens = [*output.prompt_tokens, *output.tokens]
+        assert len(tokens) == len(prompt) + 7
+        expected = oracle_logprobs(model, [prompt[0], *(token.id for token in tokens)])[:-1]
+        for token, row in zip(tokens, expected, strict=True):
+            assert token.logprob == pytest.approx(row[token.id].item(), abs=tolerance)
+            assert list(token.top_logprobs) == pytest.approx(row.topk(3).values.tolist(), abs=tolerance)
+            assert (row > row[token.id] + tolerance).sum() < token.rank <= (row > row[token.id] - tolerance).sum()
