@@ -53,7 +53,7 @@ class RandomCheckpoint(Checkpoint):
 
 
 def run_shard(folder: Path, device: str, ready: Event) -> None:
-    settings = ShardSettings.model_validate({"device": device, "max_batch_total_tokens": 80_000, "max_batch_size": 64})
+    settings = ShardSettings.model_validate({"device": device})
     engine = load_engine("random", RandomCheckpoint(folder, device), settings, Placement())
     serve(engine, f"unix:{folder}/shard", ready.set)
 
@@ -105,9 +105,11 @@ def report(name: str, stub: ShardStub, config: ModelConfig, bandwidth: float, fl
         hidden * (q + 3 * config.intermediate_size),
     )
     for count, length in [(1, 64), (64, 1000)]:
-        times = step_times(stub, config, count, length, NEW_TOKENS * (1 + (count > 1) * 2))[1:]
+        times = step_times(stub, config, count, length, NEW_TOKENS * (1 + (count > 1) * 2))[1:][:NEW_TOKENS]
         step_s = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
-        read = 2 * (layers * layer_weights + hidden * config.vocab_size + count * length * layers * 2 * kv)
+        read = 2 * (
+            layers * layer_weights + hidden * config.vocab_size + count * (length + NEW_TOKENS // 2) * layers * 2 * kv
+        )
         print(
             f"{name:5} decode, {count:2} x {length:4} tokens: {count / step_s:8.0f} tokens/s, "
             f"{read / step_s / 1e9:6.0f} GB/s, {read / step_s / bandwidth:6.1%} of the bandwidth"

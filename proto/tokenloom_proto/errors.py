@@ -20,6 +20,10 @@ class NotFound(TokenloomError):
     pass
 
 
+class Unauthorized(TokenloomError):
+    pass
+
+
 class Forbidden(TokenloomError):
     pass
 

@@ -7,13 +7,15 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 
 GREEDY_BELOW = 1e-5  # temperature
 MAX_SALT_BYTES = 1024
-MAX_LISTED_TOKENS = 16384  # in logit_bias, and in stop_token_ids
+MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
+MAX_SCORED_TOKENS = 1024
 
 _SAMPLING_RANGES = {
     "temperature": (0, 1e6),
     "min_p": (0, 1),
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
+    "share_penalty": (-2, 2),
 }
 
 
@@ -25,19 +27,24 @@ def max_new_tokens(sequence: pb.Sequence, limits: pb.Limits) -> int:
 
 def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     """Raise `InvalidRequest`, naming the field, unless the shard that `info` describes can run `sequence`."""
-    for field, ids in [
-        ("logit_bias", sequence.sampling.logit_bias),
-        ("stop_token_ids", sequence.stopping.stop_token_ids),
-    ]:
-        if len(ids) > MAX_LISTED_TOKENS:
-            raise InvalidRequest(f"may have {MAX_LISTED_TOKENS} tokens, got {len(ids)}", field)
+    sampling = sequence.sampling
+    lists: list[tuple[str, Collection[int], int]] = [
+        ("logit_bias", sampling.logit_bias, MAX_LISTED_TOKENS),
+        ("stop_token_ids", sequence.stopping.stop_token_ids, MAX_LISTED_TOKENS),
+        ("allowed_token_ids", sampling.allowed_token_ids, MAX_LISTED_TOKENS),
+        ("bad_words", [id_ for word in sampling.bad_words for id_ in word.ids], MAX_LISTED_TOKENS),
+        ("logprobs.token_ids", sequence.logprobs.token_ids, MAX_SCORED_TOKENS),
+    ]
+    for field, ids, limit in lists:
+        if len(ids) > limit:
+            raise InvalidRequest(f"may have {limit} tokens, got {len(ids)}", field)
+        check_token_ids(field, ids, info.vocab_size)
     _check_lengths(sequence, info.limits)
-    _check_sampling(sequence.sampling)
+    _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
+    _check_embeddings(sequence, info.hidden_size)
     check_token_ids("prompt_ids", sequence.prompt_ids, info.vocab_size)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
-    check_token_ids("stop_token_ids", sequence.stopping.stop_token_ids, info.vocab_size)
-    check_token_ids("logit_bias", sequence.sampling.logit_bias, info.vocab_size)
     if len(sequence.cache_salt) > MAX_SALT_BYTES:
         raise InvalidRequest(f"must have at most {MAX_SALT_BYTES} bytes", "cache_salt")
 
@@ -67,8 +74,13 @@ def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
 def _check_sampling(sampling: pb.Sampling) -> None:
     for field, (low, high) in _SAMPLING_RANGES.items():
         _check_range(field, getattr(sampling, field), low, high)
-    if sampling.HasField("top_p") and not 0 < sampling.top_p <= 1:
-        raise InvalidRequest(f"must be above 0 and at most 1, got {sampling.top_p:g}", "top_p")
+    for field in ("top_p", "typical_p"):
+        if sampling.HasField(field) and not 0 < getattr(sampling, field) <= 1:
+            raise InvalidRequest(f"must be above 0 and at most 1, got {getattr(sampling, field):g}", field)
+    _check_range("watermark.gamma", sampling.watermark.gamma, 0, 1)
+    _check_range("watermark.delta", sampling.watermark.delta, -100, 100)
+    if not all(word.ids for word in sampling.bad_words):
+        raise InvalidRequest("must each have a token", "bad_words")
     if sampling.HasField("repetition_penalty"):
         _check_range("repetition_penalty", sampling.repetition_penalty, 1e-6, 1e6)
     for bias in sampling.logit_bias.values():
@@ -82,6 +94,19 @@ def _check_logprobs(sequence: pb.Sequence, limits: pb.Limits) -> None:
         raise InvalidRequest(f"is unknown: {logprobs.stage}", "logprobs.stage")
     if logprobs.HasField("prompt_from"):
         _check_range("logprobs.prompt_from", logprobs.prompt_from, 1, len(sequence.prompt_ids))
+
+
+def _check_embeddings(sequence: pb.Sequence, hidden_size: int) -> None:
+    end = 0
+    for span in sequence.embeddings:
+        rows, rest = divmod(len(span.values), 4 * hidden_size)
+        if rest or not rows:
+            raise InvalidRequest(f"must have rows of {hidden_size} numbers", "embeddings")
+        if span.start < end or span.start + rows > len(sequence.prompt_ids):
+            raise InvalidRequest("must lie within the prompt, in order", "embeddings")
+        end = span.start + rows
+    if 0 < sequence.logprobs.prompt_from < end:
+        raise InvalidRequest("cannot score a prompt that is given as embeddings", "logprobs.prompt_from")
 
 
 def _check_range(field: str, value: float, low: float, high: float) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,13 +15,17 @@ from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.planner import Chunk
 from tokenloom_shard.sequence import Sequence
 
+NO_TOKEN = 2**31 - 1
+
 
 class Counts(NamedTuple):
     tokens: int
     sequences: int
-    outputs: int  # rows whose logits are needed
+    outputs: int  # rows whose final state is needed
     draws: int  # the first of those, from which a token is drawn
+    scored: int  # the next of those, which score a prompt's tokens
     pages: int
+    embedded: int  # spans of rows
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,13 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: into the tokens
     page_starts: Tensor  # [sequences + 1]: into `pages`
     pages: Tensor  # every sequence's pages, end to end
+    embeddings: Tensor  # float32 [tokens, hidden]: zeros, or what stands in for a token whose id is NO_TOKEN
 
 
 class BatchBuffer:
     """Filled on rank 0's host, sent to the other ranks as it is, and uploaded to each device."""
 
-    def __init__(self, limits: pb.Limits, device: Device) -> None:
+    def __init__(self, limits: pb.Limits, hidden_size: int, device: Device) -> None:
         sequences = limits.max_batch_size
         tokens = limits.max_batch_prefill_tokens + sequences
         pages = sequences * pages_for(limits.max_total_tokens)
@@ -51,7 +56,10 @@ class BatchBuffer:
         self._fields = [field.numpy() for field in self._host.split(sizes)]
         self.head, self._pages = self._host[:-pages], self._host[-pages:]
         self._data = self._host.to(device.torch)
-        self.whole = Batch(*self._data.split(sizes))
+        self._embedded: list[tuple[int, Tensor]] = []  # by first row
+        self._has_old_embeddings = False
+        fields = dict(zip(Batch.__dataclass_fields__, self._data.split(sizes), strict=False))
+        self.whole = Batch(**fields, embeddings=device.allocate((tokens, hidden_size), torch.float32).zero_())
         self.fill([], {})
         self.upload()
 
@@ -66,14 +74,22 @@ class BatchBuffer:
 
     def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int]) -> None:
         """A token that is still on the device is written as -1 - its row in the last step's draws."""
-        token_ids, positions, slots, drawn, scored, pages = (array("i") for _ in range(6))
+        token_ids, positions, slots, drawn, scored, hidden, pages = (array("i") for _ in range(7))
+        self._embedded = []
         query_starts, page_starts = array("i", [0]), array("i", [0])
         for chunk in chunks:
             sequence, span = chunk.sequence, range(chunk.start, chunk.end)
-            if chunk.scored:
-                shift = len(token_ids) - chunk.start - 1
-                scored.extend(range(chunk.scored.start + shift, chunk.scored.stop + shift))
+            shift = len(token_ids) - chunk.start  # from a position to its row
+            scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
+            if chunk.hidden:
+                rest = range(chunk.hidden.start, chunk.end - chunk.draws)
+                hidden.extend(i + shift for i in rest if i + 1 not in chunk.scored)
             token_ids += sequence.tokens[chunk.start : chunk.end]
+            for start, rows in sequence.embeddings:
+                first, end = max(start, chunk.start), min(start + len(rows), chunk.end)
+                if first < end:
+                    token_ids[first + shift : end + shift] = array("i", [NO_TOKEN]) * (end - first)
+                    self._embedded.append((first + shift, torch.tensor(rows[first - start : end - start])))
             if chunk.end > len(sequence.tokens):
                 token_ids.append(-1 - last_draws[sequence])
             positions.extend(span)
@@ -83,8 +99,10 @@ class BatchBuffer:
             page_starts.append(len(pages))
             if chunk.draws:
                 drawn.append(len(token_ids) - 1)
-        counts = array("i", Counts(len(token_ids), len(chunks), len(drawn) + len(scored), len(drawn), len(pages)))
-        values = (counts, token_ids, positions, slots, drawn + scored, query_starts, page_starts, pages)
+        outputs = self.output_rows = drawn + scored + hidden
+        counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
+        counts = array("i", map(len, counted))
+        values = (counts, token_ids, positions, slots, outputs, query_starts, page_starts, pages)
         paddings = (None, 0, 0, -1, 0, len(token_ids), 0)
         for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
             field[: len(used)] = used
@@ -95,6 +113,11 @@ class BatchBuffer:
         if self._data is not self._host:
             size = len(self.head) + self.counts.pages
             self._data[:size].copy_(self._device.upload(self._host[:size]))
+        if self._has_old_embeddings:
+            self.whole.embeddings.zero_()
+        self._has_old_embeddings = bool(self.counts.embedded)
+        for row, values in self._embedded:
+            self.whole.embeddings[row : row + len(values)] = self._device.upload(values)
 
     def trimmed(self) -> Batch:
         """The part in use."""
@@ -111,4 +134,5 @@ class BatchBuffer:
             whole.query_starts[: sequences + 1],
             whole.page_starts[: sequences + 1],
             whole.pages,
+            whole.embeddings[:tokens],
         )

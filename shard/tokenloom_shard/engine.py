@@ -1,6 +1,7 @@
 """The step loop. One thread runs it and owns all its state; other threads leave it work in the inbox."""
 
 import queue
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
@@ -9,6 +10,7 @@ import torch
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard import weights
 from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
@@ -22,6 +24,7 @@ class Engine:
         self.planner = planner
         self.runner = runner
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.step_started_at: float | None = None
         self._live: dict[tuple[Hashable, int], Sequence] = {}
         self._outputs: defaultdict[Hashable, list[pb.Output]] = defaultdict(list)
         self._launched: tuple[list[Chunk], Callable[[], list[Result]]] | None = None
@@ -38,6 +41,7 @@ class Engine:
     def step(self) -> Outputs:
         for _ in range(self.inbox.qsize()):
             self.inbox.get()()
+        self.step_started_at = time.monotonic()
         if chunks := self.planner.plan():
             hidden = self.runner.forward(chunks)
             self._commit()  # the step before, while the device is busy; sampling needs its tokens
@@ -45,6 +49,7 @@ class Engine:
         self._is_idle = not self._launched
         if not chunks or not self.runner.kernels.overlaps:
             self._commit()
+        self.step_started_at = None
         outputs, self._outputs = self._outputs, defaultdict(list)
         return outputs
 
@@ -68,6 +73,13 @@ class Engine:
         for id_, allowance in allowances.items():
             if sequence := self._live.get((owner, id_)):
                 sequence.allowance = max(sequence.allowance, allowance)
+
+    def update_weights(self, folder: str) -> str:
+        self._commit()
+        self.runner.interrupt()
+        self.info.fingerprint = weights.update(self.runner.decoder, folder)
+        self.planner.start_afresh()
+        return self.info.fingerprint
 
     def _commit(self) -> None:
         if self._launched:

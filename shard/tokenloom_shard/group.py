@@ -15,8 +15,9 @@ from torch.nn import functional
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_shard.device import Device, Gpu
 
-STEP_TIMEOUT = timedelta(minutes=5)  # a backstop, since the launcher notices sooner; a rank may be compiling
+STEP_TIMEOUT = timedelta(minutes=5)  # a rank may be compiling
 IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
+MAX_TEXT_BYTES = 4096
 SCATTER_FROM_BYTES = 512 * 2**10
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
 
@@ -36,6 +37,7 @@ class Group:
             return
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they would listen on the host's network
             os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its diagnostics would take a fixed port
         has_nccl = isinstance(device, Gpu) and not device.are_cards_shared  # NCCL refuses two ranks on one card
         self._wire = device.torch if has_nccl else torch.device("cpu")
         with _contact():
@@ -45,14 +47,18 @@ class Group:
             self._steps = dist.new_group(backend="nccl" if has_nccl else "gloo", timeout=STEP_TIMEOUT)
 
     def collect(self, number: int) -> list[int]:
-        """Every rank's number. For agreeing at start-up."""
+        """Every rank's number. For agreeing outside steps."""
+        return list(map(int, self.collect_texts(str(int(number)))))
+
+    def collect_texts(self, text: str) -> list[str]:
+        """Every rank's text, cut to MAX_TEXT_BYTES."""
         if self.is_alone:
-            return [number]
-        numbers = torch.zeros(self.size, dtype=torch.int64)
-        numbers[self.rank] = number
+            return [text]
+        data, texts = text.encode()[:MAX_TEXT_BYTES], torch.zeros(self.size, MAX_TEXT_BYTES, dtype=torch.uint8)
+        texts[self.rank, : len(data)] = torch.tensor(list(data))
         with _contact():
-            dist.all_reduce(numbers)
-        return numbers.tolist()
+            dist.all_reduce(texts)
+        return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in texts.tolist()]
 
     def share_plan(self, plan: Tensor) -> None:
         """From rank 0's host memory to the others'."""

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import torch
-import xxhash
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine, sizing
@@ -21,6 +20,7 @@ from tokenloom_shard.planner import Planner
 from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.weights import fingerprint
 from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
@@ -54,11 +54,12 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         device=device.torch.type,
         kernels=kernels.name,
         num_shards=group.size,
-        fingerprint=_fingerprint(decoder, checkpoint),
+        fingerprint=fingerprint(decoder),
         batch_invariant=kernels.batch_invariant,
         vocab_size=config.vocab_size,
         eos_token_ids=_eos_ids(checkpoint.folder, config.vocab_size) if group.rank == 0 else [],
         limits=limits,
+        hidden_size=config.hidden_size,
     )
     log.info(
         f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of {info.dtype} on "
@@ -71,10 +72,3 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
 
 def _eos_ids(folder: Path, vocab_size: int) -> list[int]:
     return [id_ for id_ in eos_token_ids(folder) if 0 <= id_ < vocab_size]
-
-
-def _fingerprint(decoder: Decoder, checkpoint: Checkpoint) -> str:
-    kernels = decoder.kernels
-    weights = decoder.group.collect(checkpoint.digest.intdigest() % 2**63)
-    card = torch.cuda.get_device_name() if isinstance(kernels.device, Gpu) else ""
-    return xxhash.xxh3_128_hexdigest(f"{weights} {decoder.config} {kernels.dtype} {kernels.name} {card}".encode())

@@ -1,18 +1,38 @@
 """The process of one rank."""
 
+import contextlib
 import gc
+import logging
+import os
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from pydantic import validate_call
 
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_shard import weights
+from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.service import serve
 from tokenloom_shard.settings import ShardSettings
+
+log = logging.getLogger(__name__)
+
+
+def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
+    """A kernel or an exchange that hangs leaves the heartbeat going. Counts ticks, to spare a paused machine."""
+    last, ticks = None, 0
+    while ticks < timeout_s:
+        time.sleep(1)
+        started = engine.step_started_at
+        last, ticks = started, ticks + 1 if started and started == last else 0
+    log.error(f"A step has run for {timeout_s} s; if this model is really that slow here, raise --step-timeout")
+    os._exit(1)
 
 
 @validate_call
@@ -33,9 +53,12 @@ def main(
         ) from None
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
+        threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
         serve(engine, address, on_ready)
     else:
         on_ready()
         with torch.inference_mode():
             while True:
-                engine.runner.follow()
+                if not engine.runner.follow():
+                    with contextlib.suppress(InvalidRequest):  # rank 0 reports it
+                        weights.update(engine.runner.decoder)

@@ -54,6 +54,12 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def forget(self) -> None:
+        self.free += self.cached
+        self.cached.clear()
+        self._page_of.clear()
+        self._key_of.clear()
+
     def release(self, pages: Reversible[int]) -> None:
         for page in reversed(pages):  # a prefix's end is evicted before its start
             self.holders[page] -= 1

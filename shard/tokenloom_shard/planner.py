@@ -24,6 +24,7 @@ class Chunk:
     end: int
     draws: bool  # whether a token is drawn after it
     scored: range  # the prompt tokens whose logprobs it yields
+    hidden: range = range(0)  # the tokens whose hidden states it yields
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class Result:
 
     prompt_tokens: list[pb.Token] = field(default_factory=list)
     tokens: list[pb.Token] = field(default_factory=list)
+    hidden_states: bytes = b""
     error: str = ""
 
 
@@ -93,6 +95,12 @@ class Planner:
             if chunk.epoch == chunk.sequence.epoch
         ]
         return [(sequence, output) for sequence, output in outputs if output is not None]
+
+    def start_afresh(self) -> None:
+        """Nothing that has been computed is valid any more."""
+        for sequence in self.sequences:
+            self._drop_pages(sequence)
+        self.pool.forget()
 
     def load(self) -> pb.Load:
         """Safe to call from another thread."""
@@ -166,7 +174,7 @@ class Planner:
         scored = range(max(start + 1, sequence.next_scored), min(end + 1, sequence.num_prompt))
         sequence.num_planned = end
         sequence.num_pending += draws
-        return Chunk(sequence, sequence.epoch, start, end, draws, scored)
+        return Chunk(sequence, sequence.epoch, start, end, draws, scored, range(max(start, sequence.next_hidden), end))
 
     def _commit_chunk(self, chunk: Chunk, result: Result) -> pb.Output | None:
         sequence = chunk.sequence
@@ -176,6 +184,7 @@ class Planner:
             self.pool.publish(sequence.pages[sequence.num_published], sequence.page_key(sequence.num_published))
             sequence.num_published += 1
         sequence.next_scored += len(chunk.scored)
+        sequence.next_hidden += len(chunk.hidden)
         sequence.num_pending -= chunk.draws
 
         reason = None
@@ -186,10 +195,11 @@ class Planner:
             reason = pb.FINISH_REASON_LENGTH
         if reason:
             output = self.finish(sequence, reason)
-        elif result.tokens or result.prompt_tokens:
+        elif result.tokens or result.prompt_tokens or result.hidden_states:
             output = pb.Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens)
         else:
             return None
         output.prompt_tokens.extend(result.prompt_tokens)
         output.tokens.extend(result.tokens)
+        output.hidden_states = result.hidden_states
         return output

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard import sampler
+from tokenloom_shard import sampler, scoring
 from tokenloom_shard.batch import BatchBuffer
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.planner import Chunk, Result
@@ -24,7 +24,7 @@ class Runner:
         self.kernels = decoder.kernels
         caches = self.caches = [self.kernels.new_cache(decoder.attention, limits.num_pages) for _ in decoder.layers]
         self._group = decoder.group
-        self._buffer = BatchBuffer(limits, self.kernels.device)
+        self._buffer = BatchBuffer(limits, decoder.config.hidden_size, self.kernels.device)
         self._forward = self.kernels.compile(lambda batch: decoder.forward(batch, caches), self._buffer)
         self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // decoder.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
@@ -32,39 +32,58 @@ class Runner:
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         self._buffer.fill(chunks, self._last_rows)
+        self._share_plan()
         return self._run()
 
     def sample(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[Result]]:
         """Start the rest of the step. The function returned waits for it."""
         drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        drawn: sampler.Later = list
+        drawn: scoring.Later = list
         if drawing:
             self._last_ids, drawn = sampler.sample(self.kernels, self.decoder.logits(hidden[: len(drawing)]), drawing)
         self._last_rows = {sequence: row for row, sequence in enumerate(drawing)}
-        scores = self._score_prompts(chunks, hidden[len(drawing) :])
+        scores = self._score_prompts(chunks, hidden[len(drawing) :][: self._buffer.counts.scored])
+        states = self._hidden_states(chunks, hidden)
 
         def read() -> list[Result]:
             tokens, prompt_tokens = iter(drawn()), (token for part in scores for token in part())
-            return [
+            results = [
                 _result(list(itertools.islice(prompt_tokens, len(chunk.scored))), [next(tokens)] if chunk.draws else [])
                 for chunk in chunks
             ]
+            for index, wait in states.items():
+                results[index].hidden_states = wait()[0].numpy().tobytes()
+            return results
 
         return read
 
-    def follow(self) -> None:
-        """Wait for rank 0's next step, and take part in it."""
-        hidden, draws = self._run(), self._buffer.counts.draws
-        for rows in (hidden[:draws], *hidden[draws:].split(self._scored_rows)):
+    def follow(self) -> bool:
+        """Wait for rank 0's next step, and take part in it. False if rank 0 called `interrupt` instead."""
+        self._share_plan()
+        counts = self._buffer.counts
+        if not counts.tokens:
+            return False
+        hidden = self._run()
+        for rows in (hidden[: counts.draws], *hidden[counts.draws :][: counts.scored].split(self._scored_rows)):
             if len(rows):
                 self.decoder.logits(rows)
+        return True
+
+    def interrupt(self) -> None:
+        self._buffer.fill([], {})
+        self._share_plan()
+
+    def _share_plan(self) -> None:
+        if not self._group.is_alone:
+            self._group.share_plan(self._buffer.head)
+            if self._buffer.counts.pages:
+                self._group.share_plan(self._buffer.tail)
 
     def _run(self) -> Tensor:
         buffer = self._buffer
-        if not self._group.is_alone:
-            self._group.share_plan(buffer.head)
-            self._group.share_plan(buffer.tail)
         buffer.upload()
+        if buffer.counts.embedded:
+            self._group.share(buffer.whole.embeddings[: buffer.counts.tokens])
         if self.kernels.overlaps:  # some tokens are known only to rank 0's device
             ids = buffer.whole.token_ids[: buffer.counts.tokens]
             if self._group.rank == 0:
@@ -72,13 +91,26 @@ class Runner:
             self._group.share(ids)
         return self._forward()
 
-    def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> list[sampler.Later]:
+    def _hidden_states(self, chunks: list[Chunk], hidden: Tensor) -> dict[int, Callable[[], list[Tensor]]]:
+        """By the index of the chunk."""
+        if not any(chunk.hidden for chunk in chunks):
+            return {}
+        device, places = self.kernels.device, {row: place for place, row in enumerate(self._buffer.output_rows)}
+        ends = itertools.accumulate(chunk.end - chunk.start for chunk in chunks)
+        wanted = {
+            index: torch.tensor([places[row] for row in range(end - len(chunk.hidden), end)])
+            for index, (chunk, end) in enumerate(zip(chunks, ends, strict=True))
+            if chunk.hidden
+        }
+        return {index: device.download([hidden[device.upload(rows)].float()]) for index, rows in wanted.items()}
+
+    def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> list[scoring.Later]:
         if not len(hidden):
             return []
         ids = self.kernels.device.upload(torch.tensor([c.sequence.tokens[i] for c in chunks for i in c.scored]))
-        tops = [chunk.sequence.request.logprobs.top for chunk in chunks for _ in chunk.scored]
+        asks = [chunk.sequence.request.logprobs for chunk in chunks for _ in chunk.scored]
         parts = [slice(start, start + self._scored_rows) for start in range(0, len(hidden), self._scored_rows)]
-        return [sampler.score(self.kernels, self.decoder.logits(hidden[part]), ids[part], tops[part]) for part in parts]
+        return [scoring.score(self.kernels, self.decoder.logits(hidden[part]), ids[part], asks[part]) for part in parts]
 
 
 def _result(prompt_tokens: list[pb.Token | None], tokens: list[pb.Token | None]) -> Result:

@@ -1,10 +1,6 @@
-"""From logits to tokens and logprobs, without waiting for the device.
-
-Whatever sums over the vocabulary is a kernel. The rest is exact, and so the same in any batch.
-"""
+"""From logits to tokens, without waiting for the device."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,63 +8,70 @@ from torch import Tensor
 
 from tokenloom_proto.rules import GREEDY_BELOW
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.kernels.reference import WEIGHT_ONE, Kernels
 from tokenloom_shard.penalties import apply_penalties
+from tokenloom_shard.scoring import Later, entropy, score
 from tokenloom_shard.sequence import Sequence
-
-Later = Callable[[], list[pb.Token | None]]  # waits for the device; None stands for a row whose logits are broken
-
-
-def score(kernels: Kernels, logits: Tensor, ids: Tensor, tops: list[int]) -> Later:
-    """The logprob of one token per row, and of as many of the likeliest as `tops` says."""
-    totals, chosen = kernels.logsumexp(logits)[:, None], logits.gather(1, ids[:, None])
-    top_ids, ranks = _likeliest(logits, max(tops)), (logits > chosen).sum(1) + 1
-    wait = kernels.device.download([ids, (chosen - totals)[:, 0], ranks, top_ids, logits.gather(1, top_ids) - totals])
-
-    def token(top: int, id_: int, logprob: float, rank: int, ids: list[int], logprobs: list[float]) -> pb.Token | None:
-        count = min(top, len(logprobs) - logprobs.count(-math.inf))
-        scored = pb.Token(id=id_, logprob=logprob, rank=rank, top_ids=ids[:count], top_logprobs=logprobs[:count])
-        return None if math.isnan(logprob) else scored
-
-    return lambda: list(map(token, tops, *(column.tolist() for column in wait())))
 
 
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, Later]:
     """Draw a token per row, overwriting `logits`. Gives their ids on the device too."""
-    upload, options = kernels.device.upload, [sequence.request.logprobs for sequence in sequences]
-    scored = [row for row, sequence in enumerate(sequences) if sequence.request.HasField("logprobs")]
-    if scored:
-        rows = upload(torch.tensor(scored))
+    upload, requests = kernels.device.upload, [sequence.request for sequence in sequences]
+    asks = {row: request.logprobs for row, request in enumerate(requests) if request.HasField("logprobs")}
+    if asks:
+        rows = upload(torch.tensor(list(asks)))
         kept = logits[rows]
+
+    def keep(stage: int, floors: Tensor | None = None) -> None:
+        """Rows that are scored at this stage take the logits as they are now."""
+        if late := [(place, row) for place, row in enumerate(asks) if asks[row].stage == stage]:
+            places, late_rows = upload(torch.tensor(late)).unbind(1)
+            current, temperatures = logits[late_rows], settings[late_rows, :1].float()
+            if floors is not None:
+                current.masked_fill_(current < floors[late_rows, None], -math.inf)
+            current -= current.amax(1, keepdim=True)
+            kept[places] = current.div_(temperatures + (temperatures == 0))
 
     apply_penalties(kernels.device, logits, sequences)
     settings = upload(torch.from_numpy(np.array(list(map(_draw_settings, sequences)), dtype=np.float64)))
+    keep(pb.LOGPROB_STAGE_SCALED)
     ids, floors = kernels.draw(logits, settings)
+    for row, request in enumerate(requests):
+        if 0 < request.sampling.typical_p < 1 and request.sampling.temperature >= GREEDY_BELOW:
+            _keep_typical(logits[row], floors[row], request.sampling)
+            unfiltered = upload(torch.tensor([_draw_settings(sequences[row], False)], dtype=torch.float64))
+            ids[row : row + 1] = kernels.draw(logits[row : row + 1], unfiltered)[0].where(ids[row] >= 0, -1)
+    keep(pb.LOGPROB_STAGE_SAMPLED, floors)
     wait = kernels.device.download([ids])
-
-    if late := [(i, row) for i, row in enumerate(scored) if options[row].stage == pb.LOGPROB_STAGE_SAMPLED]:
-        places, late_rows = upload(torch.tensor(late)).unbind(1)
-        filtered, temperatures = logits[late_rows], settings[late_rows, :1].float()
-        filtered.masked_fill_(filtered < floors[late_rows, None], -math.inf)
-        filtered -= filtered.amax(1, keepdim=True)
-        kept[places] = filtered.div_(temperatures + (temperatures == 0))
-    scores = score(kernels, kept, ids[rows].clamp(min=0), [options[row].top for row in scored]) if scored else list
+    scores = score(kernels, kept, ids[rows].clamp(min=0), list(asks.values()), has_entropy=True) if asks else list
 
     def read() -> list[pb.Token | None]:
         tokens = [pb.Token(id=id_) if id_ >= 0 else None for id_ in wait()[0].tolist()]
-        for row, token in zip(scored, scores(), strict=True):
+        for row, token in zip(asks, scores(), strict=True):
             tokens[row] = tokens[row] and token
         return tokens
 
     return ids, read
 
 
-def _draw_settings(sequence: Sequence) -> tuple[float, ...]:
+def _keep_typical(logits: Tensor, floor: Tensor, sampling: pb.Sampling) -> None:
+    """Of what the other filters left, keep the tokens whose surprise is nearest the entropy, up to a mass."""
+    logits.masked_fill_(logits < floor, -math.inf)
+    logprobs = (logits.double() / sampling.temperature).log_softmax(0)
+    distances = (logprobs + entropy(logprobs)).abs()
+    ordered, order = distances.sort()
+    totals = (logprobs.exp() * WEIGHT_ONE).long()[order].cumsum(0).double()
+    last = (totals < sampling.typical_p * totals[-1]).sum(0, keepdim=True).clamp(max=len(logits) - 1)
+    logits.masked_fill_(distances > ordered[last], -math.inf)
+
+
+def _draw_settings(sequence: Sequence, has_filters: bool = True) -> tuple[float, ...]:
     sampling = sequence.request.sampling
     if sampling.temperature < GREEDY_BELOW:
         return (0, 0, 1, 0, 0)
     uniform = (_mix(_mix(sampling.seed) + len(sequence.tokens)) >> 11) / 2**53
-    return (sampling.temperature, sampling.top_k, sampling.top_p or 1, sampling.min_p, uniform)
+    filters = (sampling.top_k, sampling.top_p or 1, sampling.min_p) if has_filters else (0, 1, 0)
+    return (sampling.temperature, *filters, uniform)
 
 
 def _mix(x: int) -> int:
@@ -77,14 +80,3 @@ def _mix(x: int) -> int:
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
     return x ^ x >> 31
-
-
-def _likeliest(logits: Tensor, top: int) -> Tensor:
-    """Ties go to the lower id. Left to `topk`, their order would depend on the largest `top` in the batch."""
-    if not top:
-        return logits.new_empty((len(logits), 0), dtype=torch.int64)
-    bits = logits.view(torch.int32)
-    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()  # integers that sort as the floats do
-    keys <<= 32
-    keys -= torch.arange(logits.shape[1], device=logits.device)
-    return keys.topk(top).indices

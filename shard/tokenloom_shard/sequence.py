@@ -5,9 +5,14 @@ from array import array
 from collections.abc import Hashable
 from hashlib import blake2b
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenloom_proto import rules
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.pages import PAGE_SIZE
+
+DRAW_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
 
 
 class Sequence:
@@ -25,10 +30,23 @@ class Sequence:
             **dict.fromkeys([] if request.stopping.ignore_eos else info.eos_token_ids, pb.FINISH_REASON_EOS),
             **dict.fromkeys(request.stopping.stop_token_ids, pb.FINISH_REASON_STOP_TOKEN),
         }
+        self.vocab_size = info.vocab_size
+        set_fields = {field.name for field, _ in request.sampling.ListFields()}
+        self.is_plain = set_fields <= DRAW_FIELDS and not request.stopping.min_new_tokens  # no single logit is changed
+        self.bad_words: dict[
+            int, dict[tuple[int, ...], set[int]]
+        ] = {}  # last tokens, by the rest's length and the rest
+        for *rest, last in (word.ids for word in request.sampling.bad_words):
+            self.bad_words.setdefault(len(rest), {}).setdefault(tuple(rest), set()).add(last)
         bias = request.sampling.logit_bias
         self.bias = (array("i", bias), array("f", map(bias.__getitem__, bias))) if bias else None
         # The first prompt token whose logprob is still owed.
         self.next_scored = request.logprobs.prompt_from or self.num_prompt
+        # The first token whose hidden state is still owed.
+        self.next_hidden = (len(self.tokens) - 1) * bool(request.generated_ids) if request.hidden_states else 2**31
+        self.embeddings = [
+            (span.start, np.frombuffer(span.values, "<f4").reshape(-1, info.hidden_size)) for span in request.embeddings
+        ]
         self.cached_tokens: int | None = None  # set when it first gets pages
 
         self.rank = (0, 0)  # lower runs first
@@ -37,7 +55,8 @@ class Sequence:
         self.num_planned = 0  # tokens that are computed, or will be by a step that was planned
         self.num_pending = 0  # tokens that a planned step will draw
         self.epoch = 0  # rises when it loses its pages, which voids the steps under way
-        self._page_keys = [blake2b(request.cache_salt, digest_size=16, person=b"salt").digest()]
+        root = pb.Sequence(cache_salt=request.cache_salt, embeddings=request.embeddings).SerializeToString()
+        self._page_keys = [blake2b(root, digest_size=16, person=b"root").digest()]
 
     @property
     def num_generated(self) -> int:
@@ -63,10 +82,15 @@ class Sequence:
     def num_reusable_pages(self) -> int:
         """Leading pages that may come from the prefix cache: those whose logits nobody needs."""
         first_needed = self.next_scored if self.next_scored < self.num_prompt else len(self.tokens)
-        return (first_needed - 1) // PAGE_SIZE
+        return min(first_needed - 1, self.next_hidden) // PAGE_SIZE
+
+    def real_tokens(self) -> NDArray[np.int32]:
+        """Without the placeholders of embeddings."""
+        places = [start + i for start, rows in self.embeddings for i in range(len(rows))]
+        return np.delete(np.array(self.tokens, np.int32), places)
 
     def page_key(self, index: int) -> bytes:
-        """Names a full page by the salt and every token up to its end."""
+        """Names a full page by the salt, the embeddings and every token up to its end."""
         keys = self._page_keys
         while len(keys) <= index + 1:
             end = len(keys) * PAGE_SIZE

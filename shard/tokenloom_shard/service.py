@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import uvloop
@@ -14,11 +14,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenloom_proto import transport
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine import Engine, Outputs
 from tokenloom_shard.streams import MAX_ID_RANGES, Stream
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Shard"].full_name
 
@@ -83,6 +85,30 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         allowances = {id_: value for id_, value in request.allowances.items() if id_ in stream.unfinished}
         self._engine.inbox.put(partial(self._engine.allow, request.handle, allowances))
         return pb.AllowResponse()
+
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
+        await self._between_steps(self._engine.planner.pool.forget, context)
+        return pb.FlushCacheResponse()
+
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        fingerprint = await self._between_steps(partial(self._engine.update_weights, request.folder), context)
+        return pb.UpdateWeightsResponse(fingerprint=fingerprint)
+
+    async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except InvalidRequest as error:
+                    future.set_exception(error)
+
+        self._engine.inbox.put(run)
+        try:
+            return await asyncio.wrap_future(future)
+        except InvalidRequest as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
 
     async def _stream(self, handle: str, context: Context) -> Stream:
         if handle not in self._streams:

@@ -29,4 +29,5 @@ class ShardSettings(BaseModel):
         None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."
     )
     cuda_memory_fraction: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
+    step_timeout: PositiveInt = Field(300, description="Seconds that one step may take before the shard gives up.")
     prefix_caching: bool = Field(True, description="Reuse the keys and values of prefixes that were seen before.")

@@ -87,6 +87,7 @@ def gigabytes(num_bytes: int) -> str:
 
 def _measure_spare_bytes(decoder: Decoder, limits: pb.Limits, gpu: Gpu, fraction: float) -> int:
     """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
+    decoder.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(decoder, limits)
     rehearse(trial, limits)

@@ -1,5 +1,7 @@
 """The GPU path. Without a card, what can run does so in Triton's interpreter, on the same padded, overlapped steps."""
 
+import gc
+
 import pytest
 import torch
 
@@ -92,9 +94,20 @@ def test_two_ranks(folder):
 def test_graphs_capture_nccl(folder):
     expected = generate(engine_for(folder, **SETTINGS), [sequence(random_ids(40))])
     with ranks_for(folder, 1, **SETTINGS) as engine:
-        assert not engine.runner.decoder.group.is_alone
-        assert answer(generate(engine, [sequence(random_ids(40))])[0]) == answer(expected[0])
-        del engine  # NCCL cannot close while a graph holds its work
+        try:
+            is_alone, ours = engine.runner.decoder.group.is_alone, generate(engine, [sequence(random_ids(40))])
+        finally:
+            del engine.runner  # NCCL cannot close while a graph holds its work
+    assert (is_alone, answer(ours[0])) == (False, answer(expected[0]))
+
+
+@needs_gpu
+def test_real_widths(tmp_path):
+    widths = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
+    folder = save_tiny(tmp_path, **widths, head_dim=128, vocab_size=20_000, initializer_range=0.02)
+    engine = engine_for(folder, dtype="bfloat16", **SETTINGS)
+    check_against_transformers(engine, folder, 0.15, lengths=(5, 1500, 33))
+    check_same_answer(engine)
 
 
 @needs_gpu
@@ -116,9 +129,12 @@ def test_a_step_never_waits_for_the_device(folder):
 
 
 @needs_gpu
-def test_the_cache_stays_within_the_memory_fraction(folder):
+def test_the_cache_stays_within_the_memory_fraction(tmp_path):
+    folder = save_tiny(tmp_path, max_position_embeddings=65536)  # its cache could take 6 GB
+    gc.collect()
+    torch.cuda.empty_cache()
     total = torch.cuda.mem_get_info()[1]
-    fraction = (torch.cuda.memory_reserved() + 2e9) / total
+    fraction = (torch.cuda.memory_reserved() + 4e9) / total
     engine = engine_for(folder, cuda_memory_fraction=fraction, max_batch_total_tokens=None, **SETTINGS)
     generate(engine, [sequence(random_ids(2000, i), prompt_from=1, top=100) for i in range(8)])
-    assert torch.cuda.memory_reserved() <= fraction * total
+    assert fraction * total - 1.5e9 < torch.cuda.memory_reserved() <= fraction * total

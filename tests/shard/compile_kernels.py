@@ -1,6 +1,7 @@
 """Compiles every launch of a model's steps for a card that need not be here. Prints a line of JSON for each."""
 
 import json
+import re
 import sys
 
 import torch
@@ -32,7 +33,13 @@ class Compiler(TritonKernels):
             self._seen.add(compiled.hash)
             report = {"name": kernel.__name__, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}
             ptx = compiled.asm["ptx"]
-            print(json.dumps(report | {"has_mma": "mma" in ptx, "is_pipelined": "cp.async" in ptx} | options))
+            print(
+                json.dumps(
+                    report
+                    | {"has_mma": "mma" in ptx, "is_pipelined": bool(re.search(r"cp.async.wait_group\s+[1-9]", ptx))}
+                    | options
+                )
+            )
 
 
 def main(dtype, capability, shared_bytes):

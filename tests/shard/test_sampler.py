@@ -43,13 +43,21 @@ def distribution(kernels, logits, stopping=None, **sampling):
     return logprobs
 
 
+BAD_WORDS = [[8], [17, 20], [11, 17, 22], [4, 17, 24], [*range(1, 30)]]
 PROCESSORS = {
     "logit_bias": ({5: 3.0, 9: -100.0}, lambda: transformers.SequenceBiasLogitsProcessor([[[5], 3.0], [[9], -100.0]])),
+    "watermark": (
+        {"gamma": 0.5, "delta": 2},
+        lambda: transformers.WatermarkLogitsProcessor(VOCABULARY, "cpu", 0.5, 2.0),
+    ),
     "repetition_penalty": (1.7, lambda: transformers.RepetitionPenaltyLogitsProcessor(1.7)),
+    "bad_words": ([{"ids": ids} for ids in BAD_WORDS], lambda: transformers.NoBadWordsLogitsProcessor(BAD_WORDS)),
+    "allowed_token_ids": (range(0, 60, 2), lambda: transformers.SuppressTokensLogitsProcessor(list(range(1, 60, 2)))),
     "temperature": (1.6, lambda: transformers.TemperatureLogitsWarper(1.6)),
     "top_k": (20, lambda: transformers.TopKLogitsWarper(20)),
     "top_p": (0.8, lambda: transformers.TopPLogitsWarper(0.8)),
     "min_p": (0.2, lambda: transformers.MinPLogitsWarper(0.2)),
+    "typical_p": (0.6, lambda: transformers.TypicalLogitsWarper(0.6)),
 }
 
 
@@ -74,6 +82,26 @@ def test_frequency_and_presence_count_generated_tokens(kernels, logits):
     expected[[11, 4, 17]] -= torch.tensor([1.25, 0.75, 0.75])
     ours = distribution(kernels, logits, frequency_penalty=0.5, presence_penalty=0.25)
     torch.testing.assert_close(ours, expected.log_softmax(0))
+
+
+def test_the_repetition_window(kernels, logits):
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([GENERATED[-2:]]), logits.clone())
+    ours = distribution(kernels, logits, repetition_penalty=1.7, repeat_last_n=2)
+    torch.testing.assert_close(ours, expected[0].log_softmax(0))
+
+
+def test_tgis_frequency_penalty_counts_shares_of_all_tokens(kernels, logits):
+    expected = logits[0] - 2 * torch.bincount(torch.tensor(PROMPT + GENERATED), minlength=VOCABULARY) / 8
+    torch.testing.assert_close(distribution(kernels, logits, share_penalty=2), expected.log_softmax(0))
+
+
+def test_scaled_logprobs_listed_tokens_and_entropy(kernels, logits):
+    scaled = make(temperature=2, top_k=1)
+    scaled.request.logprobs.CopyFrom(pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True))
+    token, _ = sample(kernels, logits.repeat(2, 1), [scaled, make()])[1]()
+    expected = torch.distributions.Categorical(logits=logits[0] / 2)
+    assert list(token.token_logprobs) == pytest.approx(expected.logits[[9, 3]].tolist(), abs=1e-5)
+    assert (token.entropy, len(token.top_ids)) == (pytest.approx(expected.entropy().item(), abs=1e-5), 1)
 
 
 def test_draws_follow_the_distribution(kernels, logits):

@@ -7,7 +7,15 @@ import pytest
 from tests.support.engines import answer, generate, random_ids, replanned, sequence
 from tests.support.models import oracle, oracle_logprobs
 
-SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 42, "repetition_penalty": 1.2, "presence_penalty": 1}
+SEEDED = {
+    "temperature": 0.9,
+    "top_k": 50,
+    "top_p": 0.95,
+    "seed": 42,
+    "repetition_penalty": 1.2,
+    "presence_penalty": 1,
+    "typical_p": 0.9,
+}
 
 
 def subjects():

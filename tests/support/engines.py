@@ -80,6 +80,7 @@ def generate(engine, sequences):
     engine.add("test", sequences)
     while not all(output.finish.reason for output in merged):
         for output in engine.step().get("test", []):
+            output.hidden_states = merged[output.id].hidden_states + output.hidden_states
             merged[output.id].MergeFrom(output)
     return merged
 

@@ -20,3 +20,6 @@ VARIED = [
     "int main(void) {",
     " ".join(f"Step {i} takes {i * 7 % 11} minutes." for i in range(40)),
 ]
+
+# The real model goes on with " six seven eight nine ten eleven".
+COUNTING = "one two three four five six seven eight nine ten eleven one two three four five"

@@ -1,6 +1,11 @@
 """Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces are cut."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from tokenloom_proto.errors import InvalidRequest
 
 
 class StopMatcher:
@@ -26,6 +31,26 @@ class StopMatcher:
 
     def flush(self) -> str:
         return "" if self._keep_stop else self._tail
+
+
+class StopPatterns:
+    """Regular expressions, run by Rust's engine: its time is linear, so no pattern can stall the router."""
+
+    TAIL_CHARACTERS = 1024  # a match must lie within the text's last so many
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.compiled = {pattern: _compile(pattern) for pattern in patterns}
+
+    def search(self, tail: str) -> str | None:
+        return next((pattern for pattern, regex in self.compiled.items() if regex.isinstance_python(tail)), None)
+
+
+@lru_cache(maxsize=64)
+def _compile(pattern: str) -> SchemaValidator:
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except SchemaError as error:
+        raise InvalidRequest(f"cannot be used: {str(error).splitlines()[-1].strip()}", "stop_regex") from None
 
 
 def _first_possible_start(text: str, stop: str) -> int:

@@ -42,6 +42,15 @@ class Tokenizer:
         # Unlike `encode`, the batch methods let go of the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+        """Each token's id, and where in the text's characters it starts and ends."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return [(id_, *span) for id_, span in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def spelling(self, id_: int) -> str:
+        """As the vocabulary has it."""
+        return self._backend.id_to_token(id_) or ""
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
@@ -60,7 +69,7 @@ class Tokenizer:
         return self.token_bytes(id_).decode(errors="replace")
 
     def _raw_bytes(self, id_: int, text: str) -> bytes:
-        spelling = self._backend.id_to_token(id_) or ""
+        spelling = self.spelling(id_)
         if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # SentencePiece's byte fallback
             return bytes.fromhex(match[1])
         return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else text.encode()

@@ -59,6 +59,16 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.FromString,
                 _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/tokenloom.v1.Shard/FlushCache',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/tokenloom.v1.Shard/UpdateWeights',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -102,6 +112,22 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FlushCache(self, request, context):
+        """Forgets every cached prefix. Running sequences go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Replaces the weights with those of a checkpoint that has the same configuration, on all ranks or on none. Nothing
+        computed with the old weights is used again: a running sequence goes on from its tokens. On failure, which is
+        FAILED_PRECONDITION, the old weights go on serving. It needs memory for both, and no step runs meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +155,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Allow,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +302,60 @@ class Shard(object):
             '/tokenloom.v1.Shard/Allow',
             tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/FlushCache',
+            tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/UpdateWeights',
+            tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.batch import Batch
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 WIDTH = 192
-ROW_COUNTS = (1025, 257, 65, 17, 1)  # each takes another tile
+GPU_INPUTS = 2112  # enough for every tile's pipeline to fill; less serves a CPU, and starts sooner
+GPU_VOCABULARY = 10_000
+ROW_COUNTS = (1025, 257, 129, 17, 1)  # each takes another tile
 CONTEXT = 270  # more than one block of keys
 
 
@@ -50,7 +52,7 @@ def attend_in_chunks(kernels: Kernels, attention: Attention, qkv: Tensor, sizes:
     for span in positions.split(sizes):
         slots, count = pages[span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE, len(span)
         counts, query_starts, page_starts = map(span.new_tensor, ([count, 1], [0, count], [0, len(pages)]))
-        batch = Batch(counts, span, span.clone(), slots, span[:0], query_starts, page_starts, pages)
+        batch = Batch(counts, span, span.clone(), slots, span[:0], query_starts, page_starts, pages, qkv[:0])
         results.append(kernels.attend(qkv[span].to(kernels.activation_dtype), cache, batch, attention))
     return results
 
@@ -61,19 +63,20 @@ def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
     def random(*shape: int, scale: float = 1) -> Tensor:
         return (torch.randn(shape, generator=generator) * scale).to(fast.dtype).to(device, torch.float32)
 
-    x, weight, bias = random(ROW_COUNTS[0], WIDTH), random(WIDTH, WIDTH, scale=WIDTH**-0.5), random(WIDTH)
+    inputs, vocabulary = (GPU_INPUTS, GPU_VOCABULARY) if device.type == "cuda" else (WIDTH, WIDTH)
+    x, weight, bias = random(ROW_COUNTS[0], inputs), random(WIDTH, inputs, scale=inputs**-0.5), random(WIDTH)
+    logits = random(5, vocabulary, scale=3)
     ids = torch.tensor([0, 5, 77, WIDTH + 4, 9999], dtype=torch.int32, device=device)
     qkv = random(CONTEXT, (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
     filters = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [0.7, 9, 1, 0, 0.6], [1, 0, 0.8, 0, 0.9], [2, 50, 0.9, 0.4, 0.5]]
     settings = torch.tensor(filters, dtype=torch.float64, device=device)
 
-    def products(run: Callable[..., Tensor], k: Kernels, is_gated: bool = False) -> list[Tensor]:
-        packed = k.pack_gated(weight, bias) if is_gated else k.pack(weight, bias)
+    def products(run: Callable[..., Tensor], k: Kernels, packed: Weight) -> list[Tensor]:
         return [run(x[-rows:].to(k.activation_dtype), packed) for rows in ROW_COUNTS]
 
     def norm(k: Kernels, rows: int) -> Tensor:
         residual = x[-rows:].clone()
-        normed = k.norm(residual, weight[-rows:].to(k.activation_dtype), bias, 1e-5)
+        normed = k.norm(residual, weight[-rows:].to(k.activation_dtype), x[0], 1e-5)
         return torch.cat([residual, normed.float()], 1)
 
     def attend(k: Kernels) -> list[Tensor]:
@@ -82,9 +85,9 @@ def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
 
     yield "embed", lambda k: [k.embed(ids, k.pack(weight), 5)]
     yield "norm", lambda k: [norm(k, 9), norm(k, 1)]
-    yield "linear", lambda k: products(k.linear, k)
-    yield "logits", lambda k: products(k.logits, k)
-    yield "gated", lambda k: products(k.gated, k, is_gated=True)
+    yield "linear", lambda k: products(k.linear, k, k.pack(weight))
+    yield "logits", lambda k: products(k.logits, k, k.pack(weight, bias))
+    yield "gated", lambda k: products(k.gated, k, k.pack_gated(weight))
     yield "attend", attend
-    yield "logsumexp", lambda k: [k.logsumexp(x[-9:]), k.logsumexp(x[-1:])]
-    yield "draw", lambda k: [x[: len(settings)].gather(1, k.draw(x[: len(settings)], settings)[0][:, None])]
+    yield "logsumexp", lambda k: [k.logsumexp(logits), k.logsumexp(logits[-1:])]
+    yield "draw", lambda k: [logits.gather(1, k.draw(logits, settings)[0][:, None])]

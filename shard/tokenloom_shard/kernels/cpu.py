@@ -113,8 +113,8 @@ class CpuKernels(Kernels):
         self._run(y, Op(self._set.take_rows, x=_matrix(x), y=_matrix(y), table=rows.data_ptr()))
         return y
 
-    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        y, z = self._new(x, x.shape[1]), Matrix() if update is None else _matrix(update)
+    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        y, z = self._new(x, x.shape[1]), _matrix(update)
         self._run(y, Op(self._set.norm, x=_matrix(x), y=_matrix(y), z=z, table=weight.data_ptr(), scalar=epsilon))
         return y
 

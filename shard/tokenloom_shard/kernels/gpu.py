@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.runtime import driver
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device, Gpu
@@ -33,7 +32,7 @@ class Tile(NamedTuple):
 # By the most rows that each is for. Few rows are bound by memory, and want many narrow tiles with deep pipelines.
 TILES = {
     16: Tile(16, 32, 4, 4, 4),
-    64: Tile(64, 32, 2, 4, 4),
+    128: Tile(64, 32, 2, 4, 4),
     256: Tile(64, 128, 1, 4, 4),
     1024: Tile(128, 128, 1, 8, 3),
     math.inf: Tile(128, 256, 1, 8, 3),
@@ -50,7 +49,7 @@ class TritonKernels(Kernels):
         self.activation_dtype = dtype
         self.shared_bytes = LARGE_SHARED_BYTES
         if isinstance(device, Gpu):
-            self.shared_bytes = driver.active.utils.get_device_properties(device.torch.index)["max_shared_mem"]
+            self.shared_bytes = getattr(torch.cuda.get_device_properties(), "shared_memory_per_block_optin", 0)
 
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
         """A small step, prompt chunks included, is padded to the next size that has a graph."""
@@ -80,7 +79,7 @@ class TritonKernels(Kernels):
         self.launch(rows.embed, (len(ids),), ids, weight.data, y, first_id, weight.outputs, **_row_shape(weight.inputs))
         return y
 
-    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         y = torch.empty_like(x, dtype=self.dtype)
         self.launch(rows.norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
         return y
@@ -112,12 +111,12 @@ class TritonKernels(Kernels):
         row_bytes = dim * self.dtype.itemsize
         self.launch(
             paged.attend,
-            (tiles, a.kv_heads, min(segments, max(2, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
+            (tiles, a.kv_heads, min(segments, max(4, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
             *(qkv, cache, batch.page_starts, batch.pages, sequences, a.scale * math.log2(math.e), *arguments),
             ROWS=tile_rows,
-            KEYS=64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
+            KEYS=min(64, max(16, 8192 // row_bytes)),
             num_warps=4 if dim <= 128 else 8,
-            num_stages=3 if row_bytes <= 256 and self.shared_bytes >= LARGE_SHARED_BYTES else 2,
+            num_stages=5 if row_bytes <= 512 else 2,  # the page table takes two; with fewer, loads would not overlap
             **shape,
         )
         del shape["KV_HEADS"]
@@ -141,7 +140,7 @@ class TritonKernels(Kernels):
 
     def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, is_gated: bool = False) -> Tensor:
         tile = next(tile for most, tile in TILES.items() if len(x) <= most)
-        if tile is TILES[64] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
+        if tile is TILES[128] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
             tile = TILES[256]
         if self.shared_bytes < LARGE_SHARED_BYTES or self.dtype == torch.float32:
             tile = tile._replace(COLUMNS=min(tile.COLUMNS, 128))

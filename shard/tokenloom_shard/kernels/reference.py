@@ -13,6 +13,7 @@ from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
+MAX_SCORES = 2**24  # that attention holds at once
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
 
 
@@ -84,10 +85,9 @@ class Kernels:
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Add `update` to `x` in place, and return the RMS norm of the sum."""
-        if update is not None:
-            x += update
+        x += update
         return functional.rms_norm(x, weight.shape, weight, epsilon)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
@@ -112,15 +112,16 @@ class Kernels:
         attended = torch.empty_like(queries)
         spans = itertools.pairwise(batch.query_starts.tolist())
         for (start, end), first_page in zip(spans, batch.page_starts.tolist(), strict=False):
-            positions = batch.positions[start:end, None]
-            length = int(positions[-1]) + 1
+            length = int(batch.positions[end - 1]) + 1
             pages = cache[batch.pages[first_page : first_page + pages_for(length)]]
             keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length].float()
-            distance = positions - torch.arange(length, device=positions.device)
-            visible = (distance >= 0) & (distance < (attention.window or length))
-            attended[start:end] = functional.scaled_dot_product_attention(
-                queries[None, start:end].transpose(1, 2), keys, values, visible, scale=attention.scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            size = max(1, MAX_SCORES // (length * attention.heads))
+            for rows in (slice(first, min(first + size, end)) for first in range(start, end, size)):
+                distance = batch.positions[rows, None] - torch.arange(length, device=qkv.device)
+                visible = (distance >= 0) & (distance < (attention.window or length))
+                attended[rows] = functional.scaled_dot_product_attention(
+                    queries[None, rows].transpose(1, 2), keys, values, visible, scale=attention.scale, enable_gqa=True
+                )[0].transpose(0, 1)
         return attended.flatten(1)
 
     def logsumexp(self, logits: Tensor) -> Tensor:

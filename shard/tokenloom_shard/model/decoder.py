@@ -1,5 +1,6 @@
 """The one decoder, written against the kernels' interface. Each rank runs it on its own share of the weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +50,13 @@ class Decoder:
             self.head = kernels.pack(checkpoint.read("lm_head.weight", table, share.vocabulary))
         if extra := [name for name in checkpoint.unread if not name.endswith(("lm_head.weight", ".inv_freq"))]:
             raise StartupError(f"The checkpoint has tensors that config.json gives no place, such as {min(extra)}")
+        self.digest = checkpoint.digest.hexdigest()
 
     def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         """The final hidden states of the batch's output rows."""
         k, epsilon = self.kernels, self.config.rms_norm_eps
-        x, update = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start)), None
+        x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start))
+        update = batch.embeddings
         for layer, cache in zip(self.layers, caches, strict=True):
             qkv = k.linear(k.norm(x, update, layer.attention_norm, epsilon), layer.qkv)
             attended = k.attend(qkv, cache, batch, self.attention)
@@ -67,6 +70,12 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole on rank 0 only."""
         return self.group.join_columns(self.kernels.logits(hidden, self.head), self._vocabulary_widths)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Every weight, in a fixed order."""
+        parts = [part for layer in self.layers for part in vars(layer).values()]
+        for part in (*parts, self.final_norm, self.embedding, self.head):
+            yield from [part] if isinstance(part, Tensor) else [t for t in (part.data, part.bias) if t is not None]
 
     def _add_up(self, partial: Tensor) -> Tensor:
         if not self.group.is_alone:

@@ -27,10 +27,8 @@ FUNCTION void norm_row(const void *context, int64_t row) {
     const int64_t width = o->x.width;
     const float *weight = o->table;
     float *restrict x = o->x.data + row * o->x.stride, *restrict y = o->y.data + row * o->y.stride;
-    if (o->z.data) {
-        const float *update = o->z.data + row * o->z.stride;
-        for (int64_t i = 0; i < width; i++) x[i] += update[i];
-    }
+    const float *update = o->z.data + row * o->z.stride;
+    for (int64_t i = 0; i < width; i++) x[i] += update[i];
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec v = load_or(x, i, width, 0);
@@ -40,5 +38,5 @@ FUNCTION void norm_row(const void *context, int64_t row) {
     for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
 }
 
-// x += z, if there is one; y = rms_norm(x) * table, with epsilon `scalar`.
+// x += z; y = rms_norm(x) * table, with epsilon `scalar`.
 FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }

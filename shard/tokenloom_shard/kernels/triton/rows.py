@@ -32,9 +32,8 @@ def norm(
 ) -> None:
     i = tl.arange(0, PADDED)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
-    values = tl.load(x + at, inside, 0.0)
-    if update is not None:
-        values += tl.load(update + at, inside, 0.0).to(tl.float32)
-        tl.store(x + at, values, inside)
+    values = tl.load(x + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
+    tl.debug_barrier()  # in a narrow row several threads may load one element, which must precede its store
+    tl.store(x + at, values, inside)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
     tl.store(y + at, (values * scale * tl.load(weight + i, inside, 0.0)).to(y.dtype.element_ty), inside)

@@ -1,0 +1,57 @@
+"""Logprobs, without waiting for the device.
+
+Whatever sums over the vocabulary is a kernel, or sees one row at a time. The rest is exact, so the same in any batch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.kernels.reference import Kernels
+
+Later = Callable[[], list[pb.Token | None]]  # waits for the device; None stands for a row whose logits are broken
+
+
+def score(kernels: Kernels, logits: Tensor, ids: Tensor, asks: list[pb.Logprobs], has_entropy: bool = False) -> Later:
+    """The logprob of one token per row, and whatever else that row's entry in `asks` wants."""
+    totals, chosen = kernels.logsumexp(logits)[:, None], logits.gather(1, ids[:, None])
+    top_ids, ranks = _likeliest(logits, max(ask.top for ask in asks)), (logits > chosen).sum(1) + 1
+    others = top_ids
+    if width := max(len(ask.token_ids) for ask in asks):
+        listed = torch.tensor([[*ask.token_ids, *[0] * (width - len(ask.token_ids))] for ask in asks])
+        others = torch.cat([top_ids, kernels.device.upload(listed)], 1)
+    entropies = logits.new_zeros(len(logits))
+    for row in (row for row, ask in enumerate(asks) if has_entropy and ask.entropy):
+        entropies[row] = entropy(logits[row].double().log_softmax(0))
+    columns = [ids, (chosen - totals)[:, 0], ranks, entropies, top_ids, logits.gather(1, others) - totals]
+    wait = kernels.device.download(columns)
+    return lambda: list(map(_token, asks, *(column.tolist() for column in wait())))
+
+
+def entropy(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs).nansum()
+
+
+def _token(ask: pb.Logprobs, *row: Any) -> pb.Token | None:
+    id_, logprob, rank, row_entropy, top_ids, others = row
+    count = ask.top - others[: ask.top].count(-math.inf)
+    token = pb.Token(id=id_, logprob=logprob, rank=rank, entropy=row_entropy)
+    token.top_ids.extend(top_ids[:count])
+    token.top_logprobs.extend(others[:count])
+    token.token_logprobs.extend(others[len(top_ids) :][: len(ask.token_ids)])
+    return None if math.isnan(logprob) else token
+
+
+def _likeliest(logits: Tensor, top: int) -> Tensor:
+    """Ties go to the lower id. Left to `topk`, their order would depend on the largest `top` in the batch."""
+    if not top:
+        return logits.new_empty((len(logits), 0), dtype=torch.int64)
+    bits = logits.view(torch.int32)
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()  # integers that sort as the floats do
+    keys <<= 32
+    keys -= torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(top).indices
