@@ -43,4 +43,5 @@ $(BIN)/pip:
 
 .venv/dev.stamp: $(INPUTS) | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps text-generation  # TGI's client; it pins an old huggingface_hub that it does not need
 	@touch $@ .venv/serve.stamp

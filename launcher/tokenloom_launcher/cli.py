@@ -6,6 +6,7 @@ import signal
 import sys
 from importlib.metadata import version
 
+from tokenloom_launcher.foreign import sagemaker_flags
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_proto.errors import TokenloomError
 
@@ -26,9 +27,16 @@ def main() -> None:
         allow_abbrev=False,  # an abbreviation would break when a later flag shares its start
     )
     Settings.add_flags(serving)
-    flags = vars(parser.parse_args())
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["serve"]:
+        arguments[1:1] = sagemaker_flags(os.environ)  # first, so that real flags win
+    known, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        sys.exit(f"tokenloom: {unknown[0].partition('=')[0]} is not a flag here; `tokenloom serve --help` lists them")
+    if token := os.environ.get("HF_API_TOKEN"):  # TGI's name for it
+        os.environ["HF_TOKEN"] = token
     set_up_logging()
     try:
-        serve(Settings.read(flags, os.environ))
+        serve(Settings.read(vars(known), os.environ))
     except (TokenloomError, OSError) as error:
         sys.exit(f"tokenloom: {' '.join(str(error).split())}")

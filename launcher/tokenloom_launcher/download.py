@@ -35,7 +35,7 @@ class _NoProgress(_Progress):
     is_hidden = True
 
 
-def find_model(model_id: str, revision: str | None) -> Path:
+def find_model(model_id: str, revision: str | None, cache: str | None = None) -> Path:
     """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one."""
     folder = Path(model_id).expanduser()
     if folder.is_dir():
@@ -43,34 +43,35 @@ def find_model(model_id: str, revision: str | None) -> Path:
     if folder.exists() or model_id.startswith(("/", ".", "~")):
         raise StartupError(f"--model-id {model_id} is not a folder; give the one that holds config.json, or a Hub id")
     try:
-        return _checked(_download(model_id, revision))
+        return _checked(_download(model_id, revision, Path(cache or constants.HF_HUB_CACHE).expanduser()))
     except StartupError:
         raise
     except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
         raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
 
 
-def _download(model_id: str, revision: str | None) -> Path:
-    fetch = partial(snapshot_download, model_id, revision=revision, allow_patterns=WANTED, ignore_patterns=UNWANTED)
+def _download(model_id: str, revision: str | None, cache: Path) -> Path:
+    get = partial(hf_hub_download, model_id, cache_dir=cache)
+    fetch = partial(
+        snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=WANTED, ignore_patterns=UNWANTED
+    )
     with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
         return _checked(Path(str(fetch(local_files_only=True))))
 
-    read_config(
-        Path(hf_hub_download(model_id, "config.json", revision=revision, tqdm_class=_NoProgress)).parent
-    )  # before the gigabytes
+    read_config(Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent)  # before the gigabytes
     plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
-    needed, free = sum(file.file_size for file in plan if file.will_download), _free_bytes()
+    needed, free = sum(file.file_size for file in plan if file.will_download), shutil.disk_usage(cache).free
     if needed > free:
         raise StartupError(
-            f"The disk is too full: {model_id} needs {needed / 1e6:,.0f} MB, and {constants.HF_HUB_CACHE} has "
+            f"The disk is too full: {model_id} needs {needed / 1e6:,.0f} MB, and {cache} has "
             f"{free / 1e6:,.0f} MB free; make room, or point HF_HOME elsewhere"
         )
     log.info(f"Downloading {model_id} ({needed / 1e6:,.0f} MB)")
     for file in plan:  # one by one, each with a bar of its own
         if file.will_download:
             bar = _Progress if file.file_size > 10**7 else _NoProgress
-            hf_hub_download(model_id, file.filename, revision=file.commit_hash, tqdm_class=bar)
+            get(file.filename, revision=file.commit_hash, tqdm_class=bar)
     return Path(str(fetch(tqdm_class=_NoProgress)))
 
 
@@ -80,10 +81,6 @@ def _checked(folder: Path) -> Path:
     if not tokenizer_file(folder).is_file() and not any((folder / name).is_file() for name in TOKENIZER_SOURCES):
         raise StartupError(f"{folder} has no tokenizer.json, nor files to make one from")
     return folder
-
-
-def _free_bytes() -> int:
-    return shutil.disk_usage(constants.HF_HUB_CACHE).free
 
 
 def _explain(error: Exception, revision: str | None) -> str:

@@ -12,6 +12,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from tokenloom_proto.errors import StartupError
 
 
@@ -47,10 +49,10 @@ class Process:
 
     async def kill_if_frozen(self, timeout_s: int) -> None:
         """Counts its own ticks, so that a pause of the whole machine is not held against the child."""
-        await self.ready.wait()  # loading holds the GIL for long stretches
         while self._silent_s <= timeout_s:
             await asyncio.sleep(1)
-            self._silent_s += 1
+            # Loading holds the GIL for long stretches, so until it is over only a stopped process counts.
+            self._silent_s = self._silent_s + 1 if self.ready.is_set() or self._is_stopped() else 0
         self._error = f"The {self.name} was frozen for {timeout_s} s"
         self.failed_at = time.monotonic()
         self._process.kill()
@@ -66,6 +68,11 @@ class Process:
         finally:
             self._process.kill()
             await asyncio.wait([self.ended])
+
+    def _is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     async def _listen(self, control: socket.socket, start: str) -> str:
         reader, writer = await asyncio.open_connection(sock=control)

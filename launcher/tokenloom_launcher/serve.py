@@ -29,7 +29,7 @@ MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 def serve(settings: Settings) -> None:
     with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
-        folder = find_model(settings.model_id, settings.revision)
+        folder = find_model(settings.model_id, settings.revision, settings.huggingface_hub_cache)
         settings = settle_devices(settings)
         split(read_config(folder), settings.num_shard or 1)  # refuses too many shards before any starts
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"

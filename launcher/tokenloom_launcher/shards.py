@@ -29,6 +29,10 @@ def settle_devices(settings: Settings) -> Settings:
         log.warning("There is a GPU, but this build of torch is for CPUs only, so the model runs on the CPU")
         gpus = 0
     device, num_shard = "cuda" if gpus or settings.device == "cuda" else "cpu", settings.num_shard or gpus or 1
+    if settings.sharded is False:
+        num_shard = settings.num_shard or 1
+    if settings.sharded not in (None, num_shard > 1):
+        raise StartupError(f"--sharded is {str(settings.sharded).lower()}, but the number of shards is {num_shard}")
     if 0 < gpus < num_shard:
         log.warning(f"{num_shard} shards share {gpus} GPUs, so they exchange through the host: for testing only")
     return settings.model_copy(update={"device": device, "num_shard": num_shard})

@@ -1,11 +1,12 @@
 """All the sequences of one HTTP request, as one stream of events."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.errors import GenerationFailed, TokenloomError
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.queue import Delivery, Queue, Ticket
 from tokenloom_router.request import ValidRequest
@@ -15,16 +16,19 @@ from tokenloom_text.tokenizer import Tokenizer
 class Call:
     """Whoever makes one must close it."""
 
-    def __init__(self, requests: list[ValidRequest], tokenizer: Tokenizer, queue: Queue) -> None:
+    def __init__(self, requests: list[ValidRequest], tokenizer: Tokenizer, queue: Queue, received_at: float) -> None:
         queue.check_room()
         samples = [(valid, sample) for valid in requests for sample in range(valid.request.n)]
         self.choices = [Choice(index, valid, sample, tokenizer) for index, (valid, sample) in enumerate(samples)]
+        self.error: TokenloomError | None = None
+        self.received_at, self.validated_at = received_at, time.monotonic()
         self._queue = queue
         self._unfed = deque(self.choices)
         self._tickets: dict[Choice, Ticket] = {}
-        self._inbox: list[tuple[Choice, Delivery]] = []
+        self._inbox: list[tuple[Choice, Delivery | None]] = []  # None aborts
         self._has_mail = asyncio.Event()
         self._feed()
+        self._first_ticket = self._tickets[self.choices[0]]
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Everything that has arrived comes at once, so a router that falls behind does less work per token."""
@@ -36,7 +40,8 @@ class Call:
                 for choice, delivery in inbox:
                     events += self._read(choice, delivery)
                 self._feed()
-            except TokenloomError:
+            except TokenloomError as error:
+                self.error = error
                 self.close()
                 yield events
                 raise
@@ -48,28 +53,50 @@ class Call:
             pass
         return self.choices
 
+    def seconds(self) -> dict[str, float]:
+        """Spent so far, in all and in each phase."""
+        now = time.monotonic()
+        sent_at = self._first_ticket.sent_at or now
+        return {
+            "total": now - self.received_at,
+            "validation": self.validated_at - self.received_at,
+            "queue": sent_at - self.validated_at,
+            "inference": now - sent_at,
+        }
+
+    def abort(self, is_meant: Callable[[Choice], bool]) -> None:
+        for choice in filter(is_meant, self.choices):
+            error = None if choice.request.tag.survives_abort else GenerationFailed("The request was aborted")
+            self._deliver(choice, error)
+            if choice in self._tickets:  # at once, even if the client has stopped reading
+                self._queue.remove(self._tickets[choice])
+
     def close(self) -> None:
         while self._tickets:
             self._queue.remove(self._tickets.popitem()[1])
+        for choice in self.choices:
+            choice.finish = choice.finish or "abort"
 
-    def _read(self, choice: Choice, delivery: Delivery) -> list[Event]:
+    def _read(self, choice: Choice, delivery: Delivery | None) -> list[Event]:
         if choice.finish:
             return []
         if isinstance(delivery, TokenloomError):
             raise delivery
-        events = choice.add(delivery)
-        if events and events[-1].finish:
-            self._queue.remove(self._tickets.pop(choice))
-        else:
+        events = [choice.abort()] if delivery is None else choice.add(delivery)
+        if not (events and events[-1].finish):
             self._queue.mark_read(self._tickets[choice], choice.num_tokens)
+        elif choice in self._tickets:
+            self._queue.remove(self._tickets.pop(choice))
         return events
 
     def _feed(self) -> None:
-        """A large call goes in bit by bit, and leaves half of the queue to others."""
-        while self._unfed and self._queue.room > 0 and len(self._tickets) < max(1, self._queue.capacity // 2):
+        """A large call goes in bit by bit, leaves half of the queue to others, and always keeps one place."""
+        share = max(1, self._queue.capacity // 2)
+        while self._unfed and (not self._tickets or (self._queue.room > 0 and len(self._tickets) < share)):
             choice = self._unfed.popleft()
-            self._tickets[choice] = self._queue.add(choice.sequence(), partial(self._deliver, choice))
+            if not choice.finish:
+                self._tickets[choice] = self._queue.add(choice.sequence(), partial(self._deliver, choice))
 
-    def _deliver(self, choice: Choice, delivery: Delivery) -> None:
+    def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
         self._inbox.append((choice, delivery))
         self._has_mail.set()

@@ -57,10 +57,19 @@ class ChatTemplate:
         return text[: text.rindex(_END_MARK)] if leave_open else text
 
 
-def load_chat_template(folder: Path) -> ChatTemplate | None:
-    source = read_json(folder / "tokenizer_config.json", required=False).get("chat_template")
-    if (folder / "chat_template.jinja").is_file():
-        source = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+def load_chat_template(folder: Path, override: str | None = None) -> ChatTemplate | None:
+    """`override` is a file, or a template itself."""
+    if override and "{" in override:
+        return ChatTemplate(override, named_tokens(folder))
+    own = folder / ("chat_template.jinja" if (folder / "chat_template.jinja").is_file() else "tokenizer_config.json")
+    path = Path(override).expanduser() if override else own
+    try:
+        is_json = path.suffix == ".json"
+        source = read_json(path, bool(override)).get("chat_template") if is_json else path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot read the chat template {path} as UTF-8: {error}") from None
+    if override and not source:
+        raise StartupError(f"{path} has no chat template")
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return ChatTemplate(source, named_tokens(folder)) if source else None

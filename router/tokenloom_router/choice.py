@@ -10,7 +10,7 @@ from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.stops import StopMatcher
 from tokenloom_text.tokenizer import Tokenizer
 
-FinishReason = Literal["length", "eos", "stop_token", "stop_string"]
+FinishReason = Literal["length", "eos", "stop_token", "stop_string", "abort"]
 
 _REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
@@ -36,13 +36,17 @@ class Choice:
         self.index = index
         self.sample = sample  # which of its request's `n`
         self.request = valid.request
+        self.id = valid.request.tag.id + (f"_{sample}" if valid.request.n > 1 else "")
         self.seed = (valid.seed + sample) % 2**64
         self.prompt_ids = valid.sequence.prompt_ids
         self.prompt_tokens: list[pb.Token] = []  # scored; complete before the first event
+        self.next_token: pb.Token | None = None  # if the request is for scores only
+        self.hidden_states = bytearray()
         self.cached_tokens = 0
         self.events: list[Event] = []
         self.finish: FinishReason | None = None
         self.matched: str | int | None = None  # the stop string or token
+        self._patterns, self._tail = valid.stop_patterns, ""
         self._template = valid.sequence
         self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens)
         self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
@@ -58,6 +62,10 @@ class Choice:
     def num_tokens(self) -> int:
         return self.events[-1].position if self.events else 0
 
+    @property
+    def tokens(self) -> list[pb.Token]:
+        return [event.token for event in self.events if event.token is not None]
+
     def sequence(self) -> pb.Sequence:
         sequence = pb.Sequence()
         sequence.CopyFrom(self._template)
@@ -71,13 +79,20 @@ class Choice:
             raise GenerationFailed(output.finish.message or "The shard ended the sequence")
         self.cached_tokens = output.cached_tokens
         self.prompt_tokens += output.prompt_tokens
-        first, tokens = len(self.events), output.tokens
+        self.hidden_states += output.hidden_states
+        first, tokens = len(self.events), list(output.tokens)
+        if self.request.scores_only and tokens:
+            self.next_token = tokens.pop()
         for i, token in enumerate(tokens):
             if not self.finish:
                 self._add_event(token, reason if i == len(tokens) - 1 else None)
         if reason and not self.finish:
             self._add_event(None, reason)
         return self.events[first:]
+
+    def abort(self) -> Event:
+        self._add_event(None, "abort")
+        return self.events[-1]
 
     def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
         position, piece = self.num_tokens + (token is not None), ""
@@ -88,12 +103,16 @@ class Choice:
                 piece = self._detokenizer.add(token.id)
         if reason:
             piece += self._detokenizer.flush()
-        may_stop = position > self.request.stopping.min_new_tokens
+        may_stop = position > self.request.stops_before
         text = self._stops.add(piece, may_stop)
         if self._stops.matched:
             reason, self.matched = "stop_string", self._stops.matched
         elif token is not None and token.id in self._special_stops and may_stop and reason in (None, "length"):
             reason, self.matched = "stop_string", self._special_stops[token.id]
+        elif self._patterns.compiled and piece:
+            self._tail = (self._tail + piece)[-self._patterns.TAIL_CHARACTERS :]
+            if may_stop and (pattern := self._patterns.search(self._tail)):
+                reason, self.matched = "stop_string", pattern
         if reason:
             text += self._stops.flush()
         self.finish = reason

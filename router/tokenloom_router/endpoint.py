@@ -3,17 +3,19 @@
 import asyncio
 import codecs
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pydantic_core
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenloom_proto.errors import Forbidden, InvalidRequest, TokenloomError, TooLarge
+from tokenloom_proto.errors import InvalidRequest, TokenloomError, TooLarge
+from tokenloom_router.access import Access, check_access
 from tokenloom_router.call import Call
 from tokenloom_router.model import Model
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
@@ -24,50 +26,79 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Exchange:
-    """One HTTP request, for its handler."""
+    """One HTTP request, for its handler. Close it in the end."""
 
     model: Model
-    headers: Headers
-    errors: ErrorFormat
+    http: HttpRequest
+    errors: ErrorFormat  # a route that several dialects share changes it once it knows which
     body: bytes = b""
-    calls: list[Call] = field(default_factory=list)
+    error_stream_end: bytes | None = None  # if set, a refusal is a 200 whose stream has the error, and then this
+    survives_disconnect: bool = False
+    _received_at: float = field(default_factory=time.monotonic)
+    _calls: list[Call] = field(default_factory=list)
 
-    def json(self) -> Any:
+    @cached_property
+    def json(self) -> dict[str, Any]:
         try:
-            return pydantic_core.from_json(self.body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+            data = pydantic_core.from_json(self.body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}") from None
+        if not isinstance(data, dict):
+            raise InvalidRequest("The body must be a JSON object")
+        return data
+
+    def has(self, *keys: str) -> bool:
+        """Whether the body sets any of these."""
+        return any(self.json.get(key) is not None for key in keys)
 
     async def submit(self, requests: Sequence[Request]) -> Call:
-        """The call is closed when the exchange ends, however it ends."""
-        self.calls.append(await self.model.submit(requests))
-        return self.calls[-1]
+        self._calls.append(await self.model.submit(requests, self._received_at))
+        return self._calls[-1]
+
+    def refusal(self, error: TokenloomError) -> ASGIApp:
+        async def events() -> AsyncIterator[list[object]]:
+            yield [self.errors.body(error)]
+
+        if self.error_stream_end is not None:
+            return EventStream(events(), self.error_stream_end)
+        return Json(self.errors.body(error), self.errors.status(error))
+
+    def close(self) -> None:
+        while self._calls:
+            self.model.close(self._calls.pop())
 
 
 Handler = Callable[[Exchange], Awaitable[ASGIApp]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Endpoint:
+    """A route. Its handler's docstring and its types make its entry in the OpenAPI document."""
+
+    methods: str  # separated by spaces
     path: str
-    methods: list[str]
     handler: Handler
     errors: ErrorFormat
+    body: Any = None
+    reply: Any = None  # of a JSON reply; `str` for plain text; None for an empty one
+    _: KW_ONLY
+    event: Any = None  # if it can stream
+    other_errors: Sequence[type] = ()  # the schemas of the other dialects that share it
+    access: Access = "user"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        exchange = Exchange(http.app.state.model, http.headers, self.errors)
+        exchange = Exchange(http.app.state.model, http, self.errors)
         try:
-            _check_origin(http)
+            check_access(http, self.access, exchange.model.settings)
             exchange.body = await _read_body(http, exchange.model.settings.payload_limit)
-            await _until_disconnect(self._answer(exchange, scope, receive, send), receive)
+            await _until_disconnect(self._answer(exchange, scope, receive, send), receive, exchange)
         except ClientDisconnect:
             pass
         except TokenloomError as error:
-            await Json(exchange.errors.body(error), exchange.errors.status(error))(scope, receive, send)
+            await exchange.refusal(error)(scope, receive, send)
         finally:
-            for call in exchange.calls:
-                call.close()
+            exchange.close()
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -82,15 +113,6 @@ class Endpoint:
         await reply(scope, receive, send)
 
 
-def _check_origin(http: HttpRequest) -> None:
-    """Any page may post a form or plain text to localhost without asking. JSON needs our consent, by CORS."""
-    origin = http.headers.get("origin")
-    is_foreign = origin is not None and origin.partition("://")[2] != http.headers.get("host")
-    is_json = http.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
-    if http.method == "POST" and is_foreign and not is_json:
-        raise Forbidden("A page from another origin must send Content-Type: application/json")
-
-
 async def _read_body(http: HttpRequest, limit: int) -> bytes:
     too_large = TooLarge(f"The body is over the limit of {limit} bytes")
     if int(http.headers.get("content-length", 0)) > limit:
@@ -103,12 +125,12 @@ async def _read_body(http: HttpRequest, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+async def _until_disconnect(work: Awaitable[None], receive: Receive, exchange: Exchange) -> None:
     task, watch = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # after the body, only a disconnect
     try:
         await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
-        if task.done():
-            task.result()
+        if task.done() or exchange.survives_disconnect:
+            await task
     finally:
         task.cancel()
         watch.cancel()

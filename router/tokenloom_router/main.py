@@ -11,19 +11,12 @@ import uvicorn
 import uvloop
 from pydantic import validate_call
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.routing import Route
 
-from tokenloom_proto.errors import TokenloomError
-from tokenloom_router.dialects import openai, tgi
+from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
-from tokenloom_router.replies import Json
 from tokenloom_router.settings import RouterSettings
 
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
-
-ENDPOINTS = [*tgi.ENDPOINTS, *openai.ENDPOINTS]
 
 
 class Server(uvicorn.Server):
@@ -35,13 +28,6 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _refuse(request: Request, error: Exception) -> Json:
-    assert isinstance(error, HTTPException)
-    problem = TokenloomError(f"This server has no route {request.method} {request.url.path[:200]}")
-    errors = openai.ERRORS if request.url.path.startswith("/v1/") else tgi.ERRORS
-    return Json(errors.render(problem, error.status_code), error.status_code, error.headers)
-
-
 @validate_call
 def main(
     model_id: str, folder: Path, address: str, listener: int, settings: RouterSettings, on_ready: Callable[[], None]
@@ -49,11 +35,9 @@ def main(
     """Serve on the socket whose descriptor is `listener`, in front of the shard at `address`."""
 
     async def serve() -> None:
-        app = Starlette(routes=[Route(endpoint.path, endpoint, methods=endpoint.methods) for endpoint in ENDPOINTS])
-        app.add_exception_handler(HTTPException, _refuse)
-        model = app.state.model = Model(model_id, folder, address, settings)
+        model = Model(model_id, folder, address, settings)
         config = uvicorn.Config(
-            app,
+            make_app(model),
             http="httptools",
             ws="none",
             lifespan="off",

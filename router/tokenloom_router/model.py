@@ -1,33 +1,94 @@
 """The served model, as the dialects see it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
+from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError
 from tokenloom_router.call import Call
 from tokenloom_router.chat_template import load_chat_template
+from tokenloom_router.choice import Choice
+from tokenloom_router.observer import Observer
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, validate
+from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.shard_link import ShardLink
 from tokenloom_text.files import read_json
 from tokenloom_text.tokenizer import Tokenizer
 
+DRAIN_TIMEOUT_S = 300
+
 
 class Model:
     def __init__(self, model_id: str, folder: Path, shard_address: str, settings: RouterSettings) -> None:
         self.id = model_id
+        self.names = settings.served_model_name or [model_id]
+        self.folder = folder
         self.revision = folder.name if folder.parent.name == "snapshots" else None  # in the hub's cache
         self.created = int(time.time())
         self.settings = settings
         self.tokenizer = Tokenizer(folder)
-        self.chat_template = load_chat_template(folder)
-        self.generation_config = read_json(folder / "generation_config.json", required=False)
+        self.chat_template = load_chat_template(folder, settings.chat_template)
+        has_defaults = settings.generation_config == "auto"
+        self.generation_config = read_json(folder / "generation_config.json", required=False) if has_defaults else {}
         self.link = ShardLink(shard_address)
         self.queue = Queue(self.link, settings.max_concurrent_requests)
+        self.observer = Observer(settings, self.queue)
+        self.sessions = Sessions()
+        self.num_held = 0  # calls that wait for `drained` to end
+        self._calls: set[Call] = set()
+        self._is_open = asyncio.Event()
+        self._is_open.set()
 
-    async def submit(self, requests: Sequence[Request]) -> Call:
-        self.queue.check_room()  # before the work of tokenizing
-        valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
-        return Call(valid, self.tokenizer, self.queue)
+    async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
+        """Pass the call to `close` in the end."""
+        try:
+            self.queue.check_room()  # before the work of tokenizing
+            valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
+            await self._wait_until_open()
+            call = Call(valid, self.tokenizer, self.queue, received_at)
+        except TokenloomError as error:
+            self.observer.refused(requests, error)
+            raise
+        self._calls.add(call)
+        return call
+
+    def close(self, call: Call) -> None:
+        call.close()
+        self._calls.remove(call)
+        self.observer.ended(call)
+
+    def abort(self, is_meant: Callable[[Choice], bool] = lambda _: True) -> None:
+        for call in self._calls:
+            call.abort(is_meant)
+
+    @contextlib.asynccontextmanager
+    async def drained(self, aborts: bool) -> AsyncIterator[None]:
+        """Within this nothing runs, and new calls wait."""
+        if not self._is_open.is_set():
+            raise InvalidRequest("Another update is under way")
+        self._is_open.clear()
+        try:
+            if aborts:
+                self.abort()
+            deadline = time.monotonic() + DRAIN_TIMEOUT_S
+            while self.queue.tickets:
+                if time.monotonic() > deadline:
+                    raise InvalidRequest(f"Requests still run after {DRAIN_TIMEOUT_S} s; set `abort_all_requests`")
+                await asyncio.sleep(0.02)
+            yield
+        finally:
+            self._is_open.set()
+
+    async def _wait_until_open(self) -> None:
+        while not self._is_open.is_set():
+            if self.num_held >= self.queue.capacity:
+                raise Overloaded("Model is overloaded: its weights are being updated")
+            self.num_held += 1
+            try:
+                await self._is_open.wait()
+            finally:
+                self.num_held -= 1

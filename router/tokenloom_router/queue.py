@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import itertools
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ class Ticket:
     deliver: Callable[[Delivery], None]
     rank: tuple[int, int]
     allowance: int = ALLOWANCE_TOKENS
+    sent_at: float | None = None
     num_received: int = 0
     num_uncomputed: int = 0
 
@@ -49,6 +51,10 @@ class Queue:
     def room(self) -> int:
         return self.capacity - len(self.tickets)
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     async def run(self) -> None:
         await self._link.run(self._on_outputs, self._on_lost)
 
@@ -65,6 +71,8 @@ class Queue:
 
     def remove(self, ticket: Ticket) -> None:
         """The one way out, whether the sequence has finished, is running or still waits."""
+        if ticket not in self.tickets:
+            return
         self.tickets.remove(ticket)
         if ticket.sequence.id in self._sent:
             self._releases.append(ticket.sequence.id)
@@ -132,6 +140,7 @@ class Queue:
             sequence = ticket.sequence
             sequence.id, sequence.allowance = next(self._ids), ticket.allowance
             self._sent[sequence.id] = ticket
+            ticket.sent_at = time.monotonic()
             ticket.num_uncomputed = len(sequence.prompt_ids)
             self._num_uncomputed += ticket.num_uncomputed
             size += sequence.ByteSize()

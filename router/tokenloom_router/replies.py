@@ -15,13 +15,22 @@ from tokenloom_proto.errors import (
     Overloaded,
     TokenloomError,
     TooLarge,
+    Unauthorized,
     Unavailable,
 )
 
 KEEP_ALIVE_S = 15
 DONE = b"data: [DONE]\n\n"
 
-_STATUSES = {InvalidRequest: 400, Forbidden: 403, NotFound: 404, TooLarge: 413, Overloaded: 429, Unavailable: 503}
+_STATUSES = {
+    InvalidRequest: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    TooLarge: 413,
+    Overloaded: 429,
+    Unavailable: 503,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class ErrorFormat:
 
     render: Callable[[TokenloomError, int], object]
     statuses: Mapping[type[TokenloomError], int]  # where it departs from the usual ones
+    schema: type  # of what `render` gives
 
     def status(self, error: TokenloomError) -> int:
         table = {**_STATUSES, **self.statuses}
@@ -49,10 +59,11 @@ class EventStream:
 
     errors: ErrorFormat  # set by the endpoint
 
-    def __init__(self, groups: AsyncIterator[Iterable[object]], end: bytes = b"") -> None:
+    def __init__(self, groups: AsyncIterator[Iterable[object]], end: bytes = b"", keeps_alive: bool = True) -> None:
         self.headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
         self._groups = groups
         self._end = end
+        self._keeps_alive = keeps_alive
         self._is_silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,7 +82,7 @@ class EventStream:
         await send({"type": "http.response.body", "body": end})
 
     async def _keep_alive(self, send: Send) -> None:
-        while True:
+        while self._keeps_alive:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._is_silent:

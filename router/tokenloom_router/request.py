@@ -9,9 +9,24 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.settings import RouterSettings
+from tokenloom_text.stops import StopPatterns
 from tokenloom_text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 1000
+MAX_BAD_WORDS = 2048
+MAX_HIDDEN_VALUES = 2**24  # in one call
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tag:
+    """How a request is known in logs, metrics and aborts."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    conversation_id: str | None = None
+    is_logged: bool = True
+    is_counted: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    survives_abort: bool = False  # the dialect can report an abort as a reply, not an error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +37,8 @@ class Request:
     names: Mapping[str, str] = field(
         default_factory=dict
     )  # for errors: the dialect's names for fields, where they differ
+    history: Sequence[int] = ()  # tokens that precede the prompt
+    embeddings: bytes = b""  # in the prompt's place: rows of float32
     add_special_tokens: bool = True
     truncate: int | None = None  # prompt tokens to keep; -1: as many as fit
     truncate_side: Literal["left", "right"] = "left"  # the end that is cut off
@@ -31,13 +48,21 @@ class Request:
     sampling: pb.Sampling = field(default_factory=pb.Sampling)
     stopping: pb.Stopping = field(default_factory=pb.Stopping)
     default_max_new_tokens: int | None = None  # unlike a stated maximum, it shrinks to the room that is left
+    min_room: int = 1  # but not below this
+    bad_words: Sequence[str] = ()
     logprobs: pb.Logprobs | None = None
+    scores_only: bool = False  # no token is generated, but the next one's distribution is scored
+    hidden_states: bool = False
     priority: int = 0  # higher runs first
     cache_salt: str = ""
 
     stop: Sequence[str] = ()
+    stop_regex: Sequence[str] = ()
+    stops_before: int = 0  # tokens before which no stop string or pattern counts
     keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
+
+    tag: Tag = field(default_factory=Tag)
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,7 @@ class ValidRequest:
     request: Request
     sequence: pb.Sequence  # lacks what differs between the samples
     seed: int
+    stop_patterns: StopPatterns
 
 
 def validate(
@@ -58,13 +84,21 @@ def validate(
             valid.append(_validate_one(request, tokenizer, info, settings))
         except InvalidRequest as error:
             raise InvalidRequest(error.problem, request.names.get(error.field or "", error.field)) from None
+    rows = sum(
+        (len(one.sequence.prompt_ids) + rules.max_new_tokens(one.sequence, info.limits)) * one.request.n
+        for one in valid
+        if one.request.hidden_states
+    )
+    if rows * info.hidden_size > MAX_HIDDEN_VALUES:
+        most = MAX_HIDDEN_VALUES // info.hidden_size
+        raise InvalidRequest(f"may cover {most} prompt and new tokens, got {rows}", "return_hidden_states")
     return valid
 
 
-def check_count(sequences: int, settings: RouterSettings) -> None:
+def check_count(sequences: int, settings: RouterSettings, name: str = "n") -> None:
     """A dialect calls this before it makes a `Request` of each of a list's prompts."""
     if sequences > settings.max_client_batch_size:
-        raise InvalidRequest(f"times the prompts is {sequences}; the limit is {settings.max_client_batch_size}", "n")
+        raise InvalidRequest(f"makes {sequences} sequences; the limit is {settings.max_client_batch_size}", name)
 
 
 def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
@@ -74,10 +108,17 @@ def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
 def _validate_one(
     request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings
 ) -> ValidRequest:
-    if len(request.stop) > settings.max_stop_sequences:
-        raise InvalidRequest(f"may have {settings.max_stop_sequences} strings, got {len(request.stop)}", "stop")
-    if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
-        raise InvalidRequest(f"strings must have 1 to {MAX_STOP_CHARACTERS} characters", "stop")
+    for name, texts, limit in [
+        ("stop", request.stop, settings.max_stop_sequences),
+        ("stop_regex", request.stop_regex, settings.max_stop_sequences),
+        ("bad_words", request.bad_words, MAX_BAD_WORDS),
+    ]:
+        if len(texts) > limit:
+            raise InvalidRequest(f"may have {limit} strings, got {len(texts)}", name)
+        if not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in texts):
+            raise InvalidRequest(f"strings must have 1 to {MAX_STOP_CHARACTERS} characters", name)
+    if unknown := request.tag.labels.keys() - settings.custom_labels:
+        raise InvalidRequest(f"has {min(unknown)[:100]!r}, which --custom-labels does not declare", "custom_labels")
     sequence = pb.Sequence(
         prompt_ids=_prompt_ids(request, tokenizer, info, settings),
         sampling=request.sampling,
@@ -85,14 +126,24 @@ def _validate_one(
         logprobs=request.logprobs,
         priority=request.priority,
         cache_salt=request.cache_salt.encode(),
+        embeddings=[pb.Embeddings(values=request.embeddings)] if request.embeddings else [],
+        hidden_states=request.hidden_states,
     )
+    for word in request.bad_words:  # also as it is spelled after a space
+        spellings = {tuple(tokenizer.encode(text, False)) for text in (word.lstrip() or word, " " + word.lstrip())}
+        sequence.sampling.bad_words.extend(pb.TokenIds(ids=ids) for ids in sorted(spellings))
+    if sequence.logprobs.prompt_from > len(sequence.prompt_ids):
+        sequence.logprobs.ClearField("prompt_from")
+    if request.scores_only:
+        sequence.stopping.CopyFrom(pb.Stopping(max_new_tokens=1, ignore_eos=True))
     room = info.limits.max_total_tokens - len(sequence.prompt_ids)
-    if request.default_max_new_tokens and not request.stopping.HasField("max_new_tokens") and room > 0:
+    if request.default_max_new_tokens and not sequence.stopping.HasField("max_new_tokens"):
         wanted = max(request.default_max_new_tokens, request.stopping.min_new_tokens)
-        sequence.stopping.max_new_tokens = min(wanted, room)
+        sequence.stopping.max_new_tokens = min(wanted, max(room, request.min_room))
     rules.check_sequence(sequence, info)
     # A seed that we pick is reported back, and must survive JavaScript's numbers.
-    return ValidRequest(request, sequence, secrets.randbits(52) if request.seed is None else request.seed)
+    seed = secrets.randbits(52) if request.seed is None else request.seed
+    return ValidRequest(request, sequence, seed, StopPatterns(request.stop_regex))
 
 
 def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings) -> list[int]:
@@ -103,7 +154,7 @@ def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, s
         keep = max(1, min(limit, context - wanted))
     if keep and keep > limit:
         raise InvalidRequest(f"must be at most {limit}, the most that a prompt may have", "truncate")
-    if not prompt:
+    if not prompt and not request.history:
         raise InvalidRequest("must not be empty", "prompt")
 
     def cut(length: int) -> slice:
@@ -116,7 +167,7 @@ def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, s
                 f"This model's maximum context length is {context} tokens, but the prompt has {len(prompt)} characters"
             )
         prompt = tokenizer.encode(prompt[cut(most)], request.add_special_tokens)
-    ids = prompt[cut(keep)] if keep else prompt
+    ids = [*request.history, *(prompt[cut(keep)] if keep else prompt)]
     rules.check_token_ids("prompt", ids, info.vocab_size)
     if limit < context and len(ids) > limit:
         raise InvalidRequest(f"must have at most {limit} tokens, got {len(ids)}", "prompt")

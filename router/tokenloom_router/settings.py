@@ -1,11 +1,39 @@
 """What an operator can set on the router. The launcher makes a flag and a variable of each field."""
 
+from typing import Annotated, Literal
+
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
 class RouterSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    served_model_name: list[str] = Field([], description="Names that clients use for the model. Default: its id.")
+    chat_template: str | None = Field(
+        None, description="A Jinja file, a tokenizer_config.json, or a template itself, in place of the model's."
+    )
+    generation_config: Literal["auto", "vllm"] = Field(
+        "auto", description="auto: OpenAI's routes take defaults from generation_config.json. vllm: they do not."
+    )
+    compat: Literal["none", "tgi", "tgi-classic", "candle"] = Field(
+        "none", description="Give TGI's routes that server's defaults and shapes."
+    )
+    api_key: str | None = Field(None, min_length=1, description="The bearer key for all routes but probes and metrics.")
+    admin_key: str | None = Field(
+        None, min_length=1, description="The bearer key for routes that change weights, which are off without one."
+    )
+    cors_allow_origin: list[str] = Field([], description="Origins whose pages may call the server; * for all.")
+    log_requests: bool = Field(False, description="Log a line for each request, without its text.")
+    custom_labels: list[LabelName] = Field([], description="Metric labels that a request's custom_labels may set.")
+    watermark_gamma: float = Field(0.5, gt=0, lt=1, description="The share of tokens that the watermark favours.")
+    watermark_delta: float = Field(2.0, gt=0, le=100, description="What the watermark adds to their logits.")
+    sagemaker_enable_stateful_sessions: bool = Field(False, description="Accept SageMaker's stateful sessions.")
+    sagemaker_sessions_expiration: int = Field(1200, gt=0, lt=2**31, description="Seconds that such a session lasts.")
+    sagemaker_handler_script: str | None = Field(
+        None, description="A Python file with your own handlers for /ping and /invocations."
+    )
     max_concurrent_requests: PositiveInt = Field(
         1024, description="Most sequences queued or running. Further requests get 429."
     )
@@ -14,6 +42,8 @@ class RouterSettings(BaseModel):
     )
     max_client_batch_size: PositiveInt = Field(4096, description="Most sequences in one request: prompts times n.")
     max_stop_sequences: PositiveInt = Field(64, description="Most stop strings in one request.")
+    max_best_of: PositiveInt = Field(16, description="The largest best_of.")
+    max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")
     payload_limit: PositiveInt = Field(16_000_000, description="Most bytes in a request's body.")
     graceful_termination_timeout: int = Field(
         25, ge=0, description="Seconds that open requests get to finish after SIGTERM or Ctrl-C."

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
 
 import grpc
 
-from tokenloom_proto.errors import Unavailable
+from tokenloom_proto.errors import InvalidRequest, Unavailable
 from tokenloom_proto.transport import open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
@@ -14,11 +15,16 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.1
+FIRST_VERSION = "default"
+
+T = TypeVar("T")
 
 
 class ShardLink:
     def __init__(self, address: str) -> None:
         self.connected = asyncio.Event()
+        self.weight_version = FIRST_VERSION
+        self.weights_folder: str | None = None  # if they were updated
         self._stub = ShardStub(open_channel(address))
         self._info = pb.InfoResponse()
         self._handle = ""
@@ -32,21 +38,43 @@ class ShardLink:
         return self._info
 
     async def load(self) -> pb.Load:
-        try:
-            response: pb.InfoResponse = await self._stub.Info(pb.InfoRequest(), timeout=5)
-        except grpc.aio.AioRpcError as error:
-            raise Unavailable(f"The shard does not answer: {error.details()}") from None
+        response: pb.InfoResponse = await _answer(self._stub.Info(pb.InfoRequest(), timeout=5))
         return response.load
+
+    async def flush_cache(self) -> None:
+        await _answer(self._stub.FlushCache(pb.FlushCacheRequest(), timeout=60))
+
+    async def update_weights(self, folder: str, version: str | None) -> None:
+        response = await _answer(self._stub.UpdateWeights(pb.UpdateWeightsRequest(folder=folder)))
+        self.weights_folder, self._info.fingerprint = folder, response.fingerprint
+        self.weight_version = version or response.fingerprint[:12]
+
+    async def _restore_weights(self, folder: str) -> None:
+        """A restarted shard has loaded the weights that it was launched with."""
+        old_fingerprint, old_version = self._info.fingerprint, self.weight_version
+        try:
+            await self.update_weights(folder, None)
+        except InvalidRequest as error:
+            log.error(f"Cannot load {folder} again, so the original weights serve. {error}")
+            self.weights_folder, self.weight_version = None, FIRST_VERSION
+        if self.weights_folder and self._info.fingerprint == old_fingerprint:
+            self.weight_version = old_version
 
     async def run(self, on_outputs: Callable[[Iterable[pb.Output]], None], on_lost: Callable[[], None]) -> None:
         while True:
             try:
-                self._info = await self._stub.Info(pb.InfoRequest(), wait_for_ready=True)
+                info = await self._stub.Info(pb.InfoRequest(), wait_for_ready=True)
+                if self.weights_folder and info.fingerprint != self._info.fingerprint:
+                    await self._restore_weights(self.weights_folder)
+                    info = await self._stub.Info(pb.InfoRequest())
+                self._info = info
                 await asyncio.wait([reader := asyncio.create_task(self._read(on_outputs))])
                 if not reader.cancelled():
                     reader.result()
             except grpc.aio.AioRpcError as error:
                 log.warning(f"Lost the shard: {error.details()}")
+            except Unavailable as error:
+                log.warning(error)
             self.connected.clear()
             on_lost()
             await asyncio.sleep(RETRY_S)
@@ -81,3 +109,12 @@ class ShardLink:
         task = asyncio.create_task(watch(self._stream))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
+
+
+async def _answer(call: Awaitable[T]) -> T:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+            raise InvalidRequest(error.details() or "") from None
+        raise Unavailable(f"The shard does not answer: {error.details()}") from None

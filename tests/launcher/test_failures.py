@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,6 +90,25 @@ def test_a_frozen_rank_does_not_outlive_a_killed_launcher(tiny_chat):
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 rank.kill()
+
+
+def test_a_rank_that_freezes_while_loading_fails_the_start(tiny_chat):
+    server = Server("--model-id", tiny_chat, "--shard-timeout", 1)
+    try:
+        wait_for(lambda: ranks(server))[0].suspend()
+        assert server.process.wait(30) == 1
+        assert "rank 0 was frozen" in server.log
+    finally:
+        server.process.kill()
+
+
+def test_a_step_that_hangs_ends_its_shard():
+    code = (
+        "import types; from tokenloom_shard.main import exit_if_stuck;"
+        "exit_if_stuck(types.SimpleNamespace(step_started_at=5.0), 1)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, "--step-timeout" in result.stderr) == (1, True)
 
 
 def test_a_group_that_keeps_dying_ends_the_launcher_with_its_error(tiny_chat, tmp_path):

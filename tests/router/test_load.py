@@ -83,7 +83,7 @@ def test_bodies(small, content, status, named):
     assert (response.status_code, named in response.text) == (status, True)
 
 
-def test_a_foreign_page_cannot_post_a_form(small):
+def test_a_foreign_page_is_refused(small):
     def status(origin):
         return small.http.post(
             "/generate", content=json.dumps({"inputs": "Hi"}), headers={"origin": origin}

@@ -96,6 +96,41 @@ def test_a_stop_string_may_be_a_special_token(server):
     assert (reply["choices"][0]["stop_reason"], reply["usage"]["completion_tokens"]) == ("<|im_start|>", 1)
 
 
+def test_vllms_extensions(server):
+    def complete(**fields):
+        return server.post("/v1/completions", **COUNTING | {"max_tokens": 2} | fields).json()["choices"][0]
+
+    assert not complete(bad_words=["six"])["text"].startswith(" six")
+    assert complete(bad_words=["six seven"])["text"].split()[1] != "seven"
+    assert complete(allowed_token_ids=[30], return_token_ids=True)["token_ids"] == [30, 30]
+    assert complete(logit_bias={"30": 100}, stop_token_ids=[30])["stop_reason"] == 30
+    assert complete(logprobs=0, return_tokens_as_token_ids=True)["logprobs"]["tokens"][0].startswith("token_id:")
+    choice = complete(prompt=[504, 3575], prompt_logprobs=3, logprobs=1)
+    first, second = choice["prompt_logprobs"]
+    assert (first, second["3575"]["decoded_token"], len(choice["logprobs"]["top_logprobs"][0])) == (None, " capital", 1)
+    assert sorted(entry["rank"] for entry in second.values())[:3] == [1, 2, 3]
+    assert server.post("/v1/completions", **COUNTING, request_id="x").json()["id"] == "cmpl-x"
+
+
+def test_continuing_and_echoing_the_last_message(server):
+    messages = [*HELLO, {"role": "assistant", "content": "The capital of France is"}]
+    extra = {"continue_final_message": True, "echo": True}
+    reply = server.openai.chat.completions.create(
+        model=SMOL, messages=messages, max_tokens=1, temperature=0, extra_body=extra
+    )
+    assert reply.choices[0].message.content == "The capital of France is Paris"
+
+
+def test_tokenizing(server):
+    reply = server.post("/tokenize", prompt="Hi é<|im_end|>", return_token_strs=True).json()
+    assert (reply["count"], reply["token_strs"][0], reply["max_model_len"]) == (len(reply["tokens"]), "Hi", 8192)
+    assert server.post("/detokenize", tokens=reply["tokens"]).json() == {"prompt": "Hi é<|im_end|>", "text": "Hi é"}
+    assert server.post("/v1/tokenize", prompt=["a", "a b"]).json()["count"] == [1, 2]
+    assert server.post("/detokenize", tokens=[10**6]).status_code == 400
+    assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+    assert server.http.get("/version").json()["version"]
+
+
 def test_an_unknown_route_is_named(server):
     with pytest.raises(openai.NotFoundError, match="no route GET /v1/files"):
         server.openai.files.list()

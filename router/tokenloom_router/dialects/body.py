@@ -1,6 +1,6 @@
 """What the dialects' request bodies have in common."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
@@ -12,6 +12,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Name = Annotated[str, Field(max_length=256)]
 Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ Strings = Annotated[
 # that does not implement one refuses it. Other unknown fields are ignored, as they are upstream.
 _NEUTRAL: dict[str, list[object]] = {
     **{
-        name: [False, "", [], {}]
+        name: [False, "", [], {}, [None]]
         for name in """
             adapter_id allowed_token_ids audio bad_words chat_template custom_logit_processor dry_multiplier
             dynatemp_range ebnf echo function_call functions grammar guided_choice guided_grammar guided_json
@@ -34,7 +35,9 @@ _NEUTRAL: dict[str, list[object]] = {
             return_tokens_as_token_ids sampling_seed stop_regex stop_sequences stop_token_ids structural_tag
             structured_outputs suffix tool_prompt tools top_a truncate truncate_prompt_tokens use_beam_search watermark
             web_search_options xtc_probability frequency_penalty logit_bias min_p presence_penalty return_full_text
-            sampling_params stop top_k top_logprobs top_n_tokens
+            audio_data bootstrap_host bootstrap_pair_key bootstrap_port custom_params data_parallel_rank image_data
+            input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
+            video_data sampling_params stop top_k top_logprobs top_n_tokens
         """.split()  # noqa: SIM905
     },
     **{
@@ -50,7 +53,10 @@ _NEUTRAL: dict[str, list[object]] = {
             "typical_p",
         )
     },
-    **{name: [] for name in ("seed", "temperature", "include_stop_str_in_output", "add_special_tokens")},
+    **{
+        name: []
+        for name in ("bootstrap_room", "seed", "temperature", "include_stop_str_in_output", "add_special_tokens")
+    },
     "do_sample": [True],
     "skip_special_tokens": [True],
     "modalities": [[], ["text"]],
@@ -70,22 +76,21 @@ class Body(BaseModel):
     """Null means unset."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    meaningful_nulls: ClassVar[set[str]] = set()
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = {name: value for name, value in data.items() if value is not None}
+        data = {name: value for name, value in data.items() if value is not None or name in cls.meaningful_nulls}
         for name in sorted(data.keys() & _NEUTRAL.keys() - cls.model_fields.keys()):
-            if data[name] not in _NEUTRAL[name]:
+            if data.pop(name) not in _NEUTRAL[name]:
                 raise InvalidRequest("is not supported here", name)
         return data
 
     @classmethod
-    def parse(cls, data: object) -> Self:
-        if not isinstance(data, dict):
-            raise InvalidRequest("The body must be a JSON object")
+    def parse(cls, data: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -102,7 +107,11 @@ class SamplingBody(Body):
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = Field(None, description="0 and -1 mean off.")
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1, lt=2**31)] | None = Field(
+        None, description="The repetition penalty sees this many of the latest tokens. -1: all; 0: none."
+    )
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Annotated[dict[Count, float], BeforeValidator(_check_size)] = {}
@@ -111,7 +120,9 @@ class SamplingBody(Body):
 
     def sampling(self, **defaults: Any) -> pb.Sampling:
         values = defaults | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-        values["top_k"] = max(0, values.get("top_k", 0))
+        if values.get("repeat_last_n") == 0:
+            values.pop("repetition_penalty", None)
+        values |= {name: max(0, values.get(name, 0)) for name in ("top_k", "repeat_last_n")}
         return pb.Sampling(**values)
 
 

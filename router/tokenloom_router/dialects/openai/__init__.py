@@ -1,14 +1,19 @@
 """OpenAI's routes, with vLLM's extensions."""
 
-from starlette.types import ASGIApp
+from importlib.metadata import version
+from typing import Any, Literal
 
-from tokenloom_proto.errors import InvalidRequest, TokenloomError
-from tokenloom_router.dialects.openai.chat import chat
-from tokenloom_router.dialects.openai.completions import completions
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import TokenloomError
+from tokenloom_router.dialects.openai import chat, completions
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.replies import ErrorFormat, Json
+from tokenloom_text.files import read_json
 
 _ERROR_TYPES = {
+    401: "AuthenticationError",
     403: "PermissionDeniedError",
     404: "NotFoundError",
     429: "RateLimitError",
@@ -17,30 +22,89 @@ _ERROR_TYPES = {
 }
 
 
+class Problem(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class OpenAiError(TypedDict):
+    error: Problem
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    parent: None
+    max_model_len: int
+    permission: list[dict[str, Any]]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
 async def models(exchange: Exchange) -> ASGIApp:
+    """The names that the model is served under."""
     model = exchange.model
-    card = {
-        "id": model.id,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "tokenloom",
-        "root": model.id,
-        "parent": None,
-        "max_model_len": model.link.info.limits.max_total_tokens,
+    permission = {
+        **{"id": "modelperm-0", "object": "model_permission", "created": model.created, "organization": "*"},
+        **dict.fromkeys(["allow_sampling", "allow_logprobs", "allow_view"], True),
+        **dict.fromkeys(["allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"], False),
+        "group": None,
     }
-    return Json({"object": "list", "data": [card]})
+    card = ModelCard(
+        id="",
+        object="model",
+        created=model.created,
+        owned_by="tokenloom",
+        root=model.id,
+        parent=None,
+        max_model_len=model.link.info.limits.max_total_tokens,
+        permission=[permission],
+    )
+    return Json(ModelList(object="list", data=[card | {"id": name} for name in model.names]))
 
 
-def _error_body(error: TokenloomError, status: int) -> object:
-    kind = _ERROR_TYPES.get(status, "BadRequestError")
-    field = error.field if isinstance(error, InvalidRequest) else None
-    return {"error": {"message": str(error), "type": kind, "param": field, "code": status}}
+async def tokenizer_info(exchange: Exchange) -> ASGIApp:
+    """The tokenizer's configuration, with the chat template in use."""
+    model = exchange.model
+    config = read_json(model.folder / "tokenizer_config.json", required=False) | model.tokenizer.named_tokens
+    template = model.chat_template.source if model.chat_template else None
+    return Json({"tokenizer_class": "PreTrainedTokenizerFast"} | config | {"chat_template": template})
 
 
-ERRORS = ErrorFormat(_error_body, {})
+async def server_version(exchange: Exchange) -> ASGIApp:
+    """tokenloom's version."""
+    return Json({"version": version("tokenloom")})
+
+
+def _error_body(error: TokenloomError, status: int) -> OpenAiError:
+    kind, field = _ERROR_TYPES.get(status, "BadRequestError"), getattr(error, "field", None)
+    return OpenAiError(error=Problem(message=str(error), type=kind, param=field, code=status))
+
+
+ERRORS = ErrorFormat(_error_body, {}, OpenAiError)
 
 ENDPOINTS = [
-    Endpoint("/v1/models", ["GET"], models, ERRORS),
-    Endpoint("/v1/chat/completions", ["POST"], chat, ERRORS),
-    Endpoint("/v1/completions", ["POST"], completions, ERRORS),
+    Endpoint(
+        "POST", "/v1/chat/completions", chat.chat, ERRORS, chat.ChatBody, chat.ChatCompletion, event=chat.ChatChunk
+    ),
+    Endpoint(
+        "POST",
+        "/v1/completions",
+        completions.completions,
+        ERRORS,
+        completions.CompletionBody,
+        completions.Completion,
+        event=completions.Completion,
+    ),
+    Endpoint("GET", "/v1/models", models, ERRORS, reply=ModelList),
+    Endpoint("GET", "/tokenizer_info", tokenizer_info, ERRORS, reply=dict[str, Any]),
+    Endpoint("GET", "/version", server_version, ERRORS, reply=dict[str, str]),
 ]

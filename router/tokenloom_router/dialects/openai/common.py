@@ -1,9 +1,10 @@
 """What chat and completions share: most request fields, and the envelope around the choices."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from starlette.types import ASGIApp
@@ -12,14 +13,13 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
-from tokenloom_router.choice import Choice, Event, FinishReason
-from tokenloom_router.dialects.body import Body, Count, Many, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.choice import Choice, Event
+from tokenloom_router.dialects.body import Body, Count, Many, Name, Positive, Priority, SamplingBody, TokenId
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.replies import DONE, EventStream, Json
-from tokenloom_router.request import Request
+from tokenloom_router.request import Request, Tag
 
-LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 NAMES = {"truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -43,16 +43,38 @@ class GenerationBody(SamplingBody):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Positive | Literal[-1] | None = None
     truncation_side: Literal["left", "right"] = "left"
+    allowed_token_ids: Annotated[Many[TokenId], Field(min_length=1)] | None = None
+    bad_words: Many[str] = []
+    echo: bool = False
+    prompt_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: Name | None = None
     priority: Priority = Field(0, description="Lower runs first.")
     cache_salt: Annotated[str, Field(max_length=128)] = ""
 
-    def request(self, model: Model, max_tokens: int | None, **fields: Any) -> Request:
-        if self.model != model.id and self.model not in PLACEHOLDER_NAMES:
-            raise NotFound(f"The model `{self.model[:200]}` does not exist. This server has `{model.id}`.")
+    def reply_id(self, exchange: Exchange, prefix: str) -> str:
+        return prefix + (
+            exchange.http.headers.get("x-request-id", "")[:256] or self.request_id or secrets.token_hex(16)
+        )
+
+    def wanted_logprobs(self, top: int | None, scores_prompt: bool = False) -> pb.Logprobs | None:
+        if top is None and self.prompt_logprobs is None:
+            return None
+        prompt_from = 1 if scores_prompt or self.prompt_logprobs is not None else None
+        return pb.Logprobs(top=max(top or 0, self.prompt_logprobs or 0), prompt_from=prompt_from)
+
+    def request(self, model: Model, id_: str | None, max_tokens: int | None, **fields: Any) -> Request:
+        if self.model not in (*model.names, *PLACEHOLDER_NAMES):
+            raise NotFound(f"The model `{self.model[:200]}` does not exist. This server has `{model.names[0]}`.")
         if "stream_options" in self.model_fields_set and not self.stream:
             raise InvalidRequest("needs `stream`", "stream_options")
         defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}
+        defaults |= {"allowed_token_ids": self.allowed_token_ids}
         return Request(
+            tag=Tag(id=id_) if id_ else Tag(),
+            bad_words=self.bad_words,
+            stops_before=self.min_tokens,
             truncate=self.truncate_prompt_tokens,
             truncate_side=self.truncation_side,
             n=self.n,
@@ -88,13 +110,25 @@ class ChoiceBase(TypedDict):
     index: int
     finish_reason: Literal["stop", "length"] | None
     stop_reason: str | int | None
+    token_ids: list[int] | None
 
 
-def choice_base(choice: Choice, finish: FinishReason | None) -> ChoiceBase:
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: NotRequired[Usage]
+
+
+def choice_base(body: GenerationBody, choice: Choice, events: list[Event]) -> ChoiceBase:
+    finish = events[-1].finish if events else None
     return ChoiceBase(
         index=choice.index,
         finish_reason=None if not finish else "length" if finish == "length" else "stop",
         stop_reason=choice.matched if finish in ("stop_string", "stop_token") else None,
+        token_ids=[e.token.id for e in events if e.token is not None] if body.return_token_ids else None,
     )
 
 
@@ -102,26 +136,26 @@ async def reply(
     exchange: Exchange,
     body: GenerationBody,
     call: Call,
-    kind: Literal["chat", "text"],
-    render_whole: Callable[[Choice], object],
-    render_event: Callable[[Event], Iterable[object]],
+    kind: str,
+    render_whole: Callable[[list[Choice]], dict[str, Any]],
+    render_event: Callable[[Event], Iterable[dict[str, Any]]],
 ) -> ASGIApp:
     head = {
-        "id": ("chatcmpl-" if kind == "chat" else "cmpl-") + secrets.token_hex(16),
-        "object": "text_completion" if kind == "text" else "chat.completion" + ".chunk" * body.stream,
+        "id": call.choices[0].request.tag.id,
+        "object": kind,
         "created": int(time.time()),
-        "model": exchange.model.id,
+        "model": body.model if body.model in exchange.model.names else exchange.model.names[0],
         "system_fingerprint": exchange.model.link.info.fingerprint,
     }
     if not body.stream:
         choices = await call.finished()
-        return Json(head | {"choices": list(map(render_whole, choices)), "usage": _usage(choices)})
+        return Json(head | await asyncio.to_thread(render_whole, choices) | {"usage": _usage(choices)})
 
-    def chunk(event: Event, rendered: object) -> object:
+    def chunk(event: Event, rendered: dict[str, Any]) -> object:
         if body.stream_options.continuous_usage_stats:
             usage = _count(len(event.choice.prompt_ids), event.position, event.choice.cached_tokens)
-            return head | {"choices": [rendered], "usage": usage}
-        return head | {"choices": [rendered]}
+            return head | rendered | {"usage": usage}
+        return head | rendered
 
     async def chunks() -> AsyncIterator[list[object]]:
         async for events in call:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Any, NotRequired, cast
 
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
@@ -11,13 +11,13 @@ from typing_extensions import TypedDict
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Count, Many, TokenId
-from tokenloom_router.dialects.openai.common import (
+from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
+from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
-    NAMES,
-    ChoiceBase,
-    GenerationBody,
-    choice_base,
-    reply,
+    PromptLogprobs,
+    alternatives,
+    prompt_logprobs,
+    token_name,
 )
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.request import check_count
@@ -30,7 +30,6 @@ DEFAULT_NEW_TOKENS = 16
 class CompletionBody(GenerationBody):
     prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
     add_special_tokens: bool = True
-    echo: bool = False
     logprobs: Count | None = None
 
     @property
@@ -49,6 +48,12 @@ class TextLogprobs(TypedDict):
 class TextChoice(ChoiceBase):
     text: str
     logprobs: TextLogprobs | None
+    prompt_token_ids: NotRequired[list[int] | None]
+    prompt_logprobs: NotRequired[PromptLogprobs | None]
+
+
+class Completion(Envelope):
+    choices: list[TextChoice]
 
 
 class TextRenderer:
@@ -57,14 +62,15 @@ class TextRenderer:
         self._tokenizer = tokenizer
         self._offsets: Counter[int] = Counter()  # by choice
 
-    def whole(self, choice: Choice) -> TextChoice:
-        return self._render(choice, choice.events)
+    def whole(self, choices: list[Choice]) -> dict[str, Any]:
+        return {"choices": [self._render(choice, choice.events) for choice in choices]}
 
-    def chunks(self, event: Event) -> Iterator[TextChoice]:
-        yield self._render(event.choice, [event])
+    def chunks(self, event: Event) -> Iterator[dict[str, Any]]:
+        yield {"choices": [self._render(event.choice, [event])]}
 
     def _render(self, choice: Choice, events: list[Event]) -> TextChoice:
-        echoes = self._body.echo and events[0] is choice.events[0]
+        is_first = events[0] is choice.events[0]
+        echoes = self._body.echo and is_first
         echo, logprobs = self._prompt_text(choice) if echoes else "", None
         if self._body.logprobs is not None:
             logprobs = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
@@ -77,12 +83,14 @@ class TextRenderer:
                 if event.token is not None:
                     self._add(logprobs, choice, event.token.id, event.token, event.piece)
         text = echo + "".join(event.text for event in events)
-        return TextChoice(**choice_base(choice, events[-1].finish), text=text, logprobs=logprobs)
+        rendered = cast(TextChoice, {**choice_base(self._body, choice, events), "text": text, "logprobs": logprobs})
+        if is_first:
+            rendered["prompt_token_ids"] = list(choice.prompt_ids) if self._body.return_token_ids else None
+            rendered["prompt_logprobs"] = prompt_logprobs(choice, self._body.prompt_logprobs, self._tokenizer)
+        return rendered
 
     def _name(self, id_: int) -> str:
-        """Part of a character is named by its bytes, as OpenAI does, so that alternatives stay apart."""
-        text, raw = self._tokenizer.token_text(id_), self._tokenizer.token_bytes(id_)
-        return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return token_name(self._tokenizer, id_, self._body.return_tokens_as_token_ids)
 
     def _prompt_text(self, choice: Choice) -> str:
         prompt = choice.request.prompt
@@ -92,7 +100,7 @@ class TextRenderer:
     def _add(self, logprobs: TextLogprobs, choice: Choice, id_: int, token: pb.Token | None, piece: str) -> None:
         top: dict[str, float] = {}
         if token is not None:
-            for other, logprob in [*zip(token.top_ids, token.top_logprobs, strict=True), (id_, token.logprob)]:
+            for other, logprob in [*alternatives(token, self._body.logprobs or 0), (id_, token.logprob)]:
                 top.setdefault(self._name(other), max(logprob, LOWEST_LOGPROB))
         logprobs["tokens"].append(self._name(id_))
         logprobs["token_logprobs"].append(None if token is None else max(token.logprob, LOWEST_LOGPROB))
@@ -102,18 +110,19 @@ class TextRenderer:
 
 
 async def completions(exchange: Exchange) -> ASGIApp:
-    body = CompletionBody.parse(exchange.json())
-    check_count(len(body.prompts) * body.n, exchange.model.settings)
-    logprobs = pb.Logprobs(top=body.logprobs, prompt_from=1 if body.echo else None)
+    """Continue a text or a list of token ids, or several."""
+    body = CompletionBody.parse(exchange.json)
+    check_count(len(body.prompts), exchange.model.settings, "prompt")
     request = body.request(
         exchange.model,
+        body.reply_id(exchange, "cmpl-"),
         body.max_tokens,
         prompt="",
         names=NAMES | {"top_logprobs": "logprobs"},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=DEFAULT_NEW_TOKENS,
-        logprobs=None if body.logprobs is None else logprobs,
+        logprobs=body.wanted_logprobs(body.logprobs, body.echo and body.logprobs is not None),
     )
     call = await exchange.submit([replace(request, prompt=prompt) for prompt in body.prompts])
     renderer = TextRenderer(body, exchange.model.tokenizer)
-    return await reply(exchange, body, call, "text", renderer.whole, renderer.chunks)
+    return await reply(exchange, body, call, "text_completion", renderer.whole, renderer.chunks)

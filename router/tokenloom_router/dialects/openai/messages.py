@@ -65,12 +65,16 @@ class Conversation(Body):
     documents: Many[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
 
+    @property
+    def has_generation_prompt(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
     def render(self, model: Model) -> str:
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send a plain prompt to /v1/completions instead")
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("cannot be true together with `add_generation_prompt`", "continue_final_message")
         variables = self.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
-        variables["add_generation_prompt"] = self.add_generation_prompt is not False and not self.continue_final_message
+        variables["add_generation_prompt"] = self.has_generation_prompt
         messages = [message.for_template() for message in self.messages]
         return model.chat_template.render(messages, self.chat_template_kwargs | variables, self.continue_final_message)

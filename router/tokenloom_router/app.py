@@ -1,0 +1,61 @@
+"""Every route, as one ASGI application."""
+
+from importlib.resources import files
+
+import jinja2
+from prometheus_client import generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request as HttpRequest
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from tokenloom_proto.errors import TokenloomError
+from tokenloom_router.dialects import openai, sagemaker, sglang, shared, tgi
+from tokenloom_router.endpoint import Endpoint, Exchange
+from tokenloom_router.model import Model
+from tokenloom_router.openapi import describe
+from tokenloom_router.replies import Json
+
+
+def make_app(model: Model) -> Starlette:
+    endpoints = [
+        *shared.ENDPOINTS,
+        *tgi.ENDPOINTS,
+        *openai.ENDPOINTS,
+        *sglang.ENDPOINTS,
+        *sagemaker.endpoints(model.settings),
+        Endpoint("GET", "/metrics", metrics, tgi.ERRORS, reply=str, access="anyone"),
+    ]
+
+    async def document(exchange: Exchange) -> ASGIApp:
+        return Json(describe(tuple(endpoints)))
+
+    async def page(exchange: Exchange) -> ASGIApp:
+        template = jinja2.Template(files(__package__).joinpath("docs.html").read_text("utf-8"), autoescape=True)
+        return HTMLResponse(template.render(document=describe(tuple(endpoints))))
+
+    about = [
+        *(Endpoint("GET", path, document, tgi.ERRORS) for path in ("/openapi.json", "/api-doc/openapi.json")),
+        Endpoint("GET", "/docs", page, tgi.ERRORS),
+    ]
+    app = Starlette(routes=[Route(e.path, e, methods=e.methods.split()) for e in endpoints + about])
+    app.add_exception_handler(HTTPException, _no_such_route)
+    if origins := model.settings.cors_allow_origin:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    app.state.model = model
+    return app
+
+
+async def metrics(exchange: Exchange) -> ASGIApp:
+    """Prometheus metrics."""
+    return Response(generate_latest(exchange.model.observer.registry), media_type="text/plain; version=0.0.4")
+
+
+def _no_such_route(http: HttpRequest, error: Exception) -> Json:
+    assert isinstance(error, HTTPException)
+    problem = TokenloomError(f"This server has no route {http.method} {http.url.path[:200]}")
+    errors = openai.ERRORS if http.url.path.startswith("/v1/") else tgi.ERRORS
+    return Json(errors.render(problem, error.status_code), error.status_code, error.headers)

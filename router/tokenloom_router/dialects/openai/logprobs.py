@@ -1,0 +1,42 @@
+"""How tokens are named in logprobs, and vLLM's `prompt_logprobs`."""
+
+from typing_extensions import TypedDict
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.choice import Choice
+from tokenloom_text.tokenizer import Tokenizer
+
+LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+class Ranked(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, Ranked] | None]
+
+
+def token_name(tokenizer: Tokenizer, id_: int, as_id: bool) -> str:
+    """Part of a character is named by its bytes, as OpenAI does, so that alternatives stay apart."""
+    if as_id:
+        return f"token_id:{id_}"
+    text, raw = tokenizer.token_text(id_), tokenizer.token_bytes(id_)
+    return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def alternatives(token: pb.Token, count: int) -> list[tuple[int, float]]:
+    pairs = zip(token.top_ids[:count], token.top_logprobs, strict=False)
+    return [(id_, max(logprob, LOWEST_LOGPROB)) for id_, logprob in pairs]
+
+
+def prompt_logprobs(choice: Choice, count: int | None, tokenizer: Tokenizer) -> PromptLogprobs | None:
+    def entry(token: pb.Token) -> dict[str, Ranked]:
+        own = (token.rank, (token.id, max(token.logprob, LOWEST_LOGPROB)))
+        return {
+            str(id_): Ranked(logprob=logprob, rank=rank, decoded_token=tokenizer.token_text(id_))
+            for rank, (id_, logprob) in [own, *enumerate(alternatives(token, count or 0), 1)]
+        }
+
+    return None if count is None else [None, *map(entry, choice.prompt_tokens)]

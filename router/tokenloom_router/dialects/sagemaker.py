@@ -1,0 +1,193 @@
+"""SageMaker's container contract: `/ping`, and `/invocations` in any dialect."""
+
+import asyncio
+import inspect
+import runpy
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+import pydantic_core
+from pydantic import ConfigDict
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message
+
+from tokenloom_proto.errors import InvalidRequest, NotFound, StartupError, TokenloomError
+from tokenloom_router.dialects import openai, sglang, tgi
+from tokenloom_router.dialects.body import Body
+from tokenloom_router.dialects.openai import chat, completions
+from tokenloom_router.dialects.sglang import native, render
+from tokenloom_router.endpoint import Endpoint, Exchange, Handler
+from tokenloom_router.replies import Json
+from tokenloom_router.settings import RouterSettings
+
+HEADER = "x-amzn-sagemaker-"
+PREFIX = "sagemaker:"  # keeps these sessions apart from SGLang's
+LINES_TYPES = {f"application/{name}" for name in ("jsonlines", "x-jsonlines", "jsonl", "x-ndjson")}
+MAX_LINES = 200_000
+LINES_AT_ONCE = 128
+
+KINDS: dict[str, tuple[tuple[str, ...], Handler]] = {
+    "TGI generate": (("inputs",), tgi.root),
+    "SGLang generate": (native.PROMPT_FIELDS, sglang.generate),
+    "chat": (("messages",), chat.chat),
+    "completion": (("prompt",), completions.completions),
+}
+
+
+class SessionBody(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    requestType: Literal["NEW_SESSION", "CLOSE"]
+
+
+class NoSession(TokenloomError):
+    pass
+
+
+async def ping(exchange: Exchange) -> ASGIApp:
+    """SageMaker's health check."""
+    return await tgi.health(exchange)
+
+
+async def execution_parameters(exchange: Exchange) -> ASGIApp:
+    """What suits this server in a batch transform job."""
+    megabytes = max(1, min(6, exchange.model.settings.payload_limit // 2**20))
+    return Json({"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": megabytes})
+
+
+async def invocations(exchange: Exchange) -> ASGIApp:
+    """Any generate, chat or completion body, told apart by its keys; JSON Lines of them; or a session request."""
+    headers = exchange.http.headers
+    if adapter := headers.get(HEADER + "adapter-identifier"):
+        raise NotFound(f"The adapter `{adapter[:200]}` does not exist: adapters are not supported")
+    is_lines = headers.get("content-type", "").partition(";")[0].strip().lower() in LINES_TYPES
+    if reply := _handle_session(exchange, not is_lines and exchange.has("requestType")):
+        return reply
+    return await (_answer_lines if is_lines else _dispatch)(exchange)
+
+
+async def _dispatch(exchange: Exchange) -> ASGIApp:
+    handlers = [handler for keys, handler in KINDS.values() if exchange.has(*keys)]
+    if len(handlers) != 1:
+        expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in KINDS.items())
+        raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
+    exchange.json.pop("model", None)  # the endpoint has one model, whatever the caller calls it
+    return await handlers[0](exchange)
+
+
+async def _answer_lines(exchange: Exchange) -> ASGIApp:
+    """A line for each record, in order. A bad record gets its error there, and harms no other."""
+    records = [line for line in exchange.body.split(b"\n", MAX_LINES) if line.strip()]
+    if exchange.body.count(b"\n") > MAX_LINES:
+        raise InvalidRequest(f"The body may have {MAX_LINES} lines")
+    replies, todo = [b""] * len(records), enumerate(records)
+
+    async def work() -> None:
+        for index, record in todo:
+            line = Exchange(exchange.model, exchange.http, exchange.errors, record)
+            try:
+                if line.json.get("stream"):
+                    raise InvalidRequest("cannot be used in JSON Lines", "stream")
+                reply = await _dispatch(line)
+            except InvalidRequest as error:  # any other is the server's, and fails the whole so that the job retries
+                reply = line.refusal(error)
+            finally:
+                line.close()
+            assert isinstance(reply, Json)
+            replies[index] = bytes(reply.body) + b"\n"
+            await asyncio.sleep(0)  # a run of bad records would otherwise hold the loop
+
+    count = max(1, min(LINES_AT_ONCE, exchange.model.queue.capacity // 4, len(records)))
+    workers = [asyncio.create_task(work()) for _ in range(count)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return Response(b"".join(replies), media_type="application/jsonlines")
+
+
+def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | None:
+    """A session only pins a caller to this instance. It holds no history."""
+    model, id_ = exchange.model, exchange.http.headers.get(HEADER + "session-id")
+    if not model.settings.sagemaker_enable_stateful_sessions and (id_ or is_about_session):
+        raise InvalidRequest("Invalid payload. stateful sessions not enabled")
+    kind = SessionBody.parse(exchange.json).requestType if is_about_session else None
+    if kind == "NEW_SESSION":
+        id_, lifetime_s = str(uuid.uuid4()), model.settings.sagemaker_sessions_expiration
+        model.sessions.open(PREFIX + id_, lifetime_s)
+        header = f"{id_}; Expires={datetime.now(UTC) + timedelta(seconds=lifetime_s):%Y-%m-%dT%H:%M:%SZ}"
+        return Response(f"Session {id_} created", headers={HEADER + "new-session-id": header}, media_type="text/plain")
+    if id_ and (id_ != "NEW_SESSION" or kind) and not model.sessions.find(PREFIX + id_):
+        raise InvalidRequest(f"Bad request: session not found: {id_[:200]}")
+    if kind != "CLOSE":
+        return None
+    if not id_:
+        raise NoSession("Failed to close session: invalid session_id: None")
+    model.sessions.close(PREFIX + id_)
+    return Response(f"Session {id_} closed", headers={HEADER + "closed-session-id": id_}, media_type="text/plain")
+
+
+def _customised(function: Callable[[HttpRequest], Any] | None, default: Handler) -> Handler:
+    """The operator's function gets a Starlette request, and returns a response or anything that JSON can hold."""
+
+    async def handler(exchange: Exchange) -> ASGIApp:
+        assert function
+
+        async def body() -> Message:
+            return {"type": "http.request", "body": exchange.body}
+
+        async def run_default(data: object = None) -> ASGIApp:
+            if data is not None:
+                exchange.body = pydantic_core.to_json(data)
+                vars(exchange).pop("json", None)
+            return await default(exchange)
+
+        http = HttpRequest(exchange.http.scope, body)
+        http.state.default_handler = run_default
+        try:
+            is_async = inspect.iscoroutinefunction(function)
+            reply = await (function(http) if is_async else asyncio.to_thread(function, http))
+        except HTTPException as error:
+            return Json({"detail": error.detail}, error.status_code, error.headers)
+        return reply if callable(reply) else Json(reply)
+
+    handler.__doc__ = default.__doc__
+    return handler if function else default
+
+
+def _load_handlers(path: str | None) -> tuple[Handler, Handler]:
+    names = ("custom_sagemaker_ping_handler", "custom_sagemaker_invocation_handler")
+    try:
+        script = runpy.run_path(path) if path else {}
+    except Exception as error:
+        raise StartupError(f"Cannot load the handler script {path}: {type(error).__name__}: {error}") from None
+    if path and not script.keys() & names:
+        raise StartupError(f"{path} defines neither {' nor '.join(names)}")
+    return _customised(script.get(names[0]), ping), _customised(script.get(names[1]), invocations)
+
+
+def endpoints(settings: RouterSettings) -> list[Endpoint]:
+    on_ping, on_invocation = _load_handlers(settings.sagemaker_handler_script)
+    generated = list[tgi.Generated] | tgi.Generated | render.Reply | list[render.Reply]
+    return [
+        Endpoint("GET POST", "/ping", on_ping, tgi.ERRORS, access="anyone"),
+        Endpoint(
+            "GET", "/execution-parameters", execution_parameters, openai.ERRORS, reply=dict[str, Any], access="anyone"
+        ),
+        Endpoint(
+            "POST",
+            "/invocations",
+            on_invocation,
+            replace(openai.ERRORS, statuses={NoSession: 424}),
+            tgi.GenerateBody | native.NativeBody | chat.ChatBody | completions.CompletionBody | SessionBody,
+            generated | chat.ChatCompletion | completions.Completion,
+            event=tgi.StreamEvent | render.Reply | chat.ChatChunk | completions.Completion,
+            other_errors=[tgi.TgiError, sglang.SglangError],
+        ),
+    ]

@@ -1,0 +1,125 @@
+"""SGLang's routes that describe or change the server."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.dialects.body import Body, Name
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.replies import Json
+from tokenloom_router.request import max_input_tokens
+from tokenloom_text.files import read_json
+
+
+class AbortBody(Body):
+    rid: Name = ""
+    abort_all: bool = False
+
+
+class UpdateBody(Body):
+    model_path: Annotated[str, Field(max_length=1000, pattern="^[^\x00]+$", description="A folder on the server.")]
+    load_format: Literal["auto", "safetensors"] = "auto"
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+
+
+class VersionBody(Body):
+    new_version: Name
+    abort_all_requests: bool = True
+
+
+class Outcome(TypedDict):
+    success: bool
+    message: str
+    num_paused_requests: NotRequired[int]
+    new_version: NotRequired[str]
+
+
+async def model_info(exchange: Exchange) -> ASGIApp:
+    """The model."""
+    model = exchange.model
+    config = read_json(model.folder / "config.json", required=False)
+    return Json(
+        {
+            "model_path": model.link.weights_folder or model.id,
+            "tokenizer_path": model.id,
+            "served_model_name": model.names[0],
+            "is_generation": True,
+            "preferred_sampling_params": None,
+            "weight_version": model.link.weight_version,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+            "model_type": config.get("model_type"),
+            "architectures": config.get("architectures"),
+        }
+    )
+
+
+async def server_info(exchange: Exchange) -> ASGIApp:
+    """The server's settings and load."""
+    model, shard, load = exchange.model, exchange.model.link.info, await exchange.model.link.load()
+    limits = shard.limits
+    state = {"num_running_reqs": load.running_sequences, "num_used_tokens": load.used_pages * limits.page_size}
+    return Json(
+        {
+            "model_path": model.link.weights_folder or model.id,
+            "tokenizer_path": model.id,
+            "served_model_name": model.names[0],
+            "weight_version": model.link.weight_version,
+            "dtype": shard.dtype,
+            "device": shard.device,
+            "tp_size": shard.num_shards,
+            "dp_size": 1,
+            "page_size": limits.page_size,
+            "context_length": limits.max_total_tokens,
+            "chunked_prefill_size": limits.max_batch_prefill_tokens,
+            "max_running_requests": limits.max_batch_size,
+            "max_total_num_tokens": limits.num_pages * limits.page_size,
+            "max_req_input_len": max_input_tokens(shard, model.settings),
+            "version": version("tokenloom"),
+            "internal_states": [state | {"num_waiting_reqs": load.waiting_sequences + model.queue.num_waiting}],
+        }
+    )
+
+
+async def flush_cache(exchange: Exchange) -> ASGIApp:
+    """Forget every cached prefix."""
+    await exchange.model.link.flush_cache()
+    return PlainTextResponse("Cache flushed.\n")
+
+
+async def abort_request(exchange: Exchange) -> ASGIApp:
+    """End the requests whose id starts with `rid`, or all."""
+    body = AbortBody.parse(exchange.json)
+    if body.rid or body.abort_all:
+        exchange.model.abort(lambda choice: body.abort_all or choice.id.startswith(body.rid))
+    return Response()
+
+
+async def update_weights(exchange: Exchange) -> ASGIApp:
+    """Let running requests finish, then load new weights of the same architecture. New requests wait."""
+    body, model = UpdateBody.parse(exchange.json), exchange.model
+    exchange.survives_disconnect = True  # or the shard could change without our knowing
+    try:
+        async with model.drained(body.abort_all_requests):
+            await model.link.update_weights(str(Path(body.model_path).absolute()), body.weight_version)  # noqa: ASYNC240
+            return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=model.num_held))
+    except InvalidRequest as error:
+        return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)
+
+
+async def update_weight_version(exchange: Exchange) -> ASGIApp:
+    """Change the label of the weights."""
+    body = VersionBody.parse(exchange.json)
+    if body.abort_all_requests:
+        exchange.model.abort()
+    exchange.model.link.weight_version = body.new_version
+    return Json(
+        Outcome(success=True, message=f"Weight version updated to {body.new_version}", new_version=body.new_version)
+    )

@@ -1,0 +1,166 @@
+"""SGLang's routes that run the model."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, Unavailable
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.call import Call
+from tokenloom_router.dialects.body import Body, Many, Name, TokenId
+from tokenloom_router.dialects.sglang.native import NativeBody, SessionParams, split_items
+from tokenloom_router.dialects.sglang.render import Renderer, Reply
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.replies import DONE, EventStream, Json
+from tokenloom_router.request import Request, Tag, check_count
+
+PROBE_TIMEOUT_S = 20
+PREFIX = "sglang:"  # keeps these sessions apart from SageMaker's
+
+
+class OpenSession(Body):
+    session_id: Name | None = None
+
+
+class CloseSession(Body):
+    session_id: Name
+
+
+class ScoreBody(Body):
+    query: str | Many[TokenId]
+    items: str | Many[str] | Many[Many[TokenId]]
+    label_token_ids: Annotated[Many[TokenId], Field(min_length=1)]
+    apply_softmax: bool = False
+    item_first: bool = False
+
+
+class Scores(TypedDict):
+    object: Literal["scoring"]
+    model: str
+    scores: list[list[float]]
+    usage: dict[str, int]
+
+
+async def generate(exchange: Exchange) -> ASGIApp:
+    body, model = NativeBody.parse(exchange.json), exchange.model
+    exchange.error_stream_end = DONE if body.stream else None
+    exchange.survives_disconnect = body.background and not body.stream
+    items, is_array = split_items(body, model)
+    requests = await asyncio.to_thread(lambda: [item.request(model) for item in items])
+    if body.session_params and (is_array or requests[0].embeddings):
+        raise InvalidRequest("needs one prompt of text or ids, and `n` of 1", "session_params")
+    call = await (
+        _take_turn(exchange, requests[0], body.session_params) if body.session_params else exchange.submit(requests)
+    )
+
+    owners = [item for item in items for _ in range(item.params.n)]
+    renderers = [
+        Renderer(item, choice, model, call.received_at) for item, choice in zip(owners, call.choices, strict=True)
+    ]
+    for item, choice in zip(owners, call.choices, strict=True):
+        if item.start >= len(choice.prompt_ids) and item.params.max_new_tokens != 0:
+            raise InvalidRequest(f"must be below the prompt's {len(choice.prompt_ids)} tokens", "logprob_start_len")
+
+    async def stream() -> AsyncIterator[list[Reply]]:
+        async for events in call:
+            for choice in dict.fromkeys(event.choice for event in events):
+                renderer = renderers[choice.index]
+                if choice.finish or len(choice.events) - renderer.num_rendered >= renderer.item.params.stream_interval:
+                    yield [renderer.reply() | {"index": choice.index} if is_array else renderer.reply()]
+
+    if body.stream:
+        return EventStream(stream(), end=DONE)
+    await call.finished()
+    replies = await asyncio.to_thread(lambda: [renderer.reply() for renderer in renderers])
+    return Json(replies if is_array else replies[0])
+
+
+async def _take_turn(exchange: Exchange, request: Request, params: SessionParams) -> Call:
+    model, id_ = exchange.model, request.tag.id
+    session = model.sessions.find(PREFIX + params.id)
+    if session is None:
+        raise InvalidRequest("names no open session", "session_params.id")
+    if id_ in session.turns and (id_ == params.rid or not params.replace):
+        raise InvalidRequest("is already a turn of this session", "rid")
+    if params.rid is not None:
+        parent = session.turns.get(params.rid)
+        if parent is None or (parent.live and not parent.live.finish and not params.replace):
+            raise InvalidRequest("names no finished turn of this session", "session_params.rid")
+        output = [token.id for token in parent.live.tokens] if parent.live else parent.output
+        history = [*parent.prompt, *([] if params.drop_previous_output else output)][: params.offset or None]
+        prompt, bos = request.prompt, model.tokenizer.token_id(model.tokenizer.named_tokens.get("bos_token", ""))
+        prompt = (
+            prompt[1:]
+            if isinstance(prompt, list) and prompt[:1] == [bos] == model.tokenizer.encode("", True)
+            else prompt
+        )
+        request = replace(request, prompt=prompt, history=history, add_special_tokens=False)
+    model.sessions.extend(session)
+    call = await exchange.submit([request])  # a turn that is refused changes nothing
+    if params.replace:
+        model.abort(session.prune(params.rid).__contains__)
+    session.add(id_, params.rid, call.choices[0])
+    return call
+
+
+async def open_session(exchange: Exchange) -> ASGIApp:
+    """Open a session, in which a prompt can extend an earlier turn's tokens. Gives its id."""
+    id_ = OpenSession.parse(exchange.json).session_id or secrets.token_hex(16)
+    exchange.model.sessions.open(PREFIX + id_)
+    return Json(id_)
+
+
+async def close_session(exchange: Exchange) -> ASGIApp:
+    """Forget a session."""
+    exchange.model.sessions.close(PREFIX + CloseSession.parse(exchange.json).session_id)
+    return Response()
+
+
+async def score(exchange: Exchange) -> ASGIApp:
+    """For each item, the probabilities of the label tokens after the query and the item."""
+    body = ScoreBody.parse(exchange.json)
+    items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
+    check_count(len(items), exchange.model.settings, "items")
+    if not items or type(items[0]) is not type(body.query):
+        raise InvalidRequest("must have an item, and be text or token ids as `query` is", "items")
+    if len(items) * len(body.query) > exchange.model.settings.payload_limit:
+        raise InvalidRequest("times the query's length is over the payload limit", "items")
+    common = Request(
+        prompt="",
+        names={"prompt": "items", "logprobs.token_ids": "label_token_ids"},
+        logprobs=pb.Logprobs(token_ids=body.label_token_ids),
+        scores_only=True,
+    )
+    prompts = [item + body.query if body.item_first else body.query + item for item in items]
+    choices, rows = await (await exchange.submit([replace(common, prompt=p) for p in prompts])).finished(), []
+    for choice in choices:
+        assert choice.next_token is not None
+        logprobs = choice.next_token.token_logprobs
+        peak = max(logprobs) if body.apply_softmax else 0
+        weights = [math.exp(logprob - peak) for logprob in logprobs]
+        total = sum(weights) if body.apply_softmax else 1
+        rows.append([weight / total for weight in weights])
+    count = sum(len(choice.prompt_ids) for choice in choices)
+    usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
+    return Json(Scores(object="scoring", model=exchange.model.names[0], scores=rows, usage=usage))
+
+
+async def health_generate(exchange: Exchange) -> ASGIApp:
+    """200 if the model can generate a token within 20 s, and otherwise 503."""
+    tag, one = Tag(is_logged=False, is_counted=False), pb.Stopping(max_new_tokens=1)
+    try:
+        async with asyncio.timeout(PROBE_TIMEOUT_S):
+            await (await exchange.submit([Request(prompt=[0], stopping=one, priority=2**63 - 1, tag=tag)])).finished()
+    except Overloaded:
+        pass  # busy, not broken
+    except (TimeoutError, TokenloomError) as error:
+        raise Unavailable(f"The model does not generate. {error}") from None
+    return Response()

@@ -1,0 +1,183 @@
+"""The body of SGLang's `/generate`, and the requests that it makes."""
+
+import itertools
+import json
+import math
+import secrets
+from array import array
+from typing import Annotated, Any, ClassVar, TypeVar, cast
+
+from pydantic import ConfigDict, Field
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.body import (
+    Body,
+    Count,
+    Many,
+    Name,
+    Positive,
+    Priority,
+    SamplingBody,
+    Seed,
+    Strings,
+    TokenId,
+)
+from tokenloom_router.model import Model
+from tokenloom_router.request import Request, Tag, check_count
+
+PROMPT_FIELDS = ("text", "input_ids", "input_embeds")
+DEFAULT_NEW_TOKENS = 128
+NAMES = {
+    "top_logprobs": "top_logprobs_num",
+    "logprobs.token_ids": "token_ids_logprob",
+    "logprobs.prompt_from": "logprob_start_len",
+    "cache_salt": "extra_key",
+}
+
+T = TypeVar("T")
+Start = Annotated[int, Field(ge=-1, lt=2**31)]
+
+
+class SamplingParams(SamplingBody):
+    model_config = ConfigDict(extra="forbid")
+    meaningful_nulls: ClassVar[set[str]] = {"max_new_tokens"}
+
+    max_new_tokens: Count | None = Field(DEFAULT_NEW_TOKENS, description="Null fills the context.")
+    min_new_tokens: Count = 0
+    n: Positive = 1
+    stop_token_ids: Many[TokenId] = []
+    stop_regex: Strings = []
+    no_stop_trim: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = Field(True, description="No space is ever added, as with a fast tokenizer.")
+    sampling_seed: Seed | None = None
+    stream_interval: Positive = 1
+
+
+class SessionParams(Body):
+    id: Name
+    rid: Name | None = None
+    offset: int = 0
+    replace: bool = False
+    drop_previous_output: bool = False
+
+
+class NativeBody(Body):
+    """Where a field may be a list, a batch may give one value for each of its prompts."""
+
+    text: str | Many[str] | None = None
+    input_ids: Many[TokenId] | Many[Many[TokenId]] | None = None
+    input_embeds: Many[Many[float]] | Many[Many[Many[float]]] | None = None
+    sampling_params: SamplingParams | Many[SamplingParams] = Field(default_factory=SamplingParams)
+    return_logprob: bool | Many[bool] = False
+    logprob_start_len: Start | Many[Start] = -1
+    top_logprobs_num: Count | Many[Count] = 0
+    token_ids_logprob: Many[TokenId] | Many[Many[TokenId] | None] = []
+    return_text_in_logprobs: bool = False
+    return_hidden_states: bool | Many[bool] = False
+    return_entropy: bool = False
+    stream: bool = False
+    background: bool = False
+    session_params: SessionParams | None = None
+    rid: Name | Many[Name] | None = None
+    priority: Priority = Field(0, description="Higher runs first.")
+    extra_key: Name | Many[Name] = ""
+    cache_salt: Name | Many[Name] = ""
+    conversation_id: Name | None = None
+    no_logs: bool = False
+    log_metrics: bool = True
+    custom_labels: Annotated[dict[Name, Name], Field(max_length=100)] = {}
+
+
+class Item:
+    """One prompt of a body, with its share of the fields."""
+
+    def __init__(self, body: NativeBody, field: str, prompt: Any, index: int, count: int | None) -> None:
+        """`count` is the size of the batch, if it is one."""
+
+        def pick(name: str, value: T | list[T]) -> T:
+            if isinstance(value, list) and len(value) != count:
+                raise InvalidRequest("may be a list only with one item for each prompt of a batch", name)
+            return value[index] if isinstance(value, list) else value
+
+        self.body, self._field, self._prompt = body, field, prompt
+        self.params = pick("sampling_params", body.sampling_params)
+        self.has_logprobs = pick("return_logprob", body.return_logprob)
+        self.start = pick("logprob_start_len", body.logprob_start_len) if self.has_logprobs else -1
+        self.top = pick("top_logprobs_num", body.top_logprobs_num) if self.has_logprobs else 0
+        listed: Any = body.token_ids_logprob
+        listed = listed if not listed or isinstance(listed[0], int) else pick("token_ids_logprob", listed)
+        self.listed: list[int] = listed if listed and self.has_logprobs else []
+        self.has_hidden_states = pick("return_hidden_states", body.return_hidden_states)
+        is_numbered = count is not None and isinstance(body.rid, str)
+        self.rid = (f"{body.rid}_{index}" if is_numbered else pick("rid", body.rid or "")) or secrets.token_hex(16)
+        self._salts = pick("extra_key", body.extra_key), pick("cache_salt", body.cache_salt)
+
+    def request(self, model: Model) -> Request:
+        body, p, is_embedded = self.body, self.params, self._field == "input_embeds"
+        logprobs = pb.Logprobs(
+            top=self.top,
+            stage=pb.LOGPROB_STAGE_SCALED,
+            prompt_from=min(self.start + 1, 2**31) if self.start >= 0 else None,
+            token_ids=self.listed,
+            entropy=body.return_entropy,
+        )
+        is_stated = "max_new_tokens" in p.model_fields_set
+        return Request(
+            prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
+            embeddings=_pack(self._prompt, model.link.info.hidden_size) if is_embedded else b"",
+            names=NAMES | {"prompt": self._field},
+            n=p.n,
+            seed=p.seed if p.sampling_seed is None else p.sampling_seed,
+            sampling=p.sampling(temperature=1),
+            stopping=pb.Stopping(
+                max_new_tokens=p.max_new_tokens if is_stated else None,
+                min_new_tokens=p.min_new_tokens,
+                stop_token_ids=[] if p.ignore_eos else p.stop_token_ids,
+                ignore_eos=p.ignore_eos,
+            ),
+            default_max_new_tokens=None if is_stated else DEFAULT_NEW_TOKENS,
+            logprobs=logprobs if self.has_logprobs or body.return_entropy else None,
+            scores_only=p.max_new_tokens == 0 and bool(self.listed),
+            hidden_states=self.has_hidden_states,
+            priority=body.priority,
+            cache_salt=json.dumps(self._salts, ensure_ascii=False) if any(self._salts) else "",
+            stop=p.stop,
+            stop_regex=p.stop_regex,
+            keep_stop=p.no_stop_trim,
+            skip_special_tokens=p.skip_special_tokens,
+            tag=Tag(
+                id=self.rid,
+                conversation_id=body.conversation_id,
+                is_logged=not body.no_logs,
+                is_counted=body.log_metrics,
+                labels=body.custom_labels,
+                survives_abort=True,
+            ),
+        )
+
+
+def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
+    """The prompts, and whether the reply is an array."""
+    given = [name for name in PROMPT_FIELDS if getattr(body, name) is not None]
+    if len(given) != 1:
+        raise InvalidRequest("Send exactly one of `text`, `input_ids` and `input_embeds`")
+    prompts = inner = getattr(body, given[0])
+    for _ in range(PROMPT_FIELDS.index(given[0])):  # one prompt is a list this deep
+        inner = inner[0] if inner else None
+    if not isinstance(inner, list):
+        item = Item(body, given[0], prompts, 0, None)
+        return [item], item.params.n > 1
+    check_count(len(prompts), model.settings, given[0])
+    if not prompts:
+        raise InvalidRequest("must not be empty", given[0])
+    return [Item(body, given[0], prompt, i, len(prompts)) for i, prompt in enumerate(prompts)], True
+
+
+def _pack(rows: list[list[float]], hidden_size: int) -> bytes:
+    values = array("f", cast(Any, itertools.chain.from_iterable(rows)))
+    if any(len(row) != hidden_size for row in rows) or not math.isfinite(sum(values)):
+        raise InvalidRequest(f"must have rows of {hidden_size} numbers that fit float32", "input_embeds")
+    return values.tobytes()

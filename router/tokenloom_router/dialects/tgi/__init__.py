@@ -1,0 +1,198 @@
+"""Text Generation Inference's own routes."""
+
+import asyncio
+import itertools
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Annotated, Any, NotRequired
+
+from pydantic import Field
+from starlette.responses import Response
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError
+from tokenloom_router.call import Call
+from tokenloom_router.chat_template import TemplateRefused
+from tokenloom_router.dialects.body import Body, Many
+from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
+from tokenloom_router.dialects.tgi.compat import COMPAT
+from tokenloom_router.dialects.tgi.generation import GenerateBody, Generated, Generation, Parameters, StreamEvent
+from tokenloom_router.dialects.tokens import check_length
+from tokenloom_router.endpoint import Endpoint, Exchange
+from tokenloom_router.replies import ErrorFormat, EventStream, Json
+from tokenloom_router.request import check_count, max_input_tokens
+from tokenloom_text.tokenizer import Tokenizer
+
+__all__ = ["GenerateBody", "Generated", "StreamEvent"]
+
+
+class TgiError(TypedDict):
+    error: str
+    error_type: NotRequired[str]
+
+
+class Span(TypedDict):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class ChatSpans(TypedDict):
+    tokenize_response: list[Span]
+    templated_text: str
+
+
+class VertexBody(Body):
+    instances: Annotated[Many[dict[str, Any]], Field(min_length=1, description="Generate or chat bodies.")]
+
+
+class Predictions(TypedDict):
+    predictions: list[str]
+
+
+async def root(exchange: Exchange) -> ASGIApp:
+    """Generate, streamed if `stream` is true. A whole reply is an array of one."""
+    return await generate(exchange, is_root=True)
+
+
+async def generate_stream(exchange: Exchange) -> ASGIApp:
+    """Generate, with an event per token."""
+    return await generate(exchange, is_stream=True)
+
+
+async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = False) -> ASGIApp:
+    exchange.errors = errors_for(exchange)
+    body = GenerateBody.parse(exchange.json)
+    is_stream, generation = is_stream or (is_root and body.stream), Generation(body, exchange.model, is_root)
+    exchange.error_stream_end = b"" if is_stream else None
+    call, shard = await exchange.submit([generation.request(is_stream)]), exchange.model.link.info
+    headers = {"x-compute-type": f"{shard.num_shards}-{shard.device}", "x-compute-characters": str(len(body.inputs))}
+    if is_stream:
+        stream = EventStream(generation.stream(call), keeps_alive=not generation.compat.streams_are_terse)
+        stream.headers |= headers
+        return stream
+    reply = generation.whole(await call.finished())
+    return Json([reply] if is_root and generation.compat.root_lists else reply, headers=headers | _timing(call))
+
+
+async def vertex(exchange: Exchange) -> ASGIApp:
+    """Vertex AI's prediction route."""
+    model, requests, instances = exchange.model, [], VertexBody.parse(exchange.json).instances
+    check_count(len(instances), model.settings, "instances")
+    for instance in instances:
+        if "messages" in instance:
+            flat = instance | instance["parameters"] if isinstance(instance.get("parameters"), dict) else instance
+            requests.append(await chat_request(ChatBody.parse(flat), model))
+        else:
+            body = GenerateBody.parse(instance)
+            body.parameters = body.parameters or Parameters()
+            body.parameters.do_sample |= "do_sample" not in body.parameters.model_fields_set
+            requests.append(Generation(body, model).request(False))
+        if requests[-1].n > 1:
+            raise InvalidRequest("must each ask for one sequence, without `n` or `best_of`", "instances")
+    choices = await (await exchange.submit(requests)).finished()
+    return Json(Predictions(predictions=[choice.text for choice in choices]))
+
+
+async def tokenize(exchange: Exchange) -> ASGIApp:
+    text = GenerateBody.parse(exchange.json).inputs
+    return Json(await asyncio.to_thread(_spans, exchange.model.tokenizer, check_length(text, "inputs"), True))
+
+
+async def chat_tokenize(exchange: Exchange) -> ASGIApp:
+    """The prompt that a chat body makes, and its tokens."""
+    body = ChatBody.parse(exchange.json)
+    text = check_length(await asyncio.to_thread(body.render, exchange.model), "messages")
+    spans = await asyncio.to_thread(_spans, exchange.model.tokenizer, text, body.add_special_tokens)
+    return Json(ChatSpans(tokenize_response=spans, templated_text=text))
+
+
+async def health(exchange: Exchange) -> ASGIApp:
+    """200 if the model is ready, and otherwise 503."""
+    if exchange.model.link.connected.is_set():
+        return Response()
+    return Json(TgiError(error="unhealthy", error_type="healthcheck"), 503)
+
+
+async def info(exchange: Exchange) -> ASGIApp:
+    """The model, its limits and its load."""
+    model, shard, settings = exchange.model, exchange.model.link.info, exchange.model.settings
+    load = await model.link.load()
+    limits = {"max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_client_batch_size"}
+    return Json(
+        {
+            "model_id": model.id,
+            "model_sha": model.revision,
+            "model_pipeline_tag": "text-generation",
+            **settings.model_dump(include=limits),
+            "max_input_tokens": min(max_input_tokens(shard, settings), shard.limits.max_total_tokens - 1),
+            "max_total_tokens": shard.limits.max_total_tokens,
+            "validation_workers": 1,
+            "router": "text-generation-router" if settings.compat == "tgi" else "tokenloom",
+            "version": version("tokenloom"),
+            "sha": None,
+            "docker_label": None,
+            "model_dtype": shard.dtype,
+            "model_device_type": shard.device,
+            "kernels": shard.kernels,
+            "batch_invariant": shard.batch_invariant,
+            "fingerprint": shard.fingerprint,
+            "load": {
+                "open_sequences": len(model.queue.tickets),
+                **{field.name: getattr(load, field.name) for field in load.DESCRIPTOR.fields},
+            },
+        }
+    )
+
+
+def errors_for(exchange: Exchange) -> ErrorFormat:
+    return ERRORS if COMPAT[exchange.model.settings.compat].errors_have_type else CLASSIC_ERRORS
+
+
+def _spans(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[Span]:
+    offsets = [0, *itertools.accumulate(map(len, map(str.encode, text)))]  # in bytes
+    return [
+        Span(id=id_, text=text[start:end], start=offsets[start], stop=offsets[end])
+        for id_, start, end in tokenizer.spans(text, add_special_tokens)
+    ]
+
+
+def _timing(call: Call) -> dict[str, str]:
+    seconds, generated = call.seconds(), max(choice.num_tokens for choice in call.choices)
+    headers = {f"x-{phase}-time": int(1000 * value) for phase, value in seconds.items()} | {
+        "x-time-per-token": int(1000 * seconds["inference"] / generated),
+        "x-compute-time": round(seconds["total"], 6),
+        "x-prompt-tokens": len(call.choices[0].prompt_ids),
+        "x-generated-tokens": generated,
+    }
+    return {name: str(value) for name, value in headers.items()}
+
+
+def _error_body(error: TokenloomError, status: int) -> TgiError:
+    kind, prefix = {
+        401: ("unauthorized", ""),
+        424: ("generation", "Request failed during generation: "),
+        429: ("overloaded", ""),
+        500: ("incomplete_generation", "Incomplete generation: "),
+        503: ("healthcheck", ""),
+    }.get(status, ("validation", "Input validation error: "))
+    if isinstance(error, TemplateRefused):
+        kind, prefix = "template_error", "Template error: "
+    return TgiError(error=f"{prefix}{error}", error_type=kind)
+
+
+ERRORS = ErrorFormat(_error_body, {InvalidRequest: 422, GenerationFailed: 424}, TgiError)
+CLASSIC_ERRORS = replace(ERRORS, render=lambda *error: TgiError(error=_error_body(*error)["error"]))
+VERTEX_ERRORS = replace(ERRORS, statuses={InvalidRequest: 422})
+
+ENDPOINTS = [
+    Endpoint("POST", "/", root, ERRORS, GenerateBody, list[Generated] | Generated, event=StreamEvent),
+    Endpoint("POST", "/generate_stream", generate_stream, ERRORS, GenerateBody, event=StreamEvent),
+    Endpoint("POST", "/vertex", vertex, VERTEX_ERRORS, VertexBody, Predictions),
+    Endpoint("POST", "/chat_tokenize", chat_tokenize, ERRORS, ChatBody, ChatSpans),
+    Endpoint("GET", "/", health, ERRORS, access="anyone"),
+    Endpoint("GET", "/health", health, ERRORS, access="anyone"),
+    Endpoint("GET", "/info", info, ERRORS, reply=dict[str, Any]),
+]

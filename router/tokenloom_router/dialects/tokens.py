@@ -1,0 +1,93 @@
+"""Tokenizing and detokenizing as vLLM and SGLang offer them. Their shapes overlap, and one reply suits both."""
+
+import asyncio
+from typing import cast
+
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.rules import check_token_ids
+from tokenloom_router.dialects.body import Body, Many, TokenId
+from tokenloom_router.dialects.openai.messages import Conversation
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.replies import Json
+from tokenloom_router.request import check_count
+
+MAX_CHARACTERS = 4_000_000
+MAX_TOKENS = 1_000_000
+
+
+class TokenizeText(Body):
+    prompt: str | Many[str]
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    return_token_strs: bool = False
+
+
+class Tokenized(TypedDict):
+    count: int | list[int]
+    max_model_len: int
+    tokens: list[int] | list[list[int]]
+    token_strs: list[str] | list[list[str]] | None
+
+
+class DetokenizeBody(Body):
+    tokens: Many[TokenId] | Many[Many[TokenId]]
+    skip_special_tokens: bool | None = None
+
+
+class Detokenized(TypedDict):
+    prompt: str | list[str]  # vLLM's: by default with special tokens
+    text: str | list[str]  # SGLang's: by default without
+
+
+def check_length(text: str, field: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequest(f"may have {MAX_CHARACTERS} characters, got {len(text)}", field)
+    return text
+
+
+async def tokenize(exchange: Exchange) -> ASGIApp:
+    """The tokens of a text, of several, or of a conversation."""
+    model = exchange.model
+    body = TokenizeChat.parse(exchange.json) if exchange.has("messages") else TokenizeText.parse(exchange.json)
+    prompt = body.prompt if isinstance(body, TokenizeText) else await asyncio.to_thread(body.render, model)
+    texts, pick = ([prompt], 0) if isinstance(prompt, str) else (prompt, slice(None))
+    check_count(len(texts), model.settings, "prompt")
+    check_length("".join(texts), "prompt")
+
+    def work() -> Tokenized:
+        ids = [model.tokenizer.encode(text, body.add_special_tokens) for text in texts]
+        return Tokenized(
+            count=list(map(len, ids))[pick],
+            max_model_len=model.link.info.limits.max_total_tokens,
+            tokens=ids[pick],
+            token_strs=[list(map(model.tokenizer.spelling, row)) for row in ids][pick]
+            if body.return_token_strs
+            else None,
+        )
+
+    return Json(await asyncio.to_thread(work))
+
+
+async def detokenize(exchange: Exchange) -> ASGIApp:
+    """The text of a list of tokens, or of several."""
+    body, model = DetokenizeBody.parse(exchange.json), exchange.model
+    is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
+    rows = cast(list[list[int]], body.tokens if is_batch else [body.tokens])
+    check_count(len(rows), model.settings, "tokens")
+    if sum(map(len, rows)) > MAX_TOKENS:
+        raise InvalidRequest(f"may have {MAX_TOKENS} ids", "tokens")
+
+    def decode(skips: bool) -> str | list[str]:
+        for row in rows:
+            check_token_ids("tokens", row, model.link.info.vocab_size)
+        texts = [model.tokenizer.decode(row, skips) for row in rows]
+        return texts if is_batch else texts[0]
+
+    prompt = await asyncio.to_thread(decode, body.skip_special_tokens is True)
+    return Json(Detokenized(prompt=prompt, text=await asyncio.to_thread(decode, body.skip_special_tokens is not False)))
