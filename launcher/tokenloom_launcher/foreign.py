@@ -44,9 +44,10 @@ class Foreign:
     is_refused: bool = False  # because ignoring it would change answers
     sets: Mapping[str, object] = field(default_factory=dict)  # if so, it works
     has_variable: bool = True  # TGI's do
+    neutral: str = ""  # one more value at which it changes nothing
 
 
-def _table(names: str, reason: str, **options: bool) -> dict[str, Foreign]:
+def _table(names: str, reason: str, **options: bool | str) -> dict[str, Foreign]:
     return dict.fromkeys(names.split(), Foreign(reason, **options))  # type: ignore[arg-type]
 
 
@@ -63,6 +64,22 @@ FOREIGN = {
     **_table("rope_scaling rope_factor", "set rope_scaling in the model's config.json", is_refused=True),
     **_table("weights_cache_override", "give that folder as --model-id", is_refused=True),
     **_table("ngrok", "there is no tunnel; run one in front of the port", is_switch=True, is_refused=True),
+    **_table("enable_lora", "adapters are not supported", is_switch=True, is_refused=True, has_variable=False),
+    **_table("tokenizer tokenizer_path", "the model folder's own is used", is_refused=True, has_variable=False),
+    **_table("load_format", "only safetensors are read", is_refused=True, has_variable=False, neutral="safetensors"),
+    **_table(
+        "pipeline_parallel_size data_parallel_size pp_size dp_size",
+        "only tensor parallelism is supported",
+        is_refused=True,
+        has_variable=False,
+        neutral="1",
+    ),
+    **_table("enable_auto_tool_choice", "tools are refused", is_switch=True, has_variable=False),
+    **_table("tool_call_parser", "tools are refused", has_variable=False),
+    **_table("swap_space", "a preempted sequence is computed again", has_variable=False),
+    **_table(
+        "disable_log_requests disable_log_stats", "neither is logged by default", is_switch=True, has_variable=False
+    ),
     **_table("ngrok_authtoken ngrok_edge", "there is no tunnel"),
     **_table("trust_remote_code", "a model's own code is never run", is_switch=True),
     **_table("speculate", "there is no speculation"),

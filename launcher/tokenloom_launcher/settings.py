@@ -51,7 +51,8 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings):
                 shown = "|".join(typing.get_args(field.annotation)) if origin is typing.Literal else "X"
                 parser.add_argument(*names, metavar=shown, help=text)
         for name, foreign in FOREIGN.items():
-            options: Any = {"action": argparse.BooleanOptionalAction} if foreign.is_switch else {"nargs": "+"}
+            options: Any = {"action": argparse.BooleanOptionalAction} if foreign.is_switch else {}
+            options |= {"nargs": "+"} if name in ("lora_modules", "lora_paths") else {}
             parser.add_argument(flag(name), *["-e"] * (name == "env"), help=argparse.SUPPRESS, **options)
 
     @classmethod
@@ -67,7 +68,7 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings):
                     is_list = name in cls.model_fields and typing.get_origin(cls.model_fields[name].annotation) is list
                     values[name] = [item.strip() for item in value.split(",")] if is_list else value
                     sources[name] = f"The variable {variable}"
-            given = flags.get("model") if name == "model_id" and flags.get(name) is None else flags.get(name)
+            given = flags.get("model") or flags.get(name) if name == "model_id" else flags.get(name)
             if given is not None:
                 values[name], sources[name] = given, flag(name)
         for name in sorted(values.keys() & FOREIGN):
@@ -87,7 +88,7 @@ def flag(name: str) -> str:
 
 def _settle_foreign(name: str, value: object, source: str) -> Mapping[str, object]:
     foreign, text = FOREIGN[name], " ".join(value) if isinstance(value, list) else str(value)
-    is_on = text.lower() not in NEUTRAL_VALUES
+    is_on = text.lower() not in (*NEUTRAL_VALUES, foreign.neutral)
     if foreign.is_refused and is_on:
         raise StartupError(f"{source} cannot be used: {foreign.reason}")
     if not foreign.sets and not foreign.is_refused:

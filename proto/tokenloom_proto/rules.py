@@ -40,6 +40,7 @@ def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
             raise InvalidRequest(f"may have {limit} tokens, got {len(ids)}", field)
         check_token_ids(field, ids, info.vocab_size)
     _check_lengths(sequence, info.limits)
+    _check_something_is_allowed(sequence, info)
     _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
     _check_embeddings(sequence, info.hidden_size)
@@ -94,6 +95,15 @@ def _check_logprobs(sequence: pb.Sequence, limits: pb.Limits) -> None:
         raise InvalidRequest(f"is unknown: {logprobs.stage}", "logprobs.stage")
     if logprobs.HasField("prompt_from"):
         _check_range("logprobs.prompt_from", logprobs.prompt_from, 1, len(sequence.prompt_ids))
+
+
+def _check_something_is_allowed(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
+    allowed, stopping = set(sequence.sampling.allowed_token_ids), sequence.stopping
+    banned = {word.ids[0] for word in sequence.sampling.bad_words if len(word.ids) == 1}
+    if stopping.min_new_tokens:
+        banned.update(stopping.stop_token_ids, [] if stopping.ignore_eos else info.eos_token_ids)
+    if allowed and allowed <= banned:
+        raise InvalidRequest("has only bad words, and tokens that would stop before the minimum", "allowed_token_ids")
 
 
 def _check_embeddings(sequence: pb.Sequence, hidden_size: int) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import typing
 from importlib.metadata import version
 from typing import Any
 
@@ -26,8 +27,11 @@ def describe(endpoints: tuple[Endpoint, ...]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for e in endpoints:
         replies = content("text/plain" if e.reply is str else "application/json", e.reply)
-        if e.event is not None:  # the schema is that of an event's data
-            replies["text/event-stream"] = {"schema": {"type": "string"}, "x-event": found[e.event, "validation"]}
+        if e.event is not None:  # the schema is that of one event
+            kinds = {"anyOf": [found[e.event, "validation"], found[errors[e], "validation"]]}
+            data = {"type": "string", "contentMediaType": "application/json", "contentSchema": kinds}
+            event = {"type": "object", "properties": {"data": {"anyOf": [data, {"const": "[DONE]"}]}}}
+            replies["text/event-stream"] = {"schema": event}
         operation: dict[str, Any] = {
             "summary": inspect.getdoc(e.handler),
             "security": [] if e.access == "anyone" else [{"bearer": []}, *[{}] * (e.access == "user")],
@@ -37,7 +41,10 @@ def describe(endpoints: tuple[Endpoint, ...]) -> dict[str, Any]:
             },
         }
         if e.body is not None:
-            operation["requestBody"] = {"required": True, "content": content("application/json", e.body)}
+            body = content("application/json", e.body)
+            if example := getattr((typing.get_args(e.body) or [e.body])[0], "example", None):
+                body["application/json"]["example"] = example
+            operation["requestBody"] = {"required": True, "content": body}
         paths.setdefault(e.path, {}).update(dict.fromkeys(e.methods.lower().split(), operation))
     return {
         "openapi": "3.1.0",

@@ -14,6 +14,7 @@ from tokenloom_text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 1000
 MAX_BAD_WORDS = 2048
+MAX_PROMPT_LOGPROBS = 4_000_000  # in one call, alternatives included
 MAX_HIDDEN_VALUES = 2**24  # in one call
 
 
@@ -92,7 +93,18 @@ def validate(
     if rows * info.hidden_size > MAX_HIDDEN_VALUES:
         most = MAX_HIDDEN_VALUES // info.hidden_size
         raise InvalidRequest(f"may cover {most} prompt and new tokens, got {rows}", "return_hidden_states")
+    if (count := sum(_count_prompt_logprobs(one.sequence) * one.request.n for one in valid)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequest(f"The request asks for {count} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}")
     return valid
+
+
+def _count_prompt_logprobs(sequence: pb.Sequence) -> int:
+    asked = sequence.logprobs
+    return (
+        (len(sequence.prompt_ids) - asked.prompt_from)
+        * (1 + asked.top + len(asked.token_ids))
+        * bool(asked.prompt_from)
+    )
 
 
 def check_count(sequences: int, settings: RouterSettings, name: str = "n") -> None:
@@ -133,6 +145,10 @@ def _validate_one(
         spellings = {tuple(tokenizer.encode(text, False)) for text in (word.lstrip() or word, " " + word.lstrip())}
         sequence.sampling.bad_words.extend(pb.TokenIds(ids=ids) for ids in sorted(spellings))
     if sequence.logprobs.prompt_from > len(sequence.prompt_ids):
+        if rules.max_new_tokens(sequence, info.limits):
+            raise InvalidRequest(
+                f"must be below the prompt's {len(sequence.prompt_ids)} tokens", "logprobs.prompt_from"
+            )
         sequence.logprobs.ClearField("prompt_from")
     if request.scores_only:
         sequence.stopping.CopyFrom(pb.Stopping(max_new_tokens=1, ignore_eos=True))

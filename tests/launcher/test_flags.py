@@ -56,6 +56,11 @@ def test_vllms_and_sglangs_names():
     assert (read("--dtype", "half").dtype, read("--no-enable-prefix-caching").prefix_caching) == ("float16", False)
 
 
+def test_a_positional_model_is_never_swallowed_or_overruled():
+    flags = ["--load-format", "auto", "--pipeline-parallel-size", "1", "--seed", "0"]
+    assert read(*flags, "mine", SM_VLLM_MODEL="other", SM_VLLM_ENABLE_LORA="false").model_id == "mine"
+
+
 def test_container_variables():
     tgi = read(HF_MODEL_ID="m", SM_NUM_GPUS="4", HF_MODEL_QUANTIZE="")
     assert (tgi.model_id, tgi.num_shard, tgi.port, tgi.hostname, tgi.compat) == ("m", 4, 8080, "0.0.0.0", "tgi")
@@ -71,4 +76,4 @@ def test_sharded_must_agree_with_the_count():
 
 
 def test_an_unknown_flag_is_named():
-    assert "--swap-space is not a flag" in failure("--swap-space=4")
+    assert "--warp-speed is not a flag" in failure("--warp-speed=4")

@@ -106,7 +106,16 @@ def test_the_docs_page_is_self_contained(server):
 
 def test_no_generated_request_gets_a_5xx_or_breaks_the_schema(tiny_chat, tmp_path):
     with Server(tiny_chat, "--max-total-tokens", 64, "--max-client-batch-size", 8, "--admin-key", "k") as server:
-        options = ["--seed", "1", "--max-examples", "15", "--phases", "fuzzing", "-H", "Authorization: Bearer k"]
+        options = [
+            "--seed",
+            "1",
+            "--max-examples",
+            "15",
+            "--phases",
+            "examples,fuzzing",
+            "-H",
+            "Authorization: Bearer k",
+        ]
         options += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
         command = [
             COMMAND.with_name("schemathesis"),

@@ -61,6 +61,8 @@ def test_tgi_today(tiny_chat):
     with Server("--hostname", "127.0.0.1", env=env) as server:
         first, second = (server.post("/", inputs="Hi") for _ in range(2))
         assert first.json()[0]["generated_text"].startswith("Hi") and first.json() != second.json()
+        opened = server.post("/chat_tokenize", messages=[{"role": "assistant", "content": "Well,"}]).json()
+        assert opened["templated_text"].endswith("Well,")
         for parameters in ({}, {"max_new_tokens": 5000}):
             assert server.post("/generate", inputs="Hi", parameters=parameters).headers["x-generated-tokens"] == "1099"
         assert server.post("/generate", inputs="a " * 500, parameters={"max_new_tokens": 900}).status_code == 422

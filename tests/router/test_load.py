@@ -47,6 +47,17 @@ def test_a_call_larger_than_the_queue_is_fed_in_gradually(small):
     assert (len(reply["choices"]), reply["usage"]["completion_tokens"]) == (12, 24)
 
 
+def test_json_lines_wait_for_room(small):
+    lines = json.dumps({"prompt": "Hi", "n": 3, "max_tokens": 1}) + "\n"
+    with small.raw_post("/v1/completions", **LONG, priority=9), ThreadPoolExecutor() as pool:
+        headers = {"content-type": "application/jsonlines"}
+        replies = list(
+            pool.map(lambda _: small.http.post("/invocations", content=lines * 3, headers=headers), range(3))
+        )
+    assert [reply.text.count("text_completion") for reply in replies] == [3] * 3
+    small.wait_until_idle()
+
+
 def test_lower_priority_numbers_go_first(small):
     def finish_time(priority):
         small.post("/v1/completions", prompt="Hi", max_tokens=40, ignore_eos=True, priority=priority)

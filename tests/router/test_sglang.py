@@ -117,6 +117,9 @@ def test_sessions(server):
 
     first, second = turn("a"), turn("b", "a")
     assert second["output_ids"] == generate(server, input_ids=[5, 6, *first["output_ids"], 5, 6])["output_ids"][:3]
+    assert "`rid`" in turn("a", "b", replace=True)["error"]["message"]
+    refused = {"text": "a", "return_logprob": True, "logprob_start_len": 50}
+    assert server.post("/generate", **refused, session_params={"id": session, "replace": True}).status_code == 400
     later = [
         turn("c", "b"),
         turn("d", "b", drop_previous_output=True),
@@ -153,6 +156,7 @@ def test_a_background_request_survives_its_client(server):
         ({"text": None, "input_ids": []}, "`input_ids`"),
         ({"input_ids": [5]}, "exactly one"),
         ({"text": None, "input_embeds": [[0.5]]}, "576 numbers"),
+        ({"text": None, "input_embeds": [[], [[1.0]]]}, "576 numbers"),
         ({"sampling_params": {"max_tokens": 5}}, "max_tokens"),
         ({"sampling_params": {"surprise": 5}}, "sampling_params.surprise"),
         ({"sampling_params": {"json_schema": "{}"}}, "`json_schema`"),

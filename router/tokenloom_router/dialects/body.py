@@ -37,7 +37,7 @@ _NEUTRAL: dict[str, list[object]] = {
             web_search_options xtc_probability frequency_penalty logit_bias min_p presence_penalty return_full_text
             audio_data bootstrap_host bootstrap_pair_key bootstrap_port custom_params data_parallel_rank image_data
             input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
-            video_data sampling_params stop top_k top_logprobs top_n_tokens
+            cache_salt extra_key video_data sampling_params stop top_k top_logprobs top_n_tokens
         """.split()  # noqa: SIM905
     },
     **{
@@ -77,6 +77,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     meaningful_nulls: ClassVar[set[str]] = set()
+    example: ClassVar[dict[str, Any]] = {}  # for the OpenAPI document
 
     @model_validator(mode="before")
     @classmethod

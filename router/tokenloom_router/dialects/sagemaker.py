@@ -16,7 +16,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message
 
-from tokenloom_proto.errors import InvalidRequest, NotFound, StartupError, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError
 from tokenloom_router.dialects import openai, sglang, tgi
 from tokenloom_router.dialects.body import Body
 from tokenloom_router.dialects.openai import chat, completions
@@ -89,17 +89,9 @@ async def _answer_lines(exchange: Exchange) -> ASGIApp:
 
     async def work() -> None:
         for index, record in todo:
-            line = Exchange(exchange.model, exchange.http, exchange.errors, record)
-            try:
-                if line.json.get("stream"):
-                    raise InvalidRequest("cannot be used in JSON Lines", "stream")
-                reply = await _dispatch(line)
-            except InvalidRequest as error:  # any other is the server's, and fails the whole so that the job retries
-                reply = line.refusal(error)
-            finally:
-                line.close()
-            assert isinstance(reply, Json)
-            replies[index] = bytes(reply.body) + b"\n"
+            while not (reply := await _answer_line(exchange, record)):
+                await asyncio.sleep(0.05)
+            replies[index] = reply
             await asyncio.sleep(0)  # a run of bad records would otherwise hold the loop
 
     count = max(1, min(LINES_AT_ONCE, exchange.model.queue.capacity // 4, len(records)))
@@ -110,6 +102,25 @@ async def _answer_lines(exchange: Exchange) -> ASGIApp:
         for worker in workers:
             worker.cancel()
     return Response(b"".join(replies), media_type="application/jsonlines")
+
+
+async def _answer_line(exchange: Exchange, record: bytes) -> bytes | None:
+    """None if the queue is full, which the other lines may be the cause of."""
+    if exchange.model.queue.room <= 0:
+        return None
+    line = Exchange(exchange.model, exchange.http, exchange.errors, record)
+    try:
+        if line.json.get("stream"):
+            raise InvalidRequest("cannot be used in JSON Lines", "stream")
+        reply = await _dispatch(line)
+    except Overloaded:
+        return None
+    except InvalidRequest as error:  # any other is the server's, and fails the whole so that the job retries
+        reply = line.refusal(error)
+    finally:
+        line.close()
+    assert isinstance(reply, Json)
+    return bytes(reply.body) + b"\n"
 
 
 def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | None:

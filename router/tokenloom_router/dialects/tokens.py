@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_token_ids
 from tokenloom_router.dialects.body import Body, Many, TokenId
-from tokenloom_router.dialects.openai.messages import Conversation
+from tokenloom_router.dialects.openai.chat import ChatBody
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import Json
 from tokenloom_router.request import check_count
@@ -24,7 +24,7 @@ class TokenizeText(Body):
     return_token_strs: bool = False
 
 
-class TokenizeChat(Conversation):
+class TokenizeChat(ChatBody):
     return_token_strs: bool = False
 
 

@@ -26,6 +26,8 @@ from tokenloom_text.tokenizer import Tokenizer
 
 
 class ChatBody(GenerationBody, Conversation):
+    example = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "logprobs": True}
+
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0

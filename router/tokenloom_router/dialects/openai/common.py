@@ -15,6 +15,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Body, Count, Many, Name, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.replies import DONE, EventStream, Json
@@ -149,7 +150,8 @@ async def reply(
     }
     if not body.stream:
         choices = await call.finished()
-        return Json(head | await asyncio.to_thread(render_whole, choices) | {"usage": _usage(choices)})
+        whole = head | await asyncio.to_thread(render_whole, choices) | {"usage": _usage(choices)}
+        return Json(whole, headers=timing_headers(call))
 
     def chunk(event: Event, rendered: dict[str, Any]) -> object:
         if body.stream_options.continuous_usage_stats:

@@ -72,6 +72,9 @@ class Conversation(Body):
     def render(self, model: Model) -> str:
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send a plain prompt to /v1/completions instead")
+        is_unsaid = not self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
+        if is_unsaid and model.settings.compat == "tgi":
+            self.continue_final_message = self.messages[-1].role == "assistant"
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("cannot be true together with `add_generation_prompt`", "continue_final_message")
         variables = self.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)

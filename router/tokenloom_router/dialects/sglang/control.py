@@ -1,5 +1,7 @@
 """SGLang's routes that describe or change the server."""
 
+import asyncio
+import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal, NotRequired
@@ -107,8 +109,11 @@ async def update_weights(exchange: Exchange) -> ASGIApp:
     body, model = UpdateBody.parse(exchange.json), exchange.model
     exchange.survives_disconnect = True  # or the shard could change without our knowing
     try:
+        folder = Path(body.model_path).absolute()  # noqa: ASYNC240
+        if not await asyncio.to_thread(os.path.isfile, folder / "config.json"):  # before any request is held or aborted
+            raise InvalidRequest("must be a folder on the server that has a config.json", "model_path")
         async with model.drained(body.abort_all_requests):
-            await model.link.update_weights(str(Path(body.model_path).absolute()), body.weight_version)  # noqa: ASYNC240
+            await model.link.update_weights(str(folder), body.weight_version)
             return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=model.num_held))
     except InvalidRequest as error:
         return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)

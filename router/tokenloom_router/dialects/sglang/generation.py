@@ -35,6 +35,8 @@ class CloseSession(Body):
 
 
 class ScoreBody(Body):
+    example = {"query": "The capital of", "items": [" France is"], "label_token_ids": [7042]}
+
     query: str | Many[TokenId]
     items: str | Many[str] | Many[Many[TokenId]]
     label_token_ids: Annotated[Many[TokenId], Field(min_length=1)]
@@ -65,9 +67,6 @@ async def generate(exchange: Exchange) -> ASGIApp:
     renderers = [
         Renderer(item, choice, model, call.received_at) for item, choice in zip(owners, call.choices, strict=True)
     ]
-    for item, choice in zip(owners, call.choices, strict=True):
-        if item.start >= len(choice.prompt_ids) and item.params.max_new_tokens != 0:
-            raise InvalidRequest(f"must be below the prompt's {len(choice.prompt_ids)} tokens", "logprob_start_len")
 
     async def stream() -> AsyncIterator[list[Reply]]:
         async for events in call:
@@ -88,7 +87,7 @@ async def _take_turn(exchange: Exchange, request: Request, params: SessionParams
     session = model.sessions.find(PREFIX + params.id)
     if session is None:
         raise InvalidRequest("names no open session", "session_params.id")
-    if id_ in session.turns and (id_ == params.rid or not params.replace):
+    if id_ in session.turns and not (params.replace and params.rid in (None, session.turns[id_].parent)):
         raise InvalidRequest("is already a turn of this session", "rid")
     if params.rid is not None:
         parent = session.turns.get(params.rid)

@@ -5,7 +5,7 @@ import json
 import math
 import secrets
 from array import array
-from typing import Annotated, Any, ClassVar, TypeVar, cast
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field
 
@@ -177,7 +177,8 @@ def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
 
 
 def _pack(rows: list[list[float]], hidden_size: int) -> bytes:
-    values = array("f", cast(Any, itertools.chain.from_iterable(rows)))
-    if any(len(row) != hidden_size for row in rows) or not math.isfinite(sum(values)):
+    is_matrix = all(len(row) == hidden_size and isinstance(row[0], float) for row in rows)
+    values = array("f", itertools.chain.from_iterable(rows) if is_matrix else [math.nan])
+    if not math.isfinite(sum(values)):
         raise InvalidRequest(f"must have rows of {hidden_size} numbers that fit float32", "input_embeds")
     return values.tobytes()

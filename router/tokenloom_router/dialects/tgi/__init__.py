@@ -18,6 +18,7 @@ from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.dialects.tgi.generation import GenerateBody, Generated, Generation, Parameters, StreamEvent
+from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.dialects.tokens import check_length
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
@@ -45,6 +46,8 @@ class ChatSpans(TypedDict):
 
 
 class VertexBody(Body):
+    example = {"instances": [{"inputs": "Once upon a time"}]}
+
     instances: Annotated[Many[dict[str, Any]], Field(min_length=1, description="Generate or chat bodies.")]
 
 
@@ -74,14 +77,15 @@ async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = 
         stream.headers |= headers
         return stream
     reply = generation.whole(await call.finished())
-    return Json([reply] if is_root and generation.compat.root_lists else reply, headers=headers | _timing(call))
+    return Json([reply] if is_root and generation.compat.root_lists else reply, headers=headers | timing_headers(call))
 
 
 async def vertex(exchange: Exchange) -> ASGIApp:
     """Vertex AI's prediction route."""
     model, requests, instances = exchange.model, [], VertexBody.parse(exchange.json).instances
     check_count(len(instances), model.settings, "instances")
-    for instance in instances:
+    echoes = [""] * len(instances)
+    for index, instance in enumerate(instances):
         if "messages" in instance:
             flat = instance | instance["parameters"] if isinstance(instance.get("parameters"), dict) else instance
             requests.append(await chat_request(ChatBody.parse(flat), model))
@@ -89,11 +93,12 @@ async def vertex(exchange: Exchange) -> ASGIApp:
             body = GenerateBody.parse(instance)
             body.parameters = body.parameters or Parameters()
             body.parameters.do_sample |= "do_sample" not in body.parameters.model_fields_set
+            echoes[index] = body.inputs if body.parameters.return_full_text else ""
             requests.append(Generation(body, model).request(False))
         if requests[-1].n > 1:
             raise InvalidRequest("must each ask for one sequence, without `n` or `best_of`", "instances")
     choices = await (await exchange.submit(requests)).finished()
-    return Json(Predictions(predictions=[choice.text for choice in choices]))
+    return Json(Predictions(predictions=[echoes[choice.index] + choice.text for choice in choices]))
 
 
 async def tokenize(exchange: Exchange) -> ASGIApp:
@@ -157,17 +162,6 @@ def _spans(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[Sp
         Span(id=id_, text=text[start:end], start=offsets[start], stop=offsets[end])
         for id_, start, end in tokenizer.spans(text, add_special_tokens)
     ]
-
-
-def _timing(call: Call) -> dict[str, str]:
-    seconds, generated = call.seconds(), max(choice.num_tokens for choice in call.choices)
-    headers = {f"x-{phase}-time": int(1000 * value) for phase, value in seconds.items()} | {
-        "x-time-per-token": int(1000 * seconds["inference"] / generated),
-        "x-compute-time": round(seconds["total"], 6),
-        "x-prompt-tokens": len(call.choices[0].prompt_ids),
-        "x-generated-tokens": generated,
-    }
-    return {name: str(value) for name, value in headers.items()}
 
 
 def _error_body(error: TokenloomError, status: int) -> TgiError:
