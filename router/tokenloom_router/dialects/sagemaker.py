@@ -89,7 +89,7 @@ async def _answer_lines(exchange: Exchange) -> ASGIApp:
 
     async def work() -> None:
         for index, record in todo:
-            while not (reply := await _answer_line(exchange, record)):
+            while not (reply := await _answer_line(exchange, record)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             replies[index] = reply
             await asyncio.sleep(0)  # a run of bad records would otherwise hold the loop

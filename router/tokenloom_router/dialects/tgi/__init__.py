@@ -12,7 +12,6 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError
-from tokenloom_router.call import Call
 from tokenloom_router.chat_template import TemplateRefused
 from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
