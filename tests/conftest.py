@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support.models import SMOL, save_tiny
+from tests.support.models import CROSS_ENCODER, EMBEDDER, SMOL, save_tiny
 from tests.support.server import Server
 from tokenloom_launcher.download import find_model
 
@@ -35,4 +35,16 @@ def tiny_chat(tmp_path_factory, smol):
 def server(smol):
     """The real model, with default settings."""
     with Server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    with Server(EMBEDDER) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cross_encoder():
+    with Server(CROSS_ENCODER) as running:
         yield running

@@ -8,17 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.config import read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, tokenizer_file, weight_files
+from tokenloom_text.recipe import Task
 
 log = logging.getLogger(__name__)
 
-WANTED = ["*config.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
-UNWANTED = ["*/*"]
+WANTED = ["*config*.json", "modules.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
+WANTED += ["[0-9]*/model.safetensors"]
+UNWANTED = ["[!0-9]*/*"]  # sentence-transformers numbers its folders
 
 
 class _Progress(tqdm):
@@ -35,30 +37,42 @@ class _NoProgress(_Progress):
     is_hidden = True
 
 
-def find_model(model_id: str, revision: str | None, cache: str | None = None) -> Path:
+def find_model(model_id: str, revision: str | None, cache: str | None = None, task: Task = "auto") -> Path:
     """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one."""
     folder = Path(model_id).expanduser()
     if folder.is_dir():
-        return _checked(folder.resolve())
+        return _checked(folder.resolve(), task)
     if folder.exists() or model_id.startswith(("/", ".", "~")):
         raise StartupError(f"--model-id {model_id} is not a folder; give the one that holds config.json, or a Hub id")
     try:
-        return _checked(_download(model_id, revision, Path(cache or constants.HF_HUB_CACHE).expanduser()))
+        return _checked(_download(model_id, revision, Path(cache or constants.HF_HUB_CACHE).expanduser(), task), task)
     except StartupError:
         raise
     except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
         raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
 
 
-def _download(model_id: str, revision: str | None, cache: Path) -> Path:
+def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> Path:
     get = partial(hf_hub_download, model_id, cache_dir=cache)
     fetch = partial(
         snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=WANTED, ignore_patterns=UNWANTED
     )
+    copy = None
     with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-        return _checked(Path(str(fetch(local_files_only=True))))
+        copy = _checked(Path(str(fetch(local_files_only=True))), task)
+        # transformers leaves a copy without the files that say how to pool.
+        if not read_config(copy, task).recipe or try_to_load_from_cache(model_id, "modules.json", cache, revision):
+            return copy
 
-    read_config(Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent)  # before the gigabytes
+    try:
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):  # the cache notes that there is none
+            get("modules.json", revision=revision, tqdm_class=_NoProgress)
+    except errors.LocalEntryNotFoundError:
+        if copy:
+            log.warning(f"Cannot ask the Hub for the sentence-transformers files of {model_id}; going on without any")
+            return copy
+    # Before the gigabytes. This task needs no other file.
+    read_config(Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent, "classify")
     plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
     needed, free = sum(file.file_size for file in plan if file.will_download), shutil.disk_usage(cache).free
@@ -68,16 +82,17 @@ def _download(model_id: str, revision: str | None, cache: Path) -> Path:
             f"{free / 1e6:,.0f} MB free; make room, or point HF_HOME elsewhere"
         )
     log.info(f"Downloading {model_id} ({needed / 1e6:,.0f} MB)")
-    for file in plan:  # one by one, each with a bar of its own
+    for file in sorted(plan, key=lambda file: file.filename.endswith(".safetensors")):  # weights mean that all is there
         if file.will_download:
             bar = _Progress if file.file_size > 10**7 else _NoProgress
             get(file.filename, revision=file.commit_hash, tqdm_class=bar)
     return Path(str(fetch(tqdm_class=_NoProgress)))
 
 
-def _checked(folder: Path) -> Path:
-    read_config(folder)
-    weight_files(folder)
+def _checked(folder: Path, task: Task) -> Path:
+    recipe = read_config(folder, task).recipe
+    for part in ["", *(dense.path for dense in (recipe.dense if recipe else []))]:
+        weight_files(folder / part)
     if not tokenizer_file(folder).is_file() and not any((folder / name).is_file() for name in TOKENIZER_SOURCES):
         raise StartupError(f"{folder} has no tokenizer.json, nor files to make one from")
     return folder

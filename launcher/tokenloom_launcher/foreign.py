@@ -22,6 +22,8 @@ ALIASES = {
     "log_requests": ["--enable-log-requests"],
     "custom_labels": ["--tokenizer-metrics-allowed-custom-labels"],
     "admin_key": ["--admin-api-key"],
+    "task": ["--convert"],
+    "auto_truncate": ["--allow-auto-truncate"],
 }
 VARIABLE_ALIASES = {
     "model_id": ["HF_MODEL_ID"],
@@ -34,7 +36,11 @@ VARIABLE_ALIASES = {
     "quantize": ["HF_MODEL_QUANTIZE"],
     "trust_remote_code": ["HF_MODEL_TRUST_REMOTE_CODE"],
 }
-DTYPES = {"half": "float16", "float": "float32"}
+VALUE_ALIASES = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "task": {"embedding": "embed", "score": "auto", "none": "auto"},
+    "pooling": {"last-token": "lasttoken", "last": "lasttoken"},
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ _ALWAYS = "that is always on"
 FOREIGN = {
     "disable_custom_kernels": Foreign("", is_switch=True, sets={"kernels": "torch"}),
     "disable_radix_cache": Foreign("", is_switch=True, sets={"prefix_caching": False}, has_variable=False),
+    "is_embedding": Foreign("", is_switch=True, sets={"task": "embed"}, has_variable=False),
+    **_table("runner", "the checkpoint decides, or --task", has_variable=False),
+    **_table("pooler_config override_pooler_config", "use --pooling", is_refused=True, has_variable=False),
     **_table("quantize", "quantisation is not supported", is_refused=True),
     **_table("quantization", "quantisation is not supported", is_refused=True, has_variable=False),
     **_table("kv_cache_dtype", "the cache has the model's dtype", is_refused=True),

@@ -18,7 +18,7 @@ from tokenloom_launcher.settings import Settings
 from tokenloom_launcher.shards import keep_shards_running, settle_devices
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.model.config import read_config
+from tokenloom_shard.model.config import ModelConfig, read_config
 from tokenloom_shard.model.split import split
 from tokenloom_text.files import tokenizer_file
 
@@ -29,18 +29,19 @@ MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 def serve(settings: Settings) -> None:
     with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
-        folder = find_model(settings.model_id, settings.revision, settings.huggingface_hub_cache)
+        folder = find_model(settings.model_id, settings.revision, settings.huggingface_hub_cache, settings.task)
         settings = settle_devices(settings)
-        split(read_config(folder), settings.num_shard or 1)  # refuses too many shards before any starts
+        config = read_config(folder, settings.task, settings.pooling)
+        split(config, settings.num_shard or 1)  # refuses too many shards before any starts
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
         with (
             tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as run_folder,  # only our user can enter
             contextlib.suppress(asyncio.CancelledError),
         ):
-            asyncio.run(_supervise(settings, folder, Path(run_folder), listener))
+            asyncio.run(_supervise(settings, folder, Path(run_folder), listener, _example(config)))
 
 
-async def _supervise(settings: Settings, folder: Path, run_folder: Path, listener: socket.socket) -> None:
+async def _supervise(settings: Settings, folder: Path, run_folder: Path, listener: socket.socket, example: str) -> None:
     """A signal cancels this task. The first lets open requests finish; the second does not."""
     task = asyncio.current_task()
     assert task
@@ -65,7 +66,7 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
         cleanup.push_async_callback(router.stop, settings.graceful_termination_timeout + 2)
         listener.close()  # or the port would stay open while the router drains
 
-        announcer = asyncio.create_task(_announce(router, url))
+        announcer = asyncio.create_task(_announce(router, url, example))
         cleanup.callback(announcer.cancel)
         try:
             ended, _ = await asyncio.wait([shards, router.ended], return_when=asyncio.FIRST_COMPLETED)
@@ -75,11 +76,22 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
         raise StartupError(ended.pop().result())
 
 
-async def _announce(router: Process, url: str) -> None:
+async def _announce(router: Process, url: str, example: str) -> None:
     await router.ready.wait()
     elapsed_s = time.time() - psutil.Process().create_time()
-    body = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
-    print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}/generate -d '{body}'", flush=True)
+    print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}{example}", flush=True)
+
+
+def _example(config: ModelConfig) -> str:
+    if not config.recipe:
+        path, body = "/generate", '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
+    elif len(config.recipe.labels) == 1:
+        path, body = "/rerank", '{"query": "Where is Paris?", "documents": ["Tea is hot.", "Paris is in France."]}'
+    elif config.recipe.task == "token_classify":
+        path, body = "/", '{"inputs": "Ada lives in Paris."}'
+    else:
+        path, body = "/v1/embeddings" if config.recipe.task == "embed" else "/classify", '{"input": "What fine tea!"}'
+    return f"{path} -d '{body}'"
 
 
 def _bind(hostname: str, port: int) -> socket.socket:

@@ -9,7 +9,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from tokenloom_launcher.foreign import ALIASES, DTYPES, FOREIGN, NEUTRAL_VALUES, VARIABLE_ALIASES, sagemaker_defaults
+from tokenloom_launcher.foreign import (
+    ALIASES,
+    FOREIGN,
+    NEUTRAL_VALUES,
+    VALUE_ALIASES,
+    VARIABLE_ALIASES,
+    sagemaker_defaults,
+)
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.settings import ShardSettings
@@ -73,8 +80,9 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings):
                 values[name], sources[name] = given, flag(name)
         for name in sorted(values.keys() & FOREIGN):
             values |= _settle_foreign(name, values.pop(name), sources[name])
-        if values.get("dtype") in DTYPES:
-            values["dtype"] = DTYPES[values["dtype"]]
+        values |= {
+            name: aliases[values[name]] for name, aliases in VALUE_ALIASES.items() if values.get(name) in aliases
+        }
         try:
             return cls.model_validate(values)
         except ValidationError as error:

@@ -16,6 +16,10 @@ class InvalidRequest(TokenloomError):
         self.problem = message
 
 
+class TooLong(InvalidRequest):
+    pass
+
+
 class NotFound(TokenloomError):
     pass
 

@@ -10,6 +10,7 @@ MAX_SALT_BYTES = 1024
 MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
 
+_POOLING_FIELDS = {"id", "prompt_ids", "priority", "cache_salt", "allowance", "pooling"}
 _SAMPLING_RANGES = {
     "temperature": (0, 1e6),
     "min_p": (0, 1),
@@ -20,13 +21,36 @@ _SAMPLING_RANGES = {
 
 
 def max_new_tokens(sequence: pb.Sequence, limits: pb.Limits) -> int:
-    if sequence.stopping.HasField("max_new_tokens"):
+    if sequence.stopping.HasField("max_new_tokens") or sequence.HasField("pooling"):
         return sequence.stopping.max_new_tokens
     return limits.max_total_tokens - len(sequence.prompt_ids)
 
 
 def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     """Raise `InvalidRequest`, naming the field, unless the shard that `info` describes can run `sequence`."""
+    task = sequence.pooling.task if sequence.HasField("pooling") else pb.TASK_GENERATE
+    if task not in info.tasks or (task == pb.TASK_GENERATE and sequence.HasField("pooling")):
+        raise InvalidRequest(f"must suit this model's tasks: {', '.join(map(pb.Task.Name, info.tasks))}", "pooling")
+    if not sequence.prompt_ids:
+        raise InvalidRequest("The prompt is empty: it needs at least one token")
+    (_check_generation if task == pb.TASK_GENERATE else _check_pooling)(sequence, info)
+    check_token_ids("prompt_ids", sequence.prompt_ids, info.vocab_size)
+    if len(sequence.cache_salt) > MAX_SALT_BYTES:
+        raise InvalidRequest(f"must have at most {MAX_SALT_BYTES} bytes", "cache_salt")
+
+
+def _check_pooling(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
+    asked, length = sequence.pooling, len(sequence.prompt_ids)
+    if others := {field.name for field, _ in sequence.ListFields()} - _POOLING_FIELDS:
+        raise InvalidRequest("cannot be used with `pooling`", min(others))
+    if length > info.limits.max_total_tokens:
+        raise InvalidRequest(f"may have {info.limits.max_total_tokens} tokens, got {length}", "prompt_ids")
+    _check_range("dimensions", asked.dimensions, 0, info.pooled_size if asked.task == pb.TASK_EMBED else 0)
+    _check_range("second_segment", asked.second_segment, 0, length)
+    _check_range("skip_tokens", asked.skip_tokens, 0, length - 1)
+
+
+def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     sampling = sequence.sampling
     lists: list[tuple[str, Collection[int], int]] = [
         ("logit_bias", sampling.logit_bias, MAX_LISTED_TOKENS),
@@ -44,10 +68,7 @@ def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
     _check_embeddings(sequence, info.hidden_size)
-    check_token_ids("prompt_ids", sequence.prompt_ids, info.vocab_size)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
-    if len(sequence.cache_salt) > MAX_SALT_BYTES:
-        raise InvalidRequest(f"must have at most {MAX_SALT_BYTES} bytes", "cache_salt")
 
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
@@ -58,8 +79,6 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
     num_prompt, num_new = len(sequence.prompt_ids), max_new_tokens(sequence, limits)
-    if not num_prompt:
-        raise InvalidRequest("The prompt is empty: it needs at least one token")
     num_needed = num_new if sequence.stopping.HasField("max_new_tokens") else 1
     if num_prompt + num_needed > limits.max_total_tokens:
         raise InvalidRequest(

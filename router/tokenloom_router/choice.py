@@ -42,6 +42,7 @@ class Choice:
         self.prompt_tokens: list[pb.Token] = []  # scored; complete before the first event
         self.next_token: pb.Token | None = None  # if the request is for scores only
         self.hidden_states = bytearray()
+        self.pooled = bytearray()
         self.cached_tokens = 0
         self.events: list[Event] = []
         self.finish: FinishReason | None = None
@@ -69,7 +70,8 @@ class Choice:
     def sequence(self) -> pb.Sequence:
         sequence = pb.Sequence()
         sequence.CopyFrom(self._template)
-        sequence.sampling.seed = self.seed
+        if not self.request.pooling:
+            sequence.sampling.seed = self.seed
         return sequence
 
     def add(self, output: pb.Output) -> list[Event]:
@@ -80,6 +82,7 @@ class Choice:
         self.cached_tokens = output.cached_tokens
         self.prompt_tokens += output.prompt_tokens
         self.hidden_states += output.hidden_states
+        self.pooled += output.pooled
         first, tokens = len(self.events), list(output.tokens)
         if self.request.scores_only and tokens:
             self.next_token = tokens.pop()

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import cast
 
-from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError
+from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
 from tokenloom_router.chat_template import load_chat_template
 from tokenloom_router.choice import Choice
@@ -17,9 +20,11 @@ from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.shard_link import ShardLink
 from tokenloom_text.files import read_json
+from tokenloom_text.recipe import Recipe, Task, read_recipe
 from tokenloom_text.tokenizer import Tokenizer
 
 DRAIN_TIMEOUT_S = 300
+PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 
 
 class Model:
@@ -42,6 +47,19 @@ class Model:
         self._calls: set[Call] = set()
         self._is_open = asyncio.Event()
         self._is_open.set()
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """Of a model that pools."""
+        recipe = read_recipe(self.folder, cast(Task, task_name(self.link.info.tasks[0])))
+        assert recipe
+        return recipe
+
+    def check_name(self, name: str) -> str:
+        """The name to reply with."""
+        if name not in (*self.names, *PLACEHOLDER_NAMES):
+            raise NotFound(f"The model `{name[:200]}` does not exist. This server has `{self.names[0]}`.")
+        return name if name in self.names else self.names[0]
 
     async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
         """Pass the call to `close` in the end."""

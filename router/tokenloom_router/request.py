@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.errors import InvalidRequest, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.abilities import require
+from tokenloom_router.pooling_input import Pooling, tokenize
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stops import StopPatterns
 from tokenloom_text.tokenizer import Tokenizer
@@ -16,6 +18,7 @@ MAX_STOP_CHARACTERS = 1000
 MAX_BAD_WORDS = 2048
 MAX_PROMPT_LOGPROBS = 4_000_000  # in one call, alternatives included
 MAX_HIDDEN_VALUES = 2**24  # in one call
+_NO_STOPS = StopPatterns(())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ class Tag:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One prompt, and how to continue it `n` times."""
+    """One prompt, and how to continue it `n` times, or else how to pool it."""
 
     prompt: str | list[int]
     names: Mapping[str, str] = field(
@@ -43,6 +46,7 @@ class Request:
     add_special_tokens: bool = True
     truncate: int | None = None  # prompt tokens to keep; -1: as many as fit
     truncate_side: Literal["left", "right"] = "left"  # the end that is cut off
+    pooling: Pooling | None = None
 
     n: int = 1
     seed: int | None = None  # of the first sample; the next ones count up from it
@@ -84,14 +88,16 @@ def validate(
         try:
             valid.append(_validate_one(request, tokenizer, info, settings))
         except InvalidRequest as error:
-            raise InvalidRequest(error.problem, request.names.get(error.field or "", error.field)) from None
+            raise type(error)(error.problem, request.names.get(error.field or "", error.field)) from None
     rows = sum(
         (len(one.sequence.prompt_ids) + rules.max_new_tokens(one.sequence, info.limits)) * one.request.n
         for one in valid
-        if one.request.hidden_states
+        if one.request.hidden_states or one.sequence.pooling.task == pb.TASK_TOKEN_EMBED
     )
     if rows * info.hidden_size > MAX_HIDDEN_VALUES:
         most = MAX_HIDDEN_VALUES // info.hidden_size
+        if requests[0].pooling:
+            raise TooLong(f"The inputs have {rows} tokens; a vector for each can be had for {most} at a time")
         raise InvalidRequest(f"may cover {most} prompt and new tokens, got {rows}", "return_hidden_states")
     if (count := sum(_count_prompt_logprobs(one.sequence) * one.request.n for one in valid)) > MAX_PROMPT_LOGPROBS:
         raise InvalidRequest(f"The request asks for {count} prompt logprobs; the limit is {MAX_PROMPT_LOGPROBS}")
@@ -120,6 +126,11 @@ def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
 def _validate_one(
     request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings
 ) -> ValidRequest:
+    if request.pooling:
+        return ValidRequest(
+            request, _pooled_sequence(request, request.pooling, tokenizer, info, settings), 0, _NO_STOPS
+        )
+    require(info, "generate")
     for name, texts, limit in [
         ("stop", request.stop, settings.max_stop_sequences),
         ("stop_regex", request.stop_regex, settings.max_stop_sequences),
@@ -160,6 +171,24 @@ def _validate_one(
     # A seed that we pick is reported back, and must survive JavaScript's numbers.
     seed = secrets.randbits(52) if request.seed is None else request.seed
     return ValidRequest(request, sequence, seed, StopPatterns(request.stop_regex))
+
+
+def _pooled_sequence(
+    request: Request, how: Pooling, tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings
+) -> pb.Sequence:
+    limit, keep = max_input_tokens(info, settings), request.truncate
+    if keep and keep > limit:
+        raise InvalidRequest(f"must be at most {limit}, the most that an input may have", "truncate")
+    limit, side = keep if keep and keep > 0 else limit, request.truncate_side if keep else None
+    ids, asked = tokenize(request.prompt, how, tokenizer, request.add_special_tokens, limit, side)
+    if not ids:
+        raise InvalidRequest("must not be empty", "prompt")
+    rules.check_token_ids("prompt", ids, info.vocab_size)
+    sequence = pb.Sequence(
+        prompt_ids=ids, pooling=asked, priority=request.priority, cache_salt=request.cache_salt.encode()
+    )
+    rules.check_sequence(sequence, info)
+    return sequence
 
 
 def _prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings) -> list[int]:

@@ -40,6 +40,7 @@ class RouterSettings(BaseModel):
     max_input_tokens: PositiveInt | None = Field(
         None, description="Most tokens in a prompt. Default: as many as leave room for the reply."
     )
+    auto_truncate: bool = Field(False, description="Cut an input that is too long to pool, unless its request says no.")
     max_client_batch_size: PositiveInt = Field(4096, description="Most sequences in one request: prompts times n.")
     max_stop_sequences: PositiveInt = Field(64, description="Most stop strings in one request.")
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")

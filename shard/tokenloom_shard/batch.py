@@ -35,6 +35,7 @@ class Batch:
     counts: Tensor  # as in `Counts`
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    places: Tensor  # [tokens]: the row of an encoder's position and segment embeddings
     slots: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's key and value go
     output_rows: Tensor  # [outputs]: into the tokens
     query_starts: Tensor  # [sequences + 1]: into the tokens
@@ -50,7 +51,7 @@ class BatchBuffer:
         sequences = limits.max_batch_size
         tokens = limits.max_batch_prefill_tokens + sequences
         pages = sequences * pages_for(limits.max_total_tokens)
-        sizes = [len(Counts._fields), tokens, tokens, tokens, tokens, sequences + 1, sequences + 1, pages]
+        sizes = [len(Counts._fields), tokens, tokens, tokens, tokens, tokens, sequences + 1, sequences + 1, pages]
         self._device = device
         self._host = torch.zeros(sum(sizes), dtype=torch.int32)
         self._fields = [field.numpy() for field in self._host.split(sizes)]
@@ -74,7 +75,7 @@ class BatchBuffer:
 
     def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int]) -> None:
         """A token that is still on the device is written as -1 - its row in the last step's draws."""
-        token_ids, positions, slots, drawn, scored, hidden, pages = (array("i") for _ in range(7))
+        token_ids, positions, places, slots, drawn, scored, hidden, pages = (array("i") for _ in range(8))
         self._embedded = []
         query_starts, page_starts = array("i", [0]), array("i", [0])
         for chunk in chunks:
@@ -82,8 +83,8 @@ class BatchBuffer:
             shift = len(token_ids) - chunk.start  # from a position to its row
             scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
             if chunk.hidden:
-                rest = range(chunk.hidden.start, chunk.end - chunk.draws)
-                hidden.extend(i + shift for i in rest if i + 1 not in chunk.scored)
+                rest = range(chunk.hidden.start, chunk.hidden.stop - chunk.draws)
+                hidden.extend([i + shift for i in rest if i + 1 not in chunk.scored])
             token_ids += sequence.tokens[chunk.start : chunk.end]
             for start, rows in sequence.embeddings:
                 first, end = max(start, chunk.start), min(start + len(rows), chunk.end)
@@ -93,6 +94,7 @@ class BatchBuffer:
             if chunk.end > len(sequence.tokens):
                 token_ids.append(-1 - last_draws[sequence])
             positions.extend(span)
+            places += sequence.places
             slots.extend([sequence.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in span])
             pages += sequence.pages[: pages_for(chunk.end)]
             query_starts.append(len(token_ids))
@@ -102,8 +104,8 @@ class BatchBuffer:
         outputs = self.output_rows = drawn + scored + hidden
         counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
         counts = array("i", map(len, counted))
-        values = (counts, token_ids, positions, slots, outputs, query_starts, page_starts, pages)
-        paddings = (None, 0, 0, -1, 0, len(token_ids), 0)
+        values = (counts, token_ids, positions, places, slots, outputs, query_starts, page_starts, pages)
+        paddings = (None, 0, 0, 0, -1, 0, len(token_ids), 0)
         for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
             field[: len(used)] = used
             if padding is not None:
@@ -129,6 +131,7 @@ class BatchBuffer:
             whole.counts,
             whole.token_ids[:tokens],
             whole.positions[:tokens],
+            whole.places[:tokens],
             whole.slots[:tokens],
             whole.output_rows[:outputs],
             whole.query_starts[: sequences + 1],

@@ -62,6 +62,7 @@ class Engine:
                 self._emit(owner, pb.Output(id=request.id, finish=finish))
             else:
                 sequence = self._live[owner, request.id] = Sequence(owner, request, self.info)
+                self.runner.prepare(sequence)
                 self.planner.add(sequence)
 
     def release(self, owner: Hashable, ids: Iterable[int]) -> None:
@@ -77,7 +78,7 @@ class Engine:
     def update_weights(self, folder: str) -> str:
         self._commit()
         self.runner.interrupt()
-        self.info.fingerprint = weights.update(self.runner.decoder, folder)
+        self.info.fingerprint = weights.update(self.runner.network, folder)
         self.planner.start_afresh()
         return self.info.fingerprint
 

@@ -14,6 +14,7 @@ from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import read_config
 from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.model.encoder import Encoder
 from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
@@ -25,10 +26,17 @@ from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
 
+TASKS = {
+    "generate": [pb.TASK_GENERATE],
+    "embed": [pb.TASK_EMBED, pb.TASK_TOKEN_EMBED],
+    "classify": [pb.TASK_CLASSIFY],
+    "token_classify": [pb.TASK_TOKEN_CLASSIFY],
+}
+
 
 def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement) -> Engine:
     """Every rank of the group calls this at once."""
-    config = read_config(checkpoint.folder)
+    config = read_config(checkpoint.folder, settings.task, settings.pooling)
     context, shares = sizing.context_length(config, settings), split(config, placement.size)
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
@@ -40,34 +48,41 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // group.size)
     torch.set_num_threads(threads)  # for packing
     kernels = checked_kernels(settings.kernels, dtype, device, config, group)
-    decoder = Decoder(config, checkpoint, kernels, group, context)
+    network = (Encoder if config.is_encoder else Decoder)(config, checkpoint, kernels, group, context)
     kernels.use_threads(threads)
-    limits = sizing.choose_limits(decoder, settings, spare_bytes)
-    runner = Runner(decoder, limits)
+    limits = sizing.choose_limits(network, settings, spare_bytes)
+    runner = Runner(network, limits)
     if is_gpu:
         rehearse(runner, limits)  # if memory is short after all, better now than later
 
     info = pb.InfoResponse(
         model_id=model_id,
-        tasks=[pb.TASK_GENERATE],
+        tasks=TASKS[config.recipe.task if config.recipe else "generate"],
         dtype=str(dtype).removeprefix("torch."),
         device=device.torch.type,
         kernels=kernels.name,
         num_shards=group.size,
-        fingerprint=fingerprint(decoder),
+        fingerprint=fingerprint(network),
         batch_invariant=kernels.batch_invariant,
         vocab_size=config.vocab_size,
-        eos_token_ids=_eos_ids(checkpoint.folder, config.vocab_size) if group.rank == 0 else [],
+        eos_token_ids=_eos_ids(checkpoint.folder, config.vocab_size) if group.rank == 0 and not config.recipe else [],
         limits=limits,
         hidden_size=config.hidden_size,
     )
+    if recipe := config.recipe:
+        head, whole = network.pooling_head, config.hidden_size * len(recipe.pooling_mode)
+        info.pooled_size = head[-1].weight.outputs if head else whole
+        info.labels.extend(recipe.labels)
+        if group.rank == 0:
+            how = f", by {' and '.join(recipe.pooling_mode)} pooling" * (recipe.task == "embed")
+            log.info(f"The task is {recipe.task}{how}")
     log.info(
         f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of {info.dtype} on "
         f"{device.torch}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "
         f"{limits.max_total_tokens} tokens, cache of up to {limits.num_pages * PAGE_SIZE} "
-        f"({sizing.gigabytes(limits.num_pages * sizing.page_bytes(decoder))})"
+        f"({sizing.gigabytes(limits.num_pages * sizing.page_bytes(network))})"
     )
-    return Engine(info, Planner(limits, settings.prefix_caching), runner)
+    return Engine(info, Planner(limits, settings.prefix_caching, config.is_causal), runner)
 
 
 def _eos_ids(folder: Path, vocab_size: int) -> list[int]:

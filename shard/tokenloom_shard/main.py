@@ -61,4 +61,4 @@ def main(
             while True:
                 if not engine.runner.follow():
                     with contextlib.suppress(InvalidRequest):  # rank 0 reports it
-                        weights.update(engine.runner.decoder)
+                        weights.update(engine.runner.network)

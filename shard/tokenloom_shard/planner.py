@@ -34,15 +34,18 @@ class Result:
     prompt_tokens: list[pb.Token] = field(default_factory=list)
     tokens: list[pb.Token] = field(default_factory=list)
     hidden_states: bytes = b""
+    pooled: bytes = b""
     error: str = ""
 
 
 class Planner:
-    def __init__(self, limits: pb.Limits, prefix_caching: bool = True) -> None:
+    def __init__(self, limits: pb.Limits, prefix_caching: bool = True, is_causal: bool = True) -> None:
+        """A model that is not causal takes each prompt whole."""
         self.pool = PagePool(limits.num_pages)
         self.sequences: list[Sequence] = []  # by rank: priority, then age
         self._limits = limits
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = prefix_caching and is_causal
+        self._is_causal = is_causal
         self._arrivals = itertools.count()
         self._totals = pb.Load()
 
@@ -69,7 +72,7 @@ class Planner:
                 break
             wanted = sequence.num_wanted
             is_decoding = wanted == 1 and bool(sequence.pages)
-            if wanted and (is_decoding or budget):
+            if wanted and (is_decoding or budget >= (1 if self._is_causal else wanted)):
                 if not sequence.pages:
                     if not has_room or (found := self._find_prefix(sequence, coming)) is None:
                         continue
@@ -174,7 +177,8 @@ class Planner:
         scored = range(max(start + 1, sequence.next_scored), min(end + 1, sequence.num_prompt))
         sequence.num_planned = end
         sequence.num_pending += draws
-        return Chunk(sequence, sequence.epoch, start, end, draws, scored, range(max(start, sequence.next_hidden), end))
+        hidden = range(max(start, sequence.next_hidden), min(end, sequence.end_hidden))
+        return Chunk(sequence, sequence.epoch, start, end, draws, scored, hidden)
 
     def _commit_chunk(self, chunk: Chunk, result: Result) -> pb.Output | None:
         sequence = chunk.sequence
@@ -184,7 +188,8 @@ class Planner:
             self.pool.publish(sequence.pages[sequence.num_published], sequence.page_key(sequence.num_published))
             sequence.num_published += 1
         sequence.next_scored += len(chunk.scored)
-        sequence.next_hidden += len(chunk.hidden)
+        if result.hidden_states or result.pooled:
+            sequence.next_hidden = chunk.hidden.stop
         sequence.num_pending -= chunk.draws
 
         reason = None
@@ -195,11 +200,11 @@ class Planner:
             reason = pb.FINISH_REASON_LENGTH
         if reason:
             output = self.finish(sequence, reason)
-        elif result.tokens or result.prompt_tokens or result.hidden_states:
+        elif result.tokens or result.prompt_tokens or result.hidden_states or result.pooled:
             output = pb.Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens)
         else:
             return None
         output.prompt_tokens.extend(result.prompt_tokens)
         output.tokens.extend(result.tokens)
-        output.hidden_states = result.hidden_states
+        output.hidden_states, output.pooled = result.hidden_states, result.pooled
         return output

@@ -14,21 +14,27 @@ def rehearse(runner: Runner, limits: pb.Limits) -> None:
     most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
     sizes = [most_tokens, *(4**i for i in range(6) if 4**i < most_tokens)]
     for tokens in sizes:
-        if runner.decoder.group.rank:
+        if runner.network.group.rank:
             runner.follow()
             continue
         count = min(tokens, most_sequences)
         lengths = [min(tokens * (i + 1) // count - tokens * i // count, limits.max_total_tokens) for i in range(count)]
-        chunks = [_costliest_chunk(length, limits) for length in lengths]
+        chunks = [_costliest_chunk(runner, length, limits) for length in lengths]
         runner.sample(chunks, runner.forward(chunks))()
 
 
-def _costliest_chunk(length: int, limits: pb.Limits) -> Chunk:
+def _costliest_chunk(runner: Runner, length: int, limits: pb.Limits) -> Chunk:
     request = pb.Sequence(
         prompt_ids=[0] * length,
         sampling=pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2),
         logprobs=pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED),
     )
+    if recipe := runner.network.config.recipe:
+        request = pb.Sequence(prompt_ids=[0] * length, pooling=pb.Pooling(task=f"TASK_{recipe.task.upper()}"))
     sequence = Sequence(None, request, pb.InfoResponse(limits=limits))
+    runner.prepare(sequence)
     sequence.pages = array("i", [0] * pages_for(length))
+    if recipe:
+        sequence.next_hidden, sequence.end_hidden = 0, length
+        return Chunk(sequence, 0, 0, length, draws=False, scored=range(0), hidden=range(length))
     return Chunk(sequence, 0, 0, length, draws=True, scored=range(1, length))

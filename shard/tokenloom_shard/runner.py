@@ -9,8 +9,9 @@ from torch import Tensor
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import sampler, scoring
 from tokenloom_shard.batch import BatchBuffer
-from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.model.network import Network
 from tokenloom_shard.planner import Chunk, Result
+from tokenloom_shard.pooling import Pooler
 from tokenloom_shard.sequence import Sequence
 
 # Prompts are scored this many logits at a time, so that a long one takes no more memory.
@@ -19,16 +20,24 @@ BROKEN_LOGITS = "The model's logits were NaN or infinite, or every token was ban
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, limits: pb.Limits) -> None:
-        self.decoder = decoder
-        self.kernels = decoder.kernels
-        caches = self.caches = [self.kernels.new_cache(decoder.attention, limits.num_pages) for _ in decoder.layers]
-        self._group = decoder.group
-        self._buffer = BatchBuffer(limits, decoder.config.hidden_size, self.kernels.device)
-        self._forward = self.kernels.compile(lambda batch: decoder.forward(batch, caches), self._buffer)
-        self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // decoder.config.vocab_size)
+    def __init__(self, network: Network, limits: pb.Limits) -> None:
+        self.network = network
+        self.kernels = network.kernels
+        caches = self.caches = [
+            self.kernels.new_cache(network.attention, limits.num_pages) for _ in range(network.num_caches)
+        ]
+        self._group = network.group
+        self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device)
+        self._forward = self.kernels.compile(lambda batch: network.forward(batch, caches), self._buffer)
+        self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // network.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
         self._last_ids = self._buffer.whole.token_ids.new_zeros(1)
+        self._pooler = network.config.recipe and Pooler(network, network.config.recipe)
+
+    def prepare(self, sequence: Sequence) -> None:
+        self.network.prepare(sequence)
+        if self._pooler:
+            self._pooler.prepare(sequence)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         self._buffer.fill(chunks, self._last_rows)
@@ -37,10 +46,12 @@ class Runner:
 
     def sample(self, chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[Result]]:
         """Start the rest of the step. The function returned waits for it."""
+        if self._pooler:
+            return self._pooler.pool(chunks, hidden)
         drawing = [chunk.sequence for chunk in chunks if chunk.draws]
         drawn: scoring.Later = list
         if drawing:
-            self._last_ids, drawn = sampler.sample(self.kernels, self.decoder.logits(hidden[: len(drawing)]), drawing)
+            self._last_ids, drawn = sampler.sample(self.kernels, self.network.logits(hidden[: len(drawing)]), drawing)
         self._last_rows = {sequence: row for row, sequence in enumerate(drawing)}
         scores = self._score_prompts(chunks, hidden[len(drawing) :][: self._buffer.counts.scored])
         states = self._hidden_states(chunks, hidden)
@@ -66,7 +77,7 @@ class Runner:
         hidden = self._run()
         for rows in (hidden[: counts.draws], *hidden[counts.draws :][: counts.scored].split(self._scored_rows)):
             if len(rows):
-                self.decoder.logits(rows)
+                self.network.logits(rows)
         return True
 
     def interrupt(self) -> None:
@@ -110,7 +121,7 @@ class Runner:
         ids = self.kernels.device.upload(torch.tensor([c.sequence.tokens[i] for c in chunks for i in c.scored]))
         asks = [chunk.sequence.request.logprobs for chunk in chunks for _ in chunk.scored]
         parts = [slice(start, start + self._scored_rows) for start in range(0, len(hidden), self._scored_rows)]
-        return [scoring.score(self.kernels, self.decoder.logits(hidden[part]), ids[part], asks[part]) for part in parts]
+        return [scoring.score(self.kernels, self.network.logits(hidden[part]), ids[part], asks[part]) for part in parts]
 
 
 def _result(prompt_tokens: list[pb.Token | None], tokens: list[pb.Token | None]) -> Result:

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Hashable
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,9 @@ class Sequence:
         self.next_scored = request.logprobs.prompt_from or self.num_prompt
         # The first token whose hidden state is still owed.
         self.next_hidden = (len(self.tokens) - 1) * bool(request.generated_ids) if request.hidden_states else 2**31
+        self.end_hidden = 2**31
+        self.pooled_so_far: Any = None  # the pooler's
+        self.places = array("i")  # an encoder's
         self.embeddings = [
             (span.start, np.frombuffer(span.values, "<f4").reshape(-1, info.hidden_size)) for span in request.embeddings
         ]

@@ -41,14 +41,32 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return response
 
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> AsyncIterator[pb.DecodeResponse]:
-        handle = secrets.token_urlsafe(24)
-        stream = self._streams[handle] = Stream()
-        context.add_done_callback(lambda _: self._close(handle))  # type: ignore[arg-type]
+        handle, stream = self._open(context)
         yield pb.DecodeResponse(handle=handle)
         while True:
-            outputs = await stream.messages.get()
-            stream.unfinished.difference_update(output.id for output in outputs if output.HasField("finish"))
-            yield pb.DecodeResponse(outputs=outputs)
+            yield pb.DecodeResponse(outputs=await stream.read())
+
+    async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
+        response = pb.PoolResponse(outputs=[pb.Output(id=sequence.id) for sequence in request.sequences])
+        parts: list[list[bytes]] = [[] for _ in request.sequences]
+        for index, sequence in enumerate(request.sequences):
+            sequence.id = index
+            sequence.pooling.SetInParent()  # one without is then refused, and does not generate
+        (handle, stream), size = self._open(context), 0
+        await self.Prefill(pb.PrefillRequest(handle=handle, sequences=request.sequences), context)
+        while stream.unfinished:
+            for output in await stream.read():
+                parts[output.id].append(output.pooled)
+                size += output.ByteSize()
+                if output.HasField("finish"):
+                    whole = pb.Output(cached_tokens=output.cached_tokens, finish=output.finish)
+                    whole.pooled = b"".join(parts[output.id])
+                    response.outputs[output.id].MergeFrom(whole)
+            if size > transport.MAX_MESSAGE_BYTES:
+                await context.abort(
+                    grpc.StatusCode.RESOURCE_EXHAUSTED, "The reply is too large: use Prefill and Decode"
+                )
+        return response
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
         stream, ids = await self._stream(request.handle, context), [sequence.id for sequence in request.sequences]
@@ -109,6 +127,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             return await asyncio.wrap_future(future)
         except InvalidRequest as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
+
+    def _open(self, context: Context) -> tuple[str, Stream]:
+        """A stream that lasts as long as the call."""
+        handle = secrets.token_urlsafe(24)
+        stream = self._streams[handle] = Stream()
+        context.add_done_callback(lambda _: self._close(handle))  # type: ignore[arg-type]
+        return handle, stream
 
     async def _stream(self, handle: str, context: Context) -> Stream:
         if handle not in self._streams:

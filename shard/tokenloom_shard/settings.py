@@ -4,10 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from tokenloom_text.recipe import Mode, Task
+
 
 class ShardSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    task: Task = Field("auto", description="What to use the model for. auto: as its files say.")
+    pooling: Mode | None = Field(None, description="How to pool an embedding. Default: as the model's files say.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."
@@ -23,7 +27,7 @@ class ShardSettings(BaseModel):
     )
     max_batch_size: PositiveInt = Field(128, le=4096, description="Most sequences in one step.")
     max_batch_prefill_tokens: PositiveInt | None = Field(
-        None, le=2**20, description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs."
+        None, le=2**20, description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs; more to pool."
     )
     max_batch_total_tokens: PositiveInt | None = Field(
         None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."

@@ -7,7 +7,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.model.config import ModelConfig
-from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
@@ -16,15 +16,16 @@ from tokenloom_shard.settings import ShardSettings
 WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
 CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
 PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic busy; more only delays decoding sequences
+POOLING_TOKENS = {"cpu": 1024, "cuda": 16384}
 MAX_STREAM_SEQUENCES = 4096
 MAX_TOP_LOGPROBS = 100
 
 
 def context_length(config: ModelConfig, settings: ShardSettings) -> int:
-    context = config.max_position_embeddings
+    context = config.max_position_embeddings - config.first_position
     if settings.max_total_tokens and settings.max_total_tokens > context:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
-    return settings.max_total_tokens or context
+    return settings.max_total_tokens or min(context, (config.recipe and config.recipe.max_seq_length) or context)
 
 
 def check_weights_fit(weight_bytes: list[int], rank: int, device: Device) -> int:
@@ -39,23 +40,25 @@ def check_weights_fit(weight_bytes: list[int], rank: int, device: Device) -> int
     return free - needed
 
 
-def choose_limits(decoder: Decoder, settings: ShardSettings, spare_bytes: int) -> pb.Limits:
+def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -> pb.Limits:
     """The same on every rank."""
-    context, device, group = context_length(decoder.config, settings), decoder.kernels.device, decoder.group
+    context, device, group = context_length(network.config, settings), network.kernels.device, network.group
+    usual_tokens = (POOLING_TOKENS if network.config.recipe else PREFILL_TOKENS)[device.torch.type]
+    step_tokens = settings.max_batch_prefill_tokens or usual_tokens
     limits = pb.Limits(
         max_total_tokens=context,
         max_batch_size=settings.max_batch_size,
-        max_batch_prefill_tokens=settings.max_batch_prefill_tokens or PREFILL_TOKENS[device.torch.type],
+        max_batch_prefill_tokens=step_tokens if network.config.is_causal else max(step_tokens, context),
         max_stream_sequences=max(MAX_STREAM_SEQUENCES, 2 * settings.max_batch_size),
-        max_top_logprobs=min(MAX_TOP_LOGPROBS, decoder.config.vocab_size),
+        max_top_logprobs=min(MAX_TOP_LOGPROBS, network.config.vocab_size),
         page_size=PAGE_SIZE,
         num_pages=1,
     )
     if isinstance(device, Gpu):
-        spare_bytes = _measure_spare_bytes(decoder, limits, device, settings.cuda_memory_fraction)
-        usual = fitting = min(group.collect(spare_bytes // page_bytes(decoder)))
+        spare_bytes = _measure_spare_bytes(network, limits, device, settings.cuda_memory_fraction)
+        usual = fitting = min(group.collect(spare_bytes // page_bytes(network)))
     else:
-        fitting = min(group.collect(spare_bytes)) // sum(group.collect(page_bytes(decoder)))
+        fitting = min(group.collect(spare_bytes)) // sum(group.collect(page_bytes(network)))
         usual = int(fitting * CPU_CACHE_SHARE)
 
     least = pages_for(settings.max_total_tokens or 1)
@@ -74,10 +77,10 @@ def choose_limits(decoder: Decoder, settings: ShardSettings, spare_bytes: int) -
     return limits
 
 
-def page_bytes(decoder: Decoder) -> int:
+def page_bytes(network: Network) -> int:
     """On this rank."""
     return (
-        math.prod(decoder.kernels.page_shape(decoder.attention)) * decoder.kernels.dtype.itemsize * len(decoder.layers)
+        math.prod(network.kernels.page_shape(network.attention)) * network.kernels.dtype.itemsize * network.num_caches
     )
 
 
@@ -85,15 +88,15 @@ def gigabytes(num_bytes: int) -> str:
     return f"{num_bytes / 1e9:.2f} GB"
 
 
-def _measure_spare_bytes(decoder: Decoder, limits: pb.Limits, gpu: Gpu, fraction: float) -> int:
+def _measure_spare_bytes(network: Network, limits: pb.Limits, gpu: Gpu, fraction: float) -> int:
     """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
-    decoder.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
+    network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
-    trial = Runner(decoder, limits)
+    trial = Runner(network, limits)
     rehearse(trial, limits)
-    decoder.group.collect(0)  # ranks that share a card have all taken theirs
+    network.group.collect(0)  # ranks that share a card have all taken theirs
     spare = gpu.spare_bytes(fraction)
-    decoder.group.collect(0)
+    network.group.collect(0)
     del trial
     gc.collect()
     gpu.forget_graphs()

@@ -38,3 +38,8 @@ class Stream:
         self.seen = IdSet()
         self.released_early: set[int] = set()  # before their Prefill came
         self.unfinished: set[int] = set()  # until their final output is written, so a stalled reader hits the limit
+
+    async def read(self) -> list[pb.Output]:
+        outputs = await self.messages.get()
+        self.unfinished.difference_update(output.id for output in outputs if output.HasField("finish"))
+        return outputs

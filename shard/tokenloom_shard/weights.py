@@ -10,42 +10,44 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import read_config
-from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.model.network import Network
 from tokenloom_shard.sizing import gigabytes
 
 
-def fingerprint(decoder: Decoder) -> str:
-    kernels, digests = decoder.kernels, decoder.group.collect_texts(decoder.digest)
+def fingerprint(network: Network) -> str:
+    kernels, digests = network.kernels, network.group.collect_texts(network.digest)
     card = torch.cuda.get_device_name() if isinstance(kernels.device, Gpu) else ""
-    return xxhash.xxh3_128_hexdigest(f"{digests} {decoder.config} {kernels.dtype} {kernels.name} {card}".encode())
+    return xxhash.xxh3_128_hexdigest(f"{digests} {network.config} {kernels.dtype} {kernels.name} {card}".encode())
 
 
-def update(decoder: Decoder, folder: str = "") -> str:
+def update(network: Network, folder: str = "") -> str:
     """Every rank calls this, rank 0 with the folder. Gives the new fingerprint, or raises `InvalidRequest` on all.
 
     The new weights are loaded beside the old. Only when every rank has them are they copied over, in place, so that
     recorded steps and graphs stay valid.
     """
-    folder, error = decoder.group.collect_texts(folder)[0], ""
+    folder, error = network.group.collect_texts(folder)[0], ""
     try:
-        staged = _stage(decoder, Path(folder))
+        staged = _stage(network, Path(folder))
     except Exception as cause:  # whatever went wrong, the other ranks must hear of it
         error = str(cause) or type(cause).__name__
-    if errors := [text for text in decoder.group.collect_texts(error) if text]:
+    if errors := [text for text in network.group.collect_texts(error) if text]:
         raise InvalidRequest(f"The weights are unchanged. {errors[0]}")
-    for old, new in zip(decoder.tensors(), staged.tensors(), strict=True):
+    for old, new in zip(network.tensors(), staged.tensors(), strict=True):
         old.copy_(new)
-    decoder.digest = staged.digest
-    return fingerprint(decoder)
+    network.digest = staged.digest
+    return fingerprint(network)
 
 
-def _stage(decoder: Decoder, folder: Path) -> Decoder:
-    config, kernels = read_config(folder), decoder.kernels
-    if changed := [name for name, value in config if value != getattr(decoder.config, name)]:
+def _stage(network: Network, folder: Path) -> Network:
+    recipe, kernels = network.config.recipe, network.kernels
+    config = read_config(folder, recipe.task, recipe.forced_mode) if recipe else read_config(folder, "generate")
+    if changed := [name for name, value in config if value != getattr(network.config, name)]:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")
     is_gpu = isinstance(kernels.device, Gpu)
-    needed = sum({tensor.data_ptr(): tensor.nbytes for tensor in decoder.tensors()}.values())
-    if not is_gpu and needed * decoder.group.size > kernels.device.free_bytes():  # a GPU refuses by itself
-        raise StartupError(f"Not enough memory to hold another {gigabytes(needed * decoder.group.size)} meanwhile")
+    needed = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
+    if not is_gpu and needed * network.group.size > kernels.device.free_bytes():  # a GPU refuses by itself
+        raise StartupError(f"Not enough memory to hold another {gigabytes(needed * network.group.size)} meanwhile")
     scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
-    return Decoder(config, Checkpoint(folder), choose_kernels(kernels.name, kernels.dtype, scratch), decoder.group, 1)
+    packer, context = choose_kernels(kernels.name, kernels.dtype, scratch), len(network.attention.rotary)
+    return type(network)(config, Checkpoint(folder), packer, network.group, context)

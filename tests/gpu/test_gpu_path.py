@@ -95,7 +95,7 @@ def test_graphs_capture_nccl(folder):
     expected = generate(engine_for(folder, **SETTINGS), [sequence(random_ids(40))])
     with ranks_for(folder, 1, **SETTINGS) as engine:
         try:
-            is_alone, ours = engine.runner.decoder.group.is_alone, generate(engine, [sequence(random_ids(40))])
+            is_alone, ours = engine.runner.network.group.is_alone, generate(engine, [sequence(random_ids(40))])
         finally:
             del engine.runner  # NCCL cannot close while a graph holds its work
     assert (is_alone, answer(ours[0])) == (False, answer(expected[0]))

@@ -44,8 +44,10 @@ class Compiler(TritonKernels):
 
 def main(dtype, capability, shared_bytes):
     kernels = Compiler(getattr(torch, dtype), int(capability), int(shared_bytes))
-    for heads, kv_heads, dim, window in [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)]:
-        attention = Attention(heads, kv_heads, dim, 1.0, window, torch.zeros(check.CONTEXT, dim))
+    shapes = [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)]
+    decoders = [Attention(*shape, 1.0, window, torch.zeros(check.CONTEXT, shape[2])) for *shape, window in shapes]
+    encoder = Attention(12, 12, 64, 1.0, 0, torch.zeros(check.CONTEXT, 0), False, torch.zeros(12, 2 * check.CONTEXT))
+    for attention in [*decoders, encoder]:
         for name, case in check.cases(kernels, attention):
             case(kernels) if name != "draw" else kernels.draw(torch.zeros(1, 64), torch.zeros(1, 5).double())
 

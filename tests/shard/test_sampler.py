@@ -121,7 +121,7 @@ def test_tiny_temperatures_are_greedy(kernels, logits, temperature):
 
 def test_nan_ends_only_its_own_sequence(tiny):
     engine = engine_for(tiny, kernels="torch")
-    engine.runner.decoder.embedding.data[200] = math.nan
+    engine.runner.network.embedding.data[200] = math.nan
     requests = [sequence([5, 200]), sequence([5, 6], 1), sequence([200, 5], 0, prompt_from=1)]
     reasons = [output.finish.reason for output in generate(engine, requests)]
     assert reasons == [pb.FINISH_REASON_FAILED, pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_FAILED]

@@ -55,7 +55,7 @@ def replanned(engine, prefix_caching=True, **limits):
     info = pb.InfoResponse()
     info.CopyFrom(engine.info)
     info.limits.MergeFrom(pb.Limits(**limits))
-    return Engine(info, Planner(info.limits, prefix_caching), engine.runner)
+    return Engine(info, Planner(info.limits, prefix_caching, engine.runner.network.config.is_causal), engine.runner)
 
 
 def random_ids(count, seed=0, below=301):
@@ -81,6 +81,7 @@ def generate(engine, sequences):
     while not all(output.finish.reason for output in merged):
         for output in engine.step().get("test", []):
             output.hidden_states = merged[output.id].hidden_states + output.hidden_states
+            output.pooled = merged[output.id].pooled + output.pooled
             merged[output.id].MergeFrom(output)
     return merged
 

@@ -4,6 +4,8 @@ import shutil
 import torch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TINY = {
     "vocab_size": 301,
@@ -17,20 +19,22 @@ TINY = {
     "initializer_range": 0.2,
     "eos_token_id": 2,
 }
+TINY_ENCODER = {name: TINY[name] for name in TINY.keys() - {"num_key_value_heads", "head_dim"}} | {"hidden_size": 60, "hidden_dim": 77}
 
 
-def save_tiny(folder, model_type="llama", tokenizer_from=None, max_shard_size="1GB", **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
+def save_tiny(folder, model_type="llama", tokenizer_from=None, max_shard_size="1GB", head="ForCausalLM", **changes):
+    import transformers
 
     if tokenizer_from:
         changes = {"vocab_size": 49152, "tie_word_embeddings": True} | changes
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(tokenizer_from / name, folder)
-    config = AutoConfig.for_model(model_type, **TINY | changes)
+    sizes = TINY if model_type in ("llama", "mistral") else TINY_ENCODER
+    config = transformers.AutoConfig.for_model(model_type, **sizes | changes)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config)
     for name, parameter in model.named_parameters():
-        if "norm" in name or "bias" in name:  # they start as ones and zeros, which would hide a mix-up
+        if "norm" in name.lower() or "bias" in name:  # they start as ones and zeros, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder

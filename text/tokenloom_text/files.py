@@ -6,9 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from tokenloom_proto.errors import StartupError
 
-TOKENIZER_SOURCES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"]  # what older checkpoints have instead
+# What older checkpoints have in place of tokenizer.json.
+TOKENIZER_SOURCES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "sentencepiece.bpe.model"]
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -23,6 +26,14 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def describe_problem(error: ValidationError) -> str:
+    """What is wrong with a file's content, to follow a colon."""
+    first = error.errors()[0]
+    got = f", got {first['input']!r}" if first["loc"] and first["type"] != "missing" else ""
+    where = "".join(f" `{name}`" for name in [name for name in first["loc"] if isinstance(name, str)][-1:])
+    return f"{where} {first['msg']}{got}"
 
 
 def weight_files(folder: Path) -> list[Path]:

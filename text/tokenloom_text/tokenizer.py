@@ -9,6 +9,7 @@ import tokenizers
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import named_tokens, read_json, tokenizer_file
+from tokenloom_text.frame import Frame
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,6 +33,7 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, t in self._backend.get_added_tokens_decoder().items() if t.special)
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._bytes: dict[int, bytes] = {}
+        self._frames: dict[tuple[int, bool], Frame] = {}
 
     @cached_property
     def longest_token(self) -> int:
@@ -41,6 +43,21 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch methods let go of the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_end(self, text: str, num_tokens: int, is_tail: bool) -> list[int]:
+        """Without special tokens. A long text is read from one end only until it is well past `num_tokens`."""
+        length = 16 * num_tokens + 1024
+        while len(ids := self.encode(text[-length:] if is_tail else text[:length], False)) <= 2 * num_tokens + 128:
+            if length >= len(text):
+                break
+            length *= 4
+        return ids
+
+    def frame(self, num_texts: int, add_special_tokens: bool) -> Frame:
+        if (key := (num_texts, add_special_tokens)) not in self._frames:
+            sample = self._backend.encode("a", "a" if num_texts == 2 else None, add_special_tokens=add_special_tokens)
+            self._frames[key] = Frame(sample, num_texts)
+        return self._frames[key]
 
     def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
         """Each token's id, and where in the text's characters it starts and ends."""

@@ -59,6 +59,11 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.FromString,
                 _registered_method=True)
+        self.Pool = channel.unary_unary(
+                '/tokenloom.v1.Shard/Pool',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.FromString,
+                _registered_method=True)
         self.FlushCache = channel.unary_unary(
                 '/tokenloom.v1.Shard/FlushCache',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheRequest.SerializeToString,
@@ -112,6 +117,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pool(self, request, context):
+        """Runs sequences that have `pooling`, on a stream of their own, and gives each one's outputs as one, in their order.
+        Their ids may be anything. Cancel the call to end them. At most `max_stream_sequences`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FlushCache(self, request, context):
         """Forgets every cached prefix. Running sequences go on.
         """
@@ -155,6 +168,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Allow,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.SerializeToString,
+            ),
+            'Pool': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pool,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.SerializeToString,
             ),
             'FlushCache': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushCache,
@@ -302,6 +320,33 @@ class Shard(object):
             '/tokenloom.v1.Shard/Allow',
             tokenloom__proto_dot_v1_dot_shard__pb2.AllowRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.AllowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Pool',
+            tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

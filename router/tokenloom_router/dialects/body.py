@@ -38,6 +38,7 @@ _NEUTRAL: dict[str, list[object]] = {
             audio_data bootstrap_host bootstrap_pair_key bootstrap_port custom_params data_parallel_rank image_data
             input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
             cache_salt extra_key video_data sampling_params stop top_k top_logprobs top_n_tokens
+            dimensions images instruction max_chunks_per_doc output_dimension prompt_name rank_fields
         """.split()  # noqa: SIM905
     },
     **{

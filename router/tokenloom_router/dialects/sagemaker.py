@@ -17,9 +17,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message
 
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError
-from tokenloom_router.dialects import openai, sglang, tgi
+from tokenloom_router.abilities import Ability, abilities
+from tokenloom_router.dialects import openai, sglang, shared, tgi
 from tokenloom_router.dialects.body import Body
 from tokenloom_router.dialects.openai import chat, completions
+from tokenloom_router.dialects.pooling import tei, vllm
+from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
 from tokenloom_router.dialects.sglang import native, render
 from tokenloom_router.endpoint import Endpoint, Exchange, Handler
 from tokenloom_router.replies import Json
@@ -31,11 +34,17 @@ LINES_TYPES = {f"application/{name}" for name in ("jsonlines", "x-jsonlines", "j
 MAX_LINES = 200_000
 LINES_AT_ONCE = 128
 
-KINDS: dict[str, tuple[tuple[str, ...], Handler]] = {
-    "TGI generate": (("inputs",), tgi.root),
-    "SGLang generate": (native.PROMPT_FIELDS, sglang.generate),
-    "chat": (("messages",), chat.chat),
-    "completion": (("prompt",), completions.completions),
+# Each kind of body: what the model must be able to do, the keys that show it, and its handler.
+KINDS: dict[str, tuple[Ability, tuple[str, ...], Handler]] = {
+    "TGI generate": ("generate", ("inputs",), tgi.root),
+    "SGLang generate": ("generate", native.PROMPT_FIELDS, sglang.generate),
+    "chat": ("generate", ("messages",), chat.chat),
+    "completion": ("generate", ("prompt",), completions.completions),
+    "the model's task": ("pool", ("inputs",), tei.root),
+    "SGLang encode": ("pool", ("text", "input_ids"), encode),
+    "embedding, classify or pooling": ("pool", ("input", "messages"), vllm.by_task),
+    "score": ("score", ("queries", "data_1", "text_1"), vllm.score),
+    "rerank": ("score", ("query",), shared.rerank),
 }
 
 
@@ -61,7 +70,7 @@ async def execution_parameters(exchange: Exchange) -> ASGIApp:
 
 
 async def invocations(exchange: Exchange) -> ASGIApp:
-    """Any generate, chat or completion body, told apart by its keys; JSON Lines of them; or a session request."""
+    """Any body that the model can serve, told apart by its keys; JSON Lines of them; or a session request."""
     headers = exchange.http.headers
     if adapter := headers.get(HEADER + "adapter-identifier"):
         raise NotFound(f"The adapter `{adapter[:200]}` does not exist: adapters are not supported")
@@ -72,9 +81,11 @@ async def invocations(exchange: Exchange) -> ASGIApp:
 
 
 async def _dispatch(exchange: Exchange) -> ASGIApp:
-    handlers = [handler for keys, handler in KINDS.values() if exchange.has(*keys)]
+    ours = abilities(exchange.model.link.info)
+    kinds = {kind: (keys, handler) for kind, (ability, keys, handler) in KINDS.items() if ability in ours}
+    handlers = [handler for keys, handler in kinds.values() if exchange.has(*keys)]
     if len(handlers) != 1:
-        expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in KINDS.items())
+        expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())
         raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
     exchange.json.pop("model", None)  # the endpoint has one model, whatever the caller calls it
     return await handlers[0](exchange)
@@ -112,6 +123,8 @@ async def _answer_line(exchange: Exchange, record: bytes) -> bytes | None:
     try:
         if line.json.get("stream"):
             raise InvalidRequest("cannot be used in JSON Lines", "stream")
+        if str(line.json.get("encoding_format")).startswith("bytes"):
+            raise InvalidRequest("cannot be bytes in JSON Lines", "encoding_format")
         reply = await _dispatch(line)
     except Overloaded:
         return None
@@ -186,6 +199,8 @@ def _load_handlers(path: str | None) -> tuple[Handler, Handler]:
 def endpoints(settings: RouterSettings) -> list[Endpoint]:
     on_ping, on_invocation = _load_handlers(settings.sagemaker_handler_script)
     generated = list[tgi.Generated] | tgi.Generated | render.Reply | list[render.Reply]
+    pooling = tei.RootBody | EncodeBody | vllm.EmbeddingBody | vllm.PoolingBody | vllm.ScoreBody | vllm.RerankBody
+    pooled = tei.RootReply | Encoded | list[Encoded] | vllm.Items | vllm.Ranking
     return [
         Endpoint("GET POST", "/ping", on_ping, tgi.ERRORS, access="anyone"),
         Endpoint(
@@ -196,8 +211,8 @@ def endpoints(settings: RouterSettings) -> list[Endpoint]:
             "/invocations",
             on_invocation,
             replace(openai.ERRORS, statuses={NoSession: 424}),
-            tgi.GenerateBody | native.NativeBody | chat.ChatBody | completions.CompletionBody | SessionBody,
-            generated | chat.ChatCompletion | completions.Completion,
+            tgi.GenerateBody | native.NativeBody | chat.ChatBody | completions.CompletionBody | pooling | SessionBody,
+            generated | chat.ChatCompletion | completions.Completion | pooled,
             event=tgi.StreamEvent | render.Reply | chat.ChatChunk | completions.Completion,
             other_errors=[tgi.TgiError, sglang.SglangError],
         ),

@@ -3,8 +3,11 @@
 from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.abilities import abilities
 from tokenloom_router.dialects import openai, sglang, tgi, tokens
-from tokenloom_router.dialects.sglang import native, render
+from tokenloom_router.dialects.pooling import tei, vllm
+from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
+from tokenloom_router.dialects.sglang import generation, native, render
 from tokenloom_router.endpoint import Endpoint, Exchange
 
 
@@ -25,9 +28,69 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
     return await tokens.tokenize(exchange)
 
 
+async def root(exchange: Exchange) -> ASGIApp:
+    """The model's own task on `inputs`. Generation is streamed if `stream` is true, and otherwise an array of one."""
+    is_pooling = exchange.model.link.connected.is_set() and "pool" in abilities(exchange.model.link.info)
+    return await (tei.root if is_pooling else tgi.root)(exchange)
+
+
+async def classify(exchange: Exchange) -> ASGIApp:
+    """Class scores: vLLM's way with `input` or `messages`, or SGLang's with `text` or `input_ids`."""
+    return await (encode if exchange.has("text", "input_ids") else vllm.classify)(exchange)
+
+
+async def score(exchange: Exchange) -> ASGIApp:
+    """With `query`, SGLang's probabilities of label tokens after it and each item. Otherwise as /score."""
+    if exchange.has("query", "label_token_ids"):
+        exchange.errors = sglang.ERRORS
+        return await generation.score(exchange)
+    return await vllm.score(exchange)
+
+
+async def rerank(exchange: Exchange) -> ASGIApp:
+    """Rank by a query: vLLM's way with `documents`, or TEI's with `texts`."""
+    return await (tei.rerank if exchange.has("texts") else vllm.rerank)(exchange)
+
+
 _TOKENIZE = tokens.TokenizeText | tokens.TokenizeChat
 
 ENDPOINTS = [
+    Endpoint(
+        "POST",
+        "/",
+        root,
+        tgi.ERRORS,
+        tgi.GenerateBody | tei.RootBody,
+        list[tgi.Generated] | tgi.Generated | tei.RootReply,
+        event=tgi.StreamEvent,
+    ),
+    Endpoint(
+        "POST PUT",
+        "/classify",
+        classify,
+        openai.ERRORS,
+        vllm.InputBody | EncodeBody,
+        vllm.Items | Encoded | list[Encoded],
+        other_errors=[sglang.SglangError],
+    ),
+    Endpoint(
+        "POST",
+        "/v1/score",
+        score,
+        openai.ERRORS,
+        vllm.ScoreBody | generation.ScoreBody,
+        vllm.Items | generation.Scores,
+        other_errors=[sglang.SglangError],
+    ),
+    Endpoint(
+        "POST",
+        "/rerank",
+        rerank,
+        openai.ERRORS,
+        vllm.RerankBody | tei.RerankBody,
+        vllm.Ranking | list[tei.Rank],
+        other_errors=[tei.TeiError],
+    ),
     Endpoint(
         "POST PUT",
         "/generate",

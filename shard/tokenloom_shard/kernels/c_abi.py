@@ -26,7 +26,8 @@ class PackedWeight(Structure):
 class PagedCache(Structure):
     _fields_ = (
         _fields(c_void_p, "data")
-        + _fields(c_int64, "format heads kv_heads head_dim window")
+        + _fields(c_int64, "format heads kv_heads head_dim window is_causal rotary_dim context")
+        + _fields(c_void_p, "bias")
         + _fields(c_void_p, "num_sequences positions slots query_starts page_starts pages")
     )
 
@@ -44,7 +45,7 @@ class Op(Structure):
 
 class KernelSet(Structure):
     _fields_ = _fields(c_int64, "lanes has_bf16_pairs") + _fields(
-        c_void_p, "embed take_rows norm linear gated rotate_and_store attend logsumexp draw"
+        c_void_p, "embed take_rows norm layer_norm linear gated gelu rotate_and_store attend logsumexp draw"
     )
 
 

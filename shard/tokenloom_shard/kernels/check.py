@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ def attend_in_chunks(kernels: Kernels, attention: Attention, qkv: Tensor, sizes:
     for span in positions.split(sizes):
         slots, count = pages[span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE, len(span)
         counts, query_starts, page_starts = map(span.new_tensor, ([count, 1], [0, count], [0, len(pages)]))
-        batch = Batch(counts, span, span.clone(), slots, span[:0], query_starts, page_starts, pages, qkv[:0])
+        batch = Batch(counts, span, span.clone(), span, slots, span[:0], query_starts, page_starts, pages, qkv[:0])
         results.append(kernels.attend(qkv[span].to(kernels.activation_dtype), cache, batch, attention))
     return results
 
@@ -70,24 +71,30 @@ def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
     qkv = random(CONTEXT, (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
     filters = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [0.7, 9, 1, 0, 0.6], [1, 0, 0.8, 0, 0.9], [2, 50, 0.9, 0.4, 0.5]]
     settings = torch.tensor(filters, dtype=torch.float64, device=device)
+    is_encoder = not attention.rotary.numel()
+    if attention.bias is not None:
+        attention = replace(attention, bias=random(*attention.bias.shape))
 
     def products(run: Callable[..., Tensor], k: Kernels, packed: Weight) -> list[Tensor]:
         return [run(x[-rows:].to(k.activation_dtype), packed) for rows in ROW_COUNTS]
 
     def norm(k: Kernels, rows: int) -> Tensor:
-        residual = x[-rows:].clone()
-        normed = k.norm(residual, weight[-rows:].to(k.activation_dtype), x[0], 1e-5)
+        residual, (run, gains) = x[-rows:].clone(), (k.layer_norm, x[:2]) if is_encoder else (k.norm, x[0])
+        normed = run(residual, weight[-rows:].to(k.activation_dtype), gains, 1e-5)
         return torch.cat([residual, normed.float()], 1)
 
     def attend(k: Kernels) -> list[Tensor]:
-        splits = ([CONTEXT], [CONTEXT - 7, 7], [CONTEXT - 1, 1])
+        splits = ([CONTEXT], [CONTEXT - 7, 7], [CONTEXT - 1, 1]) if attention.is_causal else ([CONTEXT],)
         return [attend_in_chunks(k, attention, qkv, sizes)[-1] for sizes in splits]
 
     yield "embed", lambda k: [k.embed(ids, k.pack(weight), 5)]
     yield "norm", lambda k: [norm(k, 9), norm(k, 1)]
     yield "linear", lambda k: products(k.linear, k, k.pack(weight))
     yield "logits", lambda k: products(k.logits, k, k.pack(weight, bias))
-    yield "gated", lambda k: products(k.gated, k, k.pack_gated(weight))
+    if is_encoder:
+        yield "gelu", lambda k: products(k.gelu, k, k.pack(weight, bias))
+    else:
+        yield "gated", lambda k: products(k.gated, k, k.pack_gated(weight))
     yield "attend", attend
     yield "logsumexp", lambda k: [k.logsumexp(logits), k.logsumexp(logits[-1:])]
     yield "draw", lambda k: [logits.gather(1, k.draw(logits, settings)[0][:, None])]

@@ -12,10 +12,9 @@ from tokenloom_shard.group import Group
 from tokenloom_shard.kernels.c_abi import built_library
 from tokenloom_shard.kernels.check import CONTEXT, Mismatch, check_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.config import ModelConfig
-from tokenloom_shard.model.rotary import rotary_table
-from tokenloom_shard.model.split import split
+from tokenloom_shard.model.network import attention_for
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +49,9 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
 
 def checked_kernels(name: str, dtype: torch.dtype, device: Device, config: ModelConfig, group: Group) -> Kernels:
     """The chosen kernels if they are right on every rank, and otherwise torch on all."""
-    kernels, share, is_right = choose_kernels(name, dtype, device), split(config, group.size)[group.rank], True
+    kernels, is_right = choose_kernels(name, dtype, device), True
     if kernels.name != "torch":
-        rotary, dim = rotary_table(config, CONTEXT).to(device.torch), config.head_dim
-        attention = Attention(len(share.heads), len(share.kv_heads), dim, dim**-0.5, config.sliding_window, rotary)
+        attention = attention_for(config, group, kernels, CONTEXT)
         scratch = device if isinstance(device, Gpu) else Device()  # a CPU's arena is freed only as a whole
         try:
             kernels.batch_invariant = check_kernels(choose_kernels(kernels.name, dtype, scratch), attention)

@@ -26,7 +26,8 @@ class Recording:
         self.ops: list[Op] = []  # since Python last had a turn
         self.stages: list[Callable[[], object]] = []
         tokens, _, outputs, *_ = (count.data_ptr() for count in batch.counts)
-        self.row_counts = {batch.token_ids.data_ptr(): tokens, batch.output_rows.data_ptr(): outputs}
+        lists = [(batch.token_ids, tokens), (batch.places, tokens), (batch.output_rows, outputs)]
+        self.row_counts = {values.data_ptr(): count for values, count in lists}
         self.buffers: dict[int, Tensor] = {}  # by address
         self._device = device
         self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
@@ -118,15 +119,23 @@ class CpuKernels(Kernels):
         self._run(y, Op(self._set.norm, x=_matrix(x), y=_matrix(y), z=z, table=weight.data_ptr(), scalar=epsilon))
         return y
 
+    def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        self._run(x, Op(self._set.layer_norm, x=_matrix(x), z=_matrix(update), table=weight.data_ptr(), scalar=epsilon))
+        return x
+
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(self._set.linear, x, weight)
 
     def gated(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(self._set.gated, x, weight)
 
+    def gelu(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(self._set.gelu, x, weight)
+
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
         a, arrays = attention, (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
-        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window)
+        bias = None if a.bias is None else a.bias.data_ptr()
+        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window, a.is_causal, *a.rotary.shape[::-1], bias)
         paged = PagedCache(cache.data_ptr(), *shape, batch.counts[1].data_ptr(), *(t.data_ptr() for t in arrays))
         x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
         self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr()))

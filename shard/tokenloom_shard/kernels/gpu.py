@@ -84,6 +84,11 @@ class TritonKernels(Kernels):
         self.launch(rows.norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
         return y
 
+    def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        y = torch.empty_like(x, dtype=self.dtype)
+        self.launch(rows.layer_norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
+        return y
+
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(x, weight, self.dtype)
 
@@ -91,14 +96,17 @@ class TritonKernels(Kernels):
         return self._multiply(x, weight, torch.float32)
 
     def gated(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(x, weight, self.dtype, is_gated=True)
+        return self._multiply(x, weight, self.dtype, "gate")
+
+    def gelu(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(x, weight, self.dtype, "gelu")
 
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
         a = attention
         tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
         dim, tile_rows = max(16, next_power_of_2(a.head_dim)), max(64, next_power_of_2(group))
         shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
-        arguments = (qkv, cache, a.rotary, batch.positions, batch.slots)
+        arguments = (qkv, cache, a.rotary if a.rotary.numel() else None, batch.positions, batch.slots)
         self.launch(paged.rotate_and_store, (tokens, a.kv_heads), *arguments, GROUP=next_power_of_2(group), **shape)
 
         segments = paged.count_segments(len(a.rotary))
@@ -112,7 +120,9 @@ class TritonKernels(Kernels):
         self.launch(
             paged.attend,
             (tiles, a.kv_heads, min(segments, max(4, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
-            *(qkv, cache, batch.page_starts, batch.pages, sequences, a.scale * math.log2(math.e), *arguments),
+            *(qkv, cache, a.bias, batch.page_starts, batch.pages, sequences, a.scale * math.log2(math.e), *arguments),
+            IS_CAUSAL=a.is_causal,
+            CONTEXT=0 if a.bias is None else len(a.rotary),
             ROWS=tile_rows,
             KEYS=min(64, max(16, 8192 // row_bytes)),
             num_warps=4 if dim <= 128 else 8,
@@ -138,7 +148,7 @@ class TritonKernels(Kernels):
         if all(grid):  # left to choose, the compiler could fuse a multiply and an add in one kernel and not in its twin
             kernel[grid](*arguments, enable_fp_fusion=False, **options)
 
-    def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, is_gated: bool = False) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, activation: str = "") -> Tensor:
         tile = next(tile for most, tile in TILES.items() if len(x) <= most)
         if tile is TILES[128] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
             tile = TILES[256]
@@ -152,7 +162,7 @@ class TritonKernels(Kernels):
             *(x, weight.data, weight.bias, y, len(x), columns, weight.inputs, weight.outputs),
             DEPTH=depth,
             IS_RAGGED=weight.inputs % depth != 0,
-            IS_GATED=is_gated,
+            ACTIVATION=activation,
             **tile._asdict(),
         )
         return y

@@ -34,7 +34,9 @@ class Attention:
     head_dim: int
     scale: float
     window: int  # keys that a query sees, its own included; 0: all
-    rotary: Tensor  # [positions, head_dim] in float32: the cosines, then the sines
+    rotary: Tensor  # [positions, head_dim] in float32: the cosines, then the sines. With no columns: none
+    is_causal: bool = True  # if not, a sequence must come whole
+    bias: Tensor | None = None  # [heads, 2 * positions] in float32: added to scores, by key - query + positions
 
 
 class Kernels:
@@ -90,6 +92,10 @@ class Kernels:
         x += update
         return functional.rms_norm(x, weight.shape, weight, epsilon)
 
+    def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Replace `x` with the layer norm of `x + update`, and return that. `weight` is the gains, then the biases."""
+        return x.copy_(functional.layer_norm(x + update, weight.shape[1:], weight[0], weight[1], epsilon))
+
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x.to(self.dtype), weight.data, weight.bias).float()
 
@@ -101,12 +107,16 @@ class Kernels:
         gate, up = self.linear(x, weight).chunk(2, dim=1)
         return functional.silu(gate) * up
 
+    def gelu(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.gelu(self.linear(x, weight))
+
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
         """Rotate queries and keys, store keys and values, and attend over the cache. May overwrite `qkv`."""
         heads = qkv.unflatten(1, (-1, attention.head_dim))
         queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
-        rotary = attention.rotary[batch.positions, None]
-        queries, keys = _rotate(queries, rotary), _rotate(keys, rotary)
+        if attention.rotary.numel():
+            rotary = attention.rotary[batch.positions, None]
+            queries, keys = _rotate(queries, rotary), _rotate(keys, rotary)
         cache[batch.slots // PAGE_SIZE, :, :, batch.slots % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.dtype)
 
         attended = torch.empty_like(queries)
@@ -118,7 +128,9 @@ class Kernels:
             size = max(1, MAX_SCORES // (length * attention.heads))
             for rows in (slice(first, min(first + size, end)) for first in range(start, end, size)):
                 distance = batch.positions[rows, None] - torch.arange(length, device=qkv.device)
-                visible = (distance >= 0) & (distance < (attention.window or length))
+                visible = ((distance >= 0) | (not attention.is_causal)) & (distance < (attention.window or length))
+                if attention.bias is not None:
+                    visible = attention.bias[:, len(attention.rotary) - distance].where(visible, -math.inf)
                 attended[rows] = functional.scaled_dot_product_attention(
                     queries[None, rows].transpose(1, 2), keys, values, visible, scale=attention.scale, enable_gqa=True
                 )[0].transpose(0, 1)

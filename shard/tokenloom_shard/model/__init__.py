@@ -1,1 +1,1 @@
-"""From a checkpoint's files to a decoder that runs."""
+"""From a checkpoint's files to a network that runs."""

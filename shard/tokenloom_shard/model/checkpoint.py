@@ -1,6 +1,8 @@
 """Reads weights from safetensors files, one tensor at a time."""
 
 import math
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,16 +15,22 @@ from tokenloom_text.files import weight_files
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
+_BASE = re.compile(r"^(model|bert|roberta|distilbert|mpnet)\.")  # there only if the model was saved with a head
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._headers: dict[str, tuple[Path, list[int], str]] = {}
+        self._headers: dict[str, tuple[Path, list[int], str, str]] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self._headers[name] = (path, file.get_slice(name).get_shape(), file.get_slice(name).get_dtype())
+                        stored = file.get_slice(name)
+                        ours = (
+                            _BASE.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                        )
+                        self._headers[ours] = (path, stored.get_shape(), stored.get_dtype(), name)
             except SafetensorError as error:
                 raise StartupError(f"{path} is damaged, incomplete or a Git LFS pointer: {error}") from None
         self.unread = set(self._headers)
@@ -34,18 +42,22 @@ class Checkpoint:
         stored = max(self._headers.values(), key=lambda header: math.prod(header[1]))[2] if self._headers else ""
         return DTYPES.get(stored, torch.float32)
 
+    def check_all_read(self, is_spare: Callable[[str], bool]) -> None:
+        if extra := [self._headers[name][3] for name in self.unread if not is_spare(name)]:
+            raise StartupError(f"The checkpoint has tensors that config.json gives no place, such as {min(extra)}")
+
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         """Only `part` is read: a range for each leading dimension."""
         if name not in self._headers:
             raise StartupError(f"The checkpoint has no tensor {name}")
-        path, stored_shape, dtype = self._headers[name]
+        self.unread.discard(name)
+        path, stored_shape, dtype, name = self._headers[name]
         if tuple(stored_shape) != shape:
             raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {list(shape)}")
         if dtype not in DTYPES:
             raise StartupError(f"Tensor {name} has type {dtype}; supported are {', '.join(DTYPES)}")
         with safe_open(path, "pt") as file:  # opened anew, so that what was read before is no longer mapped
             tensor: Tensor = file.get_slice(name)[tuple(slice(r.start, r.stop) for r in part) or slice(None)]
-        self.unread.discard(name)
         tensor = tensor.contiguous()
         self.digest.update(tensor.view(torch.uint8).numpy().data)
         return tensor

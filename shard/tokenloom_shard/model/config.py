@@ -1,4 +1,4 @@
-"""`config.json`, reduced to the switches of our one decoder. What it cannot honour is refused."""
+"""`config.json`, reduced to the switches of our decoder and our encoder. What it cannot honour is refused."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,18 +7,43 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_text.files import read_json
+from tokenloom_text.files import describe_problem, read_json
+from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
 
 
 @dataclass(frozen=True)
 class Family:
     has_window: bool = False
     defaults: dict[str, Any] = field(default_factory=dict)  # where transformers' differ from Llama's
+    is_encoder: bool = False
+    renames: dict[str, str] = field(default_factory=dict)  # our names for its keys
+    classifier: tuple[str, ...] = ("score",)  # the last layer, perhaps after another and its activation
 
+
+_BERT = {"hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2}
+_ROBERTA_HEAD = ("classifier.dense", "tanh", "classifier.out_proj")
+_ROBERTA = Family(defaults=_BERT | {"pad_token_id": 1}, is_encoder=True, classifier=_ROBERTA_HEAD)
 
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(True, {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}),
+    "bert": Family(defaults=_BERT, is_encoder=True, classifier=("pooler.dense", "tanh", "classifier")),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
+    "mpnet": Family(defaults=_BERT | {"type_vocab_size": 0}, is_encoder=True, classifier=_ROBERTA_HEAD),
+    "distilbert": Family(
+        defaults=_BERT | {"type_vocab_size": 0},
+        is_encoder=True,
+        renames={
+            "dim": "hidden_size",
+            "hidden_dim": "intermediate_size",
+            "n_layers": "num_hidden_layers",
+            "n_heads": "num_attention_heads",
+            "activation": "hidden_act",
+        },
+        classifier=("pre_classifier", "relu", "classifier"),
+    ),
 }
 
 
@@ -33,6 +58,8 @@ class Rope(BaseModel):
 
 
 class ModelConfig(BaseModel):
+    model_type: str
+    recipe: Recipe | None = None  # if it pools
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -41,13 +68,30 @@ class ModelConfig(BaseModel):
     num_key_value_heads: int = 0
     head_dim: int = 0
     max_position_embeddings: PositiveInt = 2048
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int = 0
     rope: Rope
+    is_causal: bool = True
+    pad_token_id: int | None = None
+    # Of encoders.
+    layer_norm_eps: float = 1e-12
+    type_vocab_size: int = 0
+    position_embedding_type: Literal["absolute"] = "absolute"
+    relative_attention_num_buckets: Literal[32] = 32
+
+    @property
+    def is_encoder(self) -> bool:
+        return FAMILIES[self.model_type].is_encoder
+
+    @property
+    def first_position(self) -> int:
+        """The row of an encoder's position embeddings that a text starts at."""
+        is_roberta = FAMILIES[self.model_type] is _ROBERTA
+        return (self.pad_token_id or 0) + 1 if is_roberta else 2 if self.model_type == "mpnet" else 0
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -55,17 +99,27 @@ class ModelConfig(BaseModel):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+        if self.hidden_act != (expected := "gelu" if self.is_encoder else "silu"):
+            raise ValueError(f"`hidden_act` must be {expected}, got {self.hidden_act!r}")
+        if not self.is_causal and (self.sliding_window or not self.recipe):
+            raise ValueError("a model that reads its input both ways can neither generate nor have a sliding window")
         return self
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig:
     raw = read_json(folder / "config.json")
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise StartupError(f"Model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
-    values = {key: value for key, value in (family.defaults | raw).items() if value is not None}
+    given = family.defaults | {family.renames.get(key, key): value for key, value in raw.items()}
+    values = {key: value for key, value in given.items() if value is not None}
+    values["recipe"] = read_recipe(folder, task, mode, family.is_encoder)
+    if family.is_encoder:
+        if raw.get("is_decoder"):
+            raise StartupError("Cannot serve this config.json: an encoder with `is_decoder` is not supported")
+        values["is_causal"] = False
     if not family.has_window:
         values.pop("sliding_window", None)
     # transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling.
@@ -74,7 +128,4 @@ def read_config(folder: Path) -> ModelConfig:
     try:
         return ModelConfig.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        got = f", got {first['input']!r}" if first["loc"] and first["type"] != "missing" else ""
-        where = "".join(f" `{name}`" for name in first["loc"][-1:])
-        raise StartupError(f"Cannot serve this config.json:{where} {first['msg']}{got}") from None
+        raise StartupError(f"Cannot serve this config.json:{describe_problem(error)}") from None

@@ -16,8 +16,9 @@ class Share:
     vocabulary: range
 
     def num_parameters(self, config: ModelConfig) -> int:
-        layer = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim + 3 * len(self.inner)
-        tables = len(self.vocabulary) * (1 if config.tie_word_embeddings else 2)
+        layer = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
+        layer += (2 if config.is_encoder else 3) * len(self.inner)
+        tables = len(self.vocabulary) * (1 if config.tie_word_embeddings or config.recipe else 2)
         return (layer * config.num_hidden_layers + tables) * config.hidden_size
 
 

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.abilities import require
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Count
 from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
@@ -131,6 +132,7 @@ class ChatRenderer:
 
 
 async def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> Request:
+    require(model.link.info, "generate")  # before a missing template is blamed
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     return body.request(

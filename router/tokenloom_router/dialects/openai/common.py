@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import InvalidRequest, NotFound
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
@@ -21,7 +21,6 @@ from tokenloom_router.model import Model
 from tokenloom_router.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag
 
-PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 NAMES = {"truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -31,8 +30,21 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(SamplingBody):
+class OpenAiBody(Body):
+    """Also of the routes that pool."""
+
     model: str = ""
+    truncate_prompt_tokens: Positive | Literal[-1] | None = None
+    request_id: Name | None = None
+    priority: Priority = Field(0, description="Lower runs first.")
+    cache_salt: Annotated[str, Field(max_length=128)] = ""
+
+    def reply_id(self, exchange: Exchange, prefix: str) -> str:
+        given = exchange.http.headers.get("x-request-id", "")[:256] or self.request_id
+        return prefix + (given or secrets.token_hex(16))
+
+
+class GenerationBody(SamplingBody, OpenAiBody):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Positive = 1
@@ -42,7 +54,6 @@ class GenerationBody(SamplingBody):
     stop_token_ids: Many[TokenId] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    truncate_prompt_tokens: Positive | Literal[-1] | None = None
     truncation_side: Literal["left", "right"] = "left"
     allowed_token_ids: Annotated[Many[TokenId], Field(min_length=1)] | None = None
     bad_words: Many[str] = []
@@ -50,14 +61,6 @@ class GenerationBody(SamplingBody):
     prompt_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    request_id: Name | None = None
-    priority: Priority = Field(0, description="Lower runs first.")
-    cache_salt: Annotated[str, Field(max_length=128)] = ""
-
-    def reply_id(self, exchange: Exchange, prefix: str) -> str:
-        return prefix + (
-            exchange.http.headers.get("x-request-id", "")[:256] or self.request_id or secrets.token_hex(16)
-        )
 
     def wanted_logprobs(self, top: int | None, scores_prompt: bool = False) -> pb.Logprobs | None:
         if top is None and self.prompt_logprobs is None:
@@ -66,8 +69,7 @@ class GenerationBody(SamplingBody):
         return pb.Logprobs(top=max(top or 0, self.prompt_logprobs or 0), prompt_from=prompt_from)
 
     def request(self, model: Model, id_: str | None, max_tokens: int | None, **fields: Any) -> Request:
-        if self.model not in (*model.names, *PLACEHOLDER_NAMES):
-            raise NotFound(f"The model `{self.model[:200]}` does not exist. This server has `{model.names[0]}`.")
+        model.check_name(self.model)
         if "stream_options" in self.model_fields_set and not self.stream:
             raise InvalidRequest("needs `stream`", "stream_options")
         defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}
@@ -145,7 +147,7 @@ async def reply(
         "id": call.choices[0].request.tag.id,
         "object": kind,
         "created": int(time.time()),
-        "model": body.model if body.model in exchange.model.names else exchange.model.names[0],
+        "model": exchange.model.check_name(body.model),
         "system_fingerprint": exchange.model.link.info.fingerprint,
     }
     if not body.stream:

@@ -37,7 +37,7 @@ class Message(BaseModel):
     tool_calls: Many[ToolCall] | None = None
 
     def for_template(self) -> dict[str, Any]:
-        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self._text()}
+        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self.text("messages")}
         for call in message.get("tool_calls", []):
             with contextlib.suppress(
                 ValueError, TypeError, KeyError
@@ -47,12 +47,12 @@ class Message(BaseModel):
             message.pop("tool_calls", None)
         return message
 
-    def _text(self) -> str:
+    def text(self, field: str) -> str:
         if not isinstance(self.content, list):
             return self.content or ""
         for part in self.content:
             if part.type != "text" or part.text is None:
-                raise InvalidRequest(f"has a `{part.type[:50]}` part without text; only text is supported", "messages")
+                raise InvalidRequest(f"has a `{part.type[:50]}` part without text; only text is supported", field)
         return "\n".join(part.text or "" for part in self.content)
 
 
@@ -71,7 +71,7 @@ class Conversation(Body):
 
     def render(self, model: Model) -> str:
         if not model.chat_template:
-            raise InvalidRequest("This model has no chat template: send a plain prompt to /v1/completions instead")
+            raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
         is_unsaid = not self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
         if is_unsaid and model.settings.compat == "tgi":
             self.continue_final_message = self.messages[-1].role == "assistant"

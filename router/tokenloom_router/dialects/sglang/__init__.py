@@ -37,7 +37,6 @@ def _error_body(error: TokenloomError, status: int) -> SglangError:
 ERRORS = ErrorFormat(_error_body, {Overloaded: 503}, SglangError)
 
 ENDPOINTS = [
-    Endpoint("POST", "/v1/score", generation.score, ERRORS, generation.ScoreBody, generation.Scores),
     Endpoint("POST", "/open_session", generation.open_session, ERRORS, generation.OpenSession, str | None),
     Endpoint("POST", "/close_session", generation.close_session, ERRORS, generation.CloseSession),
     Endpoint("POST", "/abort_request", control.abort_request, ERRORS, control.AbortBody),

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.abilities import abilities
 from tokenloom_router.dialects.body import Body, Name
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import Json
@@ -52,7 +53,7 @@ async def model_info(exchange: Exchange) -> ASGIApp:
             "model_path": model.link.weights_folder or model.id,
             "tokenizer_path": model.id,
             "served_model_name": model.names[0],
-            "is_generation": True,
+            "is_generation": "generate" in abilities(model.link.info),
             "preferred_sampling_params": None,
             "weight_version": model.link.weight_version,
             "has_image_understanding": False,

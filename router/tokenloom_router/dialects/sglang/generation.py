@@ -19,6 +19,7 @@ from tokenloom_router.dialects.body import Body, Many, Name, TokenId
 from tokenloom_router.dialects.sglang.native import NativeBody, SessionParams, split_items
 from tokenloom_router.dialects.sglang.render import Renderer, Reply
 from tokenloom_router.endpoint import Exchange
+from tokenloom_router.pooling_input import Pooling
 from tokenloom_router.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag, check_count
 
@@ -124,7 +125,6 @@ async def close_session(exchange: Exchange) -> ASGIApp:
 
 
 async def score(exchange: Exchange) -> ASGIApp:
-    """For each item, the probabilities of the label tokens after the query and the item."""
     body = ScoreBody.parse(exchange.json)
     items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
     check_count(len(items), exchange.model.settings, "items")
@@ -153,11 +153,14 @@ async def score(exchange: Exchange) -> ASGIApp:
 
 
 async def health_generate(exchange: Exchange) -> ASGIApp:
-    """200 if the model can generate a token within 20 s, and otherwise 503."""
+    """200 if the model can run a token within 20 s, and otherwise 503."""
     tag, one = Tag(is_logged=False, is_counted=False), pb.Stopping(max_new_tokens=1)
     try:
+        task = exchange.model.link.info.tasks[0]
+        pooling = None if task == pb.TASK_GENERATE else Pooling(asked=pb.Pooling(task=task))
+        request = Request(prompt=[0], stopping=one, pooling=pooling, priority=2**63 - 1, tag=tag)
         async with asyncio.timeout(PROBE_TIMEOUT_S):
-            await (await exchange.submit([Request(prompt=[0], stopping=one, priority=2**63 - 1, tag=tag)])).finished()
+            await (await exchange.submit([request])).finished()
     except Overloaded:
         pass  # busy, not broken
     except (TimeoutError, TokenloomError) as error:

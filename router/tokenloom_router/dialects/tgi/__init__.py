@@ -12,6 +12,8 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.abilities import task_name
 from tokenloom_router.chat_template import TemplateRefused
 from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
@@ -25,6 +27,13 @@ from tokenloom_router.request import check_count, max_input_tokens
 from tokenloom_text.tokenizer import Tokenizer
 
 __all__ = ["GenerateBody", "Generated", "StreamEvent"]
+
+PIPELINE_TAGS = {
+    pb.TASK_GENERATE: "text-generation",
+    pb.TASK_EMBED: "feature-extraction",
+    pb.TASK_CLASSIFY: "text-classification",
+    pb.TASK_TOKEN_CLASSIFY: "token-classification",
+}
 
 
 class TgiError(TypedDict):
@@ -55,7 +64,6 @@ class Predictions(TypedDict):
 
 
 async def root(exchange: Exchange) -> ASGIApp:
-    """Generate, streamed if `stream` is true. A whole reply is an array of one."""
     return await generate(exchange, is_root=True)
 
 
@@ -125,13 +133,17 @@ async def info(exchange: Exchange) -> ASGIApp:
     model, shard, settings = exchange.model, exchange.model.link.info, exchange.model.settings
     load = await model.link.load()
     limits = {"max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_client_batch_size"}
+    longest = min(max_input_tokens(shard, settings), shard.limits.max_total_tokens - (pb.TASK_GENERATE in shard.tasks))
     return Json(
         {
             "model_id": model.id,
             "model_sha": model.revision,
-            "model_pipeline_tag": "text-generation",
+            "model_pipeline_tag": PIPELINE_TAGS[shard.tasks[0]],
+            "tasks": list(map(task_name, shard.tasks)),
+            **({"labels": list(shard.labels)} if shard.labels else {}),
             **settings.model_dump(include=limits),
-            "max_input_tokens": min(max_input_tokens(shard, settings), shard.limits.max_total_tokens - 1),
+            "max_input_tokens": longest,
+            "max_input_length": longest,
             "max_total_tokens": shard.limits.max_total_tokens,
             "validation_workers": 1,
             "router": "text-generation-router" if settings.compat == "tgi" else "tokenloom",
@@ -181,7 +193,6 @@ CLASSIC_ERRORS = replace(ERRORS, render=lambda *error: TgiError(error=_error_bod
 VERTEX_ERRORS = replace(ERRORS, statuses={InvalidRequest: 422})
 
 ENDPOINTS = [
-    Endpoint("POST", "/", root, ERRORS, GenerateBody, list[Generated] | Generated, event=StreamEvent),
     Endpoint("POST", "/generate_stream", generate_stream, ERRORS, GenerateBody, event=StreamEvent),
     Endpoint("POST", "/vertex", vertex, VERTEX_ERRORS, VertexBody, Predictions),
     Endpoint("POST", "/chat_tokenize", chat_tokenize, ERRORS, ChatBody, ChatSpans),

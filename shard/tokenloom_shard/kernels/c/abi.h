@@ -23,7 +23,8 @@ typedef struct {
 // One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.
 typedef struct {
     char *data;
-    int64_t format, heads, kv_heads, head_dim, window;
+    int64_t format, heads, kv_heads, head_dim, window, is_causal, rotary_dim, context;
+    const float *bias;  // [heads][2 * context], or NULL
     const int32_t *num_sequences, *positions, *slots, *query_starts, *page_starts, *pages;
 } paged_cache;
 
@@ -45,7 +46,7 @@ struct op {
 typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;
-    kernel *embed, *take_rows, *norm, *linear, *gated, *rotate_and_store, *attend, *logsumexp, *draw;
+    kernel *embed, *take_rows, *norm, *layer_norm, *linear, *gated, *gelu, *rotate_and_store, *attend, *logsumexp, *draw;
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.

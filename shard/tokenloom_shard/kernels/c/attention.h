@@ -33,8 +33,8 @@ INLINE void store_head(int format, const paged_cache *c, int64_t slot, bool is_l
 FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
     const op *o = context;
     const paged_cache *c = &o->cache;
-    const int64_t dim = c->head_dim, half = dim / 2;
-    const float *cos = (const float *)o->table + c->positions[row] * dim, *sin = cos + half;
+    const int64_t dim = c->head_dim, half = c->rotary_dim / 2;
+    const float *cos = (const float *)o->table + c->positions[row] * c->rotary_dim, *sin = cos + half;
     float *heads = o->x.data + row * o->x.stride;
     for (int64_t head = 0; head < c->heads + c->kv_heads; head++) {
         float *restrict low = heads + head * dim, *restrict high = low + half;
@@ -72,6 +72,7 @@ typedef struct {
     vec total;  // of the weights so far, by key position modulo LANES
     float peak;
     int32_t first_key, end_key;
+    const float *bias;  // by key position, or NULL
 } query_state;
 
 // Turns a block's scores into weights in place, and rescales what the query has gathered so far to the new peak.
@@ -119,6 +120,8 @@ INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t ro
                                   ceil_div(ends[rows - 1], PANEL), .end = steps(c->format, c->head_dim)});
     for (int64_t r = 0; r < rows; r++) {
         const int64_t first = states[r].first_key - block->start;
+        if (c->bias)
+            for (int64_t i = 0; i < ends[r]; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
         weigh_scores(c->format, &states[r], scores[r], first, ends[r], gathered + r * width, width);
         ends[r] = steps(c->format, ends[r]);
     }
@@ -148,11 +151,13 @@ FUNCTION void attend_span(const void *context, int64_t item) {
     query_state states[rows];
     memset(gathered, 0, sizeof gathered);
     for (int64_t r = 0; r < rows; r++) {
-        int64_t token = s.first_token + r / group, end = c->positions[token] + 1;
-        const float *query = o->x.data + token * o->x.stride + (head * group + r % group) * dim;
+        int64_t token = s.first_token + r / group, query_head = head * group + r % group;
+        int64_t end = c->positions[c->is_causal ? token : c->query_starts[s.sequence + 1] - 1] + 1;
+        const float *query = o->x.data + token * o->x.stride + query_head * dim;
         for (int64_t d = 0; d < dim; d++) queries[r][d] = query[d] * (float)(o->scalar * LOG2_E);
         if (c->format == BF16_PAIRS) to_pairs(queries[r], queries[r], dim);
         states[r] = (query_state){splat(0), -INFINITY, c->window ? max(0, end - c->window) : 0, end};
+        if (c->bias) states[r].bias = c->bias + (2 * query_head + 1) * c->context - c->positions[token];
     }
 
     const char *value_panels[width / PANEL];

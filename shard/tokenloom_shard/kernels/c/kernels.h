@@ -8,5 +8,5 @@
 #include "sample.h"
 
 const kernel_set KERNEL_SET = {
-    LANES, HAS_BF16_PAIRS, embed, take_rows, norm, linear, gated, rotate_and_store, attend, logsumexp, draw,
+    LANES, HAS_BF16_PAIRS, embed, take_rows, norm, layer_norm, linear, gated, gelu, rotate_and_store, attend, logsumexp, draw,
 };

@@ -10,9 +10,11 @@ enum {
     STREAM_AHEAD = LANES == 8 ? 4096 : 0,
 };
 
+enum activation { NO_ACTIVATION, GATE, GELU };
+
 typedef struct {
     const op *o;
-    bool gated;
+    enum activation activation;
     matrix x;  // its width counts steps of k
     int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
 } linear_job;
@@ -22,7 +24,17 @@ INLINE vec silu(vec x) {
     return x * choose((bits)(x < 0), e, splat(1)) / (1 + e);
 }
 
-// Adds the bias and applies the gate, from `sums` to the output. A gated panel is LANES gates, then their inputs.
+// x * P(Z < x), within 5e-7. The polynomial is a minimax fit of log2 P(Z > t), weighted by its effect on the result.
+INLINE vec gaussian_unit(vec x) {
+    vec t = (vec)((bits)x & 0x7fffffff), p = FMA(splat(-4.78837389e-4f), t, splat(7.12685942e-3f));
+    p = FMA(p, t, splat(-5.19444913e-2f));
+    p = FMA(p, t, splat(-4.59848740e-1f));
+    p = FMA(p, t, splat(-1.15086373f));
+    p = FMA(p, t, splat(-1.00002447f));
+    return FMA(-t, exp2_negative(p), MAXIMUM(x, splat(0)));
+}
+
+// Adds the bias and applies the activation, from `sums` to the output. A gated panel is LANES gates, then their inputs.
 INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, int64_t panel) {
     const float *bias = job->o->weight.bias;
     for (int64_t r = 0; r < t->rows; r++) {
@@ -31,7 +43,8 @@ INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, in
             const float *sums = t->y + r * t->y_stride + (p - panel) * PANEL;
             vec low = load(sums), high = load(sums + LANES);
             if (bias) low += load(bias + p * PANEL), high += load(bias + p * PANEL + LANES);
-            if (job->gated) store(y + p * LANES, silu(low) * high);
+            if (job->activation == GELU) low = gaussian_unit(low), high = gaussian_unit(high);
+            if (job->activation == GATE) store(y + p * LANES, silu(low) * high);
             else store(y + p * PANEL, low), store(y + p * PANEL + LANES, high);
         }
     }
@@ -68,9 +81,9 @@ FUNCTION void round_row_to_pairs(const void *context, int64_t row) {
     to_pairs(o->z.data + row * o->z.stride, o->x.data + row * o->x.stride, o->x.width);
 }
 
-FUNCTION void run_linear(const op *o, bool gated) {
+FUNCTION void run_linear(const op *o, enum activation activation) {
     const int64_t rows = *o->rows;
-    linear_job job = {o, gated, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
+    linear_job job = {o, activation, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
     if (o->weight.format == BF16_PAIRS) {
         parallel_for(round_row_to_pairs, o, rows);
         job.x = o->z;
@@ -83,7 +96,10 @@ FUNCTION void run_linear(const op *o, bool gated) {
 }
 
 // y = x * weight + bias. Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
-FUNCTION void linear(const op *o) { run_linear(o, false); }
+FUNCTION void linear(const op *o) { run_linear(o, NO_ACTIVATION); }
 
 // y = silu(gate) * up, where the weight holds both.
-FUNCTION void gated(const op *o) { run_linear(o, true); }
+FUNCTION void gated(const op *o) { run_linear(o, GATE); }
+
+// y = gelu(x * weight + bias)
+FUNCTION void gelu(const op *o) { run_linear(o, GELU); }

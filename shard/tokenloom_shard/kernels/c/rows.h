@@ -40,3 +40,23 @@ FUNCTION void norm_row(const void *context, int64_t row) {
 
 // x += z; y = rms_norm(x) * table, with epsilon `scalar`.
 FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }
+
+FUNCTION void layer_norm_row(const void *context, int64_t row) {
+    const op *o = context;
+    const int64_t width = o->x.width;
+    const float *gain = o->table, *bias = gain + width, *update = o->z.data + row * o->z.stride;
+    float *restrict x = o->x.data + row * o->x.stride;
+    for (int64_t i = 0; i < width; i++) x[i] += update[i];
+    vec sums = splat(0), squares = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) sums += load_or(x, i, width, 0);
+    const float mean = sum_lanes(sums) / width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = load_or(x, i, width, mean) - mean;
+        squares = FMA(v, v, squares);
+    }
+    const float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)o->scalar);
+    for (int64_t i = 0; i < width; i++) x[i] = (x[i] - mean) * scale * gain[i] + bias[i];
+}
+
+// x = layer_norm(x + z), with the gains and then the biases in `table`, and epsilon `scalar`.
+FUNCTION void layer_norm(const op *o) { parallel_for(layer_norm_row, o, *o->rows); }

@@ -65,22 +65,23 @@ def rotate_and_store(
     d = tl.arange(0, PADDED_DIM // 2)[None, :]
     half: tl.constexpr = DIM // 2
     inside = d < half
-    angles = rotary + tl.load(positions + token).to(tl.int64) * DIM + d
-    cos, sin = tl.load(angles, inside), tl.load(angles + half, inside)
     qkv += token * (HEADS + 2 * KV_HEADS) * DIM + d
-
-    member = tl.arange(0, GROUP)[:, None]
-    queries, is_query = qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM, inside & (member < HEADS // KV_HEADS)
-    low, high = tl.load(queries, is_query).to(tl.float32), tl.load(queries + half, is_query).to(tl.float32)
-    tl.debug_barrier()  # in a small tile several warps load one element, and all must have it before one overwrites it
-    tl.store(queries, (low * cos - high * sin), is_query)
-    tl.store(queries + half, (high * cos + low * sin), is_query)
 
     key, value = qkv + (HEADS + kv_head) * DIM, qkv + (HEADS + KV_HEADS + kv_head) * DIM
     cache += ((slot // PAGE * KV_HEADS + kv_head) * 2 * PAGE + slot % PAGE) * DIM + d
     low, high = tl.load(key, inside).to(tl.float32), tl.load(key + half, inside).to(tl.float32)
-    tl.store(cache, (low * cos - high * sin), inside)
-    tl.store(cache + half, (high * cos + low * sin), inside)
+    if rotary is not None:
+        angles = rotary + tl.load(positions + token).to(tl.int64) * DIM + d
+        cos, sin = tl.load(angles, inside), tl.load(angles + half, inside)
+        low, high = low * cos - high * sin, high * cos + low * sin
+        member = tl.arange(0, GROUP)[:, None]
+        queries, is_query = qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM, inside & (member < HEADS // KV_HEADS)
+        first, second = tl.load(queries, is_query).to(tl.float32), tl.load(queries + half, is_query).to(tl.float32)
+        tl.debug_barrier()  # in a small tile several warps load one element; all must have it before one overwrites it
+        tl.store(queries, (first * cos - second * sin), is_query)
+        tl.store(queries + half, (second * cos + first * sin), is_query)
+    tl.store(cache, low, inside)
+    tl.store(cache + half, high, inside)
     tl.store(cache + PAGE * DIM, tl.load(value, inside), inside)
     tl.store(cache + PAGE * DIM + half, tl.load(value + half, inside), inside)
 
@@ -89,6 +90,7 @@ def rotate_and_store(
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
+    bias: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     num_sequences: tl.tensor,
@@ -98,6 +100,8 @@ def attend(
     totals: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
+    IS_CAUSAL: tl.constexpr,
+    CONTEXT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -135,7 +139,7 @@ def attend(
     inside = is_row[:, None] & (d < DIM)[None, :]
     queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
     pages += tl.load(page_starts + sequence)
-    first_key, end_key = _first_key(first_position, WINDOW), first_position + count
+    first_key, end_key = _first_key(first_position, WINDOW), first_position + (count if IS_CAUSAL else end - start)
 
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -150,7 +154,10 @@ def attend(
             at = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
             is_written = (key < end_key)[:, None] & (d < DIM)[None, :]  # past the end lies junk, which 0 does not hide
             scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
-            is_visible = key[None, :] <= position[:, None]
+            is_visible = key[None, :] <= (position if IS_CAUSAL else position * 0 + end_key - 1)[:, None]
+            if bias is not None:
+                offsets = ((2 * head + 1) * CONTEXT - position)[:, None] + key[None, :]
+                scores += tl.load(bias + offsets, is_row[:, None] & is_visible, 0.0) * 1.4426950408889634
             if WINDOW > 0:
                 is_visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_visible, scores, -float("inf"))

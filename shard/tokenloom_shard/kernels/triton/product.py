@@ -24,9 +24,9 @@ def multiply(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    """y = x * weight.T + bias. If gated, even columns are gates and odd ones their inputs: y = silu(gate) * input."""
+    """y = x * weight.T + bias. With a gate, even columns are gates and odd ones inputs: y = silu(gate) * input."""
     band_programs = BAND * tl.cdiv(num_columns, COLUMNS)
     first_tile, place = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
     height = tl.minimum(BAND, tl.cdiv(num_rows, ROWS) - first_tile)
@@ -49,7 +49,9 @@ def multiply(
 
     if bias is not None:
         sums += tl.load(bias + columns).to(tl.float32)[None, :]
-    if IS_GATED:
+    if ACTIVATION == "gelu":
+        sums = sums * 0.5 * (1 + tl.erf(sums * 0.7071067811865476))
+    if ACTIVATION == "gate":
         gates, inputs = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         results, outputs = gates * tl.sigmoid(gates) * inputs, first_column // 2 + tl.arange(0, COLUMNS // 2)
     else:

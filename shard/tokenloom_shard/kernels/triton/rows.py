@@ -37,3 +37,24 @@ def norm(
     tl.store(x + at, values, inside)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
     tl.store(y + at, (values * scale * tl.load(weight + i, inside, 0.0)).to(y.dtype.element_ty), inside)
+
+
+@triton.jit
+def layer_norm(
+    x: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    y: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    i = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    summed = tl.load(x + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
+    centred = tl.where(inside, summed - tl.sum(summed) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + epsilon)
+    normed = normed * tl.load(weight + i, inside, 0.0) + tl.load(weight + WIDTH + i, inside, 0.0)
+    tl.debug_barrier()
+    tl.store(x + at, normed, inside)
+    tl.store(y + at, normed.to(y.dtype.element_ty), inside)

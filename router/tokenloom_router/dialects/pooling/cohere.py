@@ -1,0 +1,79 @@
+"""Cohere's embeddings. Its reranking has vLLM's shape."""
+
+import base64
+import secrets
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_router.abilities import require
+from tokenloom_router.dialects.body import Body, Many, Positive
+from tokenloom_router.dialects.pooling.common import DOCUMENT_PROMPTS, QUERY_PROMPTS, Job, Values, large_json
+from tokenloom_router.endpoint import Exchange
+
+Kind = Literal["float", "base64", "binary", "ubinary"]
+
+_ENCODERS: dict[Kind, Callable[[Values], object]] = {
+    "float": lambda vector: vector.tolist(),
+    "base64": lambda vector: base64.b64encode(vector.tobytes()).decode(),
+    "ubinary": lambda vector: np.packbits(vector > 0).tolist(),
+    "binary": lambda vector: (np.packbits(vector > 0).astype(int) - 128).tolist(),
+}
+_PROMPTS = {"search_query": QUERY_PROMPTS, "search_document": DOCUMENT_PROMPTS}
+
+
+class CohereBody(Body):
+    example = {"texts": ["Green tea"], "input_type": "search_document", "embedding_types": ["float"]}
+
+    model: str = ""
+    texts: Many[str]
+    input_type: Literal["search_query", "search_document", "classification", "clustering"] | None = Field(
+        None, description="Picks the model's prompt for that use, if it has one."
+    )
+    embedding_types: Annotated[Many[Kind], Field(min_length=1, max_length=4)] | None = None
+    output_dimension: Positive | None = None
+    truncate: Literal["NONE", "START", "END"] | None = None
+    max_tokens: Positive | None = None
+
+
+class CohereEmbeddings(TypedDict):
+    id: str
+    response_type: Literal["embeddings_floats", "embeddings_by_type"]
+    embeddings: list[list[float]] | dict[str, list[Any]]
+    texts: list[str]
+    meta: dict[str, Any]
+
+
+async def embed(exchange: Exchange) -> ASGIApp:
+    """A vector for each text."""
+    body, version = CohereBody.parse(exchange.json), exchange.http.url.path[2]
+    exchange.model.check_name(body.model)
+    require(exchange.model.link.info, "embed")
+    job = Job(exchange=exchange, name="texts", truncate_hint="set `truncate` to END", dimensions=body.output_dimension)
+    job.text_limits = (body.max_tokens or 0, 0)
+    if body.truncate:
+        job.fields = {
+            "truncate": -(body.truncate != "NONE"),
+            "truncate_side": "left" if body.truncate == "START" else None,
+        }
+    if body.input_type:
+        job.prefer_prompts([body.input_type, *_PROMPTS.get(body.input_type, ())])
+    vectors, is_plain = await job.run(body.texts), version == "1" and not body.embedding_types
+
+    def reply() -> CohereEmbeddings:
+        by_type: dict[str, Any] = {
+            kind: list(map(_ENCODERS[kind], vectors)) for kind in body.embedding_types or ["float"]
+        }
+        return CohereEmbeddings(
+            id=secrets.token_hex(16),
+            response_type="embeddings_floats" if is_plain else "embeddings_by_type",
+            embeddings=by_type["float"] if is_plain else by_type,
+            texts=body.texts,
+            meta={"api_version": {"version": version}, "billed_units": {"input_tokens": job.num_tokens}},
+        )
+
+    return await large_json(reply)

@@ -1,0 +1,64 @@
+"""SGLang's `/encode` and `/classify`."""
+
+import secrets
+from typing import Any
+
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.abilities import abilities, require
+from tokenloom_router.dialects import sglang
+from tokenloom_router.dialects.body import Body, Many, Name, Positive, Priority, TokenId
+from tokenloom_router.dialects.pooling.common import Job, large_json
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.request import Tag
+
+
+class EncodeBody(Body):
+    example = {"text": "Green tea"}
+
+    text: str | Many[str] | None = None
+    input_ids: Many[TokenId] | Many[Many[TokenId]] | None = None
+    dimensions: Positive | None = None
+    rid: Name | Many[Name] | None = None
+    priority: Priority = 0
+    log_metrics: bool = True
+
+
+class Encoded(TypedDict):
+    embedding: list[float]
+    meta_info: dict[str, Any]
+
+
+async def encode(exchange: Exchange) -> ASGIApp:
+    """An embedder's vector for each input, or a classifier's logits."""
+    exchange.errors, info = sglang.ERRORS, exchange.model.link.info
+    body, is_classifier = EncodeBody.parse(exchange.json), "classify" in abilities(info)
+    require(info, "classify" if is_classifier else "embed")
+    if (body.text is None) == (body.input_ids is None):
+        raise InvalidRequest("Send exactly one of `text` and `input_ids`")
+    name = "text" if body.input_ids is None else "input_ids"
+    given = getattr(body, name)
+    is_one = isinstance(given, str) or bool(given and isinstance(given[0], int))
+    inputs, rid = [given] if is_one else given, body.rid or secrets.token_hex(16)
+    if isinstance(rid, list) and len(rid) != len(inputs):
+        raise InvalidRequest("may be a list only with one item for each prompt of a batch", "rid")
+    job = Job(exchange=exchange, name=name, truncate_hint="", dimensions=body.dimensions)
+    job.activation = False if is_classifier else None
+    job.fields = {
+        "priority": body.priority,
+        "tag": Tag(id=rid if isinstance(rid, str) else rid[0], is_counted=body.log_metrics),
+    }
+    vectors = await job.run(inputs)
+
+    def reply(index: int) -> Encoded:
+        meta = {
+            "id": rid[index] if isinstance(rid, list) else rid if is_one else f"{rid}_{index}",
+            "finish_reason": {"type": "length", "length": 0},
+            "prompt_tokens": len(job.choices[index].prompt_ids),
+            "weight_version": exchange.model.link.weight_version,
+        }
+        return Encoded(embedding=vectors[index].tolist(), meta_info=meta)
+
+    return await large_json(lambda: reply(0) if is_one else list(map(reply, range(len(inputs)))))

@@ -1,0 +1,248 @@
+"""Text Embeddings Inference's routes, and Hugging Face's `inputs` bodies."""
+
+import itertools
+import statistics
+from typing import Annotated, Any, Literal, NotRequired
+
+import numpy as np
+from pydantic import ConfigDict, Field
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError, TooLong
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.abilities import Ability, require
+from tokenloom_router.dialects.body import Body, Many, Positive, TokenId
+from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.replies import ErrorFormat, Json
+
+OneOrPair = Annotated[Many[str], Field(min_length=1, max_length=2)]
+
+
+class NoParameters(Body):
+    model_config = ConfigDict(extra="forbid")
+
+
+class TeiBody(Body):
+    truncate: bool | None = None
+    truncation_direction: Literal["Left", "Right", "left", "right"] = "Right"
+    prompt_name: str | None = None
+    parameters: NoParameters | None = None
+
+    def job(self, exchange: Exchange, ability: Ability, name: str, **options: Any) -> Job:
+        require(exchange.model.link.info, ability)
+        fields = {"truncate_side": self.truncation_direction.lower(), "truncate": self.truncate and -self.truncate}
+        hint = "set `truncate` to true"
+        return Job(
+            exchange=exchange, name=name, truncate_hint=hint, prompt_name=self.prompt_name, fields=fields, **options
+        )
+
+
+class EmbedBody(TeiBody):
+    example = {"inputs": ["Green tea", "A bolt"]}
+
+    inputs: str | Many[TokenId] | Many[str | Many[TokenId]]
+    normalize: bool | None = Field(None, description="By default true for /embed, and false for /embed_all.")
+    dimensions: Positive | None = None
+
+    def items(self) -> list[Any]:
+        is_one = isinstance(self.inputs, str) or (self.inputs and isinstance(self.inputs[0], int))
+        return [self.inputs] if is_one else list(self.inputs)
+
+
+class PredictBody(TeiBody):
+    example = {"inputs": "Fine tea"}
+
+    inputs: str | Many[str] | Many[OneOrPair] = Field(description="A text, a pair, or a list of lists of one or two.")
+    raw_scores: bool = False
+
+
+class RerankBody(TeiBody):
+    query: str
+    texts: Many[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class Sentences(Body):
+    source_sentence: str
+    sentences: Many[str]
+
+
+class SimilarityBody(TeiBody):
+    inputs: Sentences
+    parameters: TeiBody | None = None  # type: ignore[assignment]
+
+
+class EntityParameters(NoParameters):
+    aggregation_strategy: Literal["none", "simple"] = "none"
+    ignore_labels: Annotated[Many[str], Field(max_length=1000)] = ["O"]
+
+
+class EntityBody(TeiBody):
+    inputs: str | Many[str]
+    parameters: EntityParameters = Field(default_factory=EntityParameters)
+
+
+class Prediction(TypedDict):
+    score: float
+    label: str
+
+
+class Rank(TypedDict):
+    index: int
+    text: NotRequired[str]
+    score: float
+
+
+class Entity(TypedDict):
+    entity: NotRequired[str]
+    entity_group: NotRequired[str]
+    index: NotRequired[int]
+    score: float
+    word: str
+    start: int
+    end: int
+
+
+class TeiError(TypedDict):
+    error: str
+    error_type: str
+
+
+Predictions = list[Prediction] | list[list[Prediction]]
+RootBody = EmbedBody | PredictBody | RerankBody | SimilarityBody | EntityBody
+RootReply = list[list[float]] | list[float] | Predictions | list[Rank] | list[Entity] | list[list[Entity]]
+
+
+async def root(exchange: Exchange) -> ASGIApp:
+    exchange.errors = ERRORS
+    if exchange.has("texts"):
+        return await rerank(exchange)
+    if isinstance(exchange.json.get("inputs"), dict):
+        return await similarity(exchange)
+    task = exchange.model.link.info.tasks[0]
+    return await (embed if task == pb.TASK_EMBED else predict if task == pb.TASK_CLASSIFY else _entities)(exchange)
+
+
+async def embed(exchange: Exchange) -> ASGIApp:
+    """A vector for each input."""
+    body = EmbedBody.parse(exchange.json)
+    job = body.job(exchange, "embed", "inputs", activation=body.normalize is not False, dimensions=body.dimensions)
+    vectors = await job.run(body.items())
+    return await large_json(lambda: [vector.tolist() for vector in vectors])
+
+
+async def embed_all(exchange: Exchange) -> ASGIApp:
+    """A vector for each token of each input."""
+    body = EmbedBody.parse(exchange.json)
+    options = {"task": pb.TASK_TOKEN_EMBED, "activation": bool(body.normalize), "dimensions": body.dimensions}
+    matrices = await body.job(exchange, "embed", "inputs", **options).run(body.items())
+    return await large_json(lambda: [matrix.tolist() for matrix in matrices])
+
+
+async def predict(exchange: Exchange) -> ASGIApp:
+    """Each class's score, the best first."""
+    body, labels = PredictBody.parse(exchange.json), exchange.model.link.info.labels
+    is_batch = not isinstance(body.inputs, str) and (not body.inputs or isinstance(body.inputs[0], list))
+    given: Any = body.inputs if is_batch else [[body.inputs] if isinstance(body.inputs, str) else body.inputs]
+    if any(len(item) > 2 for item in given):
+        raise InvalidRequest('as a flat list is one pair of texts; send a batch as [["a"], ["b"], ["c"]]', "inputs")
+    inputs: list[Input] = [item[0] if len(item) == 1 else (item[0], item[1]) for item in given]
+    rows = await body.job(exchange, "classify", "inputs", activation=not body.raw_scores).run(inputs)
+
+    def predictions(row: Values) -> list[Prediction]:
+        scores = (row if body.raw_scores else _probabilities(exchange, row)).tolist()
+        return [Prediction(score=scores[i], label=labels[i]) for i in best_first(scores)]
+
+    return await large_json(lambda: list(map(predictions, rows)) if is_batch else predictions(rows[0]))
+
+
+async def rerank(exchange: Exchange) -> ASGIApp:
+    exchange.errors = ERRORS
+    body = RerankBody.parse(exchange.json)
+    scores = await body.job(exchange, "score", "texts", activation=not body.raw_scores).score([body.query], body.texts)
+    ranks = [Rank(index=index, score=scores[index]) for index in best_first(scores)]
+    for rank in ranks:
+        if not body.raw_scores:
+            rank["score"] = float(_probabilities(exchange, np.array([rank["score"]], np.float32))[0])
+        if body.return_text:
+            rank["text"] = body.texts[rank["index"]]
+    return Json(ranks)
+
+
+async def similarity(exchange: Exchange) -> ASGIApp:
+    """How well each of some sentences matches one."""
+    body = SimilarityBody.parse(exchange.json)
+    job = (body.parameters if body.parameters and body.parameters.model_fields_set else body).job(
+        exchange, "score", "inputs.sentences"
+    )
+    job.prefers_prompts = False
+    return Json(await job.score([body.inputs.source_sentence], body.inputs.sentences))
+
+
+async def _entities(exchange: Exchange) -> ASGIApp:
+    """As transformers' token classification pipeline gives them."""
+    body, model = EntityBody.parse(exchange.json), exchange.model
+    texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, model.link.info.labels
+    if body.truncation_direction.lower() == "left" or body.prompt_name:
+        raise InvalidRequest(
+            "cannot be used to find entities", "prompt_name" if body.prompt_name else "truncation_direction"
+        )
+    job = body.job(exchange, "pool", "inputs")
+    matrices, ignored = await job.run(texts), set(body.parameters.ignore_labels)
+
+    def entities(index: int) -> list[Entity]:
+        ids, rows, tokenizer = job.choices[index].prompt_ids, matrices[index], model.tokenizer
+        found = [
+            Entity(
+                entity=labels[rows[i].argmax()],
+                score=float(rows[i].max()),
+                index=i,
+                word=tokenizer.spelling(id_),
+                start=start,
+                end=end,
+            )
+            for i, (id_, start, end) in enumerate(tokenizer.spans(texts[index], True)[: len(ids)])
+            if start < end and id_ == ids[i]
+        ]
+        found = _grouped(found, texts[index]) if body.parameters.aggregation_strategy == "simple" else found
+        return [entity for entity in found if entity.get("entity", entity.get("entity_group")) not in ignored]
+
+    return await large_json(
+        lambda: entities(0) if isinstance(body.inputs, str) else list(map(entities, range(len(texts))))
+    )
+
+
+def _grouped(tokens: list[Entity], text: str) -> list[Entity]:
+    """A run of tokens of one kind is one entity, until a `B-` begins another."""
+    beginnings = itertools.accumulate(token["entity"].startswith("B-") for token in tokens)
+    keys = iter(
+        [
+            (count, t["entity"].removeprefix("B-").removeprefix("I-"))
+            for count, t in zip(beginnings, tokens, strict=True)
+        ]
+    )
+    groups = []
+    for (_, kind), run in itertools.groupby(tokens, lambda _: next(keys)):
+        members = list(run)
+        start, end, score = members[0]["start"], members[-1]["end"], statistics.fmean(m["score"] for m in members)
+        groups.append(Entity(entity_group=kind, score=score, word=text[start:end], start=start, end=end))
+    return groups
+
+
+def _probabilities(exchange: Exchange, scores: Values) -> Values:
+    """TEI's scores lie between 0 and 1, also where the checkpoint asks for logits."""
+    recipe = exchange.model.recipe
+    if recipe.task == "embed" or recipe.activation_fn != "identity":
+        return scores
+    return np.exp(scores - (np.logaddexp(0, scores) if len(scores) == 1 else np.logaddexp.reduce(scores)))
+
+
+def _error_body(error: TokenloomError, status: int) -> TeiError:
+    kinds = {424: "Backend", 429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
+    return TeiError(error=str(error), error_type=kinds.get(status, "Validation"))
+
+
+ERRORS = ErrorFormat(_error_body, {InvalidRequest: 422, TooLong: 413, GenerationFailed: 424}, TeiError)

@@ -1,0 +1,255 @@
+"""OpenAI's embeddings, and vLLM's pooling, classification, scoring and reranking."""
+
+import asyncio
+import base64
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AliasChoices, Field
+from starlette.responses import Response
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.abilities import Ability, require, task_name
+from tokenloom_router.dialects.body import Body, Count, Many, Positive, TokenId
+from tokenloom_router.dialects.openai.common import OpenAiBody
+from tokenloom_router.dialects.openai.messages import Conversation, Message, Part
+from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json
+from tokenloom_router.endpoint import Exchange
+from tokenloom_router.replies import Json
+from tokenloom_router.request import Tag
+
+SCORE_KEYS = [("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2")]
+
+
+class PoolingBase(OpenAiBody):
+    truncation_side: Literal["left", "right"] = "right"
+    use_activation: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax"),
+        description="False gives logits, or vectors that are not scaled to length 1.",
+    )
+
+    def job(self, exchange: Exchange, ability: Ability, prefix: str, name: str) -> Job:
+        exchange.model.check_name(self.model)
+        require(exchange.model.link.info, ability)
+        fields = {
+            "tag": Tag(id=self.reply_id(exchange, prefix)),
+            "truncate": self.truncate_prompt_tokens,
+            "truncate_side": self.truncation_side,
+            "priority": -self.priority,
+            "cache_salt": self.cache_salt,
+        }
+        hint = "set `truncate_prompt_tokens` to -1"
+        return Job(exchange=exchange, name=name, truncate_hint=hint, activation=self.use_activation, fields=fields)
+
+    def envelope(self, job: Job) -> dict[str, Any]:
+        usage = {"prompt_tokens": job.num_tokens, "total_tokens": job.num_tokens, "completion_tokens": 0}
+        name = job.exchange.model.check_name(self.model)
+        return {
+            "id": job.fields["tag"].id,
+            "object": "list",
+            "created": int(time.time()),
+            "model": name,
+            "usage": usage,
+        }
+
+
+class InputBody(PoolingBase):
+    example = {"input": ["Green tea", "A bolt"]}
+
+    input: str | Many[str] | Many[TokenId] | Many[Many[TokenId]] | None = None
+    messages: Many[Any] | None = Field(None, description="In place of `input`, with chat's template fields.")
+    add_special_tokens: bool | None = None
+    prompt_name: str | None = Field(None, description="One of the model's sentence-transformers prompts.")
+
+    async def run(self, job: Job) -> list[Values]:
+        if (self.input is None) == (self.messages is None):
+            raise InvalidRequest("Send exactly one of `input` and `messages`")
+        job.prompt_name, job.fields["add_special_tokens"] = self.prompt_name, self.add_special_tokens
+        if self.input is None:
+            known = {name: value for name, value in job.exchange.json.items() if name in Conversation.model_fields}
+            chat = Conversation.parse(known | {"add_generation_prompt": known.get("add_generation_prompt") or False})
+            job.name, job.fields["add_special_tokens"] = "messages", chat.add_special_tokens
+            return await job.run([await asyncio.to_thread(chat.render, job.exchange.model)])
+        is_one = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
+        inputs: Sequence[Input] = [self.input] if is_one else self.input  # type: ignore[assignment, list-item]
+        return await job.run(inputs)
+
+
+class PoolingBody(InputBody):
+    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
+    encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
+    embed_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "native"
+
+    def reply(self, job: Job, results: list[Values], kind: str, key: str) -> ASGIApp:
+        envelope = self.envelope(job)
+        if self.encoding_format in ("float", "base64"):
+            is_float = self.encoding_format == "float"
+            values = (one.tolist() if is_float else base64.b64encode(self._pack(one)).decode() for one in results)
+            return Json(envelope | {"data": [{"index": i, "object": kind, key: one} for i, one in enumerate(values)]})
+        parts, common = list(map(self._pack, results)), {"embed_dtype": self.embed_dtype, "endianness": self.endianness}
+        spans = enumerate(itertools.pairwise([0, *itertools.accumulate(map(len, parts))]))
+        data = [
+            common | {"index": i, "start": start, "end": end, "shape": results[i].shape} for i, (start, end) in spans
+        ]
+        headers = {"metadata": json.dumps(envelope | {"data": data})} if self.encoding_format == "bytes" else {}
+        return Response(b"".join(parts), headers=headers, media_type="application/octet-stream")
+
+    def _pack(self, values: Values) -> bytes:
+        order = ">" if self.endianness == "big" else "<"
+        if self.embed_dtype == "bfloat16":  # the upper half, rounded to even
+            bits = values.view(np.uint32)
+            return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(f"{order}u2").tobytes()
+        return values.astype(f"{order}f{2 if self.embed_dtype == 'float16' else 4}").tobytes()
+
+
+class EmbeddingBody(PoolingBody):
+    task: Literal["embed"] = "embed"
+    dimensions: Positive | None = None
+
+
+class Content(Body):
+    """vLLM's form has `content`, and Cohere's `text`."""
+
+    content: Many[Part] | str = Field(validation_alias=AliasChoices("content", "text"))
+
+
+Texts = str | Content | Many[str | Content]
+
+
+class PairBase(PoolingBase):
+    max_tokens_per_query: Count = 0
+    max_tokens_per_doc: Count = 0
+
+    async def score(self, exchange: Exchange, name: str, queries: Texts, documents: Texts) -> tuple[Job, list[float]]:
+        job = self.job(exchange, "score", "score-", name)
+        job.text_limits = (self.max_tokens_per_query, self.max_tokens_per_doc)
+        return job, await job.score(_texts(queries, "query"), _texts(documents, name))
+
+
+class ScoreBody(PairBase):
+    example = {"text_1": "tea", "text_2": ["Oolong", "A bolt"]}
+
+    queries: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+    data_1: Texts | None = None
+    data_2: Texts | None = None
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+
+
+class RerankBody(PairBase):
+    example = {"query": "tea", "documents": ["A bolt", "Oolong"]}
+
+    query: str | Content
+    documents: Texts
+    top_n: Annotated[Count, Field(description="0: all.")] = 0
+    return_documents: bool = True
+
+
+class Envelope(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    usage: dict[str, int]
+
+
+class Item(TypedDict, total=False):
+    index: int
+    object: str
+    embedding: list[float] | str
+    data: list[float] | list[list[float]] | str
+    label: str
+    probs: list[float]
+    num_classes: int
+    score: float
+
+
+class Items(Envelope):
+    data: list[Item]
+
+
+class Rank(TypedDict):
+    index: int
+    document: dict[str, str | None] | None
+    relevance_score: float
+
+
+class Ranking(Envelope):
+    results: list[Rank]
+
+
+async def embeddings(exchange: Exchange) -> ASGIApp:
+    """A vector for each input."""
+    body = EmbeddingBody.parse(exchange.json)
+    job = body.job(exchange, "embed", "embd-", "input")
+    job.dimensions = body.dimensions
+    return await asyncio.to_thread(body.reply, job, await body.run(job), "embedding", "embedding")
+
+
+async def pooling(exchange: Exchange) -> ASGIApp:
+    """What any pooling task gives, for each input or each of its tokens."""
+    body, info = PoolingBody.parse(exchange.json), exchange.model.link.info
+    job, tasks = body.job(exchange, "pool", "pooling-", "input"), {task_name(task): task for task in info.tasks}
+    if body.task and body.task not in tasks:
+        raise InvalidRequest(f"must be one of this model's: {', '.join(tasks)}", "task")
+    job.task = tasks.get(body.task or "")
+    return await asyncio.to_thread(body.reply, job, await body.run(job), "pooling", "data")
+
+
+async def classify(exchange: Exchange) -> ASGIApp:
+    body, labels = InputBody.parse(exchange.json), exchange.model.link.info.labels
+    job = body.job(exchange, "classify", "classify-", "input")
+    rows = await body.run(job)
+
+    def item(index: int, row: Values) -> Item:
+        return Item(index=index, label=labels[int(row.argmax())], probs=row.tolist(), num_classes=len(row))
+
+    return await large_json(lambda: body.envelope(job) | {"data": list(itertools.starmap(item, enumerate(rows)))})
+
+
+async def by_task(exchange: Exchange) -> ASGIApp:
+    task = task_name(exchange.model.link.info.tasks[0])
+    handlers = {"embed": embeddings, "classify": classify} if exchange.json.get("task") in (None, task) else {}
+    return await handlers.get(task, pooling)(exchange)
+
+
+async def score(exchange: Exchange) -> ASGIApp:
+    """How well each pair of texts matches: by a cross-encoder, or by the cosine of their embeddings."""
+    body = ScoreBody.parse(exchange.json)
+    given = {name for pair in SCORE_KEYS for name in pair if getattr(body, name) is not None}
+    first, second = next((pair for pair in SCORE_KEYS if given == set(pair)), ("", ""))
+    if not first:
+        raise InvalidRequest("Send one pair of keys: " + ", or ".join(f"`{a}` and `{b}`" for a, b in SCORE_KEYS))
+    job, scores = await body.score(exchange, second, getattr(body, first), getattr(body, second))
+    data = [Item(index=index, object="score", score=value) for index, value in enumerate(scores)]
+    return Json(body.envelope(job) | {"data": data})
+
+
+async def rerank(exchange: Exchange) -> ASGIApp:
+    """Documents by how well they match a query, the best first."""
+    body = RerankBody.parse(exchange.json)
+    (job, scores), texts = await body.score(exchange, "documents", body.query, body.documents), _texts(body.documents)
+    results = [
+        Rank(
+            index=index,
+            document={"text": texts[index], "multi_modal": None} if body.return_documents else None,
+            relevance_score=scores[index],
+        )
+        for index in best_first(scores)[: body.top_n or None]
+    ]
+    return Json(body.envelope(job) | {"results": results})
+
+
+def _texts(given: Texts, name: str = "") -> list[str]:
+    items = given if isinstance(given, list) else [given]
+    return [item if isinstance(item, str) else Message(role="", content=item.content).text(name) for item in items]
