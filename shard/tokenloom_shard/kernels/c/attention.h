@@ -18,20 +18,33 @@ INLINE int64_t page_offset(const paged_cache *c, int64_t page, int64_t head) {
     return (page * c->kv_heads + head) * 2 * half_page_bytes(c);
 }
 
-INLINE void store_head(int format, const paged_cache *c, int64_t slot, bool is_last, int64_t head, const float *key,
+INLINE void store_head(int format, int64_t dim, int64_t token, char *keys, char *values, const float *key,
                        const float *value) {
-    const int64_t token = slot % PAGE_SIZE_TOKENS, dim = c->head_dim;
-    char *keys = c->data + page_offset(c, slot / PAGE_SIZE_TOKENS, head), *values = keys + half_page_bytes(c);
     for (int64_t d = 0; d < dim; d++) {
         write_element(format, keys, packed_index(format, dim, d, token), key[d]);
         write_element(format, values, packed_index(format, PAGE_SIZE_TOKENS, token, d), value[d]);
     }
-    if (format == BF16_PAIRS && is_last && token % 2 == 0)  // its partner is multiplied by 0, so must not be junk
-        for (int64_t d = 0; d < dim; d++) write_element(format, values, packed_index(format, PAGE_SIZE_TOKENS, token + 1, d), 0);
 }
 
-FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
-    const op *o = context;
+// The same for BF16_PAIRS. An even token's value zeroes its partner's, which is multiplied by 0 and must not be junk.
+INLINE void store_head_in_pairs(int64_t dim, int64_t token, char *keys, char *values, const float *key,
+                                const float *value) {
+    for (int64_t d = 0; d < dim; d += LANES) {
+        uint32_t pairs[LANES / 2];
+        NARROW_BF16(pairs, load_or(key, d, dim, 0));
+        char *column = keys + 2 * packed_index(BF16_PAIRS, dim, d, token);
+        UNROLL for (int i = 0; i < LANES / 2; i++)
+            if (d + 2 * i < dim) memcpy(column + i * 4 * PANEL, pairs + i, 4);
+
+        uint16_t __attribute__((vector_size(2 * LANES))) narrow;
+        NARROW_BF16(&narrow, load_or(value, d, dim, 0));
+        float *row = (float *)(values + 2 * packed_index(BF16_PAIRS, PAGE_SIZE_TOKENS, token & ~1, d));
+        const bits wide = __builtin_convertvector(narrow, bits);
+        store(row, (vec)(token % 2 ? ((bits)load(row) & 0xffff) | wide << 16 : wide));
+    }
+}
+
+INLINE void rotate_and_store_row(const op *o, int64_t row) {
     const paged_cache *c = &o->cache;
     const int64_t dim = c->head_dim, half = c->rotary_dim / 2;
     const float *cos = (const float *)o->table + c->positions[row] * c->rotary_dim, *sin = cos + half;
@@ -44,18 +57,28 @@ FUNCTION void rotate_and_store_row(const void *context, int64_t row) {
             high[i] = b * cos[i] + a * sin[i];
         }
     }
-    const int64_t slot = c->slots[row];
-    const bool is_last = row + 1 == *o->rows || c->slots[row + 1] != slot + 1;
+    const int64_t page = c->slots[row] / PAGE_SIZE_TOKENS, token = c->slots[row] % PAGE_SIZE_TOKENS;
     for (int64_t head = 0; head < c->kv_heads; head++) {
         const float *key = heads + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
-        const int usual = HAS_BF16_PAIRS ? BF16_PAIRS : BF16;  // a constant format is faster
-        if (c->format == usual) store_head(usual, c, slot, is_last, head, key, value);
-        else store_head(c->format, c, slot, is_last, head, key, value);
+        char *keys = c->data + page_offset(c, page, head), *values = keys + half_page_bytes(c);
+        if (c->format == BF16_PAIRS) store_head_in_pairs(dim, token, keys, values, key, value);
+        else if (c->format == BF16) store_head(BF16, dim, token, keys, values, key, value);  // a constant is faster
+        else if (c->format == F32) store_head(F32, dim, token, keys, values, key, value);
+        else store_head(F16, dim, token, keys, values, key, value);
     }
 }
 
+// The rows of one page share cache lines, and even words, so the task of the first takes them all.
+FUNCTION void rotate_and_store_page(const void *context, int64_t row) {
+    const op *o = context;
+    const int32_t *slots = o->cache.slots;
+    if (row && slots[row] % PAGE_SIZE_TOKENS && slots[row - 1] == slots[row] - 1) return;
+    do rotate_and_store_row(o, row++);
+    while (row < *o->rows && slots[row] % PAGE_SIZE_TOKENS && slots[row - 1] == slots[row] - 1);
+}
+
 // x is [queries, keys, values]. Rotates queries and keys in place by `table`, and writes keys and values to the cache.
-FUNCTION void rotate_and_store(const op *o) { parallel_for(rotate_and_store_row, o, *o->rows); }
+FUNCTION void rotate_and_store(const op *o) { parallel_for(rotate_and_store_page, o, *o->rows); }
 
 typedef struct {
     int32_t sequence, first_token, num_tokens;
