@@ -41,7 +41,9 @@ def main() -> None:
         runners: dict[str, Callable[[list[str]], Any]] = {}
         for dtype in DTYPES:
             model = SentenceTransformer(arguments.model, device="cpu", model_kwargs={"dtype": getattr(torch, dtype)})
-            runners |= {f"sentence-transformers {dtype}, batches of {n}": partial(model.encode, batch_size=n) for n in (8, 32)}
+            runners |= {
+                f"sentence-transformers {dtype}, batches of {n}": partial(model.encode, batch_size=n) for n in (8, 32)
+            }
             server = servers.enter_context(Server(arguments.model, "--dtype", dtype, "--device", "cpu"))
             runners[f"tokenloom {dtype}"] = partial(over_http, server)
         texts = make_texts(model)

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from tests.support.checks import check_against_transformers, check_same_answer
+from tests.support.checks import check_against_transformers, check_pooled, check_same_answer
 from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, replanned, sequence
 from tests.support.models import save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -48,6 +48,14 @@ def test_a_model_matches_transformers(folder, dtype):
     engine = engine_for(folder, dtype=dtype, **SETTINGS)
     assert engine.info.kernels == "triton"  # it passed the start-up check
     check_against_transformers(engine, folder, TOLERANCE[dtype], lengths=(5, 1500, 33) if HAS_GPU else (3, 66))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_encoder_matches_transformers(tmp_path, dtype):
+    head = "ForSequenceClassification"
+    engine = engine_for(save_tiny(tmp_path, "mpnet", head=head, max_position_embeddings=512), dtype=dtype, **SETTINGS)
+    assert engine.info.kernels == "triton"
+    check_pooled(engine, tmp_path, head, [random_ids(500 if HAS_GPU else 66), [7], [8, 9]], tolerance=TOLERANCE[dtype])
 
 
 def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecked):

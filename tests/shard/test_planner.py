@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -156,3 +156,17 @@ def test_a_paused_sequence_gives_way_first():
     step(planner)
     assert step(planner) == [(second, 1), (third, 1)]
     assert not first.pages
+
+
+@given(st.lists(st.integers(1, 48), min_size=1, max_size=30), st.integers(2, 6))
+def test_an_encoder_gets_every_input_whole_and_once_and_the_oldest_never_waits(lengths, pages):
+    info = info_for(pages)
+    planner, seen = Planner(info.limits, is_causal=False), []
+    for length in lengths:
+        planner.add(Sequence("owner", pb.Sequence(prompt_ids=[1] * length, stopping={"max_new_tokens": 0}), info))
+    while planner.sequences:
+        oldest, chunks = planner.sequences[0], step(planner)
+        assert chunks[0][0] is oldest and sum(count for _, count in chunks) <= 48
+        assert all(count == sequence.num_prompt for sequence, count in chunks)
+        seen += [count for _, count in chunks]
+    assert sorted(seen) == sorted(lengths) and not planner.pool.holders and not planner.pool.cached

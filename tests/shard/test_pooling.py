@@ -6,12 +6,12 @@ import math
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.support.engines import C_KERNELS, engine_for, generate, random_ids, ranks_for, replanned
+from tests.support.checks import check_pooled
+from tests.support.engines import C_KERNELS, engine_for, generate, pool, random_ids, ranks_for, replanned
 from tests.support.models import edit_json, save_tiny
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -23,25 +23,11 @@ MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoke
 PROMPTS = [random_ids(300, 1), [7], [*random_ids(20, 2), 1, 1, *random_ids(11, 3), 1]]  # 1 is padding to some
 
 
-def pool(engine, prompts, task=None, **asked):
-    pooling = pb.Pooling(task=task or engine.info.tasks[0], **asked)
-    outputs = generate(engine, [pb.Sequence(prompt_ids=ids, pooling=pooling) for ids in prompts])
-    assert {output.finish.reason for output in outputs} == {pb.FINISH_REASON_LENGTH}, outputs
-    return [np.frombuffer(output.pooled, "<f4") for output in outputs]
-
-
-@torch.inference_mode()
-def check(engine, folder, head, task=None, tolerance=1e-4, prompts=PROMPTS):
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder)
-    for ids, ours in zip(prompts, pool(engine, prompts, task, activation=False), strict=True):
-        assert ours == pytest.approx(model(torch.tensor([ids]))[0].flatten().numpy(), abs=tolerance)
-
-
 @pytest.mark.parametrize("head", ["", "ForSequenceClassification", "ForTokenClassification"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_and_head_matches_transformers(tmp_path, family, head):
     folder = save_tiny(tmp_path, family, head=head, num_labels=3, pad_token_id=1)
-    check(engine_for(folder), folder, head, None if head else pb.TASK_TOKEN_EMBED)
+    check_pooled(engine_for(folder), folder, head, PROMPTS, None if head else pb.TASK_TOKEN_EMBED)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +37,7 @@ def test_each_family_and_head_matches_transformers(tmp_path, family, head):
 def test_every_kind_of_kernels_encodes_alike_in_any_batch(tmp_path, kernels, dtype):
     engine = engine_for(save_tiny(tmp_path, "mpnet", head=""), kernels=kernels, dtype=dtype, pooling="mean")
     assert engine.info.kernels == kernels
-    check(engine, tmp_path, "", pb.TASK_TOKEN_EMBED, 1e-4 if dtype == "float32" else 0.25)
+    check_pooled(engine, tmp_path, "", PROMPTS, pb.TASK_TOKEN_EMBED, 1e-4 if dtype == "float32" else 0.25)
     if kernels != "torch":
         crowd = [random_ids(1 + 13 * i, i) for i in range(40)]
         together = pool(engine, crowd + PROMPTS)
@@ -61,11 +47,11 @@ def test_every_kind_of_kernels_encodes_alike_in_any_batch(tmp_path, kernels, dty
 
 def test_an_encoder_on_two_shards(tmp_path):
     with ranks_for(save_tiny(tmp_path, "mpnet", head="ForSequenceClassification"), 2) as engine:
-        check(engine, tmp_path, "ForSequenceClassification")
+        check_pooled(engine, tmp_path, "ForSequenceClassification", PROMPTS)
 
 
 def test_a_decoder_that_reads_both_ways(tmp_path):
-    check(engine_for(save_tiny(tmp_path, head="", is_causal=False)), tmp_path, "", pb.TASK_TOKEN_EMBED)
+    check_pooled(engine_for(save_tiny(tmp_path, head="", is_causal=False)), tmp_path, "", PROMPTS, pb.TASK_TOKEN_EMBED)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +119,7 @@ def test_old_tensor_names_load_and_new_weights_replace_the_head_too(tmp_path):
     save_file(renamed, old / "model.safetensors")
     engine, new = engine_for(old), save_tiny(tmp_path / "new", "bert", head="ForSequenceClassification")
     engine.update_weights(str(new))
-    check(engine, new, "ForSequenceClassification")
+    check_pooled(engine, new, "ForSequenceClassification", PROMPTS)
 
 
 @pytest.mark.parametrize(

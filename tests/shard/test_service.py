@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -20,13 +21,16 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
 from tokenloom_shard.streams import IdSet
 
 
+def channel_to(server):
+    sockets = {c.laddr for c in server.children("tokenloom_shard")[0].net_connections("unix") if c.laddr}
+    return grpc.insecure_channel(f"unix:{sockets.pop()}", OPTIONS)
+
+
 @pytest.fixture(scope="module")
 def channel(tiny_chat, tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
-    with Server("--model-id", tiny_chat, env={"TMPDIR": str(folder)}) as server:
-        sockets = {c.laddr for c in server.children("tokenloom_shard")[0].net_connections("unix") if c.laddr}
-        with grpc.insecure_channel(f"unix:{sockets.pop()}", OPTIONS) as opened:
-            yield opened
+    with Server("--model-id", tiny_chat, env={"TMPDIR": str(folder)}) as server, channel_to(server) as opened:
+        yield opened
 
 
 class Caller:
@@ -182,3 +186,17 @@ def test_the_stubs_match_the_proto_file(tmp_path):
         for field in [*message.field, *(field for nested in message.nested_type for field in nested.field)]:
             field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), "run `make stubs`"
+
+
+def test_pool_gives_each_input_its_result_or_its_error_in_order(embedder):
+    inputs, embed = [random_ids(n, n) for n in (200, 1, 37)], pb.Pooling(task=pb.TASK_EMBED)
+    sequences = [pb.Sequence(id=9, prompt_ids=ids, pooling=embed) for ids in inputs]
+    per_token = pb.Sequence(id=4, prompt_ids=inputs[2], pooling=pb.Pooling(task=pb.TASK_TOKEN_EMBED))
+    with channel_to(embedder) as opened:
+        call = ShardStub(opened).Pool
+        *vectors, tokens, bad = call(pb.PoolRequest(sequences=[*sequences, per_token, sequence([5])])).outputs
+        assert not call(pb.PoolRequest()).outputs
+    expected = [item["embedding"] for item in embedder.post("/v1/embeddings", input=inputs).json()["data"]]
+    assert [np.frombuffer(output.pooled, "<f4").tolist() for output in vectors] == expected
+    assert (vectors[0].id, tokens.id, len(tokens.pooled)) == (9, 4, 37 * 384 * 4)
+    assert bad.finish.reason == pb.FINISH_REASON_INVALID

@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
+import torch
 
-from tests.support.engines import answer, generate, random_ids, replanned, sequence
+from tests.support.engines import answer, generate, pool, random_ids, replanned, sequence
 from tests.support.models import oracle, oracle_logprobs
 
 SEEDED = {
@@ -61,3 +62,12 @@ def check_against_transformers(engine, folder, tolerance=1e-3, lengths=(290,)):
             assert token.logprob == pytest.approx(row[token.id].item(), abs=tolerance)
             assert list(token.top_logprobs) == pytest.approx(row.topk(3).values.tolist(), abs=tolerance)
             assert (row > row[token.id] + tolerance).sum() < token.rank <= (row > row[token.id] - tolerance).sum()
+
+
+@torch.inference_mode()
+def check_pooled(engine, folder, head, prompts, task=None, tolerance=1e-4):
+    import transformers
+
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder)
+    for ids, ours in zip(prompts, pool(engine, prompts, task, activation=False), strict=True):
+        assert ours == pytest.approx(model(torch.tensor([ids]))[0].flatten().numpy(), abs=tolerance)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -84,6 +85,13 @@ def generate(engine, sequences):
             output.pooled = merged[output.id].pooled + output.pooled
             merged[output.id].MergeFrom(output)
     return merged
+
+
+def pool(engine, prompts, task=None, **asked):
+    pooling = pb.Pooling(task=task or engine.info.tasks[0], **asked)
+    outputs = generate(engine, [pb.Sequence(prompt_ids=ids, pooling=pooling) for ids in prompts])
+    assert {output.finish.reason for output in outputs} == {pb.FINISH_REASON_LENGTH}, outputs
+    return [np.frombuffer(output.pooled, "<f4") for output in outputs]
 
 
 def answer(output):

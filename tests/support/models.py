@@ -19,7 +19,10 @@ TINY = {
     "initializer_range": 0.2,
     "eos_token_id": 2,
 }
-TINY_ENCODER = {name: TINY[name] for name in TINY.keys() - {"num_key_value_heads", "head_dim"}} | {"hidden_size": 60, "hidden_dim": 77}
+TINY_ENCODER = {name: TINY[name] for name in TINY.keys() - {"num_key_value_heads", "head_dim"}} | {
+    "hidden_size": 60,
+    "hidden_dim": 77,
+}
 
 
 def save_tiny(folder, model_type="llama", tokenizer_from=None, max_shard_size="1GB", head="ForCausalLM", **changes):
