@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.models import edit_json
+from tests.support.models import EMBEDDER, edit_json
 from tests.support.server import Server, failure
+from tokenloom_launcher.download import find_model
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
+from tokenloom_text.recipe import read_recipe
 
 
 @pytest.fixture
@@ -131,3 +133,10 @@ def test_flags_beat_variables_and_stray_variables_are_handled():
     assert not settings.prefix_caching
     with pytest.raises(StartupError, match=r"The variable PORT is 'tcp://10\.0\.0\.1:80'"):
         Settings.read({}, {"PORT": "tcp://10.0.0.1:80"})
+
+
+def test_a_copy_that_transformers_left_gets_its_pooling_files(tmp_path):
+    source = find_model(EMBEDDER, None)
+    pooling_files = shutil.ignore_patterns("modules.json", "1_Pooling", "*sentence*", "trees", ".no_exist")
+    shutil.copytree(source.parents[1], tmp_path / source.parents[1].name, symlinks=True, ignore=pooling_files)
+    assert read_recipe(find_model(EMBEDDER, None, str(tmp_path))) == read_recipe(source)

@@ -104,25 +104,21 @@ def test_the_docs_page_is_self_contained(server):
     assert "POST /v1/chat/completions" in page and 'id="ChatBody"' in page and "://" not in page
 
 
+def fuzz(server, folder, paths):
+    command = [COMMAND.with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--include-path-regex", paths]
+    options = ["--suppress-health-check=all", "--seed", "1", "--max-examples", "15", "--phases", "examples,fuzzing"]
+    options += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
+    options += ["-H", "Authorization: Bearer k"]
+    result = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert "Traceback" not in server.log
+
+
 def test_no_generated_request_gets_a_5xx_or_breaks_the_schema(tiny_chat, tmp_path):
     with Server(tiny_chat, "--max-total-tokens", 64, "--max-client-batch-size", 8, "--admin-key", "k") as server:
-        options = [
-            "--seed",
-            "1",
-            "--max-examples",
-            "15",
-            "--phases",
-            "examples,fuzzing",
-            "-H",
-            "Authorization: Bearer k",
-        ]
-        options += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
-        command = [
-            COMMAND.with_name("schemathesis"),
-            "run",
-            f"{server.url}/openapi.json",
-            "--suppress-health-check=all",
-        ]
-        result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout
-        assert "Traceback" not in server.log
+        fuzz(server, tmp_path, "^/(?!(v./)?(embed|rerank)|pooling|predict|similarity|encode|classify|score)")
+
+
+def test_nor_does_it_on_the_pooling_routes(embedder, cross_encoder, tmp_path):
+    fuzz(embedder, tmp_path, "embed|pooling|encode|similarity|rerank|^/$")
+    fuzz(cross_encoder, tmp_path, "classify|predict|score|invocations")

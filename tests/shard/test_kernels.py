@@ -67,7 +67,7 @@ def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, o
     kernels, x = make(dtype), torch.randn(rows, inputs).to(make(dtype).activation_dtype)
     weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
-    for pack, run in [("pack", "linear"), ("pack_gated", "gated")]:
+    for pack, run in [("pack", "linear"), ("pack", "gelu"), ("pack_gated", "gated")]:
         packed = getattr(kernels, pack)(weight, bias)
         ours = getattr(kernels, run)(x, packed)
         close(ours, getattr(EXACT, run)(x, getattr(EXACT, pack)(weight, bias)), TOLERANCE[dtype])
@@ -90,6 +90,27 @@ def test_norm_adds_in_place(make, width):
     close(make().norm(ours, update, weight, 1e-5), EXACT.norm(theirs, update, weight, 1e-5), 1e-5)
     assert torch.equal(ours, x + update)
     assert torch.equal(make().take_rows(x, ints([4, 0])), x[[4, 0]])
+
+
+@pytest.mark.parametrize("width", [1, 16, 54, 577])
+def test_layer_norm_replaces_its_input_even_far_from_zero(make, width):
+    torch.manual_seed(0)
+    x, update, weight = torch.randn(5, width) + 100, torch.randn(5, width), torch.randn(2, width)
+    expected = EXACT.layer_norm(x.clone(), update, weight, 1e-5)
+    close(make().layer_norm(x, update, weight, 1e-5), expected, 1e-4)
+    close(x, expected, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dim", "length", "has_bias"), [(32, 1, False), (64, 300, True), (10, 33, True)])
+def test_attention_that_reads_both_ways(make, dtype, dim, length, has_bias):
+    length = min(length, 140) if make().name == "triton" else length
+    torch.manual_seed(0)
+    bias = torch.randn(2, 2 * length) if has_bias else None
+    attention = Attention(2, 2, dim, dim**-0.5, 0, torch.zeros(length, 0), False, bias)
+    qkv = torch.randn(length, 6 * dim)
+    ours, theirs = (attend_in_chunks(kernels, attention, qkv, length)[0] for kernels in (make(dtype), EXACT))
+    close(ours, theirs, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
