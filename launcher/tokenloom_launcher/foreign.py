@@ -95,7 +95,8 @@ FOREIGN = {
     **_table("waiting_served_ratio max_waiting_tokens", "prompts are computed in chunks beside decoding"),
     **_table("validation_workers", "tokenizer threads are sized automatically"),
     **_table("enable_prefill_logprobs", _ALWAYS, is_switch=True),
-    **_table("disable_grammar_support", "grammars are always refused", is_switch=True),
+    **_table("disable_grammar_support", "grammars cost nothing until one is used", is_switch=True),
+    **_table("guided_decoding_backend grammar_backend", "it is always llguidance", has_variable=False),
     **_table("prometheus_port", "metrics are at /metrics on the main port"),
     **_table("shard_uds_path master_addr master_port", "shards meet in a private folder"),
     **_table("cuda_graphs attention", "kernels and graphs are chosen automatically"),
@@ -109,7 +110,8 @@ FOREIGN = {
     **_table("seed random_seed", "send a seed with each request", has_variable=False),
     **_table(
         "enable_chunked_prefill enable_metrics enable_prompt_tokens_details enable_return_hidden_states "
-        "enable_priority_scheduling enable_deterministic_inference enable_tokenizer_info_endpoint",
+        "enable_priority_scheduling enable_deterministic_inference enable_tokenizer_info_endpoint "
+        "enable_custom_logit_processor",
         _ALWAYS,
         is_switch=True,
         has_variable=False,

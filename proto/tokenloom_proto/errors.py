@@ -1,5 +1,9 @@
 """Every error that is meant for a user. Each edge (HTTP, gRPC, the command line) maps them to its own codes."""
 
+import re
+from collections.abc import Mapping
+from typing import Self
+
 
 class TokenloomError(Exception):
     """The message is one line that names the cause."""
@@ -14,6 +18,14 @@ class InvalidRequest(TokenloomError):
         super().__init__(f"`{field}` {message}" if field else message)
         self.field = field
         self.problem = message
+
+    @classmethod
+    def from_message(cls, message: str) -> Self:
+        match = re.fullmatch(r"`([\w.]+)` (.*)", message, re.DOTALL)
+        return cls(match[2], match[1]) if match else cls(message)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        return type(self)(self.problem, names.get(self.field or "", self.field))
 
 
 class TooLong(InvalidRequest):

@@ -9,6 +9,8 @@ GREEDY_BELOW = 1e-5  # temperature
 MAX_SALT_BYTES = 1024
 MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
+MAX_GRAMMAR_BYTES = 1_000_000
+MAX_PARAMS_BYTES = 65536
 
 _POOLING_FIELDS = {"id", "prompt_ids", "priority", "cache_salt", "allowance", "pooling"}
 _SAMPLING_RANGES = {
@@ -68,7 +70,25 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
     _check_embeddings(sequence, info.hidden_size)
+    check_preparable(sequence, info)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
+
+
+def needs_preparing(asked: pb.Sequence | pb.PrepareRequest) -> bool:
+    return asked.HasField("grammar") or asked.HasField("processor")
+
+
+def check_preparable(asked: pb.Sequence | pb.PrepareRequest, info: pb.InfoResponse) -> None:
+    """What can be seen without compiling the grammar or calling the processor."""
+    if (size := asked.grammar.ByteSize()) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(f"may have {MAX_GRAMMAR_BYTES} bytes, got {size}", "grammar")
+    if asked.HasField("grammar") and not info.eos_token_ids:
+        raise InvalidRequest("needs a model that has an end-of-sequence token", "grammar")
+    if asked.HasField("processor") and asked.processor.name not in info.processors:
+        known = ", ".join(info.processors) or "there are none"
+        raise InvalidRequest(f"must be the name of a logit processor that the operator installed: {known}", "processor")
+    if asked.processor.ByteSize() > MAX_PARAMS_BYTES:
+        raise InvalidRequest(f"may have {MAX_PARAMS_BYTES} bytes", "processor.params")
 
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:

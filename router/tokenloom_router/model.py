@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
+from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError
 from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
@@ -15,7 +16,7 @@ from tokenloom_router.chat_template import load_chat_template
 from tokenloom_router.choice import Choice
 from tokenloom_router.observer import Observer
 from tokenloom_router.queue import Queue
-from tokenloom_router.request import Request, validate
+from tokenloom_router.request import Request, ValidRequest, validate
 from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.shard_link import ShardLink
@@ -66,6 +67,7 @@ class Model:
         try:
             self.queue.check_room()  # before the work of tokenizing
             valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
+            await self._prepare(valid)
             await self._wait_until_open()
             call = Call(valid, self.tokenizer, self.queue, received_at)
         except TokenloomError as error:
@@ -100,6 +102,19 @@ class Model:
             yield
         finally:
             self._is_open.set()
+
+    async def _prepare(self, valid: list[ValidRequest]) -> None:
+        """So that a bad grammar is refused before any header is sent."""
+        distinct = {
+            (one.sequence.grammar.SerializeToString(), one.sequence.processor.SerializeToString()): one
+            for one in valid
+            if rules.needs_preparing(one.sequence)
+        }
+        for one in distinct.values():
+            try:
+                await self.link.prepare(one.sequence)
+            except InvalidRequest as error:
+                raise error.renamed(one.request.names) from None
 
     async def _wait_until_open(self) -> None:
         while not self._is_open.is_set():

@@ -18,6 +18,7 @@ MAX_STOP_CHARACTERS = 1000
 MAX_BAD_WORDS = 2048
 MAX_PROMPT_LOGPROBS = 4_000_000  # in one call, alternatives included
 MAX_HIDDEN_VALUES = 2**24  # in one call
+MAX_GRAMMARS_BYTES = 2**26  # in one call; each sequence carries a copy
 _NO_STOPS = StopPatterns(())
 
 
@@ -38,9 +39,7 @@ class Request:
     """One prompt, and how to continue it `n` times, or else how to pool it."""
 
     prompt: str | list[int]
-    names: Mapping[str, str] = field(
-        default_factory=dict
-    )  # for errors: the dialect's names for fields, where they differ
+    names: Mapping[str, str] = field(default_factory=dict)  # for errors: the dialect's own names for fields
     history: Sequence[int] = ()  # tokens that precede the prompt
     embeddings: bytes = b""  # in the prompt's place: rows of float32
     add_special_tokens: bool = True
@@ -55,6 +54,9 @@ class Request:
     default_max_new_tokens: int | None = None  # unlike a stated maximum, it shrinks to the room that is left
     min_room: int = 1  # but not below this
     bad_words: Sequence[str] = ()
+    grammar: pb.Grammar | None = None
+    processor: pb.Processor | None = None
+    adapter: str = ""
     logprobs: pb.Logprobs | None = None
     scores_only: bool = False  # no token is generated, but the next one's distribution is scored
     hidden_states: bool = False
@@ -83,12 +85,14 @@ def validate(
 ) -> list[ValidRequest]:
     """Tokenizes, so it may take long."""
     check_count(sum(request.n for request in requests), settings)
+    if sum(request.grammar.ByteSize() * request.n for request in requests if request.grammar) > MAX_GRAMMARS_BYTES:
+        raise InvalidRequest(f"The grammar's size times the number of sequences is over {MAX_GRAMMARS_BYTES} bytes")
     valid = []
     for request in requests:
         try:
             valid.append(_validate_one(request, tokenizer, info, settings))
         except InvalidRequest as error:
-            raise type(error)(error.problem, request.names.get(error.field or "", error.field)) from None
+            raise error.renamed(request.names) from None
     rows = sum(
         (len(one.sequence.prompt_ids) + rules.max_new_tokens(one.sequence, info.limits)) * one.request.n
         for one in valid
@@ -151,6 +155,9 @@ def _validate_one(
         cache_salt=request.cache_salt.encode(),
         embeddings=[pb.Embeddings(values=request.embeddings)] if request.embeddings else [],
         hidden_states=request.hidden_states,
+        grammar=request.grammar,
+        processor=request.processor,
+        adapter=request.adapter,
     )
     for word in request.bad_words:  # also as it is spelled after a space
         spellings = {tuple(tokenizer.encode(text, False)) for text in (word.lstrip() or word, " " + word.lstrip())}

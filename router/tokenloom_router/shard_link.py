@@ -41,6 +41,11 @@ class ShardLink:
         response: pb.InfoResponse = await _answer(self._stub.Info(pb.InfoRequest(), timeout=5))
         return response.load
 
+    async def prepare(self, sequence: pb.Sequence) -> None:
+        """Raises `InvalidRequest` unless the shard can use the sequence's grammar and processor."""
+        given = {field.name: value for field, value in sequence.ListFields() if field.name in ("grammar", "processor")}
+        await _answer(self._stub.Prepare(pb.PrepareRequest(**given)))
+
     async def flush_cache(self) -> None:
         await _answer(self._stub.FlushCache(pb.FlushCacheRequest(), timeout=60))
 
@@ -115,6 +120,6 @@ async def _answer(call: Awaitable[T]) -> T:
     try:
         return await call
     except grpc.aio.AioRpcError as error:
-        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-            raise InvalidRequest(error.details() or "") from None
+        if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT):
+            raise InvalidRequest.from_message(error.details() or "") from None
         raise Unavailable(f"The shard does not answer: {error.details()}") from None

@@ -11,6 +11,7 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import weights
+from tokenloom_shard.guidance.guide import Guides
 from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
@@ -19,8 +20,9 @@ Outputs = Mapping[Hashable, list[pb.Output]]  # by owner
 
 
 class Engine:
-    def __init__(self, info: pb.InfoResponse, planner: Planner, runner: Runner) -> None:
+    def __init__(self, info: pb.InfoResponse, planner: Planner, runner: Runner, guides: Guides) -> None:
         self.info = info
+        self.guides = guides
         self.planner = planner
         self.runner = runner
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -64,6 +66,8 @@ class Engine:
                 sequence = self._live[owner, request.id] = Sequence(owner, request, self.info)
                 self.runner.prepare(sequence)
                 self.planner.add(sequence)
+                if sequence.is_preparing:
+                    self._prepare(sequence)
 
     def release(self, owner: Hashable, ids: Iterable[int]) -> None:
         for id_ in ids:
@@ -81,6 +85,18 @@ class Engine:
         self.info.fingerprint = weights.update(self.runner.network, folder)
         self.planner.start_afresh()
         return self.info.fingerprint
+
+    def _prepare(self, sequence: Sequence) -> None:
+        """It keeps its place in the order, but does not run until its guide is there."""
+
+        def start() -> None:
+            if not (error := future.exception()):
+                sequence.guide, sequence.is_preparing = future.result(), False
+            elif self._live.get((sequence.owner, sequence.request.id)) is sequence:
+                self._emit(sequence.owner, self.planner.finish(sequence, pb.FINISH_REASON_INVALID, str(error)))
+
+        future = self.guides.prepare(sequence.request)
+        future.add_done_callback(lambda _: self.inbox.put(start))
 
     def _commit(self) -> None:
         if self._launched:

@@ -10,6 +10,7 @@ from tokenloom_shard import machine, sizing
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Group, Placement
+from tokenloom_shard.guidance.guide import Guides
 from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import read_config
@@ -82,7 +83,9 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         f"{limits.max_total_tokens} tokens, cache of up to {limits.num_pages * PAGE_SIZE} "
         f"({sizing.gigabytes(limits.num_pages * sizing.page_bytes(network))})"
     )
-    return Engine(info, Planner(limits, settings.prefix_caching, config.is_causal), runner)
+    guides = Guides(checkpoint.folder, info)
+    info.processors.extend(sorted(guides.processors.factories))
+    return Engine(info, Planner(limits, settings.prefix_caching, config.is_causal), runner, guides)
 
 
 def _eos_ids(folder: Path, vocab_size: int) -> list[int]:

@@ -73,8 +73,11 @@ def _frequency_and_presence(sequence: Sequence) -> Amounts | None:
 
 
 def _early_stops(sequence: Sequence) -> Amounts | None:
+    if sequence.guide and sequence.guide.constraint and sequence.guide.constraint.is_complete:
+        return None
     is_early = sequence.num_generated < sequence.request.stopping.min_new_tokens
-    return (list(sequence.stop_reasons), -math.inf) if is_early else None
+    banned = list(sequence.stop_reasons) if is_early else sequence.shunned
+    return (banned, -math.inf) if banned else None
 
 
 _RULES: list[tuple[Callable[[Sequence], Amounts | None], Callable[[Tensor, Tensor], Tensor]]] = [

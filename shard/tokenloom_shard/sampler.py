@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenloom_proto.rules import GREEDY_BELOW
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.guidance.guide import apply_guides
 from tokenloom_shard.kernels.reference import WEIGHT_ONE, Kernels
 from tokenloom_shard.penalties import apply_penalties
 from tokenloom_shard.scoring import Later, entropy, score
@@ -32,6 +33,7 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> tuple
             current -= current.amax(1, keepdim=True)
             kept[places] = current.div_(temperatures + (temperatures == 0))
 
+    apply_guides(kernels.device, logits, sequences)
     apply_penalties(kernels.device, logits, sequences)
     settings = upload(torch.from_numpy(np.array(list(map(_draw_settings, sequences)), dtype=np.float64)))
     keep(pb.LOGPROB_STAGE_SCALED)

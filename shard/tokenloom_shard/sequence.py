@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenloom_proto import rules
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.pages import PAGE_SIZE
 
 DRAW_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
@@ -27,16 +28,22 @@ class Sequence:
         self.num_prompt = len(request.prompt_ids)
         self.max_new_tokens = rules.max_new_tokens(request, info.limits)
         self.allowance: float = request.allowance if request.HasField("allowance") else math.inf
+        self.guide: Guide | None = None
+        self.is_preparing = rules.needs_preparing(request)
+        self.fault = ""  # why its guide failed
+        # A grammar cannot go on after an end-of-sequence token, so one that is to be ignored is not drawn instead.
+        ignores_eos, has_grammar = request.stopping.ignore_eos, request.HasField("grammar")
+        self.shunned = list(info.eos_token_ids) if ignores_eos and has_grammar else []
         self.stop_reasons = {
-            **dict.fromkeys([] if request.stopping.ignore_eos else info.eos_token_ids, pb.FINISH_REASON_EOS),
+            **dict.fromkeys([] if ignores_eos and not has_grammar else info.eos_token_ids, pb.FINISH_REASON_EOS),
             **dict.fromkeys(request.stopping.stop_token_ids, pb.FINISH_REASON_STOP_TOKEN),
         }
         self.vocab_size = info.vocab_size
         set_fields = {field.name for field, _ in request.sampling.ListFields()}
-        self.is_plain = set_fields <= DRAW_FIELDS and not request.stopping.min_new_tokens  # no single logit is changed
-        self.bad_words: dict[
-            int, dict[tuple[int, ...], set[int]]
-        ] = {}  # last tokens, by the rest's length and the rest
+        # Whether no single logit is changed.
+        self.is_plain = set_fields <= DRAW_FIELDS and not request.stopping.min_new_tokens and not self.shunned
+        # Last tokens, by the rest's length and the rest.
+        self.bad_words: dict[int, dict[tuple[int, ...], set[int]]] = {}
         for *rest, last in (word.ids for word in request.sampling.bad_words):
             self.bad_words.setdefault(len(rest), {}).setdefault(tuple(rest), set()).add(last)
         bias = request.sampling.logit_bias
@@ -80,7 +87,7 @@ class Sequence:
         length = self.length
         if self.max_new_tokens and length - self.num_prompt >= min(self.max_new_tokens, self.allowance):
             return 0
-        return length - self.num_planned
+        return 0 if self.is_preparing else length - self.num_planned
 
     @property
     def num_reusable_pages(self) -> int:

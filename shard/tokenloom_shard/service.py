@@ -104,6 +104,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._engine.inbox.put(partial(self._engine.allow, request.handle, allowances))
         return pb.AllowResponse()
 
+    async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
+        try:
+            await asyncio.wrap_future(self._engine.guides.prepare(request))
+        except InvalidRequest as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.PrepareResponse()
+
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         await self._between_steps(self._engine.planner.pool.forget, context)
         return pb.FlushCacheResponse()

@@ -56,7 +56,8 @@ def replanned(engine, prefix_caching=True, **limits):
     info = pb.InfoResponse()
     info.CopyFrom(engine.info)
     info.limits.MergeFrom(pb.Limits(**limits))
-    return Engine(info, Planner(info.limits, prefix_caching, engine.runner.network.config.is_causal), engine.runner)
+    planner = Planner(info.limits, prefix_caching, engine.runner.network.config.is_causal)
+    return Engine(info, planner, engine.runner, engine.guides)
 
 
 def random_ids(count, seed=0, below=301):

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import tokenizers
 import torch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +41,14 @@ def save_tiny(folder, model_type="llama", tokenizer_from=None, max_shard_size="1
         if "norm" in name.lower() or "bias" in name:  # they start as ones and zeros, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def add_markers(folder, *markers, special=False):
+    """Give a tiny model's tokenizer tokens such as `<tool_call>`. Its vocabulary must have room for them."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

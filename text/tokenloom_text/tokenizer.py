@@ -29,7 +29,7 @@ class Tokenizer:
         self.named_tokens = named_tokens(folder)
         added = read_json(folder / "tokenizer_config.json", required=False).get("added_tokens_decoder") or {}
         self._backend.add_tokens([tokenizers.AddedToken(**added[key]) for key in sorted(added, key=int)])
-        self._backend.add_special_tokens([t for t in self.named_tokens.values() if t not in self._added_tokens()])
+        self._backend.add_special_tokens([t for t in self.named_tokens.values() if t not in self.added_tokens()])
         self.special_ids = frozenset(i for i, t in self._backend.get_added_tokens_decoder().items() if t.special)
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._bytes: dict[int, bytes] = {}
@@ -64,6 +64,12 @@ class Tokenizer:
         encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return [(id_, *span) for id_, span in zip(encoding.ids, encoding.offsets, strict=True)]
 
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items()}
+
     def spelling(self, id_: int) -> str:
         """As the vocabulary has it."""
         return self._backend.id_to_token(id_) or ""
@@ -90,9 +96,6 @@ class Tokenizer:
         if match := re.fullmatch("<0x([0-9A-F]{2})>", spelling):  # SentencePiece's byte fallback
             return bytes.fromhex(match[1])
         return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else text.encode()
-
-    def _added_tokens(self) -> set[str]:
-        return {token.content for token in self._backend.get_added_tokens_decoder().values()}
 
 
 def eos_token_ids(folder: Path) -> list[int]:

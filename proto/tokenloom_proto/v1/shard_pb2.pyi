@@ -52,7 +52,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels")
+    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,8 @@ class InfoResponse(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     POOLED_SIZE_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     dtype: str
@@ -83,10 +85,20 @@ class InfoResponse(_message.Message):
     hidden_size: int
     pooled_size: int
     labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    processors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "fingerprint")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    fingerprint: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages")
+    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages", "max_batch_adapters")
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +106,7 @@ class Limits(_message.Message):
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     max_total_tokens: int
     max_batch_size: int
     max_batch_prefill_tokens: int
@@ -101,10 +114,11 @@ class Limits(_message.Message):
     max_top_logprobs: int
     page_size: int
     num_pages: int
-    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ...) -> None: ...
+    max_batch_adapters: int
+    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_batch_adapters: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running_sequences", "waiting_sequences", "used_pages", "cached_pages", "steps", "computed_tokens", "prefix_hit_tokens", "preemptions")
+    __slots__ = ("running_sequences", "waiting_sequences", "used_pages", "cached_pages", "steps", "computed_tokens", "prefix_hit_tokens", "preemptions", "adapter_swaps")
     RUNNING_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     WAITING_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     USED_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +127,7 @@ class Load(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFIX_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SWAPS_FIELD_NUMBER: _ClassVar[int]
     running_sequences: int
     waiting_sequences: int
     used_pages: int
@@ -121,7 +136,8 @@ class Load(_message.Message):
     computed_tokens: int
     prefix_hit_tokens: int
     preemptions: int
-    def __init__(self, running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., used_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefix_hit_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    adapter_swaps: int
+    def __init__(self, running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., used_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefix_hit_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., adapter_swaps: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ()
@@ -190,6 +206,38 @@ class PoolResponse(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
+class PrepareRequest(_message.Message):
+    __slots__ = ("grammar", "processor")
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    grammar: Grammar
+    processor: Processor
+    def __init__(self, grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ...) -> None: ...
+
+class PrepareResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("name", "folder", "replace")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    folder: str
+    replace: bool
+    def __init__(self, name: _Optional[str] = ..., folder: _Optional[str] = ..., replace: bool = ...) -> None: ...
+
+class UnloadAdapterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class UnloadAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class FlushCacheRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -211,7 +259,7 @@ class UpdateWeightsResponse(_message.Message):
     def __init__(self, fingerprint: _Optional[str] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling")
+    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +272,9 @@ class Sequence(_message.Message):
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     generated_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -236,7 +287,40 @@ class Sequence(_message.Message):
     embeddings: _containers.RepeatedCompositeFieldContainer[Embeddings]
     hidden_states: bool
     pooling: Pooling
-    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    grammar: Grammar
+    processor: Processor
+    adapter: str
+    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("json_schema", "regex", "ebnf", "choices", "structural_tag", "whitespace_pattern")
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    REGEX_FIELD_NUMBER: _ClassVar[int]
+    EBNF_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURAL_TAG_FIELD_NUMBER: _ClassVar[int]
+    WHITESPACE_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    json_schema: str
+    regex: str
+    ebnf: str
+    choices: Choices
+    structural_tag: str
+    whitespace_pattern: str
+    def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., choices: _Optional[_Union[Choices, _Mapping]] = ..., structural_tag: _Optional[str] = ..., whitespace_pattern: _Optional[str] = ...) -> None: ...
+
+class Choices(_message.Message):
+    __slots__ = ("texts",)
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, texts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Processor(_message.Message):
+    __slots__ = ("name", "params")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    params: str
+    def __init__(self, name: _Optional[str] = ..., params: _Optional[str] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("task", "activation", "dimensions", "second_segment", "skip_tokens")

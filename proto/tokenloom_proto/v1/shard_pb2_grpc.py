@@ -64,6 +64,21 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.FromString,
                 _registered_method=True)
+        self.Prepare = channel.unary_unary(
+                '/tokenloom.v1.Shard/Prepare',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/tokenloom.v1.Shard/LoadAdapter',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.Adapter.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/tokenloom.v1.Shard/UnloadAdapter',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
         self.FlushCache = channel.unary_unary(
                 '/tokenloom.v1.Shard/FlushCache',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.FlushCacheRequest.SerializeToString,
@@ -125,6 +140,28 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prepare(self, request, context):
+        """Compiles a grammar and tries a processor's parameters, so that a caller can hear of a fault, as INVALID_ARGUMENT,
+        before it queues sequences. Optional: Prefill does the same, and finds the grammar in a cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Reads a PEFT LoRA adapter, on all ranks or on none. No step runs meanwhile. Failure is FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """New sequences can no longer name the adapter. Returns once those that use it have finished. NOT_FOUND if unknown.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FlushCache(self, request, context):
         """Forgets every cached prefix. Running sequences go on.
         """
@@ -173,6 +210,21 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Pool,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.Adapter.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterResponse.SerializeToString,
             ),
             'FlushCache': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushCache,
@@ -347,6 +399,87 @@ class Shard(object):
             '/tokenloom.v1.Shard/Pool',
             tokenloom__proto_dot_v1_dot_shard__pb2.PoolRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.PoolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Prepare',
+            tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/LoadAdapter',
+            tokenloom__proto_dot_v1_dot_shard__pb2.LoadAdapterRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.Adapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/UnloadAdapter',
+            tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

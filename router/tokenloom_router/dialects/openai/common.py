@@ -15,6 +15,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Body, Count, Many, Name, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, GuidedBody, processor_of
 from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.model import Model
@@ -44,7 +45,7 @@ class OpenAiBody(Body):
         return prefix + (given or secrets.token_hex(16))
 
 
-class GenerationBody(SamplingBody, OpenAiBody):
+class GenerationBody(SamplingBody, GuidedBody, OpenAiBody):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Positive = 1
@@ -74,7 +75,11 @@ class GenerationBody(SamplingBody, OpenAiBody):
             raise InvalidRequest("needs `stream`", "stream_options")
         defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}
         defaults |= {"allowed_token_ids": self.allowed_token_ids}
+        grammar_field, grammar = self.wanted_grammar()
+        fields["names"] = {"grammar": grammar_field, **PROCESSOR_NAMES, **fields["names"]}
         return Request(
+            grammar=grammar,
+            processor=processor_of(self.custom_logit_processor, self.custom_params),
             tag=Tag(id=id_) if id_ else Tag(),
             bad_words=self.bad_words,
             stops_before=self.min_tokens,

@@ -23,6 +23,7 @@ from tokenloom_router.dialects.body import (
     Strings,
     TokenId,
 )
+from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request, Tag, check_count
 
@@ -54,6 +55,16 @@ class SamplingParams(SamplingBody):
     spaces_between_special_tokens: bool = Field(True, description="No space is ever added, as with a fast tokenizer.")
     sampling_seed: Seed | None = None
     stream_interval: Positive = 1
+    json_schema: Schema | None = Field(None, description="$$ANY$$ is any JSON.")
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: Schema | None = None
+    custom_params: dict[str, Any] | None = None
+
+    def wanted_grammar(self) -> tuple[str, pb.Grammar | None]:
+        given = {kind: getattr(self, kind) for kind in ("json_schema", "regex", "ebnf", "structural_tag")}
+        given["json_schema"] = {} if self.json_schema == "$$ANY$$" else self.json_schema
+        return only_one({kind: grammar_of(kind, value) for kind, value in given.items() if value != ""})
 
 
 class SessionParams(Body):
@@ -78,6 +89,7 @@ class NativeBody(Body):
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Many[bool] = False
     return_entropy: bool = False
+    custom_logit_processor: str | Many[str | None] | None = Field(None, description="The name of an installed one.")
     stream: bool = False
     background: bool = False
     session_params: SessionParams | None = None
@@ -111,6 +123,7 @@ class Item:
         listed = listed if not listed or isinstance(listed[0], int) else pick("token_ids_logprob", listed)
         self.listed: list[int] = listed if listed and self.has_logprobs else []
         self.has_hidden_states = pick("return_hidden_states", body.return_hidden_states)
+        self._processor = pick("custom_logit_processor", body.custom_logit_processor)
         is_numbered = count is not None and isinstance(body.rid, str)
         self.rid = (f"{body.rid}_{index}" if is_numbered else pick("rid", body.rid or "")) or secrets.token_hex(16)
         self._salts = pick("extra_key", body.extra_key), pick("cache_salt", body.cache_salt)
@@ -125,10 +138,13 @@ class Item:
             entropy=body.return_entropy,
         )
         is_stated = "max_new_tokens" in p.model_fields_set
+        grammar_field, grammar = p.wanted_grammar()
         return Request(
             prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
             embeddings=_pack(self._prompt, model.link.info.hidden_size) if is_embedded else b"",
-            names=NAMES | {"prompt": self._field},
+            names=NAMES | PROCESSOR_NAMES | {"prompt": self._field, "grammar": grammar_field},
+            grammar=grammar,
+            processor=processor_of(self._processor, p.custom_params),
             n=p.n,
             seed=p.seed if p.sampling_seed is None else p.sampling_seed,
             sampling=p.sampling(temperature=1),

@@ -11,6 +11,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Body, Count, Positive, SamplingBody
+from tokenloom_router.dialects.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request
@@ -28,6 +29,7 @@ class Parameters(SamplingBody):
     top_n_tokens: Count = 0
     best_of: Positive = 1
     watermark: bool = False
+    grammar: ResponseFormat | None = None
 
 
 class GenerateBody(Body):
@@ -79,7 +81,11 @@ class StreamEvent(TypedDict):
 class Generation:
     def __init__(self, body: GenerateBody, model: Model, is_root: bool = False) -> None:
         compat = self.compat = COMPAT[model.settings.compat]
-        given = body.parameters.model_dump(exclude_unset=True) if body.parameters else compat.without_parameters
+        given = (
+            body.parameters.model_dump(exclude_unset=True, by_alias=True)
+            if body.parameters
+            else compat.without_parameters
+        )
         p = self._parameters = Parameters.model_validate({**compat.defaults, **given})
         if compat.top_n_is_window:
             p.repeat_last_n, p.top_n_tokens = p.top_n_tokens if p.repeat_last_n is None else p.repeat_last_n, 0
@@ -128,6 +134,7 @@ class Generation:
             default_max_new_tokens=p.max_new_tokens or compat.max_new_tokens,
             min_room=min(p.max_new_tokens or 1, compat.min_room or 1),
             logprobs=logprobs if is_stream or p.details or p.best_of > 1 else None,
+            grammar=p.grammar.grammar("grammar") if p.grammar else None,
             stop=p.stop,
             keep_stop=True,
         )

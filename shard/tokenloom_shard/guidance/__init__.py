@@ -1,0 +1,1 @@
+"""What steers a sequence's logits from outside the model: grammars, and the operator's own processors."""

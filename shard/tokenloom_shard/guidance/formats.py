@@ -1,0 +1,129 @@
+"""The forms that a grammar can take. Those of a structural tag are xgrammar's."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_text.files import describe_problem
+
+Schema = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True else v)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Node(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Constant(Node):
+    type: Literal["const_string"] = "const_string"
+    value: str
+
+
+class Json(Node):
+    type: Literal["json_schema"] = "json_schema"
+    json_schema: Schema
+    style: Literal["json"] = "json"
+
+
+class Regex(Node):
+    type: Literal["regex"] = "regex"
+    pattern: str
+
+
+class Ebnf(Node):
+    type: Literal["grammar"] = "grammar"
+    grammar: str
+
+
+class AnyText(Node):
+    type: Literal["any_text"] = "any_text"
+    excludes: list[Text] = []
+
+
+class Group(Node):
+    type: Literal["sequence", "or"]
+    elements: Annotated[list["Format"], Field(min_length=1, fail_fast=True)]
+
+
+class Repeat(Node):
+    type: Literal["optional", "star", "plus"]
+    content: "Format"
+
+
+class Tag(Node):
+    type: Literal["tag"] = "tag"
+    begin: str
+    content: "Format"
+    end: Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Tags(Node):
+    tags: Annotated[list[Tag], Field(min_length=1, fail_fast=True)]
+    at_least_one: bool = False
+    stop_after_first: bool = False
+
+
+class Triggered(Tags):
+    """Free text, in which a trigger begins a tag. With `at_least_one`, no text precedes the first."""
+
+    type: Literal["triggered_tags"] = "triggered_tags"
+    triggers: Annotated[list[Text], Field(min_length=1, max_length=1000)]
+    excludes: list[Text] = []
+
+
+class Separated(Tags):
+    type: Literal["tags_with_separator"]
+    separator: str
+
+
+Format = Annotated[
+    Constant | Json | Regex | Ebnf | AnyText | Group | Repeat | Tag | Triggered | Separated, Field(discriminator="type")
+]
+
+
+class Structure(Node):
+    begin: str
+    json_schema: Schema = Field({}, alias="schema")
+    end: str
+
+
+class OlderTag(Node):
+    type: Literal["structural_tag"] = "structural_tag"
+    structures: Annotated[list[Structure], Field(fail_fast=True)]
+    triggers: list[str]
+
+
+class NewerTag(Node):
+    type: Literal["structural_tag"] = "structural_tag"
+    format: Format
+
+
+def read_format(grammar: pb.Grammar) -> Format:
+    """Raises `ValueError`."""
+    try:
+        match grammar.WhichOneof("kind"):
+            case "json_schema":
+                return Json(json_schema=json.loads(grammar.json_schema))
+            case "regex":
+                return Regex(pattern=grammar.regex)
+            case "ebnf":
+                return Ebnf(grammar=grammar.ebnf)
+            case "choices" if grammar.choices.texts:
+                return Group(type="or", elements=[Constant(value=text) for text in grammar.choices.texts])
+            case "structural_tag":
+                return _read_tag(json.loads(grammar.structural_tag))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    except ValidationError as error:
+        raise ValueError(describe_problem(error).strip()) from None
+    raise ValueError("it is empty")
+
+
+def _read_tag(data: object) -> Format:
+    if not isinstance(data, dict) or "structures" not in data:
+        return NewerTag.model_validate(data).format
+    older = OlderTag.model_validate(data)
+    tags = [Tag(begin=s.begin, content=Json(json_schema=s.json_schema), end=[s.end]) for s in older.structures]
+    return Triggered(triggers=older.triggers, tags=tags)

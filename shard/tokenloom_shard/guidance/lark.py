@@ -1,0 +1,146 @@
+"""Writes a grammar in llguidance's own language, a dialect of Lark.
+
+Its lexer is greedy, and never matches a marker (a token such as `<tool_call>`) as text. So free text is written
+together with whatever ends it, and markers are written by their ids.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.guidance import formats
+
+WHITESPACE = r" |\n[ \t]{0,32}"  # without a bound, a model can go on writing it for ever
+ANYTHING = "/(?s:.*)/"
+MAX_GBNF_RULES, MAX_GBNF_CHARACTERS = 1000, 100_000  # it is converted in Python, in quadratic time
+
+
+class Markers:
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self.ids = ids
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True))) or '(?!)'})")
+
+    def split(self, text: str) -> list[str]:
+        """Text and markers in turn, with text at both ends."""
+        return self._pattern.split(text)
+
+
+def translate(grammar: pb.Grammar, markers: Markers) -> str:
+    """Raises `ValueError`."""
+    writer = _Writer(markers, grammar.whitespace_pattern if grammar.HasField("whitespace_pattern") else WHITESPACE)
+    start = writer.write(formats.read_format(grammar), [""])
+    return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *writer.rules])}, *writer.others]})
+
+
+class _Writer:
+    def __init__(self, markers: Markers, whitespace: str) -> None:
+        self.rules: list[str] = []
+        self.others: list[dict[str, Any]] = []  # whole grammars that the rules refer to
+        self._markers = markers
+        self._whitespace = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+
+    def write(self, node: formats.Format, ends: Sequence[str] | None = None) -> str:
+        """The node, and then one of `ends`. Those are known only to what comes last in a tag or in the grammar."""
+        match node:
+            case formats.AnyText():
+                return self._text_until(ends, node.excludes)
+            case formats.Triggered():
+                return self._triggered(node, ends)
+            case formats.Group(type="or"):
+                return self._either(self.write(element, ends) for element in node.elements)
+            case formats.Group(elements=[*first, last]):
+                return " ".join([*map(self.write, first), self.write(last, ends)])
+            case formats.Repeat(type="optional"):
+                return self._either([self.write(node.content, ends), self._end(ends)])
+        return f"{self._closed(node)} {self._end(ends)}"
+
+    def _closed(self, node: formats.Format) -> str:
+        match node:
+            case formats.Constant():
+                return self._constant(node.value)
+            case formats.Regex():
+                return self._rule(f"/{regex_to_lark(node.pattern, 'dws')}/") if node.pattern else '""'
+            case formats.Json():
+                schema = node.json_schema
+                options = self._whitespace | dict(schema.get("x-guidance") or {})
+                return self._other(json_schema=schema | {"x-guidance": options})
+            case formats.Ebnf():
+                return self._other(lark_grammar=_as_lark(node.grammar))
+            case formats.Repeat():
+                return self._rule(self.write(node.content)) + ("*" if node.type == "star" else "+")
+            case formats.Tag():
+                return f"{self._constant(node.begin)} {self.write(node.content, node.end)}"
+        assert isinstance(node, formats.Separated)
+        tag = self._either(map(self.write, node.tags))
+        tags = tag if node.stop_after_first else f"{tag} ({self._constant(node.separator)} {tag})*"
+        return tags if node.at_least_one else f"({tags})?"
+
+    def _triggered(self, node: formats.Triggered, ends: Sequence[str] | None) -> str:
+        rests: dict[str, list[str]] = {}
+        for tag in node.tags:
+            trigger = next(filter(tag.begin.startswith, node.triggers), None)
+            if trigger is None:
+                raise ValueError(f"the tag that begins with {tag.begin[:100]!r} does not begin with a trigger")
+            trigger = max(trigger, "".join(parts[:2]) if not (parts := self._markers.split(tag.begin))[0] else "")
+            rests.setdefault(trigger, []).append(
+                self.write(tag.model_copy(update={"begin": tag.begin[len(trigger) :]}))
+            )
+        bodies = {trigger: self._either(options) for trigger, options in rests.items()}
+        excludes = [*node.triggers, *node.excludes, *(ends or ())]
+        later = self._either(f"{self._text_until([trigger], excludes)} {body}" for trigger, body in bodies.items())
+        first = self._either(f"{self._constant(trigger)} {body}" for trigger, body in bodies.items())
+        if node.stop_after_first and node.at_least_one:
+            return f"{first} {self._end(ends)}"
+        last_text = self._text_until(ends, excludes)
+        if node.stop_after_first:
+            return self._either([f"{later} {self._end(ends)}", last_text])
+        return f"{first if node.at_least_one else ''} {later}* {last_text}"
+
+    def _text_until(self, ends: Sequence[str] | None, excludes: Sequence[str]) -> str:
+        if ends is None:
+            raise ValueError("free text must come last, in a tag or in the whole")
+        banned = "|".join(json.dumps(text) for text in dict.fromkeys([*excludes, *ends]) if text)
+        text, options = self._terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})" if banned else ANYTHING), []
+        for end in ends:
+            first, *rest = self._markers.split(end)
+            lexeme = self._terminal(f"{text} {json.dumps(first)}") if first else text
+            options.append(
+                f"{lexeme} {self._constant(''.join(rest))}" if rest or not end else self._rule(lexeme, "[lazy]")
+            )
+        return self._either(options)
+
+    def _constant(self, text: str) -> str:
+        parts = enumerate(self._markers.split(text))
+        return " ".join(f"<[{self._markers.ids[p]}]>" if i % 2 else json.dumps(p) for i, p in parts if p) or '""'
+
+    def _end(self, ends: Sequence[str] | None) -> str:
+        return self._either(map(self._constant, ends or [""]))
+
+    def _either(self, options: Iterable[str]) -> str:
+        listed = list(options)
+        return listed[0] if listed == ['""'] else self._rule(" | ".join(listed))
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self.rules.append(f"r{len(self.rules)}{attributes}: {body}")
+        return f"r{len(self.rules) - 1}"
+
+    def _terminal(self, body: str) -> str:
+        self.rules.append(f"T{len(self.rules)}: {body}")
+        return f"T{len(self.rules) - 1}"
+
+    def _other(self, **grammar: object) -> str:
+        self.others.append({"name": f"g{len(self.others)}", **grammar})
+        return f"@g{len(self.others) - 1}"
+
+
+def _as_lark(text: str) -> str:
+    if not re.search(r"^[ \t]*[\w-]+\s*::=", text, re.MULTILINE):
+        return text
+    if text.count("::=") > MAX_GBNF_RULES or len(text) > MAX_GBNF_CHARACTERS:
+        raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules and {MAX_GBNF_CHARACTERS} characters")
+    return gbnf_to_lark(text)

@@ -1,0 +1,188 @@
+"""What each kind of grammar allows, and how a constrained sequence fares in the engine."""
+
+import json
+import re
+import threading
+
+import numpy as np
+import pytest
+
+from tests.support.engines import answer, engine_for, generate, random_ids, replanned, sequence
+from tests.support.models import add_markers, save_tiny
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_text.tokenizer import Tokenizer
+
+EOS = 2
+NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}
+FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
+ANY_TEXT = {"type": "any_text"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, smol):
+    return add_markers(
+        save_tiny(tmp_path_factory.mktemp("m"), tokenizer_from=smol, vocab_size=49161), "<call>", "</call>"
+    )
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    return engine_for(folder)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer(folder)
+
+
+def schema(value, **fields):
+    return pb.Grammar(json_schema=json.dumps(value), **fields)
+
+
+def tagged(**node):
+    return pb.Grammar(structural_tag=json.dumps({"type": "structural_tag", "format": node}))
+
+
+def tag(begin, content, end):
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def constrained(grammar, new=40, **sampling):
+    request = sequence(random_ids(40), new, **{"temperature": 1} | sampling)
+    request.stopping.ignore_eos = False
+    request.grammar.CopyFrom(grammar)
+    return request
+
+
+def allows(engine, ids, grammar):
+    try:
+        mask = engine.guides.grammars.start(grammar, ids).mask(ids, 0)
+    except InvalidRequest as error:
+        assert error.field == "generated_ids", error
+        return False
+    return bool(np.unpackbits(mask, bitorder="little")[EOS])
+
+
+CALLS = {
+    "type": "triggered_tags",
+    "triggers": ["<f="],
+    "tags": [tag("<f=a>", NUMBER, "</f>"), tag("<f=b>", ANY_TEXT, ";")],
+}
+MARKED = {"type": "triggered_tags", "triggers": ["<call"], "tags": [tag("<call>\n", NUMBER, "\n</call>")]}
+LISTED = {"type": "tags_with_separator", "separator": ", ", "tags": [tag("(", NUMBER, [")", "]"])]}
+THOUGHT = {"type": "optional", "content": tag("<call>", ANY_TEXT, "\n</call>\n")}
+OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "triggers": ["<f"]}
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (schema({}), ["1", '[1, {"a": null}]', '"é"'], ["", "[1,]", '"<|im_start|>"']),
+        (schema(FLAG), ['{"on":true}', '{\n  "on": false\n}'], ['{\n\n"on":true}', '{"on":1}', '{"on":true} ']),
+        (schema(FLAG, whitespace_pattern=""), ['{"on":true}'], ['{"on": true}']),
+        (schema(FLAG, whitespace_pattern="[\n ]*"), ['{"on":true}', '{\n\n"on":  true}'], ['{\t"on":true}']),
+        (pb.Grammar(regex=r"\d{2}/(é|[^a]\n)"), ["12/é", "12/b\n"], ["12/", "١٢/é", "12/éé"]),
+        (pb.Grammar(regex=""), [""], ["a"]),
+        (pb.Grammar(choices={"texts": ["yes", "yes sir", "", '"🦜"\\']}), ["yes", "yes sir", "", '"🦜"\\'], ["ye"]),
+        (pb.Grammar(ebnf='root ::= "(" root ")" | item\nitem ::= [a-c]+ # text'), ["((ab))", "c"], ["(a", "d"]),
+        (pb.Grammar(ebnf='start: "SELECT " column\ncolumn: "a" | "b"'), ["SELECT b"], ["SELECT c"]),
+        (pb.Grammar(structural_tag=json.dumps(OLDER)), ["", 'a<b <f>{"on":true}</f> c'], ["<f>{}</f>", "x<fy"]),
+        (tagged(**CALLS), ["hi", "<f=a>1</f><f=b>any<f= thing;x"], ["<f=c>", "<f=a>x</f>", "<f=b>open"]),
+        (tagged(**CALLS, at_least_one=True), ["<f=a>1</f> x <f=b>;"], ["", "x<f=a>1</f>"]),
+        (tagged(**CALLS, stop_after_first=True), ["x", "x<f=a>1</f>"], ["<f=a>1</f>x"]),
+        (
+            tagged(**MARKED),
+            ["a", "a<call>\n1\n</call>\n<call>\n2\n</call>"],
+            ["<call>1</call>", "a</call>", "<callous"],
+        ),
+        (tagged(**LISTED), ["", "(1), (2]"], ["(1)(2)", "(1), "]),
+        (tagged(**LISTED, at_least_one=True, stop_after_first=True), ["(1)"], ["", "(1), (2)"]),
+        (tagged(type="sequence", elements=[THOUGHT, NUMBER]), ["1", "<call>a\n\nb\n</call>\n1"], ["<call>a</call>\n1"]),
+        (tagged(type="plus", content=tag("[", ANY_TEXT | {"excludes": ["x"]}, "]]")), ["[a]b]][]]"], ["", "[x]]"]),
+    ],
+)
+def test_a_grammar_allows_its_texts_and_no_others(engine, tokenizer, grammar, good, bad):
+    assert [text for text in good + bad if allows(engine, tokenizer.encode(text, False), grammar)] == good
+
+
+def test_a_marker_cannot_be_spelled_out_to_slip_past_its_tag(engine, tokenizer):
+    assert not allows(
+        engine, [id_ for part in ("<", "call", ">x") for id_ in tokenizer.encode(part, False)], tagged(**MARKED)
+    )
+
+
+CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(25_000)}
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        (pb.Grammar(), "empty"),
+        (pb.Grammar(choices={}), "empty"),
+        (pb.Grammar(json_schema="{"), "not valid JSON"),
+        (pb.Grammar(json_schema="[" * 100_000), "nests too deeply"),
+        (schema(3), "json_schema"),
+        (schema({"type": "strng"}), "strng"),
+        (schema({"type": "string", "pattern": "("}), "unclosed group"),
+        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (schema({"$ref": "other.json"}), "other.json"),
+        (schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "25000"),
+        (schema({"properties": {f"p{i}": {"type": "string"} for i in range(20_000)}}), "too large"),
+        (schema({"const": "x" * 1_000_000}), "1000000 bytes"),
+        (pb.Grammar(regex="(?=a)"), "look-around"),
+        (pb.Grammar(ebnf="root ::= nothing"), "nothing"),
+        (pb.Grammar(ebnf="root ::= 'a'\n" * 1001), "1000 rules"),
+        (pb.Grammar(ebnf="what is this"), "cannot be enforced"),
+        (tagged(type="qwen_xml_parameter"), "qwen_xml_parameter"),
+        (tagged(type="sequence", elements=[ANY_TEXT, NUMBER]), "must come last"),
+        (tagged(**CALLS | {"triggers": ["<g"]}), "does not begin with a trigger"),
+    ],
+)
+def test_a_bad_grammar_names_its_fault_and_ends_only_its_sequence(engine, grammar, words):
+    bad, good = generate(engine, [constrained(grammar), sequence([5])])
+    assert bad.finish.reason == pb.FINISH_REASON_INVALID and words in bad.finish.message
+    assert len(good.tokens) == 8
+
+
+def test_the_answer_is_the_same_among_others_after_preemption_and_when_resumed(engine, tokenizer):
+    def requests():
+        return [constrained(pb.Grammar(regex="([a-z]{3} ){40}"), 140, seed=seed) for seed in (1, 2)]
+
+    plain = answer(generate(engine, [sequence(random_ids(9))])[0])
+    alone, tight = [generate(engine, [request])[0] for request in requests()], replanned(engine, num_pages=4)
+    assert re.fullmatch("([a-z]{3} ){40}", tokenizer.decode((token.id for token in alone[0].tokens), True))
+    assert list(map(answer, generate(tight, [*requests(), sequence(random_ids(9))]))) == [*map(answer, alone), plain]
+    assert tight.planner.load().preemptions > 0
+    resumed = requests()[0]
+    resumed.generated_ids.extend(token.id for token in alone[0].tokens[:7])
+    assert answer(generate(tight, [resumed])[0]) == answer(alone[0])[7:]
+
+
+@pytest.mark.parametrize("stopping", [{"ignore_eos": True}, {"min_new_tokens": 30}])
+def test_the_end_is_put_off_only_while_the_grammar_can_go_on(engine, tokenizer, stopping):
+    request = constrained(pb.Grammar(regex="[0-9]{0,5}"), logit_bias={EOS: 100})
+    request.stopping.MergeFrom(pb.Stopping(**stopping))
+    output = generate(engine, [request])[0]
+    assert (len(output.tokens), output.finish.reason) == (6, pb.FINISH_REASON_EOS)
+
+
+def test_whitespace_is_bounded(engine, tokenizer):
+    bias = {tokenizer.encode(text, False)[0]: 100 for text in ("\n", "\n\n")}
+    output = generate(engine, [constrained(schema(FLAG), logit_bias=bias)])[0]
+    assert list(json.loads(tokenizer.decode((token.id for token in output.tokens), True))) == ["on"]
+
+
+def test_others_run_while_a_grammar_compiles_and_it_compiles_once(engine, monkeypatch):
+    grammars, may_compile, grammar = engine.guides.grammars, threading.Event(), pb.Grammar(regex="once")
+    compiled, misses = grammars.compiled, grammars.compiled.cache_info().misses
+    monkeypatch.setattr(grammars, "compiled", lambda text: may_compile.wait(60) and compiled(text))
+    engine.add("slow", [constrained(grammar)])
+    assert len(generate(engine, [sequence([5])])[0].tokens) == 8
+    engine.release("slow", [0])
+    assert engine.step()["slow"][0].finish.reason == pb.FINISH_REASON_RELEASED
+    may_compile.set()
+    engine.inbox.get()()
+    assert generate(engine, [constrained(grammar)])[0].finish.reason == pb.FINISH_REASON_EOS
+    assert compiled.cache_info().misses == misses + 1
