@@ -51,7 +51,8 @@ class ErrorFormat:
 
 class Json(JSONResponse):
     def render(self, content: object) -> bytes:
-        return pydantic_core.to_json(content, inf_nan_mode="null")
+        """An array becomes Python's numbers only for as long as it takes to write them."""
+        return pydantic_core.to_json(content, inf_nan_mode="null", fallback=lambda array: array.tolist())
 
 
 class EventStream:

@@ -84,7 +84,7 @@ def validate(
     requests: Sequence[Request], tokenizer: Tokenizer, info: pb.InfoResponse, settings: RouterSettings
 ) -> list[ValidRequest]:
     """Tokenizes, so it may take long."""
-    check_count(sum(request.n for request in requests), settings)
+    check_count(sum(request.n for request in requests if not request.pooling), settings)
     if sum(request.grammar.ByteSize() * request.n for request in requests if request.grammar) > MAX_GRAMMARS_BYTES:
         raise InvalidRequest(f"The grammar's size times the number of sequences is over {MAX_GRAMMARS_BYTES} bytes")
     valid = []

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+MAX_ITEMS = 32768  # in a body's list of anything but numbers
 LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
@@ -41,7 +42,7 @@ class RouterSettings(BaseModel):
         None, description="Most tokens in a prompt. Default: as many as leave room for the reply."
     )
     auto_truncate: bool = Field(False, description="Cut an input that is too long to pool, unless its request says no.")
-    max_client_batch_size: PositiveInt = Field(4096, description="Most sequences in one request: prompts times n.")
+    max_client_batch_size: PositiveInt = Field(4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n.")
     max_stop_sequences: PositiveInt = Field(64, description="Most stop strings in one request.")
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
     max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")

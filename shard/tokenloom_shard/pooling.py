@@ -112,7 +112,9 @@ class Pooler:
         if not np.isfinite(rows).all():
             return Result(error=BROKEN_STATES)
         recipe, is_said = self._recipe, asked.HasField("activation")
-        values = rows[:, : asked.dimensions or recipe.truncate_dim].astype(np.float64)
+        width = asked.dimensions or (recipe.truncate_dim if asked.task == pb.TASK_EMBED else None)
+        # Left to itself, sentence-transformers cuts a vector after it has scaled it.
+        values = rows[:, : width if is_said or asked.dimensions else None].astype(np.float64)
         if recipe.task == "embed":
             if asked.activation if is_said else recipe.normalizes:
                 values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
@@ -120,7 +122,7 @@ class Pooler:
             is_soft = recipe.activation_fn == "softmax"
             totals = np.logaddexp.reduce(values, 1, keepdims=True) if is_soft else np.logaddexp(0, values)
             values = np.exp(values - totals)
-        return Result(pooled=values.astype("<f4").tobytes())
+        return Result(pooled=values[:, :width].astype("<f4").tobytes())
 
     def _upload(self, values: NDArray[np.generic]) -> Tensor:
         return self._kernels.device.upload(torch.from_numpy(values))

@@ -99,6 +99,10 @@ def test_a_long_input_names_the_limit_unless_it_may_be_cut(embedder):
     assert embedder.post("/embed", inputs=LONG, truncate=True).json() == vectors(embedder, "word " * 254)
     assert vectors(embedder, "a b c", truncate_prompt_tokens=4) == vectors(embedder, "a b")
     assert vectors(embedder, "a b c", truncate_prompt_tokens=4, truncation_side="left") == vectors(embedder, "b c")
+    assert embedder.post("/v1/embed", texts=[LONG], max_tokens=999).json()["embeddings"] == vectors(embedder, "word " * 254)
+    assert embedder.post("/v2/rerank", query="a", documents=[LONG], max_tokens_per_doc=4096).status_code == 200
+    inputs, parameters = {"source_sentence": "a", "sentences": [LONG]}, {"truncation_direction": "Left"}
+    assert embedder.post("/similarity", inputs=inputs, truncate=True, parameters=parameters).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -108,6 +112,12 @@ def test_a_long_input_names_the_limit_unless_it_may_be_cut(embedder):
         ("/v1/embeddings", {"input": [[]]}, "must not be empty"),
         ("/v1/embeddings", {"input": [99999]}, "token id 99999"),
         ("/v1/embeddings", {"input": ["a"] * 5000}, "4096"),
+        ("/v1/embeddings", {"input": ["a"] * 513, "encoding_format": "bytes"}, "bytes_only"),
+        ("/rerank", {"query": "a", "documents": [{"text": "a"}] * 40_000}, "32768 items"),
+        ("/rerank", {"query": "a", "texts": ["b"], "top_n": 1}, "`top_n`"),
+        ("/encode", {"text": "a", "normalize": False}, "`normalize`"),
+        ("/v2/embed", {"inputs": [{}]}, "`inputs`"),
+        ("/classify", {"text": "a"}, "It serves /v1/embeddings"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "`dimensions`"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "at most 256"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, "`prompt_name`"),
@@ -141,6 +151,7 @@ def test_an_embedder_scores_by_cosine(embedder):
     scores = [item["score"] for item in embedder.post("/v1/score", queries=QUERY, items=DOCUMENTS).json()["data"]]
     assert scores == pytest.approx(documents @ query, abs=1e-6)
     assert InferenceClient(embedder.url).sentence_similarity(QUERY, DOCUMENTS) == scores
+    assert len(embedder.post("/rerank", query="a", documents=[""] * 4096).json()["results"]) == 4096
 
 
 def test_every_dialect_ranks_alike(cross_encoder):
@@ -164,6 +175,7 @@ def test_every_dialect_ranks_alike(cross_encoder):
     best = post("/rerank", query=QUERY, texts=DOCUMENTS, return_text=True).json()[0]
     assert best == {"index": 1, "text": DOCUMENTS[1], "score": pytest.approx(1 / (1 + np.exp(-scores[1])))}
     assert post("/predict", inputs=[QUERY, DOCUMENTS[1]]).json()[0]["score"] == best["score"]
+    assert post("/", inputs={"text": QUERY, "text_pair": DOCUMENTS[1]}).json()[0]["score"] == best["score"]
     cut = post("/score", text_1=QUERY, text_2=LONG, max_tokens_per_doc=2).json()["data"]
     assert cut == post("/score", text_1=QUERY, text_2="word word").json()["data"]
 
@@ -215,5 +227,8 @@ def test_prompts_and_messages(tmp_path):
         assert server.post("/embed", inputs=QUERY, prompt_name="query").json()[0] == pytest.approx(query, abs=1e-4)
         best = server.post("/rerank", query=QUERY, documents=DOCUMENTS).json()["results"][0]
         assert best["relevance_score"] == pytest.approx(documents[1] @ query, abs=1e-4)
+        cut = server.post("/score", text_1="a", text_2="green tea leaves", max_tokens_per_doc=2).json()["data"]
+        assert cut == server.post("/score", text_1="a", text_2="green tea").json()["data"]
+        assert vectors(server, LONG + "b c", truncate_prompt_tokens=7, truncation_side="left") == vectors(server, "b c")
         chat = vectors(server, None, messages=[{"role": "user", "content": QUERY}])
         assert chat == vectors(server, QUERY, add_special_tokens=False)

@@ -55,6 +55,7 @@ def test_more_embedders(model_id):
 
 def test_a_cross_encoder_cuts_pairs_as_its_library_does(cross_encoder):
     pairs = [(query, text) for query in ("Who watched the loom?", SENTENCE * 20, SENTENCE * 50) for text in TEXTS]
+    pairs.append(("what is tea " * 1000, "green leaf drink " * 2000))
     queries, texts = zip(*pairs, strict=True)
     reply = cross_encoder.post("/score", text_1=queries, text_2=texts, truncate_prompt_tokens=-1).json()
     close([item["score"] for item in reply["data"]], CrossEncoder(CROSS_ENCODER).predict(pairs))

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.support.checks import check_pooled
 from tests.support.engines import C_KERNELS, engine_for, generate, pool, random_ids, ranks_for, replanned
-from tests.support.models import edit_json, save_tiny
+from tests.support.models import EMBEDDER, edit_json, save_tiny
+from tokenloom_launcher.download import find_model
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import read_config
@@ -84,6 +85,20 @@ def test_every_mode_matches_sentence_transformers_however_a_decoder_is_chunked(s
     engine.add("urgent", [pb.Sequence(prompt_ids=[5], priority=1, pooling=pb.Pooling(task=pb.TASK_TOKEN_EMBED))])
     outputs = [output for _ in range(10) for output in engine.step().get("early", [])]
     assert engine.planner.load().preemptions == 1 and [o.pooled for o in outputs] == [whole[0].tobytes()]
+
+
+def test_a_cross_encoder_of_modules_and_a_shortened_embedder_match_their_library(tmp_path):
+    source, text = str(find_model(EMBEDDER, None)), "green tea"
+    head = modules.Dense(384, 1, activation_function=torch.nn.Identity(), module_output_name="scores")
+    cross = CrossEncoder(modules=[modules.Transformer(source), modules.Pooling(384, "cls"), head], num_labels=1)
+    short = SentenceTransformer(source, truncate_dim=64)
+    cross.save(str(tmp_path / "cross"), create_model_card=False)
+    short.save(str(tmp_path / "short"), create_model_card=False)
+    pair, engine = short.tokenizer.encode(text, text), engine_for(tmp_path / "short")
+    ours = pool(engine_for(tmp_path / "cross"), [pair], second_segment=4)[0]
+    assert ours == pytest.approx(cross.predict([(text, text)]), abs=1e-4)
+    assert pool(engine, [pair[:4]])[0] == pytest.approx(short.encode(text), abs=1e-4)
+    assert len(pool(engine, [[7]], pb.TASK_TOKEN_EMBED)[0]) == 384
 
 
 def test_a_last_token_embedding_uses_the_prefix_cache_and_keeps_its_bits(tiny):

@@ -43,6 +43,7 @@ class Dense(BaseModel):
     bias: bool = True
     activation_function: Annotated[Literal["identity", "tanh", "relu", "gelu", "sigmoid"], _ClassName] = "tanh"
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding", "scores"] = "sentence_embedding"
     use_residual: Literal[False] = False
 
 
@@ -66,16 +67,17 @@ class Recipe(BaseModel):
 def read_recipe(folder: Path, task: Task = "auto", mode: Mode | None = None, is_encoder: bool = False) -> Recipe | None:
     """None if the model is to generate."""
     config = read_json(folder / "config.json")
-    modules = _read_modules(folder) if task in ("auto", "embed") else []
+    general = read_json(folder / "config_sentence_transformers.json", required=False)
+    own_task: Task = "classify" if general.get("model_type") == "CrossEncoder" else "embed"  # if it has modules
+    modules = _read_modules(folder) if task in ("auto", own_task) else []
     pooling = next((read_json(folder / m.path / "config.json") for m in modules if m.type == "pooling"), None)
     if task == "auto":
-        task = "embed" if pooling is not None or mode else _task_of(config, is_encoder)
+        task = own_task if pooling is not None else "embed" if mode else _task_of(config, is_encoder)
     if mode and task != "embed":
         raise StartupError(f"--pooling is for the task embed, not {task}")
     if task == "generate":
         return None
 
-    general = read_json(folder / "config_sentence_transformers.json", required=False)
     values = general | _read_text_settings(folder) | (pooling or {})
     switched = [mode for switch, mode in _MODE_SWITCHES.items() if values.get(switch)]
     usual = "mean" if pooling is not None else "cls" if is_encoder else "lasttoken"
@@ -84,15 +86,16 @@ def read_recipe(folder: Path, task: Task = "auto", mode: Mode | None = None, is_
         "forced_mode": mode,
         "pooling_mode": mode or values.get("pooling_mode") or switched or usual,
     }
+    dense = [(module.path, folder / module.path / "config.json") for module in modules if module.type == "dense"]
+    values["dense"] = [_parse(Dense, read_json(file) | {"path": path}, file) for path, file in dense]
     if task == "embed":
-        dense = [(module.path, folder / module.path / "config.json") for module in modules if module.type == "dense"]
-        values["dense"] = [_parse(Dense, read_json(file) | {"path": path}, file) for path, file in dense]
         values["normalizes"] = pooling is None or modules[-1].type == "normalize"
         values["matryoshka_dimensions"] = config.get("matryoshka_dimensions")
     else:
-        labels = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
-        values["labels"] = [str(labels.get(str(i), f"LABEL_{i}")) for i in range(len(labels))]
-        values["activation_fn"] = _activation(config, general, len(labels))
+        labels = config.get("id2label") or {}
+        count = values["dense"][-1].out_features if dense else len(labels) or config.get("num_labels", 2)
+        values["labels"] = [str(labels.get(str(i), f"LABEL_{i}")) for i in range(count)]
+        values["activation_fn"] = _activation(config, general, count)
     recipe = _parse(Recipe, {name: value for name, value in values.items() if value is not None}, folder)
     if recipe.default_prompt_name not in (None, *recipe.prompts):
         raise StartupError(f"config_sentence_transformers.json has no prompt named {recipe.default_prompt_name!r}")
@@ -123,8 +126,9 @@ def _read_modules(folder: Path) -> list[Module]:
 
 def _read_text_settings(folder: Path) -> dict[str, Any]:
     settings = read_json(folder / "sentence_bert_config.json", required=False)
-    if set(settings.pop("modality_config", ())) - {"text"}:
-        raise StartupError("Cannot serve sentence_bert_config.json: `modality_config` has more than text")
+    if others := set(settings.pop("modality_config", ())) - {"text"}:
+        why = ", which puts every input through the chat template" * (others == {"message"})
+        raise StartupError(f"Cannot serve sentence_bert_config.json: `modality_config` has {min(others)}{why}")
     if unknown := [name for name, value in settings.items() if value and name not in _KNOWN_SETTINGS]:
         raise StartupError(f"Cannot serve sentence_bert_config.json: `{unknown[0]}` is not supported")
     length = read_json(folder / "tokenizer_config.json", required=False).get("model_max_length")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, V
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import MAX_LISTED_TOKENS
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.settings import MAX_ITEMS
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
@@ -39,6 +40,7 @@ _NEUTRAL: dict[str, list[object]] = {
             input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
             cache_salt extra_key video_data sampling_params stop top_k top_logprobs top_n_tokens
             dimensions images instruction max_chunks_per_doc output_dimension prompt_name rank_fields
+            input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side
         """.split()  # noqa: SIM905
     },
     **{
@@ -58,8 +60,7 @@ _NEUTRAL: dict[str, list[object]] = {
         name: []
         for name in ("bootstrap_room", "seed", "temperature", "include_stop_str_in_output", "add_special_tokens")
     },
-    "do_sample": [True],
-    "skip_special_tokens": [True],
+    **{name: [True] for name in ("do_sample", "normalize", "skip_special_tokens", "use_activation")},
     "modalities": [[], ["text"]],
     "prompt_logprobs": [],
     "response_format": [{"type": "text"}],
@@ -78,6 +79,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     meaningful_nulls: ClassVar[set[str]] = set()
+    aliases: ClassVar[set[str]] = set()  # other names for its fields
     example: ClassVar[dict[str, Any]] = {}  # for the OpenAPI document
 
     @model_validator(mode="before")
@@ -86,7 +88,10 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         data = {name: value for name, value in data.items() if value is not None or name in cls.meaningful_nulls}
-        for name in sorted(data.keys() & _NEUTRAL.keys() - cls.model_fields.keys()):
+        for name, value in data.items():  # before an object is made of each
+            if isinstance(value, list) and len(value) > MAX_ITEMS and not isinstance(value[0], int | float):
+                raise InvalidRequest(f"may have {MAX_ITEMS} items, got {len(value)}", name[:100])
+        for name in sorted(data.keys() & _NEUTRAL.keys() - cls.model_fields.keys() - cls.aliases):
             if data.pop(name) not in _NEUTRAL[name]:
                 raise InvalidRequest("is not supported here", name)
         return data

@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.abilities import abilities
+from tokenloom_router.abilities import abilities, require
 from tokenloom_router.dialects import openai, sglang, tgi, tokens
 from tokenloom_router.dialects.pooling import tei, vllm
 from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
@@ -36,6 +36,7 @@ async def root(exchange: Exchange) -> ASGIApp:
 
 async def classify(exchange: Exchange) -> ASGIApp:
     """Class scores: vLLM's way with `input` or `messages`, or SGLang's with `text` or `input_ids`."""
+    require(exchange.model.link.info, "classify")
     return await (encode if exchange.has("text", "input_ids") else vllm.classify)(exchange)
 
 

@@ -29,7 +29,7 @@ def load_head(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> 
         source.digest = checkpoint.digest
         layers.append(load(source, "linear", dense.out_features, width, dense.bias, dense.activation_function))
         width = dense.out_features
-    if recipe.task != "embed":
+    if recipe.task != "embed" and not recipe.dense:
         *first, last = FAMILIES[config.model_type].classifier
         if recipe.task == "token_classify":
             first, last = [], "classifier" if config.is_encoder else last

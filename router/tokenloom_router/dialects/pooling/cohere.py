@@ -10,10 +10,12 @@ from pydantic import Field
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.abilities import require
 from tokenloom_router.dialects.body import Body, Many, Positive
 from tokenloom_router.dialects.pooling.common import DOCUMENT_PROMPTS, QUERY_PROMPTS, Job, Values, large_json
 from tokenloom_router.endpoint import Exchange
+from tokenloom_router.request import max_input_tokens
 
 Kind = Literal["float", "base64", "binary", "ubinary"]
 
@@ -50,16 +52,16 @@ class CohereEmbeddings(TypedDict):
 
 async def embed(exchange: Exchange) -> ASGIApp:
     """A vector for each text."""
+    if exchange.has("inputs"):
+        raise InvalidRequest("is not supported here: send `texts`", "inputs")
     body, version = CohereBody.parse(exchange.json), exchange.http.url.path[2]
     exchange.model.check_name(body.model)
     require(exchange.model.link.info, "embed")
     job = Job(exchange=exchange, name="texts", truncate_hint="set `truncate` to END", dimensions=body.output_dimension)
-    job.text_limits = (body.max_tokens or 0, 0)
-    if body.truncate:
-        job.fields = {
-            "truncate": -(body.truncate != "NONE"),
-            "truncate_side": "left" if body.truncate == "START" else None,
-        }
+    if body.truncate or body.max_tokens:
+        limit = max_input_tokens(exchange.model.link.info, exchange.model.settings)
+        keep = min(body.max_tokens, limit) if body.max_tokens else limit * (body.truncate != "NONE")
+        job.fields = {"truncate": keep, "truncate_side": "left" if body.truncate == "START" else None}
     if body.input_type:
         job.prefer_prompts([body.input_type, *_PROMPTS.get(body.input_type, ())])
     vectors, is_plain = await job.run(body.texts), version == "1" and not body.embedding_types

@@ -120,8 +120,11 @@ async def root(exchange: Exchange) -> ASGIApp:
     exchange.errors = ERRORS
     if exchange.has("texts"):
         return await rerank(exchange)
-    if isinstance(exchange.json.get("inputs"), dict):
-        return await similarity(exchange)
+    if isinstance(inputs := exchange.json.get("inputs"), dict):
+        if "text_pair" not in inputs:
+            return await similarity(exchange)
+        exchange.json["inputs"] = [inputs.get("text"), inputs["text_pair"]]
+        return await predict(exchange)
     task = exchange.model.link.info.tasks[0]
     return await (embed if task == pb.TASK_EMBED else predict if task == pb.TASK_CLASSIFY else _entities)(exchange)
 
@@ -131,7 +134,7 @@ async def embed(exchange: Exchange) -> ASGIApp:
     body = EmbedBody.parse(exchange.json)
     job = body.job(exchange, "embed", "inputs", activation=body.normalize is not False, dimensions=body.dimensions)
     vectors = await job.run(body.items())
-    return await large_json(lambda: [vector.tolist() for vector in vectors])
+    return await large_json(lambda: vectors)
 
 
 async def embed_all(exchange: Exchange) -> ASGIApp:
@@ -139,7 +142,7 @@ async def embed_all(exchange: Exchange) -> ASGIApp:
     body = EmbedBody.parse(exchange.json)
     options = {"task": pb.TASK_TOKEN_EMBED, "activation": bool(body.normalize), "dimensions": body.dimensions}
     matrices = await body.job(exchange, "embed", "inputs", **options).run(body.items())
-    return await large_json(lambda: [matrix.tolist() for matrix in matrices])
+    return await large_json(lambda: matrices)
 
 
 async def predict(exchange: Exchange) -> ASGIApp:
@@ -175,15 +178,14 @@ async def rerank(exchange: Exchange) -> ASGIApp:
 async def similarity(exchange: Exchange) -> ASGIApp:
     """How well each of some sentences matches one."""
     body = SimilarityBody.parse(exchange.json)
-    job = (body.parameters if body.parameters and body.parameters.model_fields_set else body).job(
-        exchange, "score", "inputs.sentences"
-    )
+    body = body.model_copy(update=body.parameters.model_dump(exclude_unset=True) if body.parameters else {})
+    job = body.job(exchange, "score", "inputs.sentences")
     job.prefers_prompts = False
     return Json(await job.score([body.inputs.source_sentence], body.inputs.sentences))
 
 
 async def _entities(exchange: Exchange) -> ASGIApp:
-    """As transformers' token classification pipeline gives them."""
+    """As transformers' token classification pipeline gives them, but a group's `word` is cut from the text."""
     body, model = EntityBody.parse(exchange.json), exchange.model
     texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, model.link.info.labels
     if body.truncation_direction.lower() == "left" or body.prompt_name:

@@ -24,10 +24,13 @@ from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import Json
 from tokenloom_router.request import Tag
 
+MAX_DESCRIBED = 512  # clients refuse a header of over 64 KiB
 SCORE_KEYS = [("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2")]
 
 
 class PoolingBase(OpenAiBody):
+    aliases = {"normalize"}
+
     truncation_side: Literal["left", "right"] = "right"
     use_activation: bool | None = Field(
         None,
@@ -88,11 +91,18 @@ class PoolingBody(InputBody):
     embed_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
 
+    async def run(self, job: Job) -> list[Values]:
+        is_batch = isinstance(self.input, list) and not all(isinstance(item, int) for item in self.input[:1])
+        if self.encoding_format == "bytes" and is_batch and len(self.input or ()) > MAX_DESCRIBED:
+            problem = f"bytes describes at most {MAX_DESCRIBED} inputs, in a header; use bytes_only or base64"
+            raise InvalidRequest(problem, "encoding_format")
+        return await super().run(job)
+
     def reply(self, job: Job, results: list[Values], kind: str, key: str) -> ASGIApp:
         envelope = self.envelope(job)
         if self.encoding_format in ("float", "base64"):
             is_float = self.encoding_format == "float"
-            values = (one.tolist() if is_float else base64.b64encode(self._pack(one)).decode() for one in results)
+            values = (one if is_float else base64.b64encode(self._pack(one)).decode() for one in results)
             return Json(envelope | {"data": [{"index": i, "object": kind, key: one} for i, one in enumerate(values)]})
         parts, common = list(map(self._pack, results)), {"embed_dtype": self.embed_dtype, "endianness": self.endianness}
         spans = enumerate(itertools.pairwise([0, *itertools.accumulate(map(len, parts))]))
@@ -131,6 +141,8 @@ class PairBase(PoolingBase):
     async def score(self, exchange: Exchange, name: str, queries: Texts, documents: Texts) -> tuple[Job, list[float]]:
         job = self.job(exchange, "score", "score-", name)
         job.text_limits = (self.max_tokens_per_query, self.max_tokens_per_doc)
+        if self.max_tokens_per_doc:  # it may be above the model's limit
+            job.fields["truncate"] = self.truncate_prompt_tokens or -1
         return job, await job.score(_texts(queries, "query"), _texts(documents, name))
 
 
