@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 WANTED = ["*config*.json", "modules.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
 WANTED += ["[0-9]*/model.safetensors"]
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 UNWANTED = ["[!0-9]*/*"]  # sentence-transformers numbers its folders
 
 
@@ -50,6 +51,24 @@ def find_model(model_id: str, revision: str | None, cache: str | None = None, ta
         raise
     except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
         raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
+
+
+def find_adapter(source: str, cache: str | None) -> Path:
+    """`source` is a folder, or a Hub id with perhaps @revision."""
+    folder, (hub_id, _, revision) = Path(source).expanduser(), source.partition("@")
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists() or source.startswith(("/", ".", "~")):
+        raise StartupError(f"The adapter {source} is not a folder; give the one that holds adapter_config.json")
+    get = partial(hf_hub_download, hub_id, revision=revision or None, cache_dir=cache)
+    try:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            return min(Path(get(name, local_files_only=True)) for name in ADAPTER_FILES).parent
+        return min(Path(get(name, tqdm_class=_Progress)) for name in ADAPTER_FILES).parent
+    except errors.RemoteEntryNotFoundError:
+        raise StartupError(f"The adapter {source} must have {' and '.join(ADAPTER_FILES)}") from None
+    except Exception as error:
+        raise StartupError(f"Cannot get the adapter {source}: {_explain(error, revision)}") from None
 
 
 def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> Path:

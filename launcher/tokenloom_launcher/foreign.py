@@ -23,6 +23,8 @@ ALIASES = {
     "custom_labels": ["--tokenizer-metrics-allowed-custom-labels"],
     "admin_key": ["--admin-api-key"],
     "task": ["--convert"],
+    "lora_adapters": ["--lora-modules", "--lora-paths"],
+    "max_loras": ["--max-loras-per-batch"],
     "auto_truncate": ["--allow-auto-truncate"],
 }
 VARIABLE_ALIASES = {
@@ -68,12 +70,12 @@ FOREIGN = {
     **_table("quantize", "quantisation is not supported", is_refused=True),
     **_table("quantization", "quantisation is not supported", is_refused=True, has_variable=False),
     **_table("kv_cache_dtype", "the cache has the model's dtype", is_refused=True),
-    **_table("lora_adapters", "adapters are not supported", is_refused=True),
-    **_table("lora_modules lora_paths", "adapters are not supported", is_refused=True, has_variable=False),
     **_table("rope_scaling rope_factor", "set rope_scaling in the model's config.json", is_refused=True),
     **_table("weights_cache_override", "give that folder as --model-id", is_refused=True),
     **_table("ngrok", "there is no tunnel; run one in front of the port", is_switch=True, is_refused=True),
-    **_table("enable_lora", "adapters are not supported", is_switch=True, is_refused=True, has_variable=False),
+    **_table("enable_lora", "--lora-adapters or --admin-key turns adapters on", is_switch=True, has_variable=False),
+    **_table("max_cpu_loras max_loaded_loras", "every adapter stays in the host's memory", has_variable=False),
+    **_table("lora_backend lora_target_modules", "the same kernels serve every layer", has_variable=False),
     **_table("tokenizer tokenizer_path", "the model folder's own is used", is_refused=True, has_variable=False),
     **_table("load_format", "only safetensors are read", is_refused=True, has_variable=False, neutral="safetensors"),
     **_table(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tokenloom_launcher.adapters import settle_adapters
 from tokenloom_launcher.download import find_model
 from tokenloom_launcher.process import Process
 from tokenloom_launcher.settings import Settings
@@ -30,7 +31,7 @@ MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 def serve(settings: Settings) -> None:
     with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
         folder = find_model(settings.model_id, settings.revision, settings.huggingface_hub_cache, settings.task)
-        settings = settle_devices(settings)
+        settings = settle_devices(settle_adapters(settings))
         config = read_config(folder, settings.task, settings.pooling)
         split(config, settings.num_shard or 1)  # refuses too many shards before any starts
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"

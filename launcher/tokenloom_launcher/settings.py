@@ -59,7 +59,7 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings):
                 parser.add_argument(*names, metavar=shown, help=text)
         for name, foreign in FOREIGN.items():
             options: Any = {"action": argparse.BooleanOptionalAction} if foreign.is_switch else {}
-            options |= {"nargs": "+"} if name in ("lora_modules", "lora_paths") else {}
+            options |= {"nargs": "+"} if name == "lora_target_modules" else {}
             parser.add_argument(flag(name), *["-e"] * (name == "env"), help=argparse.SUPPRESS, **options)
 
     @classmethod

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import TokenloomError
-from tokenloom_router.dialects import openai, pooling, sagemaker, sglang, shared, tgi
+from tokenloom_router.dialects import adapters, openai, pooling, sagemaker, sglang, shared, tgi
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.openapi import describe
@@ -27,6 +27,7 @@ def make_app(model: Model) -> Starlette:
         *openai.ENDPOINTS,
         *pooling.ENDPOINTS,
         *sglang.ENDPOINTS,
+        *adapters.ENDPOINTS,
         *sagemaker.endpoints(model.settings),
         Endpoint("GET", "/metrics", metrics, tgi.ERRORS, reply=str, access="anyone"),
     ]

@@ -5,7 +5,7 @@ import codecs
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,7 @@ class Exchange:
     body: bytes = b""
     error_stream_end: bytes | None = None  # if set, a refusal is a 200 whose stream has the error, and then this
     survives_disconnect: bool = False
+    adapter: str = ""  # from a header; it beats the body's
     _received_at: float = field(default_factory=time.monotonic)
     _calls: list[Call] = field(default_factory=list)
 
@@ -52,6 +53,7 @@ class Exchange:
         return any(self.json.get(key) is not None for key in keys)
 
     async def submit(self, requests: Sequence[Request]) -> Call:
+        requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         self._calls.append(await self.model.submit(requests, self._received_at))
         return self._calls[-1]
 

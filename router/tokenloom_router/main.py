@@ -12,6 +12,7 @@ import uvloop
 from pydantic import validate_call
 from starlette.applications import Starlette
 
+from tokenloom_proto.errors import StartupError
 from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
@@ -53,4 +54,7 @@ def main(
             await model.link.connected.wait()
             on_ready()
 
-    uvloop.run(serve())  # on SIGTERM uvicorn drains, then ends the process with the same signal
+    try:
+        uvloop.run(serve())  # on SIGTERM uvicorn drains, then ends the process with the same signal
+    except* StartupError as errors:
+        raise errors.exceptions[0] from None

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError
 from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
 from tokenloom_router.chat_template import load_chat_template
@@ -40,12 +40,15 @@ class Model:
         self.chat_template = load_chat_template(folder, settings.chat_template)
         has_defaults = settings.generation_config == "auto"
         self.generation_config = read_json(folder / "generation_config.json", required=False) if has_defaults else {}
-        self.link = ShardLink(shard_address)
+        self.link = ShardLink(shard_address, dict(entry.split("=", 1) for entry in settings.lora_adapters))
+        if taken := self.link.adapters.keys() & {*self.names, *PLACEHOLDER_NAMES}:
+            raise StartupError(f"--lora-adapters {min(taken)}: that name means the model itself")
         self.queue = Queue(self.link, settings.max_concurrent_requests)
         self.observer = Observer(settings, self.queue)
         self.sessions = Sessions()
         self.num_held = 0  # calls that wait for `drained` to end
         self._calls: set[Call] = set()
+        self._changing: set[str] = set()  # adapters that are being loaded or unloaded
         self._is_open = asyncio.Event()
         self._is_open.set()
 
@@ -58,9 +61,38 @@ class Model:
 
     def check_name(self, name: str) -> str:
         """The name to reply with."""
+        if self.adapter_for(name):
+            return name
         if name not in (*self.names, *PLACEHOLDER_NAMES):
             raise NotFound(f"The model `{name[:200]}` does not exist. This server has `{self.names[0]}`.")
         return name if name in self.names else self.names[0]
+
+    def adapter_for(self, name: str) -> str:
+        """The adapter that a body's `model` names, if any: by itself, or as SGLang's model:adapter."""
+        spellings = [name, *(name.removeprefix(f"{base}:") for base in self.names)]
+        return next(filter(self.link.adapters.__contains__, spellings), "")
+
+    async def load_adapter(self, name: str, folder: str, replaces: bool) -> None:
+        """Requests that are running keep the weights that they began with."""
+        if name in (*self.names, *PLACEHOLDER_NAMES) or (name in self.link.adapters and not replaces):
+            raise InvalidRequest(f"The name {name!r} is in use")
+        with self._change(name):
+            await self.link.load_adapter(name, folder)
+
+    async def unload_adapter(self, name: str) -> None:
+        """New requests are refused at once. Those that are open may finish."""
+
+        def is_user(choice: Choice) -> bool:
+            return choice.request.adapter == name and not choice.finish
+
+        with self._change(name):
+            if not self.link.adapters.pop(name, None):
+                raise NotFound(f"The adapter {name[:200]!r} is not loaded")
+            deadline, users = time.monotonic() + DRAIN_TIMEOUT_S, [c for call in self._calls for c in call.choices]
+            while (users := list(filter(is_user, users))) and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            self.abort(is_user)
+            await self.link.unload_adapter(name)
 
     async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
         """Pass the call to `close` in the end."""
@@ -69,6 +101,10 @@ class Model:
             valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
             await self._prepare(valid)
             await self._wait_until_open()
+            for request in requests:  # last, so that an unloading cannot miss the call
+                if request.adapter and request.adapter not in self.link.adapters:
+                    problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
+                    raise InvalidRequest(problem, "adapter").renamed(request.names)
             call = Call(valid, self.tokenizer, self.queue, received_at)
         except TokenloomError as error:
             self.observer.refused(requests, error)
@@ -102,6 +138,16 @@ class Model:
             yield
         finally:
             self._is_open.set()
+
+    @contextlib.contextmanager
+    def _change(self, adapter: str) -> Iterator[None]:
+        if adapter in self._changing:
+            raise InvalidRequest(f"The adapter {adapter!r} is being loaded or unloaded")
+        self._changing.add(adapter)
+        try:
+            yield
+        finally:
+            self._changing.remove(adapter)
 
     async def _prepare(self, valid: list[ValidRequest]) -> None:
         """So that a bad grammar is refused before any header is sent."""

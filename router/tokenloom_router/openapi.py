@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import re
 import typing
 from importlib.metadata import version
 from typing import Any
@@ -40,6 +41,9 @@ def describe(endpoints: tuple[Endpoint, ...]) -> dict[str, Any]:
                 "default": {"description": "An error", "content": content("application/json", errors[e])},
             },
         }
+        if names := re.findall(r"{(\w+)}", e.path):
+            text = {"in": "path", "required": True, "schema": {"type": "string"}}
+            operation["parameters"] = [text | {"name": name} for name in names]
         if e.body is not None:
             body = content("application/json", e.body)
             if example := getattr((typing.get_args(e.body) or [e.body])[0], "example", None):

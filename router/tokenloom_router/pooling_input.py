@@ -37,7 +37,11 @@ def tokenize(
         return kept + ids[len(ids) - length + len(kept) :] if side == "left" and length < len(ids) else ids[:length]
 
     if isinstance(text, str):
-        texts = [how.instruction.rstrip(), how.instruction + text, *([] if how.second_text is None else [how.second_text])]
+        texts = [
+            how.instruction.rstrip(),
+            how.instruction + text,
+            *([] if how.second_text is None else [how.second_text]),
+        ]
         instruction, *texts = map(str.lower, texts) if how.is_lowered else texts
         head = tokenizer.encode(instruction, False) if instruction else []
         parts = [tokenizer.encode_end(one, limit, side == "left") for one in texts]

@@ -23,8 +23,9 @@ class RouterSettings(BaseModel):
     )
     api_key: str | None = Field(None, min_length=1, description="The bearer key for all routes but probes and metrics.")
     admin_key: str | None = Field(
-        None, min_length=1, description="The bearer key for routes that change weights, which are off without one."
+        None, min_length=1, description="The bearer key for routes that change weights or adapters."
     )
+    lora_adapters: list[str] = Field([], description="PEFT adapters: name=folder, name=Hub id, or a Hub id[@revision].")
     cors_allow_origin: list[str] = Field([], description="Origins whose pages may call the server; * for all.")
     log_requests: bool = Field(False, description="Log a line for each request, without its text.")
     custom_labels: list[LabelName] = Field([], description="Metric labels that a request's custom_labels may set.")
@@ -42,7 +43,9 @@ class RouterSettings(BaseModel):
         None, description="Most tokens in a prompt. Default: as many as leave room for the reply."
     )
     auto_truncate: bool = Field(False, description="Cut an input that is too long to pool, unless its request says no.")
-    max_client_batch_size: PositiveInt = Field(4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n.")
+    max_client_batch_size: PositiveInt = Field(
+        4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n."
+    )
     max_stop_sequences: PositiveInt = Field(64, description="Most stop strings in one request.")
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
     max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")

@@ -1,13 +1,14 @@
 """The router's stream to a shard group. It reconnects by itself."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 import grpc
 
-from tokenloom_proto.errors import InvalidRequest, Unavailable
+from tokenloom_proto.errors import InvalidRequest, StartupError, Unavailable
 from tokenloom_proto.transport import open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
@@ -21,7 +22,8 @@ T = TypeVar("T")
 
 
 class ShardLink:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, adapters: dict[str, str]) -> None:
+        self.adapters = adapters  # folders by name; a shard gets them all before it gets requests
         self.connected = asyncio.Event()
         self.weight_version = FIRST_VERSION
         self.weights_folder: str | None = None  # if they were updated
@@ -54,6 +56,25 @@ class ShardLink:
         self.weights_folder, self._info.fingerprint = folder, response.fingerprint
         self.weight_version = version or response.fingerprint[:12]
 
+    async def load_adapter(self, name: str, folder: str) -> None:
+        await _answer(self._stub.LoadAdapter(pb.LoadAdapterRequest(name=name, folder=folder, replace=True)))
+        self.adapters[name] = folder
+
+    async def unload_adapter(self, name: str) -> None:
+        with contextlib.suppress(Unavailable):  # a shard that has been restarted does not have it
+            await _answer(self._stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name)))
+
+    async def _restore_adapters(self, loaded: set[str]) -> None:
+        for name in [name for name in self.adapters if name not in loaded]:
+            try:
+                if name in self.adapters:
+                    await self.load_adapter(name, self.adapters[name])
+            except InvalidRequest as error:
+                if not self._handle:
+                    raise StartupError(f"--lora-adapters {name}: {error}") from None
+                log.error(f"The adapter {name!r} is gone. {error}")
+                self.adapters.pop(name, None)
+
     async def _restore_weights(self, folder: str) -> None:
         """A restarted shard has loaded the weights that it was launched with."""
         old_fingerprint, old_version = self._info.fingerprint, self.weight_version
@@ -72,6 +93,7 @@ class ShardLink:
                 if self.weights_folder and info.fingerprint != self._info.fingerprint:
                     await self._restore_weights(self.weights_folder)
                     info = await self._stub.Info(pb.InfoRequest())
+                await self._restore_adapters({adapter.name for adapter in info.adapters})
                 self._info = info
                 await asyncio.wait([reader := asyncio.create_task(self._read(on_outputs))])
                 if not reader.cancelled():

@@ -26,6 +26,7 @@ class Counts(NamedTuple):
     scored: int  # the next of those, which score a prompt's tokens
     pages: int
     embedded: int  # spans of rows
+    adapted: int  # tokens that have an adapter
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,12 @@ class Batch:
     output_rows: Tensor  # [outputs]: into the tokens
     query_starts: Tensor  # [sequences + 1]: into the tokens
     page_starts: Tensor  # [sequences + 1]: into `pages`
+    adapters: Tensor  # [tokens]: the slot of each one's adapter, or -1
+    output_adapters: Tensor  # [outputs]: the same
+    serials: Tensor  # [slots]: the adapter that each is to hold
     pages: Tensor  # every sequence's pages, end to end
     embeddings: Tensor  # float32 [tokens, hidden]: zeros, or what stands in for a token whose id is NO_TOKEN
+    may_adapt: bool = False
 
 
 class BatchBuffer:
@@ -51,7 +56,8 @@ class BatchBuffer:
         sequences = limits.max_batch_size
         tokens = limits.max_batch_prefill_tokens + sequences
         pages = sequences * pages_for(limits.max_total_tokens)
-        sizes = [len(Counts._fields), tokens, tokens, tokens, tokens, tokens, sequences + 1, sequences + 1, pages]
+        slots = limits.max_batch_adapters
+        sizes = [len(Counts._fields), *[tokens] * 5, sequences + 1, sequences + 1, tokens, tokens, slots, pages]
         self._device = device
         self._host = torch.zeros(sum(sizes), dtype=torch.int32)
         self._fields = [field.numpy() for field in self._host.split(sizes)]
@@ -60,8 +66,9 @@ class BatchBuffer:
         self._embedded: list[tuple[int, Tensor]] = []  # by first row
         self._has_old_embeddings = False
         fields = dict(zip(Batch.__dataclass_fields__, self._data.split(sizes), strict=False))
-        self.whole = Batch(**fields, embeddings=device.allocate((tokens, hidden_size), torch.float32).zero_())
-        self.fill([], {})
+        embeddings = device.allocate((tokens, hidden_size), torch.float32).zero_()
+        self.whole = Batch(**fields, embeddings=embeddings, may_adapt=slots > 0)
+        self.fill([], {}, [])
         self.upload()
 
     @property
@@ -69,11 +76,15 @@ class BatchBuffer:
         return Counts(*self._fields[0].tolist())
 
     @property
+    def serials(self) -> list[int]:
+        return list(map(int, self._fields[-2]))
+
+    @property
     def tail(self) -> Tensor:
         """What follows `head`, which says how long it is."""
         return self._pages[: self.counts.pages]
 
-    def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int]) -> None:
+    def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int], serials: list[int]) -> None:
         """A token that is still on the device is written as -1 - its row in the last step's draws."""
         token_ids, positions, places, slots, drawn, scored, hidden, pages = (array("i") for _ in range(8))
         self._embedded = []
@@ -102,10 +113,15 @@ class BatchBuffer:
             if chunk.draws:
                 drawn.append(len(token_ids) - 1)
         outputs = self.output_rows = drawn + scored + hidden
+        adapters = array("i")
+        for chunk in chunks if serials else ():
+            serial = chunk.sequence.adapter_serial
+            adapters.extend([serials.index(serial) if serial else -1] * (chunk.end - chunk.start))
         counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
-        counts = array("i", map(len, counted))
-        values = (counts, token_ids, positions, places, slots, outputs, query_starts, page_starts, pages)
-        paddings = (None, 0, 0, 0, -1, 0, len(token_ids), 0)
+        counts = array("i", [*map(len, counted), len(adapters) - adapters.count(-1)])
+        adapting = (adapters, [adapters[row] for row in outputs] if adapters else [], serials)
+        values = (counts, token_ids, positions, places, slots, outputs, query_starts, page_starts, *adapting, pages)
+        paddings = (None, 0, 0, 0, -1, 0, len(token_ids), 0, -1, -1)
         for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
             field[: len(used)] = used
             if padding is not None:
@@ -123,9 +139,9 @@ class BatchBuffer:
 
     def trimmed(self) -> Batch:
         """The part in use."""
-        return self.view(*self.counts[:3])
+        return self.view(*self.counts[:3], self.counts.adapted > 0)
 
-    def view(self, tokens: int, sequences: int, outputs: int) -> Batch:
+    def view(self, tokens: int, sequences: int, outputs: int, may_adapt: bool) -> Batch:
         whole = self.whole
         return Batch(
             whole.counts,
@@ -136,6 +152,10 @@ class BatchBuffer:
             whole.output_rows[:outputs],
             whole.query_starts[: sequences + 1],
             whole.page_starts[: sequences + 1],
+            whole.adapters[:tokens],
+            whole.output_adapters[:outputs],
+            whole.serials,
             whole.pages,
             whole.embeddings[:tokens],
+            may_adapt,
         )

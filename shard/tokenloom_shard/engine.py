@@ -4,6 +4,7 @@ import queue
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import weights
+from tokenloom_shard.adapters.registry import Registry
 from tokenloom_shard.guidance.guide import Guides
 from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
@@ -25,6 +27,7 @@ class Engine:
         self.guides = guides
         self.planner = planner
         self.runner = runner
+        self.adapters = Registry(runner.network, info, self.command)
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.step_started_at: float | None = None
         self._live: dict[tuple[Hashable, int], Sequence] = {}
@@ -51,6 +54,7 @@ class Engine:
         self._is_idle = not self._launched
         if not chunks or not self.runner.kernels.overlaps:
             self._commit()
+        self.adapters.drop_unused(sequence.adapter for sequence in self.planner.sequences)
         self.step_started_at = None
         outputs, self._outputs = self._outputs, defaultdict(list)
         return outputs
@@ -59,11 +63,12 @@ class Engine:
         for request in requests:
             try:
                 rules.check_sequence(request, self.info)
+                adapter = self.adapters.find(request.adapter) if request.adapter else None
             except InvalidRequest as error:
                 finish = pb.Finish(reason=pb.FINISH_REASON_INVALID, message=str(error))
                 self._emit(owner, pb.Output(id=request.id, finish=finish))
             else:
-                sequence = self._live[owner, request.id] = Sequence(owner, request, self.info)
+                sequence = self._live[owner, request.id] = Sequence(owner, request, self.info, adapter)
                 self.runner.prepare(sequence)
                 self.planner.add(sequence)
                 if sequence.is_preparing:
@@ -80,11 +85,29 @@ class Engine:
                 sequence.allowance = max(sequence.allowance, allowance)
 
     def update_weights(self, folder: str) -> str:
-        self._commit()
-        self.runner.interrupt()
-        self.info.fingerprint = weights.update(self.runner.network, folder)
+        self.info.fingerprint = self.command("update_weights", folder)
         self.planner.start_afresh()
         return self.info.fingerprint
+
+    def command(self, name: str = "", argument: str = "") -> str:
+        """Work that all ranks do together, between steps. Rank 0 says which; the others call this when interrupted."""
+        network = self.runner.network
+        if name:
+            self._commit()
+            self.runner.interrupt()
+        name, _, argument = network.group.collect_texts(f"{name} {argument}")[0].partition(" ")
+        commands: dict[str, Callable[[str], str]] = {
+            "update_weights": partial(weights.update, network),
+            "read_adapter": self.adapters.read_adapter,
+            "drop_adapter": self.adapters.drop_adapter,
+        }
+        return commands[name](argument)
+
+    def load(self) -> pb.Load:
+        """Safe to call from another thread."""
+        load, slots = self.planner.load(), self.runner.network.slots
+        load.adapter_swaps = slots.num_swaps if slots else 0
+        return load
 
     def _prepare(self, sequence: Sequence) -> None:
         """It keeps its place in the order, but does not run until its guide is there."""

@@ -3,18 +3,20 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_shard.device import Device, Gpu
 
+T = TypeVar("T")
 STEP_TIMEOUT = timedelta(minutes=5)  # a rank may be compiling
 IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
 MAX_TEXT_BYTES = 4096
@@ -59,6 +61,17 @@ class Group:
         with _contact():
             dist.all_reduce(texts)
         return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in texts.tolist()]
+
+    def all_or_none(self, work: Callable[[], T], failure: str) -> T:
+        """If it fails on any rank, every rank raises `InvalidRequest`."""
+        error = ""
+        try:
+            result = work()
+        except Exception as cause:  # whatever went wrong, the other ranks must hear of it
+            error = str(cause) or type(cause).__name__
+        if errors := [text for text in self.collect_texts(error) if text]:
+            raise InvalidRequest(f"{failure} {errors[0]}")
+        return result
 
     def share_plan(self, plan: Tensor) -> None:
         """From rank 0's host memory to the others'."""

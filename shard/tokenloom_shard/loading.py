@@ -7,6 +7,7 @@ import torch
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine, sizing
+from tokenloom_shard.adapters.slots import Slots
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Group, Placement
@@ -48,8 +49,12 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // group.size)
     torch.set_num_threads(threads)  # for packing
-    kernels = checked_kernels(settings.kernels, dtype, device, config, group)
+    num_slots = 0 if config.recipe else settings.max_loras or 0
+    kernels = checked_kernels(settings.kernels, dtype, device, config, group, num_slots > 0)
     network = (Encoder if config.is_encoder else Decoder)(config, checkpoint, kernels, group, context)
+    if num_slots:
+        network.slots = Slots(network.sites(), kernels, num_slots, settings.max_lora_rank)
+        log.info(f"{num_slots} slots for adapters take up to {sizing.gigabytes(network.slots.pool.nbytes)}")
     kernels.use_threads(threads)
     limits = sizing.choose_limits(network, settings, spare_bytes)
     runner = Runner(network, limits)

@@ -13,7 +13,6 @@ import torch
 from pydantic import validate_call
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
-from tokenloom_shard import weights
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
@@ -61,4 +60,4 @@ def main(
             while True:
                 if not engine.runner.follow():
                     with contextlib.suppress(InvalidRequest):  # rank 0 reports it
-                        weights.update(engine.runner.network)
+                        engine.command()

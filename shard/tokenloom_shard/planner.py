@@ -61,16 +61,22 @@ class Planner:
         return pb.Output(id=sequence.request.id, cached_tokens=sequence.cached_tokens, finish=finish)
 
     def plan(self) -> list[Chunk]:
-        """In order of rank: a token for each decoding sequence, and prompt chunks while the budget lasts."""
+        """In order of rank: a token for each decoding sequence, and prompt chunks while the budget lasts.
+
+        Chunks that share an adapter are then put side by side.
+        """
         chunks: list[Chunk] = []
         budget, max_chunks = self._limits.max_batch_prefill_tokens, self._limits.max_batch_size
         coming: set[bytes] = set()  # keys of the pages that are published next
+        adapters: set[int] = set()  # their serials
         has_room = True  # once a sequence finds no pages, none behind it may start
 
         for sequence in self.sequences:
             if len(chunks) == max_chunks:
                 break
-            wanted = sequence.num_wanted
+            wanted, serial = sequence.num_wanted, sequence.adapter_serial
+            if serial and serial not in adapters and len(adapters) == self._limits.max_batch_adapters:
+                continue
             is_decoding = wanted == 1 and bool(sequence.pages)
             if wanted and (is_decoding or budget >= (1 if self._is_causal else wanted)):
                 if not sequence.pages:
@@ -85,9 +91,11 @@ class Planner:
                 count = 1 if is_decoding else min(sequence.num_wanted, budget)
                 budget -= 0 if is_decoding else count
                 chunks.append(self._take_chunk(sequence, count))
+                if serial:
+                    adapters.add(serial)
             if sequence.num_planned >= (sequence.num_published + 1) * PAGE_SIZE <= len(sequence.tokens):
                 coming.add(sequence.page_key(sequence.num_published))
-        return chunks
+        return sorted(chunks, key=lambda chunk: chunk.sequence.adapter_serial) if adapters else chunks
 
     def commit(self, chunks: list[Chunk], results: list[Result]) -> list[tuple[Sequence, pb.Output]]:
         self._totals.steps += 1

@@ -40,7 +40,8 @@ class Runner:
             self._pooler.prepare(sequence)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
-        self._buffer.fill(chunks, self._last_rows)
+        slots, needed = self.network.slots, [c.sequence.adapter_serial for c in chunks if c.sequence.adapter]
+        self._buffer.fill(chunks, self._last_rows, slots.choose(needed) if slots and needed else [])
         self._share_plan()
         return self._run()
 
@@ -81,7 +82,7 @@ class Runner:
         return True
 
     def interrupt(self) -> None:
-        self._buffer.fill([], {})
+        self._buffer.fill([], {}, [])
         self._share_plan()
 
     def _share_plan(self) -> None:
@@ -93,6 +94,8 @@ class Runner:
     def _run(self) -> Tensor:
         buffer = self._buffer
         buffer.upload()
+        if self.network.slots and buffer.counts.adapted:
+            self.network.slots.hold(buffer.serials)
         if buffer.counts.embedded:
             self._group.share(buffer.whole.embeddings[: buffer.counts.tokens])
         if self.kernels.overlaps:  # some tokens are known only to rank 0's device

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Hashable
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,19 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.pages import PAGE_SIZE
 
+if TYPE_CHECKING:
+    from tokenloom_shard.adapters.adapter import Adapter
+
 DRAW_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
 
 
 class Sequence:
     """There is no prefill or decode phase, only tokens that are known and a count of those already computed."""
 
-    def __init__(self, owner: Hashable, request: pb.Sequence, info: pb.InfoResponse) -> None:
+    def __init__(
+        self, owner: Hashable, request: pb.Sequence, info: pb.InfoResponse, adapter: "Adapter | None" = None
+    ) -> None:
+        self.adapter, self.adapter_serial = adapter, adapter.serial if adapter else 0
         self.owner = owner
         self.request = request
         self.tokens = array("i", request.prompt_ids)
@@ -66,8 +72,9 @@ class Sequence:
         self.num_planned = 0  # tokens that are computed, or will be by a step that was planned
         self.num_pending = 0  # tokens that a planned step will draw
         self.epoch = 0  # rises when it loses its pages, which voids the steps under way
-        root = pb.Sequence(cache_salt=request.cache_salt, embeddings=request.embeddings).SerializeToString()
-        self._page_keys = [blake2b(root, digest_size=16, person=b"root").digest()]
+        weights = adapter.fingerprint if adapter else ""
+        root = pb.Sequence(cache_salt=request.cache_salt, embeddings=request.embeddings, adapter=weights)
+        self._page_keys = [blake2b(root.SerializeToString(), digest_size=16, person=b"root").digest()]
 
     @property
     def num_generated(self) -> int:
@@ -101,7 +108,7 @@ class Sequence:
         return np.delete(np.array(self.tokens, np.int32), places)
 
     def page_key(self, index: int) -> bytes:
-        """Names a full page by the salt, the embeddings and every token up to its end."""
+        """Names a full page by the salt, the embeddings, the adapter's weights and every token up to its end."""
         keys = self._page_keys
         while len(keys) <= index + 1:
             end = len(keys) * PAGE_SIZE

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenloom_proto import transport
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine import Engine, Outputs
@@ -36,7 +36,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 stream.messages.put_nowait(messages)
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        response = pb.InfoResponse(load=self._engine.planner.load())
+        response = pb.InfoResponse(load=self._engine.load())
         response.MergeFrom(self._engine.info)
         return response
 
@@ -111,6 +111,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.PrepareResponse()
 
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
+        return await self._between_steps(partial(self._engine.adapters.load, request), context)
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        await asyncio.wrap_future(
+            await self._between_steps(partial(self._engine.adapters.unload, request.name), context)
+        )
+        return pb.UnloadAdapterResponse()
+
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         await self._between_steps(self._engine.planner.pool.forget, context)
         return pb.FlushCacheResponse()
@@ -126,7 +135,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work())
-                except InvalidRequest as error:
+                except (InvalidRequest, NotFound) as error:
                     future.set_exception(error)
 
         self._engine.inbox.put(run)
@@ -134,6 +143,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             return await asyncio.wrap_future(future)
         except InvalidRequest as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
+        except NotFound as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
 
     def _open(self, context: Context) -> tuple[str, Stream]:
         """A stream that lasts as long as the call."""

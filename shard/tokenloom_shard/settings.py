@@ -32,6 +32,10 @@ class ShardSettings(BaseModel):
     max_batch_total_tokens: PositiveInt | None = Field(
         None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."
     )
+    max_loras: int | None = Field(
+        None, ge=0, le=256, description="Most adapters in one step. Default: 8 with --lora-adapters or --admin-key."
+    )
+    max_lora_rank: PositiveInt = Field(64, le=1024, description="The largest rank that an adapter may have.")
     cuda_memory_fraction: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     step_timeout: PositiveInt = Field(300, description="Seconds that one step may take before the shard gives up.")
     prefix_caching: bool = Field(True, description="Reuse the keys and values of prefixes that were seen before.")

@@ -53,6 +53,7 @@ def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -
         max_top_logprobs=min(MAX_TOP_LOGPROBS, network.config.vocab_size),
         page_size=PAGE_SIZE,
         num_pages=1,
+        max_batch_adapters=len(network.slots.serials) if network.slots else 0,
     )
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, limits, device, settings.cuda_memory_fraction)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_proto.errors import StartupError
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
@@ -20,19 +20,13 @@ def fingerprint(network: Network) -> str:
     return xxhash.xxh3_128_hexdigest(f"{digests} {network.config} {kernels.dtype} {kernels.name} {card}".encode())
 
 
-def update(network: Network, folder: str = "") -> str:
-    """Every rank calls this, rank 0 with the folder. Gives the new fingerprint, or raises `InvalidRequest` on all.
+def update(network: Network, folder: str) -> str:
+    """Every rank calls this. Gives the new fingerprint, or raises `InvalidRequest` on all.
 
     The new weights are loaded beside the old. Only when every rank has them are they copied over, in place, so that
     recorded steps and graphs stay valid.
     """
-    folder, error = network.group.collect_texts(folder)[0], ""
-    try:
-        staged = _stage(network, Path(folder))
-    except Exception as cause:  # whatever went wrong, the other ranks must hear of it
-        error = str(cause) or type(cause).__name__
-    if errors := [text for text in network.group.collect_texts(error) if text]:
-        raise InvalidRequest(f"The weights are unchanged. {errors[0]}")
+    staged = network.group.all_or_none(lambda: _stage(network, Path(folder)), "The weights are unchanged.")
     for old, new in zip(network.tensors(), staged.tensors(), strict=True):
         old.copy_(new)
     network.digest = staged.digest

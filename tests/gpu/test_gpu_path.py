@@ -5,9 +5,18 @@ import gc
 import pytest
 import torch
 
-from tests.support.checks import check_against_transformers, check_pooled, check_same_answer
-from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, replanned, sequence
-from tests.support.models import save_tiny
+from tests.support.checks import check_against_peft, check_against_transformers, check_pooled, check_same_answer
+from tests.support.engines import (
+    answer,
+    engine_for,
+    generate,
+    random_ids,
+    ranks_for,
+    replanned,
+    sequence,
+    with_adapters,
+)
+from tests.support.models import save_adapter, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.check import CONTEXT, check_kernels
@@ -56,6 +65,17 @@ def test_an_encoder_matches_transformers(tmp_path, dtype):
     engine = engine_for(save_tiny(tmp_path, "mpnet", head=head, max_position_embeddings=512), dtype=dtype, **SETTINGS)
     assert engine.info.kernels == "triton"
     check_pooled(engine, tmp_path, head, [random_ids(500 if HAS_GPU else 66), [7], [8, 9]], tolerance=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES if HAS_GPU else ["float16"])
+def test_adapters_match_peft(folder, tmp_path, dtype, request):
+    pytest.importorskip("peft")
+    if not HAS_GPU:
+        request.getfixturevalue("unchecked")
+    adapters = {name: save_adapter(tmp_path / name, folder, rank, r=rank) for name, rank in [("a", 3), ("b", 12)]}
+    engine = with_adapters(engine_for(folder, dtype=dtype, max_loras=2, max_lora_rank=12, **SETTINGS), **adapters)
+    assert (engine.info.kernels, engine.info.batch_invariant or not HAS_GPU) == ("triton", True)
+    check_against_peft(engine, folder, adapters, TOLERANCE[dtype], 700 if HAS_GPU else 7)
 
 
 def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecked):

@@ -99,7 +99,9 @@ def test_a_long_input_names_the_limit_unless_it_may_be_cut(embedder):
     assert embedder.post("/embed", inputs=LONG, truncate=True).json() == vectors(embedder, "word " * 254)
     assert vectors(embedder, "a b c", truncate_prompt_tokens=4) == vectors(embedder, "a b")
     assert vectors(embedder, "a b c", truncate_prompt_tokens=4, truncation_side="left") == vectors(embedder, "b c")
-    assert embedder.post("/v1/embed", texts=[LONG], max_tokens=999).json()["embeddings"] == vectors(embedder, "word " * 254)
+    assert embedder.post("/v1/embed", texts=[LONG], max_tokens=999).json()["embeddings"] == vectors(
+        embedder, "word " * 254
+    )
     assert embedder.post("/v2/rerank", query="a", documents=[LONG], max_tokens_per_doc=4096).status_code == 200
     inputs, parameters = {"source_sentence": "a", "sentences": [LONG]}, {"truncation_direction": "Left"}
     assert embedder.post("/similarity", inputs=inputs, truncate=True, parameters=parameters).status_code == 200

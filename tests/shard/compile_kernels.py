@@ -48,7 +48,7 @@ def main(dtype, capability, shared_bytes):
     decoders = [Attention(*shape, 1.0, window, torch.zeros(check.CONTEXT, shape[2])) for *shape, window in shapes]
     encoder = Attention(12, 12, 64, 1.0, 0, torch.zeros(check.CONTEXT, 0), False, torch.zeros(12, 2 * check.CONTEXT))
     for attention in [*decoders, encoder]:
-        for name, case in check.cases(kernels, attention):
+        for name, case in check.cases(kernels, attention, attention is decoders[0]):
             case(kernels) if name != "draw" else kernels.draw(torch.zeros(1, 64), torch.zeros(1, 5).double())
 
 

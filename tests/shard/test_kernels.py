@@ -17,7 +17,7 @@ import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.c_abi import built_library, open_library
-from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks
+from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks, low_rank_of
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
@@ -76,6 +76,28 @@ def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, o
     ids = ints([0, 2 * outputs - 1, outputs])
     embedded = kernels.embed(torch.cat([ids + 9, ints([8, 2 * outputs + 9, 5000])]), kernels.pack(weight), 9)
     assert torch.equal(embedded, torch.cat([weight[ids].float(), torch.zeros(3, inputs)]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=8)
+@given(slots=st.lists(st.integers(-1, 2), min_size=1, max_size=9), run=st.integers(1, 9), rank=st.integers(1, 70))
+def test_each_row_gets_its_own_adapter_whatever_the_others_have(make, dtype, slots, run, rank):
+    torch.manual_seed(rank)
+    kernels, slots = make(dtype), ints(slots).repeat_interleave(run)
+    x, weight = torch.randn(len(slots), 75).to(kernels.activation_dtype), (torch.randn(90, 75) / 9).to(dtype)
+    pairs = [((torch.randn(r, 75) / 9).to(dtype), (torch.randn(90, r) / 9).to(dtype)) for r in (rank, 0, 5)]
+    merged = torch.stack([weight.float() + up.float() @ down.float() for down, up in pairs] + [weight.float()])
+    sums = (merged[slots] @ x.float()[:, :, None])[:, :, 0]
+    for is_gated, expected in [(False, sums), (True, torch.nn.functional.silu(sums[:, :45]) * sums[:, 45:])]:
+        product, packed = (
+            (kernels.gated, kernels.pack_gated(weight)) if is_gated else (kernels.linear, kernels.pack(weight))
+        )
+        adapters = [(*pair, is_gated) for pair in pairs]
+        ours = product(x, packed, low_rank_of(kernels, adapters, slots))
+        close(ours, expected, TOLERANCE[dtype])
+        assert torch.equal(ours[slots < 0], product(x, packed)[slots < 0])
+        if kernels.name != "triton":
+            assert torch.equal(product(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
 
 
 def test_a_product_with_several_blocks_of_rows(make):

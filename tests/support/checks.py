@@ -64,6 +64,18 @@ def check_against_transformers(engine, folder, tolerance=1e-3, lengths=(290,)):
             assert (row > row[token.id] + tolerance).sum() < token.rank <= (row > row[token.id] - tolerance).sum()
 
 
+def check_against_peft(engine, base, adapters, tolerance=1e-3, length=40):
+    """The base model and every adapter, in one batch."""
+    names, prompt = ["", *adapters], random_ids(length)
+    outputs = generate(engine, [sequence(prompt, 3, prompt_from=1, adapter=name) for name in names])
+    assert len({output.tokens[0].logprob for output in outputs}) == len(names)
+    for name, output in zip(names, outputs, strict=True):
+        ids = [prompt[0], *(token.id for token in [*output.prompt_tokens, *output.tokens])]
+        expected = oracle_logprobs(oracle(base, adapter=adapters.get(name)), ids)[range(len(ids) - 1), ids[1:]]
+        ours = [token.logprob for token in [*output.prompt_tokens, *output.tokens]]
+        assert ours == pytest.approx(expected.tolist(), abs=tolerance)
+
+
 @torch.inference_mode()
 def check_pooled(engine, folder, head, prompts, task=None, tolerance=1e-4):
     import transformers

@@ -57,7 +57,15 @@ def replanned(engine, prefix_caching=True, **limits):
     info.CopyFrom(engine.info)
     info.limits.MergeFrom(pb.Limits(**limits))
     planner = Planner(info.limits, prefix_caching, engine.runner.network.config.is_causal)
-    return Engine(info, planner, engine.runner, engine.guides)
+    new = Engine(info, planner, engine.runner, engine.guides)
+    new.adapters = engine.adapters
+    return new
+
+
+def with_adapters(engine, **folders):
+    for name, folder in folders.items():
+        engine.adapters.load(pb.LoadAdapterRequest(name=name, folder=str(folder), replace=True))
+    return engine
 
 
 def random_ids(count, seed=0, below=301):
@@ -65,8 +73,9 @@ def random_ids(count, seed=0, below=301):
     return [rng.randrange(3, below) for _ in range(count)]
 
 
-def sequence(prompt, new=8, top=3, prompt_from=None, **sampling):
+def sequence(prompt, new=8, top=3, prompt_from=None, adapter="", **sampling):
     return pb.Sequence(
+        adapter=adapter,
         prompt_ids=prompt,
         sampling=pb.Sampling(**sampling),
         stopping=pb.Stopping(max_new_tokens=new, ignore_eos=True),

@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 
@@ -52,14 +53,29 @@ def add_markers(folder, *markers, special=False):
     return folder
 
 
+def save_adapter(folder, base, seed=0, strength=0.1, **options):
+    """Random, and saved by PEFT."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | options)
+    model = peft.get_peft_model(oracle(base), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # it starts as zeros
+            parameter.data.normal_(std=strength)
+    model.save_pretrained(folder)
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def oracle(folder, dtype=torch.float32):
+def oracle(folder, dtype=torch.float32, adapter=None):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return importlib.import_module("peft").PeftModel.from_pretrained(model, adapter) if adapter else model
 
 
 @torch.inference_mode()

@@ -14,6 +14,7 @@ Positive = Annotated[int, Field(gt=0, lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Name = Annotated[str, Field(max_length=256)]
+Folder = Annotated[str, Field(max_length=1000, pattern="^[^\x00]+$", description="A folder on the server.")]
 Priority = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 T = TypeVar("T")

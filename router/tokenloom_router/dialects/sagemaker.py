@@ -72,8 +72,9 @@ async def execution_parameters(exchange: Exchange) -> ASGIApp:
 async def invocations(exchange: Exchange) -> ASGIApp:
     """Any body that the model can serve, told apart by its keys; JSON Lines of them; or a session request."""
     headers = exchange.http.headers
-    if adapter := headers.get(HEADER + "adapter-identifier"):
-        raise NotFound(f"The adapter `{adapter[:200]}` does not exist: adapters are not supported")
+    exchange.adapter = headers.get(HEADER + "adapter-identifier", "")
+    if exchange.adapter and exchange.adapter not in exchange.model.link.adapters:
+        raise NotFound(f"The adapter {exchange.adapter[:200]!r} is not loaded")
     is_lines = headers.get("content-type", "").partition(";")[0].strip().lower() in LINES_TYPES
     if reply := _handle_session(exchange, not is_lines and exchange.has("requestType")):
         return reply
@@ -87,7 +88,8 @@ async def _dispatch(exchange: Exchange) -> ASGIApp:
     if len(handlers) != 1:
         expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())
         raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
-    exchange.json.pop("model", None)  # the endpoint has one model, whatever the caller calls it
+    # The endpoint has one model, whatever the caller calls it.
+    exchange.json["model"] = exchange.adapter or exchange.model.adapter_for(str(exchange.json.get("model", "")))
     return await handlers[0](exchange)
 
 
@@ -119,7 +121,7 @@ async def _answer_line(exchange: Exchange, record: bytes) -> bytes | None:
     """None if the queue is full, which the other lines may be the cause of."""
     if exchange.model.queue.room <= 0:
         return None
-    line = Exchange(exchange.model, exchange.http, exchange.errors, record)
+    line = Exchange(exchange.model, exchange.http, exchange.errors, record, adapter=exchange.adapter)
     try:
         if line.json.get("stream"):
             raise InvalidRequest("cannot be used in JSON Lines", "stream")

@@ -32,11 +32,16 @@ class PagedCache(Structure):
     )
 
 
+class Adapters(Structure):
+    _fields_ = (*_fields(c_void_p, "pool table slots count"), ("narrow", Matrix))
+
+
 class Op(Structure):
     _fields_ = (
         *_fields(c_void_p, "run rows"),
         *_fields(Matrix, "x y z"),
         ("weight", PackedWeight),
+        ("adapters", Adapters),
         ("cache", PagedCache),
         *_fields(c_void_p, "table scratch"),
         ("scalar", c_double),

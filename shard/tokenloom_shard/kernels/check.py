@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.batch import Batch
-from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
+from tokenloom_shard.kernels.reference import Attention, Kernels, LowRank, Weight, padded
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -27,10 +27,10 @@ class Mismatch(Exception):
 Case = Callable[[Kernels], list[Tensor]]
 
 
-def check_kernels(fast: Kernels, attention: Attention) -> bool:
+def check_kernels(fast: Kernels, attention: Attention, has_adapters: bool = False) -> bool:
     """Raise `Mismatch` if a kernel is wrong. Otherwise say whether a row's bits were the same in every batch."""
     exact, tolerance, is_invariant = Kernels(torch.float32, fast.device), TOLERANCE[fast.dtype], True
-    for name, case in cases(fast, attention):
+    for name, case in cases(fast, attention, has_adapters):
         try:
             results = case(fast)
         except torch.OutOfMemoryError:
@@ -49,16 +49,33 @@ def attend_in_chunks(kernels: Kernels, attention: Attention, qkv: Tensor, sizes:
     """One sequence, on pages that are out of order and start full of NaN."""
     cache, results = kernels.new_cache(attention, pages_for(len(qkv))).fill_(math.nan), []
     positions = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
-    pages = positions[: len(cache)].flip(0)
+    pages, none = positions[: len(cache)].flip(0), positions[:0]
     for span in positions.split(sizes):
         slots, count = pages[span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE, len(span)
         counts, query_starts, page_starts = map(span.new_tensor, ([count, 1], [0, count], [0, len(pages)]))
-        batch = Batch(counts, span, span.clone(), span, slots, span[:0], query_starts, page_starts, pages, qkv[:0])
+        batch = Batch(
+            counts,
+            span,
+            span.clone(),
+            span,
+            slots,
+            span[:0],
+            query_starts,
+            page_starts,
+            *[span[:0]] * 3,
+            pages,
+            qkv[:0],
+        )
         results.append(kernels.attend(qkv[span].to(kernels.activation_dtype), cache, batch, attention))
     return results
 
 
-def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
+def low_rank_of(kernels: Kernels, adapters: list[tuple[Tensor, Tensor, bool]], slots: Tensor) -> LowRank:
+    pool, table = kernels.pack_low_rank(adapters)
+    return LowRank(pool, table.to(slots.device), padded(int(table[:, 2].max())), slots, slots.new_ones(()))
+
+
+def cases(fast: Kernels, attention: Attention, has_adapters: bool) -> Iterator[tuple[str, Case]]:
     generator, device = torch.Generator().manual_seed(0), fast.device.torch
 
     def random(*shape: int, scale: float = 1) -> Tensor:
@@ -78,6 +95,15 @@ def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
     def products(run: Callable[..., Tensor], k: Kernels, packed: Weight) -> list[Tensor]:
         return [run(x[-rows:].to(k.activation_dtype), packed) for rows in ROW_COUNTS]
 
+    def adapted(k: Kernels, is_gated: bool) -> list[Tensor]:
+        packed = k.pack_gated(weight) if is_gated else k.pack(weight)
+        adapters = [(weight[:rank], x[:WIDTH, :rank] / rank, is_gated) for rank in (3, 40, 0)]
+        whole = low_rank_of(
+            k, adapters, (torch.arange(len(x), 0, -1, dtype=torch.int32, device=device) // 3 + 2) % 4 - 1
+        )
+        run, all_x = k.gated if is_gated else k.linear, x.to(k.activation_dtype)
+        return [run(all_x[-rows:], packed, replace(whole, slots=whole.slots[-rows:].clone())) for rows in ROW_COUNTS]
+
     def norm(k: Kernels, rows: int) -> Tensor:
         residual, (run, gains) = x[-rows:].clone(), (k.layer_norm, x[:2]) if is_encoder else (k.norm, x[0])
         normed = run(residual, weight[-rows:].to(k.activation_dtype), gains, 1e-5)
@@ -95,6 +121,9 @@ def cases(fast: Kernels, attention: Attention) -> Iterator[tuple[str, Case]]:
         yield "gelu", lambda k: products(k.gelu, k, k.pack(weight, bias))
     else:
         yield "gated", lambda k: products(k.gated, k, k.pack_gated(weight))
+    if has_adapters:
+        yield "linear with adapters", lambda k: adapted(k, False)
+        yield "gated with adapters", lambda k: adapted(k, True)
     yield "attend", attend
     yield "logsumexp", lambda k: [k.logsumexp(logits), k.logsumexp(logits[-1:])]
     yield "draw", lambda k: [logits.gather(1, k.draw(logits, settings)[0][:, None])]

@@ -47,14 +47,18 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
     return CpuKernels(dtype, device, name, library) if library and name != "torch" else Kernels(dtype, device)
 
 
-def checked_kernels(name: str, dtype: torch.dtype, device: Device, config: ModelConfig, group: Group) -> Kernels:
+def checked_kernels(
+    name: str, dtype: torch.dtype, device: Device, config: ModelConfig, group: Group, has_adapters: bool
+) -> Kernels:
     """The chosen kernels if they are right on every rank, and otherwise torch on all."""
     kernels, is_right = choose_kernels(name, dtype, device), True
     if kernels.name != "torch":
         attention = attention_for(config, group, kernels, CONTEXT)
         scratch = device if isinstance(device, Gpu) else Device()  # a CPU's arena is freed only as a whole
         try:
-            kernels.batch_invariant = check_kernels(choose_kernels(kernels.name, dtype, scratch), attention)
+            kernels.batch_invariant = check_kernels(
+                choose_kernels(kernels.name, dtype, scratch), attention, has_adapters
+            )
             if not kernels.batch_invariant:
                 log.warning(f"On {device.torch} the last bits of the {kernels.name} kernels VARY WITH THE BATCH.")
         except Mismatch as error:

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
-from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Matrix, Op, PackedWeight, PagedCache
-from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
+from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Adapters, Matrix, Op, PackedWeight, PagedCache
+from tokenloom_shard.kernels.reference import Attention, Kernels, LowRank, Weight
 from tokenloom_shard.pages import PAGE_SIZE
 
 SPAN_FLOATS = 3  # attention's scratch per row
@@ -123,11 +123,11 @@ class CpuKernels(Kernels):
         self._run(x, Op(self._set.layer_norm, x=_matrix(x), z=_matrix(update), table=weight.data_ptr(), scalar=epsilon))
         return x
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(self._set.linear, x, weight)
+    def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._multiply(self._set.linear, x, weight, low_rank)
 
-    def gated(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(self._set.gated, x, weight)
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._multiply(self._set.gated, x, weight, low_rank)
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(self._set.gelu, x, weight)
@@ -157,10 +157,17 @@ class CpuKernels(Kernels):
         ops, recording.ops = recording.ops, []
         recording.stages.append(partial(self._library.tl_run, (Op * len(ops))(*ops), len(ops)))
 
-    def _multiply(self, kernel: int, x: Tensor, weight: Weight) -> Tensor:
+    def _multiply(self, kernel: int, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         assert x.shape[1] == weight.inputs
         y, pairs = self._new(x, weight.outputs), self._new(x, -(-weight.inputs // 2))
-        self._run(y, Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs)))
+        op = Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs))
+        if low_rank:
+            narrow, arrays = (
+                self._new(x, low_rank.max_rank),
+                (low_rank.pool, low_rank.table, low_rank.slots, low_rank.count),
+            )
+            op.adapters = Adapters(*(array.data_ptr() for array in arrays), _matrix(narrow))
+        self._run(y, op)
         return y
 
     def _describe(self, weight: Weight) -> PackedWeight:

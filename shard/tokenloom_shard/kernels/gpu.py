@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device, Gpu
-from tokenloom_shard.kernels.reference import Attention, Kernels, Weight
+from tokenloom_shard.kernels.reference import Attention, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import product, rows, sample
 
@@ -56,15 +56,18 @@ class TritonKernels(Kernels):
         max_tokens, max_sequences = len(buffer.whole.token_ids), len(buffer.whole.query_starts) - 1
         sizes = sorted({min(size, max_tokens) for size in GRAPH_TOKENS})
         graphs = {  # the largest first, so that the others fit into its memory
-            size: self.device.capture(partial(forward, buffer.view(size, min(size, max_sequences), size)))
+            (size, adapts): self.device.capture(
+                partial(forward, buffer.view(size, min(size, max_sequences), size, adapts))
+            )
             for size in reversed(sizes)
+            for adapts in sorted({False, buffer.whole.may_adapt}, reverse=True)  # a step without any pays nothing
         }
 
         def run() -> Tensor:
             counts = buffer.counts
             if counts.tokens > sizes[-1]:
                 return forward(buffer.trimmed())
-            return graphs[sizes[bisect.bisect_left(sizes, counts.tokens)]]()[: counts.outputs]
+            return graphs[sizes[bisect.bisect_left(sizes, counts.tokens)], counts.adapted > 0]()[: counts.outputs]
 
         return run
 
@@ -89,14 +92,14 @@ class TritonKernels(Kernels):
         self.launch(rows.layer_norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
         return y
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(x, weight, self.dtype)
+    def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._multiply(x, weight, self.dtype, "", low_rank)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(x, weight, torch.float32)
 
-    def gated(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(x, weight, self.dtype, "gate")
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        return self._multiply(x, weight, self.dtype, "gate", low_rank)
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(x, weight, self.dtype, "gelu")
@@ -148,7 +151,9 @@ class TritonKernels(Kernels):
         if all(grid):  # left to choose, the compiler could fuse a multiply and an add in one kernel and not in its twin
             kernel[grid](*arguments, enable_fp_fusion=False, **options)
 
-    def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, activation: str = "") -> Tensor:
+    def _multiply(
+        self, x: Tensor, weight: Weight, dtype: torch.dtype, activation: str = "", low_rank: LowRank | None = None
+    ) -> Tensor:
         tile = next(tile for most, tile in TILES.items() if len(x) <= most)
         if tile is TILES[128] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
             tile = TILES[256]
@@ -156,10 +161,16 @@ class TritonKernels(Kernels):
             tile = tile._replace(COLUMNS=min(tile.COLUMNS, 128))
         y, columns = x.new_empty((len(x), weight.outputs), dtype=dtype), len(weight.data)
         depth = 128 // self.dtype.itemsize
+        adapting: tuple[Tensor | None, ...] = (None,) * 4
+        if low_rank:
+            adapting = (x.new_empty((len(x), low_rank.max_rank)), low_rank.pool, low_rank.table, low_rank.slots)
+            grid = (cdiv(len(x), product.NARROW.value), len(low_rank.table), low_rank.max_rank // product.NARROW.value)
+            self.launch(product.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
         self.launch(
             product.multiply,
             (cdiv(len(x), tile.ROWS) * cdiv(columns, tile.COLUMNS),),
             *(x, weight.data, weight.bias, y, len(x), columns, weight.inputs, weight.outputs),
+            *(*adapting, low_rank.max_rank if low_rank else 0),
             DEPTH=depth,
             IS_RAGGED=weight.inputs % depth != 0,
             ACTIVATION=activation,

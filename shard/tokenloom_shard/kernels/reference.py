@@ -15,6 +15,9 @@ from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 MAX_SCORES = 2**24  # that attention holds at once
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
+RANK_MULTIPLE = 8  # keeps rows aligned
+
+Features = tuple[int, range]  # how many there are, and which of them are this rank's
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,31 @@ class Weight:
     bias: Tensor | None
     outputs: int  # of a gated layer: after the gate
     inputs: int
+
+
+@dataclass(frozen=True)
+class Site:
+    """Linear layers that run as one product."""
+
+    modules: dict[str, Features]  # their outputs, by name
+    inputs: Features
+    is_gated: bool = False
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What adapters add to one product, before its activation: x * A.T * B.T, by each row's own A and B."""
+
+    pool: Tensor  # flat; every slot's A and B, packed as weights are
+    table: Tensor  # int64 [slots, 3]: where A starts in the pool, where B does, and their rank, which may be 0
+    max_rank: int
+    slots: Tensor  # int32 [rows]; -1: no adapter
+    count: Tensor  # int32; 0 if no row of the step has one
+
+
+def padded(size: int) -> int:
+    """At least as much as any kernels pad a weight's side to."""
+    return size + -size % 32
 
 
 @dataclass(frozen=True)
@@ -72,6 +100,16 @@ class Kernels:
         packed = self.pack(weight, bias)
         return Weight(packed.data, packed.bias, packed.outputs // 2, packed.inputs)
 
+    def pack_low_rank(self, factors: list[tuple[Tensor, Tensor, bool]]) -> tuple[Tensor, Tensor]:
+        """An adapter's data and its row of each `LowRank.table`, from each site's A, B and whether it is gated."""
+        parts, ranks = [], [len(down) + -len(down) % RANK_MULTIPLE for down, _, _ in factors]
+        for (down, up, is_gated), rank in zip(factors, ranks, strict=True):
+            down, up = functional.pad(down, (0, 0, 0, rank - len(down))), functional.pad(up, (0, rank - len(down)))
+            pair = [self.pack(down).data, (self.pack_gated if is_gated else self.pack)(up).data] if rank else [down, up]
+            parts += [part.flatten().to(self.device.torch, self.dtype) for part in pair]
+        starts = torch.tensor([0, *itertools.accumulate(map(len, parts[:-1]))]).view(-1, 2)
+        return torch.cat(parts), torch.cat([starts, torch.tensor(ranks)[:, None]], 1)
+
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         return (attention.kv_heads, 2, PAGE_SIZE, attention.head_dim)
 
@@ -96,15 +134,21 @@ class Kernels:
         """Replace `x` with the layer norm of `x + update`, and return that. `weight` is the gains, then the biases."""
         return x.copy_(functional.layer_norm(x + update, weight.shape[1:], weight[0], weight[1], epsilon))
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return functional.linear(x.to(self.dtype), weight.data, weight.bias).float()
+    def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        x = x.to(self.dtype)
+        y = functional.linear(x, weight.data, weight.bias).float()
+        for slot, (first, second, rank) in enumerate(low_rank.table.tolist() if low_rank else []):
+            if low_rank and rank and (rows := low_rank.slots == slot).any():
+                down = low_rank.pool[first:second].view(rank, -1)
+                y[rows] += x[rows] @ down.T @ low_rank.pool[second:][: y.shape[1] * rank].view(-1, rank).T
+        return y
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         """`linear`, but always giving float32."""
         return self.linear(x, weight)
 
-    def gated(self, x: Tensor, weight: Weight) -> Tensor:
-        gate, up = self.linear(x, weight).chunk(2, dim=1)
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+        gate, up = self.linear(x, weight, low_rank).chunk(2, dim=1)
         return functional.silu(gate) * up
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:

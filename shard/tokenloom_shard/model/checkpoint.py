@@ -19,10 +19,10 @@ _BASE = re.compile(r"^(model|bert|roberta|distilbert|mpnet)\.")  # there only if
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.folder = folder
         self._headers: dict[str, tuple[Path, list[int], str, str]] = {}
-        for path in weight_files(folder):
+        for path in files or weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -53,7 +53,7 @@ class Checkpoint:
         self.unread.discard(name)
         path, stored_shape, dtype, name = self._headers[name]
         if tuple(stored_shape) != shape:
-            raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {list(shape)}")
+            raise StartupError(f"Tensor {name} has shape {stored_shape}, but the config implies {list(shape)}")
         if dtype not in DTYPES:
             raise StartupError(f"Tensor {name} has type {dtype}; supported are {', '.join(DTYPES)}")
         with safe_open(path, "pt") as file:  # opened anew, so that what was read before is no longer mapped

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloom_shard.adapters.slots import Slots
 from tokenloom_shard.batch import Batch
 from tokenloom_shard.group import Group
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Site
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import ModelConfig
 from tokenloom_shard.model.head import load_head
@@ -18,7 +19,6 @@ from tokenloom_shard.model.rotary import rotary_table
 from tokenloom_shard.model.split import split
 from tokenloom_shard.sequence import Sequence
 
-Features = tuple[int, range]  # how many there are, and which of them are ours
 Linear = tuple[Tensor, Tensor | None]  # weight and bias
 
 
@@ -35,6 +35,7 @@ class Network(ABC):
         self._keys = (config.num_key_value_heads * dim, range(share.kv_heads.start * dim, share.kv_heads.stop * dim))
         self._inner = (config.intermediate_size, share.inner)
         self._share = share
+        self.slots: Slots | None = None  # if it may have adapters
         self.attention = attention_for(config, group, kernels, context)
         self.pooling_head = load_head(config, checkpoint, kernels)
         self._load()
@@ -51,6 +52,10 @@ class Network(ABC):
 
     def prepare(self, sequence: Sequence) -> None:  # noqa: B027
         """Give a new sequence what `forward` needs beside its tokens."""
+
+    def sites(self) -> list[Site]:
+        """Where an adapter can act."""
+        raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole on rank 0 only."""

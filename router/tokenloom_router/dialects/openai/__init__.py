@@ -39,8 +39,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     root: str
-    parent: None
-    max_model_len: int
+    parent: str | None
+    max_model_len: int | None
     permission: list[dict[str, Any]]
 
 
@@ -50,7 +50,7 @@ class ModelList(TypedDict):
 
 
 async def models(exchange: Exchange) -> ASGIApp:
-    """The names that the model is served under."""
+    """The names that the model is served under, and its adapters."""
     model = exchange.model
     permission = {
         **{"id": "modelperm-0", "object": "model_permission", "created": model.created, "organization": "*"},
@@ -68,7 +68,10 @@ async def models(exchange: Exchange) -> ASGIApp:
         max_model_len=model.link.info.limits.max_total_tokens,
         permission=[permission],
     )
-    return Json(ModelList(object="list", data=[card | {"id": name} for name in model.names]))
+    cards = [card | {"id": name} for name in model.names]
+    for name, folder in model.link.adapters.items():
+        cards.append(card | {"id": name, "root": folder, "parent": model.names[0], "max_model_len": None})
+    return Json(ModelList(object="list", data=cards))
 
 
 async def tokenizer_info(exchange: Exchange) -> ASGIApp:

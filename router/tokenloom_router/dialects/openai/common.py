@@ -48,6 +48,7 @@ class OpenAiBody(Body):
 class GenerationBody(SamplingBody, GuidedBody, OpenAiBody):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    lora_path: Name = Field("", description="An adapter's name, as SGLang has it. `model` can name one too.")
     n: Positive = 1
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -76,8 +77,14 @@ class GenerationBody(SamplingBody, GuidedBody, OpenAiBody):
         defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}
         defaults |= {"allowed_token_ids": self.allowed_token_ids}
         grammar_field, grammar = self.wanted_grammar()
-        fields["names"] = {"grammar": grammar_field, **PROCESSOR_NAMES, **fields["names"]}
+        fields["names"] = {
+            "grammar": grammar_field,
+            "adapter": "lora_path" if self.lora_path else "model",
+            **PROCESSOR_NAMES,
+            **fields["names"],
+        }
         return Request(
+            adapter=self.lora_path or model.adapter_for(self.model),
             grammar=grammar,
             processor=processor_of(self.custom_logit_processor, self.custom_params),
             tag=Tag(id=id_) if id_ else Tag(),

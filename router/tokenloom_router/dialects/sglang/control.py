@@ -4,16 +4,15 @@ import asyncio
 import os
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal, NotRequired
+from typing import Literal, NotRequired
 
-from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.abilities import abilities
-from tokenloom_router.dialects.body import Body, Name
+from tokenloom_router.dialects.body import Body, Folder, Name
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import Json
 from tokenloom_router.request import max_input_tokens
@@ -26,7 +25,7 @@ class AbortBody(Body):
 
 
 class UpdateBody(Body):
-    model_path: Annotated[str, Field(max_length=1000, pattern="^[^\x00]+$", description="A folder on the server.")]
+    model_path: Folder
     load_format: Literal["auto", "safetensors"] = "auto"
     weight_version: Name | None = None
     abort_all_requests: bool = False

@@ -43,6 +43,7 @@ class ScoreBody(Body):
     label_token_ids: Annotated[Many[TokenId], Field(min_length=1)]
     apply_softmax: bool = False
     item_first: bool = False
+    model: str = ""
 
 
 class Scores(TypedDict):
@@ -126,6 +127,7 @@ async def close_session(exchange: Exchange) -> ASGIApp:
 
 async def score(exchange: Exchange) -> ASGIApp:
     body = ScoreBody.parse(exchange.json)
+    name = exchange.model.check_name(body.model)
     items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
     check_count(len(items), exchange.model.settings, "items")
     if not items or type(items[0]) is not type(body.query):
@@ -137,6 +139,7 @@ async def score(exchange: Exchange) -> ASGIApp:
         names={"prompt": "items", "logprobs.token_ids": "label_token_ids"},
         logprobs=pb.Logprobs(token_ids=body.label_token_ids),
         scores_only=True,
+        adapter=exchange.model.adapter_for(body.model),
     )
     prompts = [item + body.query if body.item_first else body.query + item for item in items]
     choices, rows = await (await exchange.submit([replace(common, prompt=p) for p in prompts])).finished(), []
@@ -149,7 +152,7 @@ async def score(exchange: Exchange) -> ASGIApp:
         rows.append([weight / total for weight in weights])
     count = sum(len(choice.prompt_ids) for choice in choices)
     usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
-    return Json(Scores(object="scoring", model=exchange.model.names[0], scores=rows, usage=usage))
+    return Json(Scores(object="scoring", model=name, scores=rows, usage=usage))
 
 
 async def health_generate(exchange: Exchange) -> ASGIApp:

@@ -90,6 +90,8 @@ class NativeBody(Body):
     return_hidden_states: bool | Many[bool] = False
     return_entropy: bool = False
     custom_logit_processor: str | Many[str | None] | None = Field(None, description="The name of an installed one.")
+    lora_path: Name | Many[Name | None] = Field("", description="The name of a loaded adapter.")
+    lora_id: Name | Many[Name | None] = Field("", description="The same.")
     stream: bool = False
     background: bool = False
     session_params: SessionParams | None = None
@@ -124,6 +126,8 @@ class Item:
         self.listed: list[int] = listed if listed and self.has_logprobs else []
         self.has_hidden_states = pick("return_hidden_states", body.return_hidden_states)
         self._processor = pick("custom_logit_processor", body.custom_logit_processor)
+        by_path, by_id = (pick(name, getattr(body, name)) for name in ("lora_path", "lora_id"))
+        self._adapter_field, self._adapter = ("lora_path", by_path) if by_path else ("lora_id", by_id or "")
         is_numbered = count is not None and isinstance(body.rid, str)
         self.rid = (f"{body.rid}_{index}" if is_numbered else pick("rid", body.rid or "")) or secrets.token_hex(16)
         self._salts = pick("extra_key", body.extra_key), pick("cache_salt", body.cache_salt)
@@ -142,7 +146,10 @@ class Item:
         return Request(
             prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
             embeddings=_pack(self._prompt, model.link.info.hidden_size) if is_embedded else b"",
-            names=NAMES | PROCESSOR_NAMES | {"prompt": self._field, "grammar": grammar_field},
+            names=NAMES
+            | PROCESSOR_NAMES
+            | {"prompt": self._field, "grammar": grammar_field, "adapter": self._adapter_field},
+            adapter=self._adapter,
             grammar=grammar,
             processor=processor_of(self._processor, p.custom_params),
             n=p.n,

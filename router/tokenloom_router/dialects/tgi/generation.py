@@ -10,13 +10,14 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Body, Count, Positive, SamplingBody
+from tokenloom_router.dialects.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.dialects.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request
 
 NAMES = {"prompt": "inputs", "top_logprobs": "top_n_tokens", "share_penalty": "frequency_penalty", "n": "best_of"}
+NAMES |= {"adapter": "adapter_id"}
 
 
 class Parameters(SamplingBody):
@@ -29,6 +30,7 @@ class Parameters(SamplingBody):
     top_n_tokens: Count = 0
     best_of: Positive = 1
     watermark: bool = False
+    adapter_id: Name = ""
     grammar: ResponseFormat | None = None
 
 
@@ -135,6 +137,7 @@ class Generation:
             min_room=min(p.max_new_tokens or 1, compat.min_room or 1),
             logprobs=logprobs if is_stream or p.details or p.best_of > 1 else None,
             grammar=p.grammar.grammar("grammar") if p.grammar else None,
+            adapter=p.adapter_id,
             stop=p.stop,
             keep_stop=True,
         )

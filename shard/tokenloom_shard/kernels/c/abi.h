@@ -20,6 +20,14 @@ typedef struct {
     int64_t format, columns, depth;
 } packed_weight;
 
+// What adapters add to a linear layer. See `LowRank` in `reference.py`.
+typedef struct {
+    const char *pool;
+    const struct factors { int64_t down, up, rank; } *table;
+    const int32_t *slots, *count;  // NULL if there can be none
+    matrix narrow;                 // scratch, for x * A
+} adapters;
+
 // One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.
 typedef struct {
     char *data;
@@ -37,6 +45,7 @@ struct op {
     const int32_t *rows;  // read at each replay, so one recording serves every batch size
     matrix x, y, z;
     packed_weight weight;
+    adapters adapters;
     paged_cache cache;
     const void *table;
     void *scratch;

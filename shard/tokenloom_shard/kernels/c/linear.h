@@ -8,6 +8,7 @@ enum {
     // the widest loads do best when prefetching is left to the CPU.
     STREAM_PANELS = LANES == 8 ? 1 : 2,
     STREAM_AHEAD = LANES == 8 ? 4096 : 0,
+    NARROW_ROWS = 4 * TILE_ROWS,  // that one task multiplies by an adapter's A
 };
 
 enum activation { NO_ACTIVATION, GATE, GELU };
@@ -17,6 +18,7 @@ typedef struct {
     enum activation activation;
     matrix x;  // its width counts steps of k
     int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
+    bool is_adapted;
 } linear_job;
 
 INLINE vec silu(vec x) {
@@ -50,6 +52,36 @@ INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, in
     }
 }
 
+// The end of the rows from `row` on that share its adapter, at most `end`.
+INLINE int64_t end_of_run(const adapters *a, int64_t row, int64_t end) {
+    for (int64_t next = row + 1; next < end; next++)
+        if (a->slots[next] != a->slots[row]) return next;
+    return end;
+}
+
+// Runs `t` on some panels of an adapter's A or B, which starts at element `start` of the pool.
+INLINE void multiply_factor(const op *o, product t, int64_t start, int64_t panel, int64_t depth) {
+    const int64_t format = o->weight.format, panel_bytes = steps(format, depth) * step_bytes(format);
+    const char *panels[TILE_PANELS], *first = o->adapters.pool + start * element_bytes(format) + panel * panel_bytes;
+    for (int64_t p = 0; p < t.num_panels; p++) panels[p] = first + p * panel_bytes;
+    t.panels = panels, t.end = steps(format, depth);
+    t.ahead = first + t.num_panels * panel_bytes, t.ahead_step = step_bytes(format);
+    multiply(format, t);
+}
+
+// Goes on with a tile's sums, as if each row's x * A were further inputs and its B their weights.
+INLINE void add_adapters(const op *o, const product *tile, int64_t first, int64_t panel) {
+    const adapters *a = &o->adapters;
+    for (int64_t row = first, end; row < first + tile->rows; row = end) {
+        end = end_of_run(a, row, first + tile->rows);
+        if (a->slots[row] < 0 || !a->table[a->slots[row]].rank) continue;
+        product t = {.x = a->narrow.data + row * a->narrow.stride, .x_stride = a->narrow.stride, .rows = end - row,
+                     .y = tile->y + (row - first) * tile->y_stride, .y_stride = tile->y_stride,
+                     .num_panels = tile->num_panels, .accumulate = true};
+        multiply_factor(o, t, a->table[a->slots[row]].up, panel, a->table[a->slots[row]].rank);
+    }
+}
+
 // One block of rows by one group of panels.
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
@@ -72,6 +104,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
         // The tiles share out the fetching of the next group, so that memory is busy for as long as they are.
         t.ahead = panels[0] + (count > 1 ? job->group_panels * panel_bytes * (count + i) / count : STREAM_AHEAD);
         multiply(format, t);
+        if (job->is_adapted) add_adapters(job->o, &t, row, panel);
         finish_tile(job, &t, row, panel);
     }
 }
@@ -81,13 +114,36 @@ FUNCTION void round_row_to_pairs(const void *context, int64_t row) {
     to_pairs(o->z.data + row * o->z.stride, o->x.data + row * o->x.stride, o->x.width);
 }
 
+// If `first` begins a run of rows that share an adapter: readies their x, and computes their x * A.
+FUNCTION void narrow_task(const void *context, int64_t first) {
+    const linear_job *job = context;
+    const op *o = job->o;
+    const adapters *a = &o->adapters;
+    if (first % NARROW_ROWS && a->slots[first - 1] == a->slots[first]) return;
+    const int64_t end = end_of_run(a, first, min(*o->rows, (first / NARROW_ROWS + 1) * NARROW_ROWS));
+    const bool is_paired = o->weight.format == BF16_PAIRS;
+    for (int64_t row = first; is_paired && row < end; row++) round_row_to_pairs(o, row);
+    if (a->slots[first] < 0) return;
+
+    const struct factors factors = a->table[a->slots[first]];
+    for (int64_t panel = 0; panel * PANEL < factors.rank; panel += 2)
+        for (int64_t row = first; row < end; row += TILE_ROWS) {
+            product t = {.x = job->x.data + row * job->x.stride, .x_stride = job->x.stride,
+                         .y = a->narrow.data + row * a->narrow.stride + panel * PANEL, .y_stride = a->narrow.stride,
+                         .rows = min(TILE_ROWS, end - row), .num_panels = min(2, ceil_div(factors.rank, PANEL) - panel)};
+            multiply_factor(o, t, factors.down, panel, o->weight.depth);
+        }
+    for (int64_t row = first; is_paired && row < end; row++)
+        to_pairs(a->narrow.data + row * a->narrow.stride, a->narrow.data + row * a->narrow.stride, factors.rank);
+}
+
 FUNCTION void run_linear(const op *o, enum activation activation) {
     const int64_t rows = *o->rows;
     linear_job job = {o, activation, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
-    if (o->weight.format == BF16_PAIRS) {
-        parallel_for(round_row_to_pairs, o, rows);
-        job.x = o->z;
-    }
+    job.is_adapted = o->adapters.count && *o->adapters.count;
+    if (o->weight.format == BF16_PAIRS) job.x = o->z;
+    if (job.is_adapted) parallel_for(narrow_task, &job, rows);
+    else if (o->weight.format == BF16_PAIRS) parallel_for(round_row_to_pairs, o, rows);
     job.num_tiles = ceil_div(rows, TILE_ROWS);
     job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
     job.group_panels = min(STREAM_PANELS, tile_panels(min(rows, TILE_ROWS)));
@@ -95,7 +151,7 @@ FUNCTION void run_linear(const op *o, enum activation activation) {
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }
 
-// y = x * weight + bias. Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
+// y = x * weight + bias, and what `adapters` add. Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
 FUNCTION void linear(const op *o) { run_linear(o, NO_ACTIVATION); }
 
 // y = silu(gate) * up, where the weight holds both.

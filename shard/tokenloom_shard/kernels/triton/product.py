@@ -7,6 +7,35 @@ import triton
 import triton.language as tl
 
 BAND = tl.constexpr(8)  # tiles of rows that run together, and so share weights in the L2 cache
+NARROW = tl.constexpr(16)  # the rows, and the part of an adapter's rank, that are taken at once
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def narrow(
+    x: tl.tensor,
+    y: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    num_rows: tl.tensor,
+    num_inputs: tl.tensor,
+    max_rank: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> None:
+    """y = x * A.T, for those of a tile's rows that have one slot's adapter."""
+    rows, slot = (tl.program_id(0) * NARROW + tl.arange(0, NARROW)).to(tl.int64), tl.program_id(1)
+    is_row = tl.load(slots + rows, rows < num_rows, -1) == slot
+    columns, rank = tl.program_id(2) * NARROW + tl.arange(0, NARROW), tl.load(table + 3 * slot + 2)
+    if (tl.max(is_row.to(tl.int32)) > 0) & (tl.program_id(2) * NARROW < rank):
+        k = tl.arange(0, DEPTH)
+        lefts = x + rows[:, None] * num_inputs + k[None, :]
+        rights = pool + tl.multiple_of(tl.load(table + 3 * slot), 8) + columns[None, :] * num_inputs + k[:, None]
+        sums = tl.zeros((NARROW, NARROW), tl.float32)
+        for start in tl.range(0, num_inputs, DEPTH):
+            left = tl.load(lefts + start, is_row[:, None] & (start + k[None, :] < num_inputs), 0.0)
+            right = tl.load(rights + start, (columns[None, :] < rank) & (start + k[:, None] < num_inputs), 0.0)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+        tl.store(y + rows[:, None] * max_rank + columns[None, :], sums.to(y.dtype.element_ty), is_row[:, None])
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -19,6 +48,11 @@ def multiply(
     num_columns: tl.tensor,
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
+    narrowed: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    max_rank: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -46,6 +80,17 @@ def multiply(
         else:
             left, right = tl.load(x + start, is_row, 0.0), tl.load(weight + start)
         sums = tl.dot(left, right, sums, input_precision="ieee")
+
+    if slots is not None:  # another adapter's turn adds exact zeros to a row
+        ours, r = tl.load(slots + rows, rows < num_rows, -1), tl.arange(0, NARROW)
+        for slot in tl.range(0, tl.max(ours) + 1):
+            rank = tl.load(table + 3 * slot + 2).to(tl.int32) * tl.max((ours == slot).to(tl.int32))
+            narrows = narrowed + rows.to(tl.int64)[:, None] * max_rank + r[None, :]
+            ups = pool + tl.load(table + 3 * slot + 1) + columns[None, :] * rank + r[:, None]
+            for first in tl.range(0, rank, NARROW, num_stages=1):
+                narrow_part = tl.load(narrows + first, (ours == slot)[:, None], 0.0)
+                up = tl.load(ups + first, first + r[:, None] < rank, 0.0)
+                sums = tl.dot(narrow_part, up, sums, input_precision="ieee")
 
     if bias is not None:
         sums += tl.load(bias + columns).to(tl.float32)[None, :]

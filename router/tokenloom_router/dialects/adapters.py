@@ -1,0 +1,112 @@
+"""Loading and unloading adapters: vLLM's, SGLang's and SageMaker's routes."""
+
+import asyncio
+import os
+from typing import Annotated
+
+from pydantic import Field
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import InvalidRequest, NotFound
+from tokenloom_router.dialects import openai, sglang
+from tokenloom_router.dialects.body import Body, Folder
+from tokenloom_router.dialects.sagemaker import HEADER
+from tokenloom_router.endpoint import Endpoint, Exchange, Handler
+from tokenloom_router.replies import Json
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class UnloadBody(Body):
+    lora_name: AdapterName
+
+
+class LoadBody(UnloadBody):
+    lora_path: Folder
+    load_inplace: bool = Field(False, description="Replace an adapter of that name.")
+
+
+class RegisterBody(Body):
+    name: AdapterName
+    src: Folder
+
+
+class AdapterOutcome(TypedDict):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+
+
+async def load(exchange: Exchange) -> ASGIApp:
+    """Load a PEFT adapter from a folder on the server."""
+    body = LoadBody.parse(exchange.json)
+    await _load(exchange, body.lora_name, body.lora_path, body.load_inplace)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+
+async def unload(exchange: Exchange) -> ASGIApp:
+    """Unload an adapter, once its open requests have finished."""
+    name, exchange.survives_disconnect = UnloadBody.parse(exchange.json).lora_name, True
+    await exchange.model.unload_adapter(name)
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+
+async def register(exchange: Exchange) -> ASGIApp:
+    """Load a PEFT adapter from a folder on the server. The query string may stand in for the body."""
+    body = RegisterBody.parse(exchange.json if exchange.body else dict(exchange.http.query_params))
+    await _load(exchange, body.name, body.src, False)
+    return PlainTextResponse(f"Adapter {exchange.http.headers.get(HEADER + 'adapter-alias', body.name)} registered")
+
+
+async def unregister(exchange: Exchange) -> ASGIApp:
+    """Unload an adapter, once its open requests have finished."""
+    name, exchange.survives_disconnect = exchange.http.path_params["name"], True
+    await exchange.model.unload_adapter(name)
+    return PlainTextResponse(f"Adapter {exchange.http.headers.get(HEADER + 'adapter-alias', name)} unregistered")
+
+
+async def _load(exchange: Exchange, name: str, folder: str, replaces: bool) -> None:
+    exchange.survives_disconnect = True  # or the shard could change without our knowing
+    if not await asyncio.to_thread(os.path.isdir, folder):
+        raise NotFound(f"The server has no folder {folder}")
+    await exchange.model.load_adapter(name, await asyncio.to_thread(os.path.realpath, folder), replaces)
+
+
+def _as_sglang(handler: Handler) -> Handler:
+    async def answer(exchange: Exchange) -> ASGIApp:
+        problem = ""
+        try:
+            await handler(exchange)
+        except (InvalidRequest, NotFound) as error:
+            problem = str(error)
+        outcome = AdapterOutcome(
+            success=not problem, error_message=problem, loaded_adapters=exchange.model.link.adapters
+        )
+        return Json(outcome, 400 if problem else 200)
+
+    answer.__doc__ = handler.__doc__
+    return answer
+
+
+_CHANGES = [("/load_lora_adapter", load, LoadBody), ("/unload_lora_adapter", unload, UnloadBody)]
+
+ENDPOINTS = [
+    *(Endpoint("POST", f"/v1{path}", run, openai.ERRORS, body, str, access="admin") for path, run, body in _CHANGES),
+    *(
+        Endpoint(
+            "POST",
+            path,
+            _as_sglang(run),
+            sglang.ERRORS,
+            body,
+            AdapterOutcome,
+            other_errors=[AdapterOutcome],
+            access="admin",
+        )
+        for path, run, body in _CHANGES
+    ),
+    Endpoint("POST", "/adapters", register, openai.ERRORS, RegisterBody, str, access="admin"),
+    Endpoint("DELETE", "/adapters/{name}", unregister, openai.ERRORS, reply=str, access="admin"),
+]

@@ -1,0 +1,1 @@
+"""LoRA adapters: read from PEFT's files, kept on the host, and copied into a few slots on the device as needed."""
