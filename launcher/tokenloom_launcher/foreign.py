@@ -41,6 +41,7 @@ VARIABLE_ALIASES = {
 VALUE_ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
+    "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},
 }
 
@@ -85,8 +86,8 @@ FOREIGN = {
         has_variable=False,
         neutral="1",
     ),
-    **_table("enable_auto_tool_choice", "tools are refused", is_switch=True, has_variable=False),
-    **_table("tool_call_parser", "tools are refused", has_variable=False),
+    **_table("enable_auto_tool_choice", _ALWAYS, is_switch=True, has_variable=False),
+    **_table("reasoning_parser", "reasoning in <think> tags is always split from the answer", has_variable=False),
     **_table("swap_space", "a preempted sequence is computed again", has_variable=False),
     **_table(
         "disable_log_requests disable_log_stats", "neither is logged by default", is_switch=True, has_variable=False

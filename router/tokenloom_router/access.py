@@ -27,5 +27,7 @@ def check_access(http: HttpRequest, access: Access, settings: RouterSettings) ->
 
 def _has_key(http: HttpRequest, *keys: str | None) -> bool:
     scheme, _, given = http.headers.get("authorization", "").partition(" ")
-    matches = [secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys if key]
-    return scheme.lower() == "bearer" and any(matches)
+    sent = [given if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")]  # Anthropic's way
+    return any(
+        secrets.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in sent for key in keys if key
+    )

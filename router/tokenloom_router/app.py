@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import TokenloomError
-from tokenloom_router.dialects import adapters, openai, pooling, sagemaker, sglang, shared, tgi
+from tokenloom_router.dialects import adapters, anthropic, openai, pooling, responses, sagemaker, sglang, shared, tgi
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.openapi import describe
@@ -25,6 +25,8 @@ def make_app(model: Model) -> Starlette:
         *shared.ENDPOINTS,
         *tgi.ENDPOINTS,
         *openai.ENDPOINTS,
+        *responses.ENDPOINTS,
+        *anthropic.ENDPOINTS,
         *pooling.ENDPOINTS,
         *sglang.ENDPOINTS,
         *adapters.ENDPOINTS,
@@ -60,4 +62,5 @@ def _no_such_route(http: HttpRequest, error: Exception) -> Json:
     assert isinstance(error, HTTPException)
     problem = TokenloomError(f"This server has no route {http.method} {http.url.path[:200]}")
     errors = openai.ERRORS if http.url.path.startswith("/v1/") else tgi.ERRORS
+    errors = anthropic.ERRORS if http.url.path.startswith("/v1/messages") else errors
     return Json(errors.render(problem, error.status_code), error.status_code, error.headers)

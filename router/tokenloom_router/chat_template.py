@@ -30,7 +30,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, str]) -> None:
+    def __init__(self, source: str, variables: dict[str, str], for_tools: str | None = None) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -41,9 +41,12 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}") from None
         self.source = source
+        self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], leave_open: bool = False) -> str:
         """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render(messages, variables, leave_open)
         if "developer" not in self.source:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if leave_open:
@@ -66,13 +69,16 @@ def load_chat_template(folder: Path, override: str | None = None) -> ChatTemplat
     try:
         is_json = path.suffix == ".json"
         source = read_json(path, bool(override)).get("chat_template") if is_json else path.read_text("utf-8-sig")
+        extra = folder / "additional_chat_templates" / "tool_use.jinja"
+        for_tools = extra.read_text("utf-8-sig") if extra.is_file() and not override else None
     except (OSError, UnicodeError) as error:
         raise StartupError(f"Cannot read the chat template {path} as UTF-8: {error}") from None
     if override and not source:
         raise StartupError(f"{path} has no chat template")
     if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return ChatTemplate(source, named_tokens(folder)) if source else None
+        named = {entry["name"]: entry["template"] for entry in source}
+        source, for_tools = named.get("default"), named.get("tool_use")
+    return ChatTemplate(source, named_tokens(folder), for_tools) if source else None
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

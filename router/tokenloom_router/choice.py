@@ -1,11 +1,13 @@
 """One sequence as its client sees it: the shard's outputs, turned into text and ended at stop strings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tokenloom_proto.errors import GenerationFailed
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.request import ValidRequest
+from tokenloom_router.sections import Parser, Piece, Section
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.stops import StopMatcher
 from tokenloom_text.tokenizer import Tokenizer
@@ -29,6 +31,7 @@ class Event:
     piece: str  # the token's own text
     text: str  # what is now safe to send: the pieces, less what is or may become a stop string
     finish: FinishReason | None
+    pieces: Sequence[Piece] = ()  # `text`, split up, if the request has a layout
 
 
 class Choice:
@@ -49,7 +52,12 @@ class Choice:
         self.matched: str | int | None = None  # the stop string or token
         self._patterns, self._tail = valid.stop_patterns, ""
         self._template = valid.sequence
-        self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens)
+        layout = self.request.layout
+        self._parser = Parser(layout) if layout else None
+        self.sections: list[Section] = self._parser.sections if self._parser else []
+        self.reasoning_tokens = 0
+        markers = layout.markers() if layout else []
+        self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens, markers)
         self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
         # A special token is usually left out of the text, so a stop string that names one would never be found there.
         ids = {tokenizer.token_id(stop): stop for stop in self.request.stop}
@@ -62,6 +70,11 @@ class Choice:
     @property
     def num_tokens(self) -> int:
         return self.events[-1].position if self.events else 0
+
+    @property
+    def has_called(self) -> bool:
+        """Whether it ended by itself, in tool calls."""
+        return self.finish == "eos" and bool(self.sections) and self.sections[-1].kind == "call"
 
     @property
     def tokens(self) -> list[pb.Token]:
@@ -120,3 +133,7 @@ class Choice:
             text += self._stops.flush()
         self.finish = reason
         self.events.append(Event(self, token, position, piece, text, reason))
+        if self._parser:
+            if self._parser.is_reasoning:
+                self.reasoning_tokens = position
+            self.events[-1].pieces = self._parser.add(text, reason is not None)

@@ -60,11 +60,18 @@ class EventStream:
 
     errors: ErrorFormat  # set by the endpoint
 
-    def __init__(self, groups: AsyncIterator[Iterable[object]], end: bytes = b"", keeps_alive: bool = True) -> None:
+    def __init__(
+        self,
+        groups: AsyncIterator[Iterable[object]],
+        end: bytes = b"",
+        keeps_alive: bool = True,
+        is_named: bool = False,
+    ) -> None:
         self.headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
         self._groups = groups
         self._end = end
         self._keeps_alive = keeps_alive
+        self._encode = _encode_named if is_named else _encode
         self._is_silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,11 +80,11 @@ class EventStream:
         keep_alive, end = asyncio.create_task(self._keep_alive(send)), self._end
         try:
             async for events in self._groups:
-                if body := b"".join(map(_encode, events)):
+                if body := b"".join(map(self._encode, events)):
                     self._is_silent = False
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         except TokenloomError as error:
-            end = _encode(self.errors.body(error)) + end
+            end = self._encode(self.errors.body(error)) + end
         finally:
             keep_alive.cancel()
         await send({"type": "http.response.body", "body": end})
@@ -88,6 +95,11 @@ class EventStream:
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._is_silent:
                 await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+
+
+def _encode_named(event: object) -> bytes:
+    assert isinstance(event, dict)
+    return f"event: {event['type']}\n".encode() + _encode(event)
 
 
 def _encode(event: object) -> bytes:

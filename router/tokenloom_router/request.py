@@ -10,6 +10,7 @@ from tokenloom_proto.errors import InvalidRequest, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import require
 from tokenloom_router.pooling_input import Pooling, tokenize
+from tokenloom_router.sections import Layout
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stops import StopPatterns
 from tokenloom_text.tokenizer import Tokenizer
@@ -68,6 +69,7 @@ class Request:
     stops_before: int = 0  # tokens before which no stop string or pattern counts
     keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
+    layout: Layout | None = None  # of a chat reply, which is split into sections
 
     tag: Tag = field(default_factory=Tag)
 

@@ -15,6 +15,9 @@ class RouterSettings(BaseModel):
     chat_template: str | None = Field(
         None, description="A Jinja file, a tokenizer_config.json, or a template itself, in place of the model's."
     )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "generic"] = Field(
+        "auto", description="How the model writes tool calls. auto: as its chat template does."
+    )
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="auto: OpenAI's routes take defaults from generation_config.json. vllm: they do not."
     )

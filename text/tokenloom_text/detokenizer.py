@@ -9,9 +9,17 @@ from tokenloom_text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back part of a character until the rest arrives."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        skip_special_tokens: bool = True,
+        kept: Sequence[str] = (),
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self._skipped -= {tokenizer.token_id(token) for token in kept}
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         for id_ in context[-3:]:  # a prompt given as ids may end inside a character
             self.add(id_)

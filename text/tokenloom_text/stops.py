@@ -25,7 +25,7 @@ class StopMatcher:
             end, start, self.matched = min(found)
             self._tail = ""
             return text[old:end] if self._keep_stop else text[:start]
-        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+        safe = min(first_possible_start(text, stop) for stop in self._stops)
         self._tail = text[safe:]
         return piece if self._keep_stop else text[:safe]
 
@@ -53,7 +53,7 @@ def _compile(pattern: str) -> SchemaValidator:
         raise InvalidRequest(f"cannot be used: {str(error).splitlines()[-1].strip()}", "stop_regex") from None
 
 
-def _first_possible_start(text: str, stop: str) -> int:
+def first_possible_start(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -40,6 +40,7 @@ class Ebnf(Node):
 class AnyText(Node):
     type: Literal["any_text"] = "any_text"
     excludes: list[Text] = []
+    excludes_first: list[Text] = []  # our own: what the text may not begin with
 
 
 class Group(Node):
@@ -79,7 +80,10 @@ class Separated(Tags):
 
 
 Format = Annotated[
-    Constant | Json | Regex | Ebnf | AnyText | Group | Repeat | Tag | Triggered | Separated, Field(discriminator="type")
+    Constant | Json | Regex | Ebnf | AnyText | Group | Repeat | Tag | Triggered | Separated,
+    Field(discriminator="type"),
+    # A whole structural tag may stand for its format.
+    BeforeValidator(lambda v: _read_tag(v) if isinstance(v, dict) and v.get("type") == "structural_tag" else v),
 ]
 
 

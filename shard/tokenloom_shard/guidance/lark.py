@@ -48,7 +48,7 @@ class _Writer:
         """The node, and then one of `ends`. Those are known only to what comes last in a tag or in the grammar."""
         match node:
             case formats.AnyText():
-                return self._text_until(ends, node.excludes)
+                return self._text_until(ends, node.excludes, node.excludes_first)
             case formats.Triggered():
                 return self._triggered(node, ends)
             case formats.Group(type="or"):
@@ -101,11 +101,15 @@ class _Writer:
             return self._either([f"{later} {self._end(ends)}", last_text])
         return f"{first if node.at_least_one else ''} {later}* {last_text}"
 
-    def _text_until(self, ends: Sequence[str] | None, excludes: Sequence[str]) -> str:
+    def _text_until(
+        self, ends: Sequence[str] | None, excludes: Sequence[str], excludes_first: Sequence[str] = ()
+    ) -> str:
         if ends is None:
             raise ValueError("free text must come last, in a tag or in the whole")
         banned = "|".join(json.dumps(text) for text in dict.fromkeys([*excludes, *ends]) if text)
         text, options = self._terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})" if banned else ANYTHING), []
+        if excludes_first:
+            text = self._terminal(f"{text} & ~(({'|'.join(map(json.dumps, excludes_first))}) {ANYTHING})")
         for end in ends:
             first, *rest = self._markers.split(end)
             lexeme = self._terminal(f"{text} {json.dumps(first)}") if first else text

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from typing import Any, NotRequired
+from dataclasses import replace
+from typing import Any, Literal, NotRequired
 
+from pydantic import Field
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
@@ -20,9 +22,11 @@ from tokenloom_router.dialects.openai.logprobs import (
     token_name,
 )
 from tokenloom_router.dialects.openai.messages import Conversation
+from tokenloom_router.dialects.openai.tools import FunctionTool, NamedTool, reply_grammar
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request
+from tokenloom_router.sections import Layout, Section
 from tokenloom_text.tokenizer import Tokenizer
 
 
@@ -32,6 +36,23 @@ class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+    tool_choice: str | NamedTool = Field("auto", description="auto, none, required, or a tool.")
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    @property
+    def named_tool(self) -> str | None:
+        if isinstance(self.tool_choice, NamedTool):
+            return self.tool_choice.function.name
+        return None if self.tool_choice in ("auto", "none", "required") else self.tool_choice  # TGI's way
+
+    def callable_tools(self) -> list[FunctionTool]:
+        tools = [tool.function for tool in self.tools if self.named_tool in (None, tool.name)]
+        if not tools and self.tool_choice not in ("auto", "none"):
+            raise InvalidRequest(
+                "names a tool that is not in `tools`" if self.tools else "needs `tools`", "tool_choice"
+            )
+        return [] if self.tool_choice == "none" else tools
 
 
 class Alternative(TypedDict):
@@ -48,9 +69,24 @@ class ChatLogprobs(TypedDict):
     content: list[TokenLogprob]
 
 
-class Delta(TypedDict):
-    role: NotRequired[str]
-    content: str
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class Called(TypedDict, total=False):
+    index: int
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Delta(TypedDict, total=False):
+    role: str
+    content: str | None
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[Called]
 
 
 class ChatChoice(ChoiceBase):
@@ -87,8 +123,8 @@ class ChatRenderer:
     def whole(self, choices: list[Choice]) -> dict[str, Any]:
         rendered = [
             ChatChoice(
-                **choice_base(self._body, choice, choice.events),
-                message=Delta(role=self._role, content=self._echo + choice.text),
+                **self._base(choice, choice.events),
+                message=self._message(choice),
                 logprobs=self._logprobs(choice.events),
             )
             for choice in choices
@@ -97,15 +133,34 @@ class ChatRenderer:
 
     def chunks(self, event: Event) -> Iterator[dict[str, Any]]:
         def chunk(delta: Delta, events: list[Event]) -> dict[str, Any]:
-            base, logprobs = choice_base(self._body, event.choice, events), self._logprobs(events) if events else None
+            base, logprobs = self._base(event.choice, events), self._logprobs(events) if events else None
             return {"choices": [ChatChunkChoice(**base, delta=delta, logprobs=logprobs)]}
 
         if event is event.choice.events[0]:
             yield chunk(Delta(role=self._role, content=""), []) | self._about_prompt(event.choice)
             if self._echo:
                 yield chunk(Delta(content=self._echo), [])
-        if event.text or event.finish or self._body.logprobs or self._body.return_token_ids:
-            yield chunk(Delta(content=event.text), [event])
+        # Some clients expect a chunk to hold one kind of thing.
+        deltas = [_delta(event.choice, section, text) for section, text in event.pieces if text or section.name]
+        for delta in deltas[:-1]:
+            yield chunk(delta, [])
+        if deltas or event.finish or self._body.logprobs or self._body.return_token_ids:
+            yield chunk(deltas[-1] if deltas else Delta(content=""), [event])
+
+    def _base(self, choice: Choice, events: list[Event]) -> ChoiceBase:
+        base = choice_base(self._body, choice, events)
+        if base["finish_reason"] and choice.has_called and self._body.named_tool is None:
+            base["finish_reason"] = "tool_calls"
+        return base
+
+    def _message(self, choice: Choice) -> Delta:
+        texts = {section.kind: section.text for section in choice.sections}
+        message = Delta(role=self._role, content=self._echo + texts.get("text", ""))
+        if "reasoning" in texts:
+            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
+        if calls := [_called(section, section.text) for section in choice.sections if section.kind == "call"]:
+            message["tool_calls"], message["content"] = calls, message["content"] or None
+        return message
 
     def _about_prompt(self, choice: Choice) -> dict[str, Any]:
         return {
@@ -131,20 +186,62 @@ class ChatRenderer:
         return Alternative(token=name, logprob=logprob, bytes=list(self._tokenizer.token_bytes(id_)))
 
 
+def _called(call: Section, arguments: str) -> Called:
+    return Called(id=f"call_{call.id}", type="function", function=CalledFunction(name=call.name, arguments=arguments))
+
+
+def _delta(choice: Choice, section: Section, text: str) -> Delta:
+    if section.kind != "call":
+        return Delta(content=text) if section.kind == "text" else Delta(reasoning=text, reasoning_content=text)
+    called = Called(function=CalledFunction(arguments=text)) if text else _called(section, "")
+    called["index"] = section.index - sum(one.kind != "call" for one in choice.sections[:2])
+    return Delta(tool_calls=[called])
+
+
 async def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> Request:
     require(model.link.info, "generate")  # before a missing template is blamed
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
-    return body.request(
+    prompt = await asyncio.to_thread(body.render, model)
+    layout, tools = Layout(body.reasoning_after(prompt, model), not body.include_reasoning), body.callable_tools()
+    request = body.request(
         model,
         id_,
         body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        prompt=await asyncio.to_thread(body.render, model),
+        prompt=prompt,
+        layout=layout,
         names=NAMES | {"prompt": "messages"},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
         logprobs=body.wanted_logprobs(body.top_logprobs if body.logprobs else None),
     )
+    if body.tools or (request.grammar and layout.reasoning != "none"):
+        return await asyncio.to_thread(_constrained, request, layout, tools, body, model)
+    return request
+
+
+def _constrained(request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: Model) -> Request:
+    """With one grammar for the reasoning, the answer and the calls."""
+    form, answer, field = body.call_format(model) if body.tools else None, request.grammar, request.names["grammar"]
+    if tools and not form:
+        raise InvalidRequest(
+            "cannot be used: this model's chat template has a call format that is not known here. "
+            "Start the server with `--tool-call-parser generic` to have tools described in the prompt",
+            "tools",
+        )
+    if tools and form and body.tool_choice == "auto":
+        if answer and (answer.HasField("structural_tag") or not form.marker):
+            raise InvalidRequest("could not be told from a call: send a `tool_choice` other than auto", field)
+        layout = replace(layout, text="before_calls" if form.marker and not answer else "or_calls")
+    elif tools:
+        layout = replace(layout, text="none")
+    if not form and not answer:
+        return request
+    is_parallel = body.parallel_tool_calls and body.named_tool is None
+    grammar = reply_grammar(replace(layout, calls=form), tools, is_parallel, answer, field)
+    culprit = field if not tools else f"tools or {field}" if answer and layout.text != "none" else "tools"
+    layout = replace(layout, calls=form if tools else None)
+    return replace(request, grammar=grammar, layout=layout, names={**request.names, "grammar": culprit})
 
 
 async def chat(exchange: Exchange) -> ASGIApp:

@@ -123,7 +123,7 @@ class Usage(TypedDict):
 
 class ChoiceBase(TypedDict):
     index: int
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
     stop_reason: str | int | None
     token_ids: list[int] | None
 

@@ -95,7 +95,10 @@ async def vertex(exchange: Exchange) -> ASGIApp:
     for index, instance in enumerate(instances):
         if "messages" in instance:
             flat = instance | instance["parameters"] if isinstance(instance.get("parameters"), dict) else instance
-            requests.append(await chat_request(ChatBody.parse(flat), model))
+            if (chat := ChatBody.parse(flat)).tools or not chat.include_reasoning:
+                field = "tools" if chat.tools else "include_reasoning"
+                raise InvalidRequest("is not supported here, where a prediction is the reply's whole text", field)
+            requests.append(await chat_request(chat, model))
         else:
             body = GenerateBody.parse(instance)
             body.parameters = body.parameters or Parameters()
