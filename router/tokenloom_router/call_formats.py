@@ -76,9 +76,9 @@ def call_format(template: ChatTemplate, wanted: str) -> CallFormat | None:
         is_alone = one.marker or not re.search(r"call|function", text.rpartition(_NAME + name)[0][-12:], re.IGNORECASE)
         if knows_tools and is_alone and any(f'{start}{name}{one.middle}{{"x": 1}}' in text for start in one.openings):
             return one
-    if not knows_tools and (wanted != "auto" or name not in text):
-        return GENERIC
-    return None if wanted == "auto" else candidates[0]
+    if wanted != "auto":
+        return candidates[0] if knows_tools else GENERIC
+    return None if knows_tools or re.search("tool_call|function_call", template.source) else GENERIC
 
 
 def with_tools(form: CallFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:

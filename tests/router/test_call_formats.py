@@ -36,9 +36,10 @@ NO_TOOLS = "{% for m in messages %}{{ raise_exception('Who?') if m.role == 'tool
         (TEMPLATES["llama"].replace("{{ {'name'", "<function_call>{{ {'name'"), "auto", None),
         ("{{ tools | tojson }}" + NO_TOOLS, "auto", None),
         ("{{ tools | tojson }}" + NO_TOOLS, "hermes", HERMES),
+        ("{{ messages[-1].tool_calls[0].function.arguments + '' }}", "auto", None),
         (TEMPLATES["unknown"], "generic", GENERIC),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_the_format_follows_the_template(source, wanted, found):
     assert call_format(ChatTemplate(source, {}), wanted) is found
@@ -174,7 +175,11 @@ def test_any_grammar_can_follow_reasoning(allows, answer):
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
-    odd = {"type": "array", "uniqueItems": True, "items": {"oneOf": [{"format": "path"}, {"propertyNames": {}}]}}
+    odd = {
+        "type": "array",
+        "uniqueItems": True,
+        "items": {"oneOf": [{"format": "path", "pattern": "(?!a)"}, {"propertyNames": {}}]},
+    }
 
     def grammar(strict):
         tool = FunctionTool(name="f", parameters={"properties": {"a": odd}}, strict=strict)
@@ -185,6 +190,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
         allows(grammar(True), "")
 
 
+@pytest.mark.parametrize("allows", ["text"], indirect=True)
 def test_the_most_tools_that_a_request_may_have_compile(allows):
     fields = {"path": {"type": "string"}, "limit": {"type": "integer"}, "flags": {"items": {"enum": ["a", "b"]}}}
     tools = [FunctionTool(name=f"f{i}", parameters={"properties": fields | {f"p{i}": {}}}) for i in range(MAX_TOOLS)]

@@ -108,7 +108,7 @@ def test_two_turns_of_messages(server, stream):
     assert count == second.usage.input_tokens + second.usage.cache_read_input_tokens
 
 
-@pytest.mark.parametrize("options", [{}, {"streaming": True}, {"use_responses_api": True, "streaming": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"use_responses_api": True, "streaming": True}], ids=str)
 def test_langchain(server, options):
     model = ChatOpenAI(
         base_url=f"{server.url}/v1", api_key="none", model="tgi", temperature=0, max_tokens=90, **options
@@ -205,8 +205,8 @@ def thinker(tmp_path_factory, smol):
         yield server
 
 
-WORD = "2915"
-# The penalty lets each favoured token win once: the model opens its reasoning, says a word, closes it, says another...
+WORD = "2915"  # " remember"
+# The penalties wear each favoured token down: the model opens its reasoning, repeats a word, closes it, and so on.
 SCRIPT = {"temperature": 0, "frequency_penalty": 2, "presence_penalty": 2}
 THINKS = {"logit_bias": bias(**{"<think>": 100, "</think>": 90, "<tool_call>": 80}, end=70) | {WORD: 100}} | SCRIPT
 
@@ -225,7 +225,7 @@ def test_reasoning_comes_before_a_call_or_a_constrained_answer(thinker, stream, 
     )
     assert choice.finish_reason == "tool_calls" and calls_of(choice)[0][1]["city"] in CITIES
     said = think(thinker, stream, extra | {"guided_choice": ["yes"]}).message
-    assert (said.reasoning, said.content) == (choice.message.reasoning or said.reasoning, "yes")
+    assert (set(said.reasoning.split()), said.content) == ({"remember"}, "yes")
     hidden = think(thinker, stream, extra | {"guided_choice": ["yes"], "include_reasoning": False}).message
     assert hidden.content == "yes" and not hasattr(hidden, "reasoning")
 

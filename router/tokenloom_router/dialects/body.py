@@ -141,7 +141,7 @@ def _field_path(data: Any, location: tuple[int | str, ...], is_missing: bool) ->
     """Pydantic's location, without the names of a union's branches."""
     path = []
     for step in location[: len(location) - is_missing]:
-        if step in data if isinstance(data, dict) else isinstance(data, list) and isinstance(step, int):
+        if step in data if isinstance(data, dict) else isinstance(data, list) and step in range(len(data)):
             path.append(str(step)[:100])
             data = data[step]
     return ".".join(path + [str(location[-1])] * is_missing)
