@@ -54,17 +54,7 @@ def attend_in_chunks(kernels: Kernels, attention: Attention, qkv: Tensor, sizes:
         slots, count = pages[span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE, len(span)
         counts, query_starts, page_starts = map(span.new_tensor, ([count, 1], [0, count], [0, len(pages)]))
         batch = Batch(
-            counts,
-            span,
-            span.clone(),
-            span,
-            slots,
-            span[:0],
-            query_starts,
-            page_starts,
-            *[span[:0]] * 3,
-            pages,
-            qkv[:0],
+            counts, span, span.clone(), span, slots, none, query_starts, page_starts, none, none, none, pages, qkv[:0]
         )
         results.append(kernels.attend(qkv[span].to(kernels.activation_dtype), cache, batch, attention))
     return results
