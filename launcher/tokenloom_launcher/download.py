@@ -91,7 +91,9 @@ def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> P
             log.warning(f"Cannot ask the Hub for the sentence-transformers files of {model_id}; going on without any")
             return copy
     # Before the gigabytes. This task needs no other file.
-    read_config(Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent, "classify")
+    folder = Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent
+    read_config(folder, "classify")
+    fetch = partial(fetch, revision=folder.name)  # the commit that was checked, wherever its branch points by now
     plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
     needed, free = sum(file.file_size for file in plan if file.will_download), shutil.disk_usage(cache).free
