@@ -21,18 +21,22 @@ from tokenloom_text.recipe import read_recipe
 
 @pytest.fixture
 def hub(tiny_chat):
-    """A stand-in for the Hub, with one model that is larger than any disk. It records what it is asked."""
-    config, commit = (tiny_chat / "config.json").read_bytes(), "a" * 40
+    """A stand-in for the Hub, with one model that is larger than any disk. It records what it is asked.
+
+    Its main branch moves on, to a commit that cannot be read, once config.json has been fetched.
+    """
+    config, commit, later = (tiny_chat / "config.json").read_bytes(), "a" * 40, "b" * 40
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
             files = {"config.json": len(config), "model.safetensors": 10**16}
             tree = [{"type": "file", "path": name, "size": size, "oid": commit} for name, size in files.items()]
-            about = {"id": "big/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            sha = commit if commit in self.path else later
+            about = {"id": "big/model", "sha": sha, "siblings": [{"rfilename": name} for name in files]}
             name = self.path.rpartition("/")[2]
             body = config if name in files else json.dumps(tree if "/tree/" in self.path else about).encode()
-            self.send_response(200 if "big/model" in self.path else 401)
+            self.send_response(200 if "big/model" in self.path and later not in self.path else 401)
             self.send_header("content-length", files.get(name, len(body)))
             self.send_header("etag", name.replace(".", ""))
             self.send_header("x-repo-commit", commit)

@@ -86,10 +86,8 @@ def test_openais_spellings(server, fields, pattern):
 
 def test_any_json_and_the_other_dialects(server):
     messages = [{"role": "user", "content": "Give the capital of France, as short JSON."}]
-    reply = server.openai.chat.completions.create(
-        model=SMOL, messages=messages, response_format={"type": "json_object"}, temperature=0
-    )
-    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+    fields = {"prompt": '{"x": 1}\n{"x": 1}\n', "response_format": {"type": "json_object"}, "temperature": 0}
+    assert json.loads(server.post("/v1/completions", **fields).json()["choices"][0]["text"]) == {"x": 1}
     client = InferenceClient(server.url)
     assert re.fullmatch(OBJECT, client.text_generation(PROMPT, grammar={"type": "json", "value": SCHEMA}))
     assert re.fullmatch(

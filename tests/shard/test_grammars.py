@@ -1,9 +1,12 @@
 """What each kind of grammar allows, and how a constrained sequence fares in the engine."""
 
 import json
+import random
 import re
 import threading
+from decimal import Decimal
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -16,6 +19,7 @@ from tokenloom_text.tokenizer import Tokenizer
 EOS = 2
 NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
+CHAIN = {"$ref": "#/$defs/link", "$defs": {"link": {"type": "array", "items": {"$ref": "#/$defs/link"}, "maxItems": 1}}}
 ANY_TEXT = {"type": "any_text"}
 
 
@@ -83,6 +87,28 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
         (schema(FLAG, whitespace_pattern=""), ['{"on":true}'], ['{"on": true}']),
         (schema(FLAG, whitespace_pattern="[\n ]*"), ['{"on":true}', '{\n\n"on":  true}'], ['{\t"on":true}']),
         (pb.Grammar(regex=r"\d{2}/(é|[^a]\n)"), ["12/é", "12/b\n"], ["12/", "١٢/é", "12/éé"]),
+        (schema({"exclusiveMinimum": 0, "maximum": 0.5}), ["0.5", "0.000001"], ["0", "-0", "0.0", "0.6"]),
+        (schema({"minimum": -0.5, "exclusiveMaximum": 0}), ["-0.5", "-0.01"], ["0", "-0", "-0.0"]),
+        (
+            schema({"properties": {"const": {"exclusiveMaximum": 10}}}),
+            ['{"const":9.99}'],
+            [f'{{"const":9.{"9" * 20}}}'],
+        ),
+        (schema({"const": {"exclusiveMinimum": 0}}), ['{"exclusiveMinimum":0}'], ["{}"]),
+        (schema({"enum": [1e-12, 7], "exclusiveMaximum": 5}), ["0.000000000001"], ["7"]),
+        (
+            schema({"type": "string", "format": "date"}),
+            ['"0001-01-31"', '"2023-02-28"', '"2024-02-29"', '"2000-02-29"', '"1999-12-29"'],
+            ['"0000-01-01"', '"2023-02-29"', '"1900-02-29"', '"2024-02-30"', '"2024-04-31"', '"2024-01-01x"'],
+        ),
+        (
+            schema({"type": "string", "format": "date-time"}),
+            ['"2024-02-29T23:59:59.5+01:00"'],
+            ['"2025-02-29T00:00:00Z"', '"2025-01-01T00:00:60Z"'],
+        ),
+        (schema({"type": "string", "format": "time"}), ['"10:00:59Z"'], ['"10:00:60Z"', '"25:00:00Z"']),
+        (schema({"exclusiveMaximum": 5, "allOf": [{"multipleOf": 0.5}]}), ["4.5", "-3"], ["5", "4.7"]),
+        (schema(CHAIN), ["[]", "[[[[]]]]"], ["[[]", "[[],[]]"]),
         (pb.Grammar(regex=""), [""], ["a"]),
         (pb.Grammar(choices={"texts": ["yes", "yes sir", "", '"🦜"\\']}), ["yes", "yes sir", "", '"🦜"\\'], ["ye"]),
         (pb.Grammar(ebnf='root ::= "(" root ")" | item\nitem ::= [a-c]+ # text'), ["((ab))", "c"], ["(a", "d"]),
@@ -104,6 +130,21 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
 )
 def test_a_grammar_allows_its_texts_and_no_others(engine, tokenizer, grammar, good, bad):
     assert [text for text in good + bad if allows(engine, tokenizer.encode(text, False), grammar)] == good
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_number_is_allowed_only_within_its_bounds(engine, tokenizer, seed):
+    rng = random.Random(seed)
+    low, high = sorted(rng.sample([-1000, -10, -2.5, -1, -0.25, 0, 0.1, 0.5, 1, 7.75, 10, 1e6], 2))
+    bounds = {rng.choice(["minimum", "exclusiveMinimum"]): low, rng.choice(["maximum", "exclusiveMaximum"]): high}
+    bounds |= {"type": rng.choice(["number", ["number", "null"]])}
+    steps = [Decimal(sign + step) for sign in "+-" for step in ("0", "1", "0.01", "1e-7", "1e-21")]
+    for number in (Decimal(str(bound)) + step for bound in (low, high) for step in steps):
+        text = f"{number.normalize():f}"
+        is_valid = jsonschema.Draft202012Validator(bounds).is_valid(json.loads(text))
+        spellings = [text, text + ("0" if "." in text else ".0")]  # llguidance wants 7.70 for 7.7 under a bound of 7.75
+        is_allowed = any(allows(engine, tokenizer.encode(one, False), schema(bounds)) for one in spellings)
+        assert is_allowed == is_valid or (is_valid and len(text) > 20), (bounds, text)
 
 
 def test_a_marker_cannot_be_spelled_out_to_slip_past_its_tag(engine, tokenizer):

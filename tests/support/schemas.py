@@ -1,4 +1,4 @@
-"""Varied JSON schemas, from a seed."""
+"""Varied JSON schemas, from a seed. None refers to itself: given the choice, a small model recurses without end."""
 
 import random
 
@@ -44,7 +44,6 @@ def random_schema(seed):
             case 3:
                 name = f"part{rng.randrange(10**6)}"
                 definitions[name] = record(depth)
-                definitions[name]["properties"]["next"] = {"anyOf": [{"type": "null"}, {"$ref": f"#/$defs/{name}"}]}
                 return {"$ref": f"#/$defs/{name}"}
         return leaf()
 

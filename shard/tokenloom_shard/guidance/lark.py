@@ -14,6 +14,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance import formats
+from tokenloom_shard.guidance.bounds import with_safe_bounds
 
 WHITESPACE = r" |\n[ \t]{0,32}"  # without a bound, a model can go on writing it for ever
 ANYTHING = "/(?s:.*)/"
@@ -66,7 +67,7 @@ class _Writer:
             case formats.Regex():
                 return self._rule(f"/{regex_to_lark(node.pattern, 'dws')}/") if node.pattern else '""'
             case formats.Json():
-                schema = node.json_schema
+                schema = with_safe_bounds(node.json_schema)
                 options = self._whitespace | dict(schema.get("x-guidance") or {})
                 return self._other(json_schema=schema | {"x-guidance": options})
             case formats.Ebnf():
