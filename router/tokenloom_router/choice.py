@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenloom_proto.errors import GenerationFailed
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.request import ValidRequest
 from tokenloom_router.sections import Parser, Piece, Section
@@ -73,8 +73,14 @@ class Choice:
 
     @property
     def has_called(self) -> bool:
-        """Whether it ended by itself, in tool calls."""
-        return self.finish == "eos" and bool(self.sections) and self.sections[-1].kind == "call"
+        """Whether it stopped after whole tool calls."""
+        return self.finish not in (None, "length", "abort") and any(last.is_whole_call for last in self.sections[-1:])
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether its last section was ended early."""
+        is_in_call = any(last.kind == "call" and not last.is_whole_call for last in self.sections[-1:])
+        return self.finish in ("length", "abort") or (self.finish is not None and is_in_call)
 
     @property
     def tokens(self) -> list[pb.Token]:
@@ -90,6 +96,8 @@ class Choice:
     def add(self, output: pb.Output) -> list[Event]:
         """The new events. Tokens that ran ahead of a stop string are dropped."""
         reason = _REASONS.get(output.finish.reason)
+        if output.finish.reason == pb.FINISH_REASON_INVALID:
+            raise InvalidRequest.from_message(output.finish.message).renamed(self.request.names)
         if output.finish.reason and not reason:
             raise GenerationFailed(output.finish.message or "The shard ended the sequence")
         self.cached_tokens = output.cached_tokens

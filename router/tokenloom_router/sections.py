@@ -38,6 +38,7 @@ class Section:
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
+    is_whole_call: bool = False
 
     @property
     def text(self) -> str:
@@ -98,6 +99,7 @@ class Parser:
                     is_escaped = character == "\\"
                 elif character in "{}" and not (depth := depth + (1 if character == "{" else -1)):
                     self._pass_on("call", self._unread[: position + 1], position + 1)
+                    self.sections[-1].is_whole_call = True
                     return True
             self._pass_on("call", self._unread, len(self._unread))
             yield

@@ -191,7 +191,7 @@ class Planner:
     def _commit_chunk(self, chunk: Chunk, result: Result) -> pb.Output | None:
         sequence = chunk.sequence
         if result.error:
-            return self.finish(sequence, pb.FINISH_REASON_FAILED, sequence.fault or result.error)
+            return self.finish(sequence, *sequence.blame(result.error))
         while self._prefix_caching and (sequence.num_published + 1) * PAGE_SIZE <= chunk.end:
             self.pool.publish(sequence.pages[sequence.num_published], sequence.page_key(sequence.num_published))
             sequence.num_published += 1

@@ -36,7 +36,7 @@ class Sequence:
         self.allowance: float = request.allowance if request.HasField("allowance") else math.inf
         self.guide: Guide | None = None
         self.is_preparing = rules.needs_preparing(request)
-        self.fault = ""  # why its guide failed
+        self.fault: tuple[pb.FinishReason, str] | None = None  # why its guide failed
         # A grammar cannot go on after an end-of-sequence token, so one that is to be ignored is not drawn instead.
         ignores_eos, has_grammar = request.stopping.ignore_eos, request.HasField("grammar")
         self.shunned = list(info.eos_token_ids) if ignores_eos and has_grammar else []
@@ -114,3 +114,12 @@ class Sequence:
             end = len(keys) * PAGE_SIZE
             keys.append(blake2b(keys[-1] + self.tokens[end - PAGE_SIZE : end].tobytes(), digest_size=16).digest())
         return keys[index + 1]
+
+    def blame(self, error: str) -> tuple[pb.FinishReason, str]:
+        """Why nothing could be drawn."""
+        sampling, stopping = self.request.sampling, self.request.stopping
+        has_bans = sampling.bad_words or sampling.allowed_token_ids or stopping.min_new_tokens
+        if not self.fault and self.request.HasField("grammar") and has_bans:
+            problem = "allows only tokens that bad words, allowed token ids or a minimum length rule out"
+            return pb.FINISH_REASON_INVALID, f"`grammar` {problem}"
+        return self.fault or (pb.FINISH_REASON_FAILED, error)

@@ -78,14 +78,18 @@ def test_every_dialect_picks_the_same_adapter_and_refuses_an_unknown_one(host):
                 host.http.post("/invocations", json=body, headers=header)
                 for body in (completion, {"inputs": PROMPT, "parameters": params})
             ),
+            host.post("/invocations", **completion, model=name),
+            host.post("/invocations", inputs=PROMPT, parameters=params, model=name),
         ]
 
     expected = text_of(host, "a")
     assert len({expected, text_of(host, "b"), text_of(host, "base")}) == 3
     assert all(json.dumps(expected, ensure_ascii=False) in reply.text for reply in through_each("a"))
     assert [(r.status_code, "nope" in r.text) for r in through_each("nope")] == [
-        (s, True) for s in (404, 400, 404, 422, 400, 400, 404, 404)
+        (s, True) for s in (404, 400, 404, 422, 400, 400, 404, 404, 404, 404)
     ]
+    assert text_of(host, "a", lora_path="b") == 400
+    assert host.post("/generate", text=PROMPT, lora_path="a", lora_id="b").status_code == 400
     assert [(card.id, card.parent) for card in host.openai.models.list()] == [
         ("base", None),
         ("a", "base"),
@@ -102,9 +106,9 @@ def test_each_dialects_routes_load_and_unload(host, folders):
         assert admin(host, f"{prefix}/unload_lora_adapter", lora_name="c").status_code == 200
         assert text_of(host, "c") == 404
     assert admin(host, "/unload_lora_adapter", lora_name="c").json()["loaded_adapters"].keys() == {"a", "b"}
-    assert admin(host, "/adapters", name="c", src=str(folders[0])).text == "Adapter c registered"
-    assert text_of(host, "c") == expected
-    assert [admin(host, "/adapters/c", "DELETE").status_code for _ in range(2)] == [200, 404]
+    assert admin(host, "/adapters", name="o/c", src=str(folders[0])).text == "Adapter o/c registered"
+    assert text_of(host, "o/c") == expected
+    assert [admin(host, "/adapters/o/c", "DELETE").status_code for _ in range(2)] == [200, 404]
     for name, folder, status in [
         ("base", folders[0], 400),
         ("c", folders[0] / "no", 404),

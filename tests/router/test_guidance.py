@@ -120,6 +120,8 @@ def test_any_json_and_the_other_dialects(server):
         ("/v1/completions", {"guided_regex": "a" * 2_000_000}, "`guided_regex` may have 1000000 bytes"),
         ("/v1/completions", {"guided_regex": "a" * 900_000, "n": 100}, "times the number of sequences"),
         ("/v1/completions", {"response_format": {"type": "json_schema"}}, "needs a schema"),
+        ("/v1/completions", {"guided_choice": ["yes"], "allowed_token_ids": [9]}, "`guided_choice` allows only"),
+        ("/v1/completions", {"guided_choice": ["1"], "bad_words": ["1"]}, "`guided_choice` allows only"),
         ("/generate", {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}}, "`grammar`"),
         ("/generate", {"text": "a", "sampling_params": {"ebnf": "root ::= x"}}, "`ebnf`"),
         ("/generate", {"text": "a", "custom_logit_processor": '{"callable": "80"}'}, "`custom_logit_processor`"),

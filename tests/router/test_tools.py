@@ -86,6 +86,14 @@ def test_two_turns_of_chat(server, stream):
     assert counts[0] < counts[1] == server.post("/tokenize", prompt=prompt).json()["count"]
 
 
+def test_a_call_counts_only_if_it_is_whole(server):
+    (whole,) = chat(server, extra={"stop_token_ids": [2]}, tools=TOOLS[:1], tool_choice="required")
+    assert whole.finish_reason == "tool_calls"
+    tools = [{"type": "function", **WEATHER}]
+    cut = respond(server, input=QUESTION, tools=tools, tool_choice="required", extra_body={"stop": ["Paris"]})
+    assert (cut.status, cut.output[0].status) == ("incomplete", "incomplete")
+
+
 @both_ways
 def test_two_turns_of_responses(server, stream):
     tools, choice = [{"type": "function", **WEATHER}], {"type": "function", "name": "weather"}
@@ -158,6 +166,7 @@ def function(**fields):
 
 IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
 BAD_SCHEMA = {"type": "json_schema", "schema": {"type": "strng"}}
+PREFILLED = [*QUESTION, {"role": "assistant", "content": "{"}]
 CALLED = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]}
 
 
@@ -185,6 +194,7 @@ CALLED = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name
         ("messages", {"messages": IMAGE}, "'image'"),
         ("messages", {"messages": [*QUESTION, CALLED]}, "`tool_result`"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ("messages", {"messages": PREFILLED, "output_config": {"format": BAD_SCHEMA}}, "the assistant's"),
         ("messages", {"mcp_servers": [{}]}, "`mcp_servers`"),
         ("messages", {"stop_sequences": [""]}, "`stop_sequences`"),
         ("messages", {"output_config": {"format": BAD_SCHEMA}}, "`output_config.format` cannot be enforced"),

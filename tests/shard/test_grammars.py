@@ -19,8 +19,12 @@ from tokenloom_text.tokenizer import Tokenizer
 EOS = 2
 NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
-CHAIN = {"$ref": "#/$defs/link", "$defs": {"link": {"type": "array", "items": {"$ref": "#/$defs/link"}, "maxItems": 1}}}
-ANY_TEXT = {"type": "any_text"}
+NESTED = {
+    "$ref": "#/$defs/link",
+    "$defs": {"link": {"type": "array", "items": {"$ref": "#/$defs/link"}, "maxItems": 1}},
+}
+ANY_TEXT, END = {"type": "any_text"}, {"type": "const_string", "value": "end"}
+LENIENT = {"x-guidance": {"lenient": True}}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +54,10 @@ def tagged(**node):
 
 def tag(begin, content, end):
     return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def regex(pattern):
+    return {"type": "regex", "pattern": pattern}
 
 
 def constrained(grammar, new=40, **sampling):
@@ -108,7 +116,17 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
         ),
         (schema({"type": "string", "format": "time"}), ['"10:00:59Z"'], ['"10:00:60Z"', '"25:00:00Z"']),
         (schema({"exclusiveMaximum": 5, "allOf": [{"multipleOf": 0.5}]}), ["4.5", "-3"], ["5", "4.7"]),
-        (schema(CHAIN), ["[]", "[[[[]]]]"], ["[[]", "[[],[]]"]),
+        (schema(NESTED), ["[]", "[[[[]]]]"], ["[[]", "[[],[]]"]),
+        (schema({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), [str(2**62), "-1"], [str(2**63)]),
+        (schema({"type": "number", "minimum": -1e308, "exclusiveMaximum": 1e20}), ["0.25"], [str(10**20)]),
+        (schema({"type": "string", "pattern": r"^a\Z"} | LENIENT), ['"b"'], ["1"]),
+        (schema({"type": "string", "pattern": "^a$"} | LENIENT), ['"a"'], ['"b"']),
+        (schema({"patternProperties": {"(?!x)": {}}, "additionalProperties": False} | LENIENT), ['{"a":1}'], ["{"]),
+        (pb.Grammar(ebnf='root ::= text "."\ntext ::= [^\\n]+'), ["a.", "a. b."], ["a", "."]),
+        (pb.Grammar(ebnf='root ::= d d | ""\nd ::= [0-9]+'), ["12", "123", ""], ["1"]),
+        (tagged(**tag("<a>", regex(".*"), "</a>")), ["<a>x</a>", "<a></a>"], ["<a>x"]),
+        (tagged(**tag("(", regex("x+"), "</call>")), ["(xx</call>"], ["(</call>"]),
+        (tagged(**tag("(", {"type": "sequence", "elements": [regex("[a-z]+"), END]}, ")")), ["(xend)"], ["(xend"]),
         (pb.Grammar(regex=""), [""], ["a"]),
         (pb.Grammar(choices={"texts": ["yes", "yes sir", "", '"🦜"\\']}), ["yes", "yes sir", "", '"🦜"\\'], ["ye"]),
         (pb.Grammar(ebnf='root ::= "(" root ")" | item\nitem ::= [a-c]+ # text'), ["((ab))", "c"], ["(a", "d"]),
@@ -170,7 +188,9 @@ CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(25_000)}
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (schema({"$ref": "other.json"}), "other.json"),
         (schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "25000"),
-        (schema({"properties": {f"p{i}": {"type": "string"} for i in range(20_000)}}), "too large"),
+        (schema({"properties": {f"p{i}": {"type": "string"} for i in range(2001)}}), "2000 entries"),
+        (schema({"oneOf": [{"const": i} for i in range(2001)]}), "2000 entries"),
+        (schema({"enum": [[2**53 + 1]]}), "2^53"),
         (schema({"const": "x" * 1_000_000}), "1000000 bytes"),
         (pb.Grammar(regex="(?=a)"), "look-around"),
         (pb.Grammar(ebnf="root ::= nothing"), "nothing"),
@@ -207,6 +227,19 @@ def test_the_end_is_put_off_only_while_the_grammar_can_go_on(engine, tokenizer, 
     request.stopping.MergeFrom(pb.Stopping(**stopping))
     output = generate(engine, [request])[0]
     assert (len(output.tokens), output.finish.reason) == (6, pb.FINISH_REASON_EOS)
+
+
+@pytest.mark.parametrize("grammar", [schema({"const": "a<|im_end|>"}), pb.Grammar(regex=r'"a<\|im_end\|>"')])
+def test_a_literal_may_spell_a_special_token(engine, tokenizer, grammar):
+    output = generate(engine, [constrained(grammar)])[0]
+    assert json.loads(tokenizer.decode((token.id for token in output.tokens), True)) == "a<|im_end|>"
+
+
+def test_a_grammar_that_is_too_slow_ends_only_its_sequence(engine, monkeypatch):
+    monkeypatch.setattr("tokenloom_shard.guidance.grammars.MASK_RESERVE", 0)
+    bad, good = generate(engine, [constrained(pb.Grammar(regex="[a-z ]{900}")), sequence([5])])
+    assert bad.finish.reason == pb.FINISH_REASON_INVALID and "too long" in bad.finish.message
+    assert len(good.tokens) == 8
 
 
 def test_whitespace_is_bounded(engine, tokenizer):

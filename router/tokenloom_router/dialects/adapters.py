@@ -108,5 +108,5 @@ ENDPOINTS = [
         for path, run, body in _CHANGES
     ),
     Endpoint("POST", "/adapters", register, openai.ERRORS, RegisterBody, str, access="admin"),
-    Endpoint("DELETE", "/adapters/{name}", unregister, openai.ERRORS, reply=str, access="admin"),
+    Endpoint("DELETE", "/adapters/{name:path}", unregister, openai.ERRORS, reply=str, access="admin"),
 ]

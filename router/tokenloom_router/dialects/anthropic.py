@@ -144,6 +144,8 @@ class CountBody(TranslatedBody):
         if messages[-1].get("tool_calls"):
             raise InvalidRequest("must have a `tool_result` after the last `tool_use`", "messages")
         choice, output = self.tool_choice, self.output_config.format or self.output_format
+        if output and messages[-1]["role"] == "assistant":
+            raise InvalidRequest("cannot be used when the last message is the assistant's", "output_config.format")
         thinks, budget = self.thinking.type != "disabled", self.thinking.budget_tokens
         variables = {"enable_thinking": thinks} | ({"thinking_budget": budget} if budget else {})
         return {
@@ -263,7 +265,7 @@ def _ending(choice: Choice, max_tokens: int) -> Ending:
         "length": "max_tokens" if choice.num_tokens >= max_tokens else "model_context_window_exceeded",
         "stop_string": "stop_sequence",
     }
-    reason = reasons.get(choice.finish, "tool_use" if choice.has_called else "end_turn")
+    reason = "tool_use" if choice.has_called else reasons.get(choice.finish, "end_turn")
     return Ending(stop_reason=reason, stop_sequence=str(choice.matched) if reason == "stop_sequence" else None)
 
 

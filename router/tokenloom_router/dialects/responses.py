@@ -202,7 +202,7 @@ async def responses(exchange: Exchange) -> ASGIApp:
 
 
 def _status(choice: Choice) -> str:
-    return "in_progress" if not choice.finish else "incomplete" if choice.finish == "length" else "completed"
+    return "in_progress" if not choice.finish else "incomplete" if choice.is_cut else "completed"
 
 
 def _item_id(section: Section) -> str:
@@ -214,7 +214,7 @@ def _part(section: Section, text: str) -> Object:
 
 
 def _item(choice: Choice, section: Section, is_new: bool = False) -> Object:
-    is_cut = section is choice.sections[-1] and choice.finish in ("length", "abort")
+    is_cut = section is choice.sections[-1] and choice.is_cut
     item = {"id": _item_id(section), "status": "in_progress" if is_new else "incomplete" if is_cut else "completed"}
     if section.kind == "call":
         call = {"call_id": f"call_{section.id}", "name": section.name, "arguments": "" if is_new else section.text}

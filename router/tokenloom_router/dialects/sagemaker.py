@@ -88,8 +88,12 @@ async def _dispatch(exchange: Exchange) -> ASGIApp:
     if len(handlers) != 1:
         expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())
         raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
-    # The endpoint has one model, whatever the caller calls it.
-    exchange.json["model"] = exchange.adapter or exchange.model.adapter_for(str(exchange.json.get("model", "")))
+    # The endpoint has one model, whatever the caller calls it, unless the name might be meant for an adapter.
+    if not exchange.adapter and exchange.model.link.info.limits.max_batch_adapters:
+        name = str(exchange.json.get("model") or "")
+        exchange.model.check_name(name)
+        exchange.adapter = exchange.model.adapter_for(name)
+    exchange.json["model"] = exchange.adapter
     return await handlers[0](exchange)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tokenloom_text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128
 LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000)  # a choice is an item
+# Masks are computed within a step, and an ambiguous grammar makes each slower than the last. In seconds of CPU time:
+MASK_ALLOWANCE, MASK_RESERVE = 0.025, 1.0
 
 
 class Constraint:
@@ -24,6 +27,7 @@ class Constraint:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
         self._num_read = 0
+        self._reserve = MASK_RESERVE
 
     @property
     def is_complete(self) -> bool:
@@ -32,9 +36,14 @@ class Constraint:
 
     def mask(self, tokens: Sequence[int], first: int) -> NDArray[np.uint8]:
         """A bit for each token that may follow the reply, which is `tokens` from `first` on. Raises `ValueError`."""
+        if self._reserve < 0:
+            raise ValueError("it takes too long to follow; make it less ambiguous")
+        start = time.thread_time()
         self._matcher.consume_tokens(list(tokens[first + self._num_read :]))
         self._num_read = len(tokens) - first
         mask = self._matcher.compute_bitmask()
+        if self._num_read:  # the first mask is computed off the step loop
+            self._reserve = min(MASK_RESERVE, self._reserve + MASK_ALLOWANCE) - (time.thread_time() - start)
         if self._matcher.is_error():
             raise ValueError(_cause(self._matcher.get_error()))
         return np.frombuffer(mask, np.uint8)

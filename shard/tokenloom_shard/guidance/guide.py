@@ -66,15 +66,16 @@ def apply_guides(device: Device, logits: Tensor, sequences: "list[Sequence]") ->
     for row, sequence in enumerate(sequences):
         if not (guide := sequence.guide):
             continue
-        tokens, first, culprit = sequence.tokens, sequence.num_prompt, "logit processor"
+        tokens, first = sequence.tokens, sequence.num_prompt
+        reason, words = pb.FINISH_REASON_FAILED, "The logit processor failed"
         try:
             if guide.processor and (new := guide.processor(logits[row], tokens[:first], tokens[first:])) is not None:
                 logits[row] = new
             if guide.constraint:
-                culprit = "grammar"
+                reason, words = pb.FINISH_REASON_INVALID, "`grammar` cannot be enforced"
                 masks[row] = guide.constraint.mask(tokens, first)
         except Exception as error:  # the operator's code can fail in any way
-            sequence.fault, logits[row] = f"The {culprit} failed: {describe(error)}", math.nan
+            sequence.fault, logits[row] = (reason, f"{words}: {describe(error)}"), math.nan
     if masks:
         packed = device.upload(torch.from_numpy(np.stack(list(masks.values()))))
         bans = functional.embedding(packed.int(), device.upload(_BANS)).flatten(1)[:, : logits.shape[1]]

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, resolve
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance import formats
-from tokenloom_shard.guidance.bounds import with_safe_bounds
+from tokenloom_shard.guidance.schemas import adjusted
 
 WHITESPACE = r" |\n[ \t]{0,32}"  # without a bound, a model can go on writing it for ever
 ANYTHING = "/(?s:.*)/"
@@ -35,18 +35,24 @@ def translate(grammar: pb.Grammar, markers: Markers) -> str:
     """Raises `ValueError`."""
     writer = _Writer(markers, grammar.whitespace_pattern if grammar.HasField("whitespace_pattern") else WHITESPACE)
     start = writer.write(formats.read_format(grammar), [""])
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *writer.rules])}, *writer.others]})
+    # llguidance tokenizes the text that a grammar forces, and would find a marker in it that the grammar then refuses.
+    options = f"%llguidance {json.dumps({'no_forcing': writer.spells_marker})}"
+    lark = "\n".join([options, f"start: {start}", *writer.rules])
+    return json.dumps({"grammars": [{"lark_grammar": lark}, *writer.others]})
 
 
 class _Writer:
     def __init__(self, markers: Markers, whitespace: str) -> None:
         self.rules: list[str] = []
         self.others: list[dict[str, Any]] = []  # whole grammars that the rules refer to
+        self.spells_marker = False
         self._markers = markers
         self._whitespace = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
 
     def write(self, node: formats.Format, ends: Sequence[str] | None = None) -> str:
         """The node, and then one of `ends`. Those are known only to what comes last in a tag or in the grammar."""
+        if isinstance(node, formats.Regex | formats.Json | formats.Ebnf):
+            self.spells_marker |= len(self._markers.split(node.model_dump_json().replace("\\", ""))) > 1
         match node:
             case formats.AnyText():
                 return self._text_until(ends, node.excludes, node.excludes_first)
@@ -54,8 +60,10 @@ class _Writer:
                 return self._triggered(node, ends)
             case formats.Group(type="or"):
                 return self._either(self.write(element, ends) for element in node.elements)
-            case formats.Group(elements=[*first, last]):
-                return " ".join([*map(self.write, first), self.write(last, ends)])
+            case formats.Group():
+                return self._sequence(node.elements, ends)
+            case formats.Regex() if node.pattern and ends and all(ends):
+                return self._until(self._terminal(_as_lexeme(node)), ends)
             case formats.Repeat(type="optional"):
                 return self._either([self.write(node.content, ends), self._end(ends)])
         return f"{self._closed(node)} {self._end(ends)}"
@@ -65,10 +73,10 @@ class _Writer:
             case formats.Constant():
                 return self._constant(node.value)
             case formats.Regex():
-                return self._rule(f"/{regex_to_lark(node.pattern, 'dws')}/") if node.pattern else '""'
+                return self._rule(_as_lexeme(node)) if node.pattern else '""'
             case formats.Json():
-                schema = with_safe_bounds(node.json_schema)
-                options = self._whitespace | dict(schema.get("x-guidance") or {})
+                options = self._whitespace | dict(node.json_schema.get("x-guidance") or {})
+                schema = adjusted(node.json_schema, bool(options.get("lenient")))
                 return self._other(json_schema=schema | {"x-guidance": options})
             case formats.Ebnf():
                 return self._other(lark_grammar=_as_lark(node.grammar))
@@ -80,6 +88,18 @@ class _Writer:
         tag = self._either(map(self.write, node.tags))
         tags = tag if node.stop_after_first else f"{tag} ({self._constant(node.separator)} {tag})*"
         return tags if node.at_least_one else f"({tags})?"
+
+    def _sequence(self, nodes: Sequence[formats.Format], ends: Sequence[str] | None) -> str:
+        parts, rest = [], list(reversed(nodes))
+        while rest:
+            node = rest.pop()
+            if isinstance(node, formats.Regex) and rest and isinstance(after := rest[-1], formats.Constant):
+                parts.append(self.write(node, [after.value]))
+                rest.pop()
+                parts += [] if rest else [self._end(ends)]
+            else:
+                parts.append(self.write(node, None if rest else ends))
+        return " ".join(parts)
 
     def _triggered(self, node: formats.Triggered, ends: Sequence[str] | None) -> str:
         rests: dict[str, list[str]] = {}
@@ -108,9 +128,13 @@ class _Writer:
         if ends is None:
             raise ValueError("free text must come last, in a tag or in the whole")
         banned = "|".join(json.dumps(text) for text in dict.fromkeys([*excludes, *ends]) if text)
-        text, options = self._terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})" if banned else ANYTHING), []
+        text = self._terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})" if banned else ANYTHING)
         if excludes_first:
             text = self._terminal(f"{text} & ~(({'|'.join(map(json.dumps, excludes_first))}) {ANYTHING})")
+        return self._until(text, ends)
+
+    def _until(self, text: str, ends: Sequence[str]) -> str:
+        options = []
         for end in ends:
             first, *rest = self._markers.split(end)
             lexeme = self._terminal(f"{text} {json.dumps(first)}") if first else text
@@ -143,9 +167,18 @@ class _Writer:
         return f"@g{len(self.others) - 1}"
 
 
+def _as_lexeme(node: formats.Regex) -> str:
+    return f"/{regex_to_lark(node.pattern, 'dws')}/"
+
+
 def _as_lark(text: str) -> str:
     if not re.search(r"^[ \t]*[\w-]+\s*::=", text, re.MULTILINE):
         return text
     if text.count("::=") > MAX_GBNF_RULES or len(text) > MAX_GBNF_CHARACTERS:
         raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules and {MAX_GBNF_CHARACTERS} characters")
-    return gbnf_to_lark(text)
+    rules = GrammarParser().parse(text)
+    resolve(rules)
+    # Rules without recursion become lexemes, and a greedy one can swallow what should follow it. One for all cannot.
+    whole = rules["start"].alternatives
+    lines = [str(rule) for name, rule in rules.items() if name != "start"]
+    return "\n".join([f"start: _WHOLE\n_WHOLE: {whole}" if whole.is_terminal() else f"start: {whole}", *lines])

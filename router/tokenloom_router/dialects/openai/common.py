@@ -72,6 +72,8 @@ class GenerationBody(SamplingBody, GuidedBody, OpenAiBody):
 
     def request(self, model: Model, id_: str | None, max_tokens: int | None, **fields: Any) -> Request:
         model.check_name(self.model)
+        if self.lora_path and model.adapter_for(self.model) not in ("", self.lora_path):
+            raise InvalidRequest("names another adapter than `model`", "lora_path")
         if "stream_options" in self.model_fields_set and not self.stream:
             raise InvalidRequest("needs `stream`", "stream_options")
         defaults = {name: value for name in MODEL_DEFAULTS if (value := model.generation_config.get(name)) is not None}

@@ -1,6 +1,5 @@
 """Tools in OpenAI's form, and the grammar of a reply that may reason and call them."""
 
-import re
 from collections import Counter
 from typing import Annotated, Any
 
@@ -60,8 +59,7 @@ class FunctionTool(BaseModel):
         return {"type": "function", "function": function}
 
     def arguments(self) -> Node:
-        schema = {"type": "object"} | self._schema
-        schema = schema | {"x-guidance": {}} if self.strict else _without_odd_patterns(schema) | {"x-guidance": LENIENT}
+        schema = {"type": "object"} | self._schema | {"x-guidance": {} if self.strict else LENIENT}
         listed, required = schema.get("properties"), schema.get("required", [])
         is_plain = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
         if is_plain and isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= {*listed}:
@@ -71,17 +69,6 @@ class FunctionTool(BaseModel):
     @property
     def _schema(self) -> dict[str, Any]:
         return self.parameters or {"type": "object", "properties": {}}
-
-
-def _without_odd_patterns(schema: Any) -> Any:
-    """Even a lenient llguidance refuses look-around and back-references, which generated schemas often have."""
-    if not isinstance(schema, dict):
-        return list(map(_without_odd_patterns, schema)) if isinstance(schema, list) else schema
-    return {
-        key: value if key in ("const", "enum") else _without_odd_patterns(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and re.search(r"\(\?<?[=!]|\\[bB1-9]", value))
-    }
 
 
 class ChatTool(BaseModel):

@@ -127,6 +127,8 @@ class Item:
         self.has_hidden_states = pick("return_hidden_states", body.return_hidden_states)
         self._processor = pick("custom_logit_processor", body.custom_logit_processor)
         by_path, by_id = (pick(name, getattr(body, name)) for name in ("lora_path", "lora_id"))
+        if by_path and by_id and by_path != by_id:
+            raise InvalidRequest("names another adapter than `lora_path`", "lora_id")
         self._adapter_field, self._adapter = ("lora_path", by_path) if by_path else ("lora_id", by_id or "")
         is_numbered = count is not None and isinstance(body.rid, str)
         self.rid = (f"{body.rid}_{index}" if is_numbered else pick("rid", body.rid or "")) or secrets.token_hex(16)
