@@ -30,7 +30,7 @@ def adjusted(schema: Any, is_lenient: bool) -> Any:
     """If lenient, patterns that cannot be enforced are left out. Raises `ValueError`."""
     if not isinstance(schema, dict):
         return [adjusted(part, is_lenient) for part in schema] if isinstance(schema, list) else schema
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in schema.items():
         if key in ("properties", "oneOf") and isinstance(value, dict | list) and len(value) > MAX_LISTED:
             raise ValueError(f"`{key}` may have {MAX_LISTED} entries, got {len(value)}")
