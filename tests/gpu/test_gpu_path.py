@@ -53,14 +53,18 @@ def test_kernels_are_right_and_do_not_vary_with_the_batch(dtype, heads, kv_heads
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_model_matches_transformers(folder, dtype):
+def test_a_model_matches_transformers(folder, dtype, request):
+    if not HAS_GPU and dtype == "float32":
+        request.getfixturevalue("unchecked")
     engine = engine_for(folder, dtype=dtype, **SETTINGS)
     assert engine.info.kernels == "triton"  # it passed the start-up check
     check_against_transformers(engine, folder, TOLERANCE[dtype], lengths=(5, 1500, 33) if HAS_GPU else (3, 66))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_an_encoder_matches_transformers(tmp_path, dtype):
+def test_an_encoder_matches_transformers(tmp_path, dtype, request):
+    if not HAS_GPU and dtype == "float32":
+        request.getfixturevalue("unchecked")
     head = "ForSequenceClassification"
     engine = engine_for(save_tiny(tmp_path, "mpnet", head=head, max_position_embeddings=512), dtype=dtype, **SETTINGS)
     assert engine.info.kernels == "triton"

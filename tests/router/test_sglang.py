@@ -159,7 +159,7 @@ def test_a_background_request_survives_its_client(server):
         ({"text": None, "input_embeds": [[], [[1.0]]]}, "576 numbers"),
         ({"sampling_params": {"max_tokens": 5}}, "max_tokens"),
         ({"sampling_params": {"surprise": 5}}, "sampling_params.surprise"),
-        ({"sampling_params": {"json_schema": "{}"}}, "`json_schema`"),
+        ({"sampling_params": {"json_schema": "{"}}, "`json_schema`"),
         ({"sampling_params": {"stop_regex": "("}}, "`stop_regex`"),
         ({"sampling_params": [{}, {}]}, "`sampling_params`"),
         ({"return_logprob": True, "logprob_start_len": 1}, "`logprob_start_len`"),

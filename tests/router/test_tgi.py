@@ -65,7 +65,7 @@ def test_errors_become_the_clients_exceptions(client, stream):
     with pytest.raises(ValidationError, match="maximum context length"):
         list(client.text_generation(COUNTING, max_new_tokens=9000, stream=stream))
     with pytest.raises(ValidationError, match="`adapter_id`"):
-        client.text_generation(COUNTING, adapter_id="nope", stream=stream)
+        list(client.text_generation(COUNTING, adapter_id="nope", stream=stream))
 
 
 def test_health_and_info(server):

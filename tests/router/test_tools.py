@@ -87,7 +87,8 @@ def test_two_turns_of_chat(server, stream):
 
 
 def test_a_call_counts_only_if_it_is_whole(server):
-    (whole,) = chat(server, extra={"stop_token_ids": [2]}, tools=TOOLS[:1], tool_choice="required")
+    extra = {"stop_token_ids": [2], "parallel_tool_calls": False}
+    (whole,) = chat(server, extra=extra, tools=TOOLS[:1], tool_choice="required")
     assert whole.finish_reason == "tool_calls"
     tools = [{"type": "function", **WEATHER}]
     cut = respond(server, input=QUESTION, tools=tools, tool_choice="required", extra_body={"stop": ["Paris"]})
