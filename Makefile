@@ -10,7 +10,7 @@ serve: .venv/serve.stamp
 	@exec $(BIN)/tokenloom serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

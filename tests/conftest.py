@@ -8,6 +8,8 @@ from tests.support.server import Server
 from tokenloom_launcher.download import find_model
 
 os.environ |= {"DEVICE": "cpu", "TRITON_INTERPRET": "1"}  # `make gpu-check` skips this file, and uses the GPU
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
