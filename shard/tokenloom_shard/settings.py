@@ -16,7 +16,7 @@ class ShardSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "torch"] = Field(
+    kernels: Literal["auto", "avx512", "avx512f", "avx2", "portable", "triton", "torch"] = Field(
         "auto", description="Which kernels to run. auto: the fastest that this machine has."
     )
     num_threads: PositiveInt | None = Field(

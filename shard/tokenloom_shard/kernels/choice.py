@@ -18,6 +18,7 @@ from tokenloom_shard.model.network import attention_for
 
 log = logging.getLogger(__name__)
 
+C_SETS = ("avx512", "avx512f", "avx2", "portable")
 ON_TORCH = "the model runs on plain torch: several times slower, and with answers that can vary with the batch"
 
 
@@ -26,7 +27,7 @@ def available_kernels(device: Device) -> list[str]:
     triton, library = ["triton"] if importlib.util.find_spec("triton") else [], built_library()
     if isinstance(device, Gpu):
         return [*triton, "torch"]
-    compiled = [name for name in ("avx512", "avx2", "portable") if library and library.tl_kernels(name.encode())]
+    compiled = [name for name in C_SETS if library and library.tl_kernels(name.encode())]
     return [*compiled, "torch", *(triton if os.environ.get("TRITON_INTERPRET") == "1" else [])]
 
 

@@ -62,4 +62,4 @@ typedef struct {
 typedef void task(const void *context, int64_t i);
 void parallel_for(task *run, const void *context, int64_t count);
 
-extern const kernel_set portable_kernels, avx2_kernels, avx512_kernels;
+extern const kernel_set portable_kernels, avx2_kernels, avx512f_kernels, avx512_kernels;
