@@ -3,12 +3,12 @@
 import functools
 import inspect
 import operator
-import re
 import typing
 from importlib.metadata import version
 from typing import Any
 
 from pydantic import TypeAdapter
+from starlette.routing import compile_path
 
 from tokenloom_router.endpoint import Endpoint
 
@@ -41,7 +41,8 @@ def describe(endpoints: tuple[Endpoint, ...]) -> dict[str, Any]:
                 "default": {"description": "An error", "content": content("application/json", errors[e])},
             },
         }
-        if names := re.findall(r"{(\w+)", e.path):
+        _, path, names = compile_path(e.path)
+        if names:
             text = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [text | {"name": name} for name in names]
         if e.body is not None:
@@ -49,7 +50,7 @@ def describe(endpoints: tuple[Endpoint, ...]) -> dict[str, Any]:
             if example := getattr((typing.get_args(e.body) or [e.body])[0], "example", None):
                 body["application/json"]["example"] = example
             operation["requestBody"] = {"required": True, "content": body}
-        paths.setdefault(e.path.replace(":path}", "}"), {}).update(dict.fromkeys(e.methods.lower().split(), operation))
+        paths.setdefault(path, {}).update(dict.fromkeys(e.methods.lower().split(), operation))
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenloom", "version": version("tokenloom")},
