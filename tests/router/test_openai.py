@@ -191,7 +191,7 @@ def test_a_stream_ends_with_done(server):
         ({"do_sample": False}, "`do_sample`"),
         ({"suffix": "end"}, "`suffix`"),
         ({"guided_json": {"type": "objct"}}, "`guided_json`"),
-        ({"response_format": {"type": "yaml"}}, "`response_format"),
+        ({"response_format": {"type": "yaml"}}, "`response_format.type`"),
         ({"use_beam_search": True}, "`use_beam_search`"),
     ],
     ids=lambda value: str(value)[:30],

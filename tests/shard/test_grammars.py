@@ -190,6 +190,7 @@ CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(25_000)}
         (schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "25000"),
         (schema({"properties": {f"p{i}": {"type": "string"} for i in range(2001)}}), "2000 entries"),
         (schema({"oneOf": [{"const": i} for i in range(2001)]}), "2000 entries"),
+        (schema({"allOf": [{"properties": {f"p{j}_{i}": {} for i in range(2000)}} for j in range(10)]}), "too large"),
         (schema({"enum": [[2**53 + 1]]}), "2^53"),
         (schema({"const": "x" * 1_000_000}), "1000000 bytes"),
         (pb.Grammar(regex="(?=a)"), "look-around"),
