@@ -108,6 +108,7 @@ class ModelConfig(BaseModel):
 
 def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig:
     raw = read_json(folder / "config.json")
+    raw = {"model_type": "llama"} | raw["text_config"] if "text_config" in raw else raw
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise StartupError(f"Model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}")

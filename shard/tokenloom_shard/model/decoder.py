@@ -58,7 +58,7 @@ class Decoder(Network):
         self.head = self.embedding = self.kernels.pack(self._table("embed_tokens.weight"))
         if not config.tie_word_embeddings and not config.recipe:
             self.head = self.kernels.pack(self._table("lm_head.weight"))
-        self._checkpoint.check_all_read(lambda name: name.startswith(("lm_head.", "score.")) or ".inv_freq" in name)
+        self._checkpoint.check_all_read(lambda name: not name.startswith("layers.") or ".inv_freq" in name)
 
     def _load_layer(self, prefix: str) -> Layer:
         config, k, (qkv, out, gate_up, down) = self.config, self.kernels, self._sites(prefix)
