@@ -69,7 +69,7 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_something_is_allowed(sequence, info)
     _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
-    _check_embeddings(sequence, info.hidden_size)
+    _check_embeddings(sequence, info.hidden_size, info.limits)
     check_preparable(sequence, info)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
 
@@ -145,7 +145,7 @@ def _check_something_is_allowed(sequence: pb.Sequence, info: pb.InfoResponse) ->
         raise InvalidRequest("has only bad words, and tokens that would stop before the minimum", "allowed_token_ids")
 
 
-def _check_embeddings(sequence: pb.Sequence, hidden_size: int) -> None:
+def _check_embeddings(sequence: pb.Sequence, hidden_size: int, limits: pb.Limits) -> None:
     end = 0
     for span in sequence.embeddings:
         rows, rest = divmod(len(span.values), 4 * hidden_size)
@@ -153,6 +153,10 @@ def _check_embeddings(sequence: pb.Sequence, hidden_size: int) -> None:
             raise InvalidRequest(f"must have rows of {hidden_size} numbers", "embeddings")
         if span.start < end or span.start + rows > len(sequence.prompt_ids):
             raise InvalidRequest("must lie within the prompt, in order", "embeddings")
+        if len(span.offsets) not in (0, 3 * rows):
+            raise InvalidRequest("must be three for each row", "embeddings.offsets")
+        if span.bidirectional and rows > limits.max_batch_prefill_tokens:
+            raise InvalidRequest(f"An image of {rows} tokens needs a server with --max-batch-prefill-tokens {rows}")
         end = span.start + rows
     if 0 < sequence.logprobs.prompt_from < end:
         raise InvalidRequest("cannot score a prompt that is given as embeddings", "logprobs.prompt_from")

@@ -36,7 +36,10 @@ class Batch:
     counts: Tensor  # as in `Counts`
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    places: Tensor  # [tokens]: the row of an encoder's position and segment embeddings
+    places: Tensor  # [tokens]: the row of the rotary table, or of an encoder's position and segment embeddings
+    heights: Tensor  # [tokens]: two more rows of the rotary table, which differ within an image
+    widths: Tensor
+    horizons: Tensor  # [tokens]: the last position that each one sees
     slots: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's key and value go
     output_rows: Tensor  # [outputs]: into the tokens
     query_starts: Tensor  # [sequences + 1]: into the tokens
@@ -57,7 +60,7 @@ class BatchBuffer:
         tokens = limits.max_batch_prefill_tokens + sequences
         pages = sequences * pages_for(limits.max_total_tokens)
         slots = limits.max_batch_adapters
-        sizes = [len(Counts._fields), *[tokens] * 5, sequences + 1, sequences + 1, tokens, tokens, slots, pages]
+        sizes = [len(Counts._fields), *[tokens] * 8, sequences + 1, sequences + 1, tokens, tokens, slots, pages]
         self._device = device
         self._host = torch.zeros(sum(sizes), dtype=torch.int32)
         self._fields = [field.numpy() for field in self._host.split(sizes)]
@@ -86,8 +89,8 @@ class BatchBuffer:
 
     def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int], serials: list[int]) -> None:
         """A token that is still on the device is written as -1 - its row in the last step's draws."""
-        token_ids, positions, places, slots, drawn, scored, hidden, pages = (array("i") for _ in range(8))
-        self._embedded = []
+        token_ids, positions, slots, drawn, scored, hidden, pages = (array("i") for _ in range(7))
+        self.chunks, self._embedded = chunks, []
         query_starts, page_starts = array("i", [0]), array("i", [0])
         for chunk in chunks:
             sequence, span = chunk.sequence, range(chunk.start, chunk.end)
@@ -105,7 +108,6 @@ class BatchBuffer:
             if chunk.end > len(sequence.tokens):
                 token_ids.append(-1 - last_draws[sequence])
             positions.extend(span)
-            places += sequence.places
             slots.extend([sequence.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in span])
             pages += sequence.pages[: pages_for(chunk.end)]
             query_starts.append(len(token_ids))
@@ -120,12 +122,18 @@ class BatchBuffer:
         counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
         counts = array("i", [*map(len, counted), len(adapters) - adapters.count(-1)])
         adapting = (adapters, [adapters[row] for row in outputs] if adapters else [], serials)
-        values = (counts, token_ids, positions, places, slots, outputs, query_starts, page_starts, *adapting, pages)
-        paddings = (None, 0, 0, 0, -1, 0, len(token_ids), 0, -1, -1)
+        values = (counts, token_ids, *[positions] * 5, slots, outputs, query_starts, page_starts, *adapting, pages)
+        paddings = (None, *[0] * 6, -1, 0, len(token_ids), 0, -1, -1)
         for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
             field[: len(used)] = used
             if padding is not None:
                 field[len(used) :] = padding
+        for chunk, row in zip(chunks, query_starts, strict=False):
+            if chunk.sequence.layout is not None:
+                for field, used in zip(
+                    self._fields[3:7], chunk.sequence.layout_of(chunk.start, chunk.end), strict=True
+                ):
+                    field[row : row + len(used)] = used
 
     def upload(self) -> None:
         if self._data is not self._host:
@@ -148,6 +156,9 @@ class BatchBuffer:
             whole.token_ids[:tokens],
             whole.positions[:tokens],
             whole.places[:tokens],
+            whole.heights[:tokens],
+            whole.widths[:tokens],
+            whole.horizons[:tokens],
             whole.slots[:tokens],
             whole.output_rows[:outputs],
             whole.query_starts[: sequences + 1],

@@ -47,6 +47,7 @@ class Engine:
         for _ in range(self.inbox.qsize()):
             self.inbox.get()()
         self.step_started_at = time.monotonic()
+        self.runner.network.hold_back(self.planner.sequences)
         if chunks := self.planner.plan():
             hidden = self.runner.forward(chunks)
             self._commit()  # the step before, while the device is busy; sampling needs its tokens
@@ -64,12 +65,13 @@ class Engine:
             try:
                 rules.check_sequence(request, self.info)
                 adapter = self.adapters.find(request.adapter) if request.adapter else None
+                sequence = Sequence(owner, request, self.info, adapter)
+                self.runner.prepare(sequence)
             except InvalidRequest as error:
                 finish = pb.Finish(reason=pb.FINISH_REASON_INVALID, message=str(error))
                 self._emit(owner, pb.Output(id=request.id, finish=finish))
             else:
-                sequence = self._live[owner, request.id] = Sequence(owner, request, self.info, adapter)
-                self.runner.prepare(sequence)
+                self._live[owner, request.id] = sequence
                 self.planner.add(sequence)
                 if sequence.is_preparing:
                     self._prepare(sequence)

@@ -12,11 +12,14 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.guidance.guide import Guides
+from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.model.config import read_config
+from tokenloom_shard.model.config import ModelConfig, read_config
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
+from tokenloom_shard.model.native import attentions_for, extras_for
+from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
@@ -39,22 +42,20 @@ TASKS = {
 def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement) -> Engine:
     """Every rank of the group calls this at once."""
     config = read_config(checkpoint.folder, settings.task, settings.pooling)
-    context, shares = sizing.context_length(config, settings), split(config, placement.size)
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     device = Gpu(placement.rank, placement.size) if is_gpu else Device()
-    weight_bytes = [share.num_parameters(config) * dtype.itemsize for share in shares]
+    counts = [checkpoint.num_parameters]
+    if isinstance(config, ModelConfig):
+        counts = [share.num_parameters(config) for share in split(config, placement.size)]
+    weight_bytes = [count * dtype.itemsize for count in counts]
     spare_bytes = sizing.check_weights_fit(weight_bytes, placement.rank, device)
     group = Group(placement, device)
 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // group.size)
     torch.set_num_threads(threads)  # for packing
-    num_slots = 0 if config.recipe else settings.max_loras or 0
-    kernels = checked_kernels(settings.kernels, dtype, device, config, group, num_slots > 0)
-    network = (Encoder if config.is_encoder else Decoder)(config, checkpoint, kernels, group, context)
-    if num_slots:
-        network.slots = Slots(network.sites(), kernels, num_slots, settings.max_lora_rank)
-        log.info(f"{num_slots} slots for adapters take up to {sizing.gigabytes(network.slots.pool.nbytes)}")
+    network = _load_native(config, checkpoint, settings, dtype, device, group)
+    kernels = network.kernels
     kernels.use_threads(threads)
     limits = sizing.choose_limits(network, settings, spare_bytes)
     runner = Runner(network, limits)
@@ -74,6 +75,8 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         eos_token_ids=_eos_ids(checkpoint.folder, config.vocab_size) if group.rank == 0 and not config.recipe else [],
         limits=limits,
         hidden_size=config.hidden_size,
+        model_impl=network.impl,
+        encoder_decoder=config.is_encoder_decoder,
     )
     if recipe := config.recipe:
         head, whole = network.pooling_head, config.hidden_size * len(recipe.pooling_mode)
@@ -86,11 +89,36 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of {info.dtype} on "
         f"{device.torch}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "
         f"{limits.max_total_tokens} tokens, cache of up to {limits.num_pages * PAGE_SIZE} "
-        f"({sizing.gigabytes(limits.num_pages * sizing.page_bytes(network))})"
+        f"({sizing.gigabytes(limits.num_pages * network.page_bytes)})"
     )
     guides = Guides(checkpoint.folder, info)
     info.processors.extend(sorted(guides.processors.factories))
     return Engine(info, Planner(limits, settings.prefix_caching, config.is_causal), runner, guides)
+
+
+def _load_native(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    settings: ShardSettings,
+    dtype: torch.dtype,
+    device: Device,
+    group: Group,
+) -> Network:
+    context, num_slots = sizing.context_length(config, settings), 0 if config.recipe else settings.max_loras or 0
+    kinds = list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
+    extras = extras_for(config) + ["adapters"] * (num_slots > 0)
+    kernels = checked_kernels(settings.kernels, dtype, device, group, kinds, extras)
+    if config.is_encoder:
+        return Encoder(config, checkpoint, kernels, group, context)
+    decoder = Decoder(config, checkpoint, kernels, group, context)
+    if config.unused_keys and group.rank == 0:
+        log.warning(
+            f"These keys of config.json have no effect on a {config.model_type}: {', '.join(config.unused_keys)}"
+        )
+    if num_slots:
+        decoder.slots = Slots(decoder.sites(), kernels, num_slots, settings.max_lora_rank)
+        log.info(f"{num_slots} slots for adapters take up to {sizing.gigabytes(decoder.slots.pool.nbytes)}")
+    return decoder
 
 
 def _eos_ids(folder: Path, vocab_size: int) -> list[int]:

@@ -34,6 +34,14 @@ def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
     os._exit(1)
 
 
+@torch.inference_mode()
+def follow(engine: Engine) -> None:
+    while True:
+        if not engine.runner.follow():
+            with contextlib.suppress(InvalidRequest):  # rank 0 reports it
+                engine.command()
+
+
 @validate_call
 def main(
     model_id: str,
@@ -56,8 +64,4 @@ def main(
         serve(engine, address, on_ready)
     else:
         on_ready()
-        with torch.inference_mode():
-            while True:
-                if not engine.runner.follow():
-                    with contextlib.suppress(InvalidRequest):  # rank 0 reports it
-                        engine.command()
+        follow(engine)

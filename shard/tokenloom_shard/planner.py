@@ -89,6 +89,11 @@ class Planner:
                     has_room = False
                     continue
                 count = 1 if is_decoding else min(sequence.num_wanted, budget)
+                if (
+                    sequence.wholes
+                    and (count := sequence.last_cut(sequence.num_planned + count) - sequence.num_planned) <= 0
+                ):
+                    continue
                 budget -= 0 if is_decoding else count
                 chunks.append(self._take_chunk(sequence, count))
                 if serial:
@@ -206,6 +211,8 @@ class Planner:
             reason = sequence.stop_reasons.get(token.id)
         if not reason and chunk.end >= sequence.num_prompt and sequence.num_generated == sequence.max_new_tokens:
             reason = pb.FINISH_REASON_LENGTH
+        if result.tokens and len(sequence.tokens) == sequence.long_after + 1:  # its keys were made for a short text
+            self._drop_pages(sequence)
         if reason:
             output = self.finish(sequence, reason)
         elif result.tokens or result.prompt_tokens or result.hidden_states or result.pooled:

@@ -23,12 +23,10 @@ class Runner:
     def __init__(self, network: Network, limits: pb.Limits) -> None:
         self.network = network
         self.kernels = network.kernels
-        caches = self.caches = [
-            self.kernels.new_cache(network.attention, limits.num_pages) for _ in range(network.num_caches)
-        ]
+        self.caches = [self.kernels.new_cache(attention, limits.num_pages) for attention in network.attentions]
         self._group = network.group
         self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device)
-        self._forward = self.kernels.compile(lambda batch: network.forward(batch, caches), self._buffer)
+        self._forward = network.compile(self._buffer, self.caches)
         self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // network.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
         self._last_ids = self._buffer.whole.token_ids.new_zeros(1)

@@ -60,10 +60,19 @@ class Sequence:
         self.next_hidden = (len(self.tokens) - 1) * bool(request.generated_ids) if request.hidden_states else 2**31
         self.end_hidden = 2**31
         self.pooled_so_far: Any = None  # the pooler's
-        self.places = array("i")  # an encoder's
+        self.is_held = False  # by a network that starts sequences together
+        self.first_penalised = 0  # the first token that penalties look at
         self.embeddings = [
             (span.start, np.frombuffer(span.values, "<f4").reshape(-1, info.hidden_size)) for span in request.embeddings
         ]
+        # What must be computed in one step, since each of its tokens sees the others.
+        self.wholes = [
+            range(start, start + len(rows))
+            for (start, rows), span in zip(self.embeddings, request.embeddings, strict=True)
+            if span.bidirectional
+        ]
+        self.layout: NDArray[np.int32] | None = None  # see `lay_out`; None: all four are the position
+        self.long_after = math.inf  # past this length, all its tokens take the rotary table's rows from here on
         self.cached_tokens: int | None = None  # set when it first gets pages
 
         self.rank = (0, 0)  # lower runs first
@@ -73,8 +82,12 @@ class Sequence:
         self.num_pending = 0  # tokens that a planned step will draw
         self.epoch = 0  # rises when it loses its pages, which voids the steps under way
         weights = adapter.fingerprint if adapter else ""
-        root = pb.Sequence(cache_salt=request.cache_salt, embeddings=request.embeddings, adapter=weights)
-        self._page_keys = [blake2b(root.SerializeToString(), digest_size=16, person=b"root").digest()]
+        root = pb.Sequence(cache_salt=request.cache_salt, adapter=weights).SerializeToString()
+        self._page_keys = [[blake2b(root, digest_size=16, person=name).digest()] for name in (b"short", b"long")]
+        self._span_keys: dict[int, bytes] = {}  # by the page on which they start
+        for span in request.embeddings:
+            earlier = self._span_keys.get(span.start // PAGE_SIZE, b"")
+            self._span_keys[span.start // PAGE_SIZE] = earlier + blake2b(span.SerializeToString()).digest()
 
     @property
     def num_generated(self) -> int:
@@ -94,7 +107,7 @@ class Sequence:
         length = self.length
         if self.max_new_tokens and length - self.num_prompt >= min(self.max_new_tokens, self.allowance):
             return 0
-        return 0 if self.is_preparing else length - self.num_planned
+        return 0 if self.is_preparing or self.is_held else length - self.num_planned
 
     @property
     def num_reusable_pages(self) -> int:
@@ -102,17 +115,43 @@ class Sequence:
         first_needed = self.next_scored if self.next_scored < self.num_prompt else len(self.tokens)
         return min(first_needed - 1, self.next_hidden) // PAGE_SIZE
 
+    def lay_out(self) -> NDArray[np.int32]:
+        """[4, prompt tokens + 1]: places, heights, widths and horizons, as in `Batch`. Later tokens count on."""
+        layout = self.layout = np.tile(np.arange(self.num_prompt + 1, dtype=np.int32), (4, 1))
+        for span in self.request.embeddings:
+            if span.offsets:
+                offsets = np.array(span.offsets, np.int64).reshape(-1, 3).T
+                end = span.start + offsets.shape[1]
+                layout[:3, span.start : end] = layout[0, span.start] + offsets
+                layout[:3, end:] += offsets.max() + 1 - offsets.shape[1]
+        for whole in self.wholes:
+            layout[3, whole.start : whole.stop] = whole.stop - 1
+        return layout
+
+    def layout_of(self, start: int, end: int) -> NDArray[np.int32]:
+        assert self.layout is not None
+        positions = np.arange(start, end, dtype=np.int32)
+        part: NDArray[np.int32] = self.layout[:, positions.clip(max=self.num_prompt)]
+        part += (positions - self.num_prompt).clip(min=0)
+        if len(self.tokens) > self.long_after:
+            part[:3] += int(self.long_after)
+        return part
+
+    def last_cut(self, end: int) -> int:
+        """Where a chunk may end, at `end` or before."""
+        return next((whole.start for whole in self.wholes if whole.start < end < whole.stop), end)
+
     def real_tokens(self) -> NDArray[np.int32]:
         """Without the placeholders of embeddings."""
         places = [start + i for start, rows in self.embeddings for i in range(len(rows))]
-        return np.delete(np.array(self.tokens, np.int32), places)
+        return np.delete(np.array(self.tokens, np.int32), places)[self.first_penalised :]
 
     def page_key(self, index: int) -> bytes:
-        """Names a full page by the salt, the embeddings, the adapter's weights and every token up to its end."""
-        keys = self._page_keys
-        while len(keys) <= index + 1:
-            end = len(keys) * PAGE_SIZE
-            keys.append(blake2b(keys[-1] + self.tokens[end - PAGE_SIZE : end].tobytes(), digest_size=16).digest())
+        """Names a full page by the salt, the adapter's weights, and all tokens and embeddings begun up to its end."""
+        keys = self._page_keys[len(self.tokens) > self.long_after]
+        while (page := len(keys) - 1) <= index:
+            tokens = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes()
+            keys.append(blake2b(keys[-1] + tokens + self._span_keys.get(page, b""), digest_size=16).digest())
         return keys[index + 1]
 
     def blame(self, error: str) -> tuple[pb.FinishReason, str]:

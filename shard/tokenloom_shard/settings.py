@@ -12,6 +12,10 @@ class ShardSettings(BaseModel):
 
     task: Task = Field("auto", description="What to use the model for. auto: as its files say.")
     pooling: Mode | None = Field(None, description="How to pool an embedding. Default: as the model's files say.")
+    model_impl: Literal["auto", "transformers"] = Field(
+        "auto", description="Whose code runs the model. auto: tokenloom's if it has the family."
+    )
+    trust_remote_code: bool = Field(False, description="Download and run Python code that comes with the model.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."

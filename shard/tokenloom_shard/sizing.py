@@ -1,12 +1,11 @@
 """How long a context and how large a cache fit into memory."""
 
 import gc
-import math
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
-from tokenloom_shard.model.config import ModelConfig
+from tokenloom_shard.model.config import Outline
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rehearsal import rehearse
@@ -21,11 +20,11 @@ MAX_STREAM_SEQUENCES = 4096
 MAX_TOP_LOGPROBS = 100
 
 
-def context_length(config: ModelConfig, settings: ShardSettings) -> int:
+def context_length(config: Outline, settings: ShardSettings) -> int:
     context = config.max_position_embeddings - config.first_position
     if settings.max_total_tokens and settings.max_total_tokens > context:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
-    return settings.max_total_tokens or min(context, (config.recipe and config.recipe.max_seq_length) or context)
+    return settings.max_total_tokens or min(context, config.usual_context or context)
 
 
 def check_weights_fit(weight_bytes: list[int], rank: int, device: Device) -> int:
@@ -57,9 +56,9 @@ def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -
     )
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, limits, device, settings.cuda_memory_fraction)
-        usual = fitting = min(group.collect(spare_bytes // page_bytes(network)))
+        usual = fitting = min(group.collect(spare_bytes // network.page_bytes))
     else:
-        fitting = min(group.collect(spare_bytes)) // sum(group.collect(page_bytes(network)))
+        fitting = min(group.collect(spare_bytes)) // sum(group.collect(network.page_bytes))
         usual = int(fitting * CPU_CACHE_SHARE)
 
     least = pages_for(settings.max_total_tokens or 1)
@@ -76,13 +75,6 @@ def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -
     limits.max_total_tokens = min(context, capacity)
     limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
     return limits
-
-
-def page_bytes(network: Network) -> int:
-    """On this rank."""
-    return (
-        math.prod(network.kernels.page_shape(network.attention)) * network.kernels.dtype.itemsize * network.num_caches
-    )
 
 
 def gigabytes(num_bytes: int) -> str:

@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.model.config import read_config
+from tokenloom_shard.model.config import Foreign, read_config
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.sizing import gigabytes
 
@@ -17,7 +18,7 @@ from tokenloom_shard.sizing import gigabytes
 def fingerprint(network: Network) -> str:
     kernels, digests = network.kernels, network.group.collect_texts(network.digest)
     card = torch.cuda.get_device_name() if isinstance(kernels.device, Gpu) else ""
-    return xxhash.xxh3_128_hexdigest(f"{digests} {network.config} {kernels.dtype} {kernels.name} {card}".encode())
+    return xxhash.xxh3_128_hexdigest(f"{digests} {network.config!r} {kernels.dtype} {kernels.name} {card}".encode())
 
 
 def update(network: Network, folder: str) -> str:
@@ -26,6 +27,8 @@ def update(network: Network, folder: str) -> str:
     The new weights are loaded beside the old. Only when every rank has them are they copied over, in place, so that
     recorded steps and graphs stay valid.
     """
+    if not isinstance(network, NativeNetwork):
+        raise InvalidRequest("The weights of a model that transformers runs cannot be replaced while it serves")
     staged = network.group.all_or_none(lambda: _stage(network, Path(folder)), "The weights are unchanged.")
     for old, new in zip(network.tensors(), staged.tensors(), strict=True):
         old.copy_(new)
@@ -33,15 +36,17 @@ def update(network: Network, folder: str) -> str:
     return fingerprint(network)
 
 
-def _stage(network: Network, folder: Path) -> Network:
+def _stage(network: NativeNetwork, folder: Path) -> NativeNetwork:
     recipe, kernels = network.config.recipe, network.kernels
     config = read_config(folder, recipe.task, recipe.forced_mode) if recipe else read_config(folder, "generate")
-    if changed := [name for name, value in config if value != getattr(network.config, name)]:
+    if isinstance(config, Foreign):
+        raise StartupError(f"In the new config.json, {config.reason}")
+    if changed := [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")
     is_gpu = isinstance(kernels.device, Gpu)
     needed = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
     if not is_gpu and needed * network.group.size > kernels.device.free_bytes():  # a GPU refuses by itself
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed * network.group.size)} meanwhile")
     scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
-    packer, context = choose_kernels(kernels.name, kernels.dtype, scratch), len(network.attention.rotary)
-    return type(network)(config, Checkpoint(folder), packer, network.group, context)
+    packer = choose_kernels(kernels.name, kernels.dtype, scratch)
+    return type(network)(config, Checkpoint(folder), packer, network.group, network.context)

@@ -49,7 +49,7 @@ def test_kernels_are_right_and_do_not_vary_with_the_batch(dtype, heads, kv_heads
     gpu, angles = Gpu(0, 1), torch.randn(CONTEXT, dim // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], 1).to(gpu.torch)
     kernels = choose_kernels("triton", getattr(torch, dtype), gpu)
-    assert check_kernels(kernels, Attention(heads, kv_heads, dim, dim**-0.5, window, rotary))
+    assert check_kernels(kernels, [Attention(heads, kv_heads, dim, dim**-0.5, window, rotary)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -29,6 +30,8 @@ class Compiler(TritonKernels):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))
         compiled = triton.compile(ASTSource(kernel, *source), self._target, parsed.__dict__)
+        if kernel.__name__ == "route":
+            arguments[1].zero_()  # its results are used as indices
         if compiled.hash not in self._seen:
             self._seen.add(compiled.hash)
             report = {"name": kernel.__name__, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}
@@ -45,10 +48,15 @@ class Compiler(TritonKernels):
 def main(dtype, capability, shared_bytes):
     kernels = Compiler(getattr(torch, dtype), int(capability), int(shared_bytes))
     shapes = [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)]
-    decoders = [Attention(*shape, 1.0, window, torch.zeros(check.CONTEXT, shape[2])) for *shape, window in shapes]
-    encoder = Attention(12, 12, 64, 1.0, 0, torch.zeros(check.CONTEXT, 0), False, torch.zeros(12, 2 * check.CONTEXT))
-    for attention in [*decoders, encoder]:
-        for name, case in check.cases(kernels, attention, attention is decoders[0]):
+    llama, small, wide = (Attention(*shape, 1.0, w, torch.zeros(check.CONTEXT, shape[2])) for *shape, w in shapes)
+    small = replace(small, rotary=torch.zeros(check.CONTEXT, 48), axes=torch.zeros(24, dtype=torch.int32))
+    gemma = replace(wide, cap=50, head_norm=torch.ones(2, 256))
+    encoder = Attention(12, 12, 64, 1.0, 0, torch.zeros(check.CONTEXT, 0), torch.zeros(12, 2 * check.CONTEXT))
+    models = [([llama, small], ["adapters"]), ([gemma], ["post norm", "experts"]), ([encoder], ["encoder"])]
+    kernels.logits(x := torch.zeros(1, 64, dtype=kernels.dtype), weight := kernels.pack_gated(torch.zeros(64, 64)), 30)
+    kernels.gated(x, weight, gate="gelu")
+    for attentions, extras in models:
+        for name, case in check.cases(kernels, attentions, extras):
             case(kernels) if name != "draw" else kernels.draw(torch.zeros(1, 64), torch.zeros(1, 5).double())
 
 

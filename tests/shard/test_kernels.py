@@ -20,7 +20,7 @@ from tokenloom_shard.kernels.c_abi import built_library, open_library
 from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks, low_rank_of
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Attention, Experts, Kernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
@@ -100,6 +100,45 @@ def test_each_row_gets_its_own_adapter_whatever_the_others_have(make, dtype, slo
             assert torch.equal(product(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=6)
+@given(rows=st.integers(1, 40), count=st.integers(2, 9), turns=st.integers(1, 2), normalizes=st.booleans())
+def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, turns, normalizes):
+    torch.manual_seed(rows)
+    x, ups, downs = (torch.randn(shape).to(dtype) / 4 for shape in [(rows, 21), (count, 70, 21), (count, 21, 35)])
+    x[0, 1] = x[0, 0]  # a tie
+
+    def run(k, x):
+        weights = k.pack(torch.eye(count, 21)), k.pack_experts(ups, count, True), k.pack_experts(downs, count, False)
+        return k.experts(x.to(k.activation_dtype), Experts(*weights, "gelu", turns, normalizes))
+
+    ours = run(make(dtype), x)
+    close(ours, run(EXACT, x), TOLERANCE[dtype])
+    beside_junk = run(make(dtype), torch.cat([x[-1:], torch.full_like(x[:1], math.nan)]))
+    close(beside_junk[0], ours[-1].float(), TOLERANCE[dtype] * (make().name == "triton"))
+
+
+def test_scales_and_caps(make):
+    kernels, x, weight = make(), torch.randn(3, 40) * 9, torch.randn(50, 40)
+    close(kernels.logits(x, kernels.pack(weight), 30), (x @ weight.T / 30).tanh() * 30, 1e-4)
+    close(kernels.embed(ints([7]), kernels.pack(weight), 0, 3), weight[7:8] * 3, 0)
+    close(kernels.norm(x, None, weight[0], 1e-5), EXACT.norm(x, None, weight[0], 1e-5), 1e-5)
+    kernels.norm(ours := x.clone(), weight[:3], weight[0], 1e-5, 0.25)
+    close(ours, x + weight[:3] / 4, 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pairs", [0, 5])
+def test_attention_with_norms_a_cap_three_axes_and_an_image(make, dtype, pairs):
+    torch.manual_seed(0)
+    angles, axes = torch.randn(90, pairs), ints([0, 0, 1, 2, 2]) if pairs else None
+    rotary, gains = torch.cat([angles.cos(), angles.sin()], 1), 1 + torch.randn(2, 22) / 5
+    attention, qkv = Attention(6, 2, 22, 0.3, 25, rotary, None, 2, gains, 1e-6, axes), torch.randn(90, 220)
+    whole = attend_in_chunks(make(dtype), attention, qkv, 90, range(30, 70))[0]
+    close(whole, attend_in_chunks(EXACT, attention, qkv, 90, range(30, 70))[0], TOLERANCE[dtype])
+    assert torch.equal(torch.cat(attend_in_chunks(make(dtype), attention, qkv, [29, 41, 19, 1], range(30, 70))), whole)
+
+
 def test_a_product_with_several_blocks_of_rows(make):
     kernels, x, weight = make(), torch.randn(100, 3000), torch.randn(70, 3000) / 55
     close(kernels.linear(x, kernels.pack(weight)), x @ weight.T, 1e-4)
@@ -129,9 +168,9 @@ def test_attention_that_reads_both_ways(make, dtype, dim, length, has_bias):
     length = min(length, 140) if make().name == "triton" else length
     torch.manual_seed(0)
     bias = torch.randn(2, 2 * length) if has_bias else None
-    attention = Attention(2, 2, dim, dim**-0.5, 0, torch.zeros(length, 0), False, bias)
+    attention = Attention(2, 2, dim, dim**-0.5, 0, torch.zeros(length, 0), bias)
     qkv = torch.randn(length, 6 * dim)
-    ours, theirs = (attend_in_chunks(kernels, attention, qkv, length)[0] for kernels in (make(dtype), EXACT))
+    ours, theirs = (attend_in_chunks(k, attention, qkv, length, range(length))[0] for k in (make(dtype), EXACT))
     close(ours, theirs, TOLERANCE[dtype])
 
 

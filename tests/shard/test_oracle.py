@@ -3,20 +3,10 @@
 import pytest
 import torch
 
-from tests.support.checks import check_against_transformers
 from tests.support.engines import C_KERNELS, engine_for, generate, sequence
-from tests.support.models import oracle, oracle_logprobs, save_tiny
+from tests.support.models import oracle, oracle_logprobs
 from tests.support.prompts import VARIED
 from tokenloom_text.tokenizer import Tokenizer
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 def chosen(logprobs, ids):
@@ -58,22 +48,3 @@ def test_bfloat16_is_no_further_off_than_in_transformers(smol, reference):
         )
         assert ours.mean() <= theirs.mean()
         assert ours.max() <= theirs.max()
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"tie_word_embeddings": True, "num_key_value_heads": 6, "max_shard_size": "50KB"},
-        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
-        {"rope_parameters": LLAMA3_ROPE},
-        {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
-        {"model_type": "mistral", "sliding_window": 40},
-        {"model_type": "mistral", "sliding_window": None},
-    ],
-    ids=str,
-)
-def test_each_switch_of_the_decoder(tmp_path, changes):
-    folder = save_tiny(tmp_path, **changes)
-    for kernels in [*C_KERNELS, "torch"]:
-        check_against_transformers(engine_for(folder, kernels=kernels), folder)

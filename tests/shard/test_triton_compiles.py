@@ -6,7 +6,7 @@ import sys
 import pytest
 
 KERNELS = {"embed", "norm", "multiply", "rotate_and_store", "attend", "merge_segments", "logsumexp", "draw"}
-KERNELS |= {"layer_norm", "narrow"}
+KERNELS |= {"layer_norm", "narrow", "route", "mix"}
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 163 * 1024), (90, 227 * 1024)])

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.kernels.choice import available_kernels
 from tokenloom_shard.loading import load_engine
+from tokenloom_shard.main import follow
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.planner import Planner
 from tokenloom_shard.settings import ShardSettings
@@ -31,24 +33,53 @@ def engine_for(folder, **settings):
     return load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement())
 
 
+def follow_each():
+    """A rank other than 0. Each line of its input is a model to load, and to follow until rank 0 says to leave."""
+    for line in sys.stdin:
+        folder, settings, placement = json.loads(line)
+        engine = load_engine("test", Checkpoint(Path(folder)), ShardSettings(**settings), Placement(**placement))
+        with contextlib.suppress(KeyError):  # there is no such command
+            follow(engine)
+        torch.distributed.destroy_process_group()
+
+
 @contextlib.contextmanager
-def ranks_for(folder, size, **settings):
-    """Rank 0's engine. The other ranks are processes."""
+def ranks_for_each(size):
+    """A function that gives rank 0's engine for one model after another. The other ranks are processes."""
+    command = [sys.executable, "-c", f"import {__name__} as e; e.follow_each()"]
+    followers, engines = [subprocess.Popen(command, stdin=subprocess.PIPE, text=True) for _ in range(size - 1)], []
+
+    def load(folder, **settings):
+        if engines and engines[-1]:
+            with contextlib.suppress(KeyError):
+                engines[-1].command("leave")
+            engines[-1] = None
+            torch.distributed.destroy_process_group()
+        places = [{"rank": rank, "size": size, "rendezvous": f"{meeting}/{len(engines)}"} for rank in range(size)]
+        for follower, place in zip(followers, places[1:], strict=True):
+            print(json.dumps([str(folder), DEFAULTS | settings, place]), file=follower.stdin, flush=True)
+        engines.append(
+            load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement(**places[0]))
+        )
+        return engines[-1]
+
     with tempfile.TemporaryDirectory() as meeting:
-        start = "import json, sys; from tokenloom_shard.main import main; main(*json.loads(sys.argv[1]), on_ready=int)"
-        placements = [{"rank": rank, "size": size, "rendezvous": f"{meeting}/ranks"} for rank in range(size)]
-        arguments = [json.dumps(["test", str(folder), "", DEFAULTS | settings, place]) for place in placements[1:]]
-        followers = [subprocess.Popen([sys.executable, "-c", start, argument]) for argument in arguments]
         try:
-            settings = ShardSettings(**DEFAULTS | settings)
-            yield load_engine("test", Checkpoint(folder), settings, Placement(**placements[0]))
+            yield load
         finally:
+            engines.clear()
             gc.collect()
             for follower in followers:
                 follower.kill()
-                follower.wait()
+                follower.communicate()
             if torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def ranks_for(folder, size, **settings):
+    with ranks_for_each(size) as load:
+        yield load(folder, **settings)
 
 
 def replanned(engine, prefix_caching=True, **limits):

@@ -25,7 +25,7 @@ _MODE_SWITCHES: dict[str, Mode] = {
 _TASK_ENDINGS: dict[str, Task] = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "token_classify",
-    "ForCausalLM": "generate",
+    **dict.fromkeys(("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "MTModel"), "generate"),
     **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), "embed"),
 }
 _KNOWN_SETTINGS = {"max_seq_length", "do_lower_case", "transformer_task", "module_output_name", "unpad_inputs"}
@@ -106,6 +106,11 @@ def _task_of(config: dict[str, Any], is_encoder: bool) -> Task:
     if not config.get("architectures"):
         return "embed" if is_encoder else "generate"
     name = str(config["architectures"][0])
+    if any(
+        str(code).endswith(f".{name}") and auto.endswith(("CausalLM", "Seq2SeqLM"))
+        for auto, code in (config.get("auto_map") or {}).items()
+    ):
+        return "generate"  # the model's own code names its classes as it likes
     for ending, task in _TASK_ENDINGS.items():
         if name.endswith(ending):
             return task

@@ -49,12 +49,13 @@ def read_adapter(folder: Path, sites: list[Site], packer: Kernels, max_rank: int
 def _factors(site: Site, config: LoraConfig, checkpoint: Checkpoint) -> tuple[Tensor, Tensor]:
     """Layers that run as one get one pair: their A stacked, and their B along a diagonal."""
     (num_inputs, inputs), downs, ups = site.inputs, [], []
-    for module, (num_outputs, outputs) in site.modules.items():
-        down, up = torch.empty(0, len(inputs)), torch.empty(len(outputs), 0)
+    for module, (num_outputs, *outputs) in site.modules.items():
+        down, up = torch.empty(0, len(inputs)), torch.empty(sum(map(len, outputs)), 0)
         if config.selects(module):
             name, rank = f"{PREFIX}{module}.lora_", config.rank(module)
             down = checkpoint.read(f"{name}A.weight", (rank, num_inputs), range(rank), inputs).float()
-            up = checkpoint.read(f"{name}B.weight", (num_outputs, rank), outputs).float() * config.scale(module)
+            parts = [checkpoint.read(f"{name}B.weight", (num_outputs, rank), part) for part in outputs]
+            up = torch.cat(parts).float() * config.scale(module)
         downs.append(down)
         ups.append(up)
     return torch.cat(downs), torch.block_diag(*ups)

@@ -18,7 +18,8 @@ class Slots:
         self._device = kernels.device
         self._widths = [padded(max_rank * len(site.modules)) for site in sites]
         size = sum(
-            width * (padded(len(site.inputs[1])) + sum(padded(len(ours)) for _, ours in site.modules.values()))
+            width
+            * (padded(len(site.inputs[1])) + sum(padded(len(r)) for _, *ours in site.modules.values() for r in ours))
             for width, site in zip(self._widths, sites, strict=True)
         )
         self.pool = self._device.allocate((count, size), kernels.dtype)

@@ -26,9 +26,9 @@ class PackedWeight(Structure):
 class PagedCache(Structure):
     _fields_ = (
         _fields(c_void_p, "data")
-        + _fields(c_int64, "format heads kv_heads head_dim window is_causal rotary_dim context")
-        + _fields(c_void_p, "bias")
-        + _fields(c_void_p, "num_sequences positions slots query_starts page_starts pages")
+        + _fields(c_int64, "format heads kv_heads head_dim window rotary_dim context")
+        + _fields(c_void_p, "bias head_norm axes num_sequences positions places heights widths horizons")
+        + _fields(c_void_p, "slots query_starts page_starts pages")
     )
 
 
@@ -44,13 +44,15 @@ class Op(Structure):
         ("adapters", Adapters),
         ("cache", PagedCache),
         *_fields(c_void_p, "table scratch"),
-        ("scalar", c_double),
+        *_fields(c_double, "scalar factor"),
     )
 
 
 class KernelSet(Structure):
-    _fields_ = _fields(c_int64, "lanes has_bf16_pairs") + _fields(
-        c_void_p, "embed take_rows norm layer_norm linear gated gelu rotate_and_store attend logsumexp draw"
+    _fields_ = (
+        _fields(c_int64, "lanes has_bf16_pairs")
+        + _fields(c_void_p, "embed take_rows norm layer_norm linear silu_gated gelu_gated gelu experts")
+        + _fields(c_void_p, "rotate_and_store attend logsumexp draw")
     )
 
 

@@ -10,11 +10,9 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Group
 from tokenloom_shard.kernels.c_abi import built_library
-from tokenloom_shard.kernels.check import CONTEXT, Mismatch, check_kernels
+from tokenloom_shard.kernels.check import Mismatch, check_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.reference import Kernels
-from tokenloom_shard.model.config import ModelConfig
-from tokenloom_shard.model.network import attention_for
+from tokenloom_shard.kernels.reference import Attention, Kernels
 
 log = logging.getLogger(__name__)
 
@@ -49,17 +47,14 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
 
 
 def checked_kernels(
-    name: str, dtype: torch.dtype, device: Device, config: ModelConfig, group: Group, has_adapters: bool
+    name: str, dtype: torch.dtype, device: Device, group: Group, attentions: list[Attention], extras: list[str]
 ) -> Kernels:
     """The chosen kernels if they are right on every rank, and otherwise torch on all."""
     kernels, is_right = choose_kernels(name, dtype, device), True
     if kernels.name != "torch":
-        attention = attention_for(config, group, kernels, CONTEXT)
         scratch = device if isinstance(device, Gpu) else Device()  # a CPU's arena is freed only as a whole
         try:
-            kernels.batch_invariant = check_kernels(
-                choose_kernels(kernels.name, dtype, scratch), attention, has_adapters
-            )
+            kernels.batch_invariant = check_kernels(choose_kernels(kernels.name, dtype, scratch), attentions, extras)
             if not kernels.batch_invariant:
                 log.warning(f"On {device.torch} the last bits of the {kernels.name} kernels VARY WITH THE BATCH.")
         except Mismatch as error:

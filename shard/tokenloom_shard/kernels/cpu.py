@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Adapters, Matrix, Op, PackedWeight, PagedCache
-from tokenloom_shard.kernels.reference import Attention, Kernels, LowRank, Weight
+from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.pages import PAGE_SIZE
 
 SPAN_FLOATS = 3  # attention's scratch per row
@@ -24,6 +25,7 @@ class Recording:
 
     def __init__(self, batch: Batch, device: Device) -> None:
         self.ops: list[Op] = []  # since Python last had a turn
+        self.kept: list[object] = []  # what they point to
         self.stages: list[Callable[[], object]] = []
         tokens, _, outputs, *_ = (count.data_ptr() for count in batch.counts)
         lists = [(batch.token_ids, tokens), (batch.places, tokens), (batch.output_rows, outputs)]
@@ -79,34 +81,26 @@ class CpuKernels(Kernels):
         memory = self._recording.buffers[x.data_ptr()][:, : x.shape[1]]  # holding `x` would keep it from reuse
         self._recording.stages.append(lambda: change(memory[: rows.value]))
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        outputs, inputs = weight.shape
-        lanes, is_paired = self._lanes, self._format == BF16_PAIRS
-        weight = _pad_rows(weight, 2 * lanes)
-        if is_paired:  # [panel][k / 2][column][k % 2]
-            weight = functional.pad(weight, (0, 1)) if inputs % 2 else weight
-            panels = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
-        elif self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
-            panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
-        else:  # [panel][k][column]
-            panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
-        data = self.device.allocate(panels.shape, self.dtype).copy_(panels)
-        return Weight(data, None if bias is None else _pad_rows(bias, 2 * lanes).float().clone(), outputs, inputs)
+    def lay_out(self, weight: Tensor) -> Tensor:
+        lanes, weight = self._lanes, _pad_rows(weight, 2 * self._lanes)
+        if self._format == BF16_PAIRS:  # [panel][k / 2][column][k % 2]
+            weight = functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
+            return weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+        if self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
+            return weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
+        return weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)  # [panel][k][column]
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        def interleave(both: Tensor) -> Tensor:
-            halves = [_pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in both.chunk(2)]
-            return torch.stack(halves, 1).flatten(0, 2)
-
-        packed = self.pack(interleave(weight), None if bias is None else interleave(bias))
-        return Weight(packed.data, packed.bias, len(weight) // 2, packed.inputs)
+    def interleave(self, both: Tensor) -> Tensor:
+        halves = [_pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in both.chunk(2)]
+        return torch.stack(halves, 1).flatten(0, 2)
 
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
 
-    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
-        y, packed = self._new(ids, weight.inputs), self._describe(weight)
-        self._run(y, Op(self._set.embed, y=_matrix(y), weight=packed, table=ids.data_ptr(), scalar=first_id))
+    def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
+        y, op = self._new(ids, weight.inputs), Op(self._set.embed, table=ids.data_ptr(), scalar=first_id, factor=scale)
+        op.y, op.weight = _matrix(y), self._describe(weight)
+        self._run(y, op)
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -114,9 +108,10 @@ class CpuKernels(Kernels):
         self._run(y, Op(self._set.take_rows, x=_matrix(x), y=_matrix(y), table=rows.data_ptr()))
         return y
 
-    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        y, z = self._new(x, x.shape[1]), _matrix(update)
-        self._run(y, Op(self._set.norm, x=_matrix(x), y=_matrix(y), z=z, table=weight.data_ptr(), scalar=epsilon))
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1) -> Tensor:
+        y, op = self._new(x, x.shape[1]), Op(self._set.norm, table=weight.data_ptr(), scalar=epsilon, factor=scale)
+        op.x, op.y, op.z = _matrix(x), _matrix(y), Matrix() if update is None else _matrix(update)
+        self._run(y, op)
         return y
 
     def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -126,20 +121,39 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         return self._multiply(self._set.linear, x, weight, low_rank)
 
-    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        return self._multiply(self._set.gated, x, weight, low_rank)
+    def logits(self, x: Tensor, weight: Weight, cap: float = 0) -> Tensor:
+        return self._multiply(self._set.linear, x, weight, cap=cap)
+
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
+        return self._multiply(getattr(self._set, f"{gate}_gated"), x, weight, low_rank)
+
+    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+        scores, y, gathered = self.logits(x, experts.router), self._new(x, x.shape[1]), self._new(x, x.shape[1])
+        first = [replace(weight, data=weight.data[0]) for weight in (experts.gate_up, experts.down)]
+        gated, inner, _pairs = self._product(getattr(self._set, f"{experts.gate}_gated"), gathered, first[0])
+        down, *_buffers = self._product(self._set.linear, inner, first[1])
+        products, rows = (Op * 2)(gated, down), self._new(x, 1)
+        op = Op(self._set.experts, x=_matrix(x), y=_matrix(y), z=_matrix(scores), table=ctypes.addressof(products))
+        op.scratch, op.scalar, op.factor = rows.data_ptr(), experts.num_chosen, experts.normalizes
+        self._run(y, op)
+        if self._recording:
+            self._recording.kept.append(products)
+        return y
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(self._set.gelu, x, weight)
 
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
-        a, arrays = attention, (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
-        bias = None if a.bias is None else a.bias.data_ptr()
-        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window, a.is_causal, *a.rotary.shape[::-1], bias)
-        paged = PagedCache(cache.data_ptr(), *shape, batch.counts[1].data_ptr(), *(t.data_ptr() for t in arrays))
+        a, b = attention, batch
+        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window, *a.rotary.shape[::-1])
+        arrays = [a.bias, a.head_norm, a.axes, b.counts[1], b.positions, b.places, b.heights, b.widths, b.horizons]
+        arrays += [b.slots, b.query_starts, b.page_starts, b.pages]
+        paged = PagedCache(cache.data_ptr(), *shape, *map(_address, arrays))
         x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
-        self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr()))
-        self._run(y, Op(self._set.attend, x=x, y=_matrix(y), cache=paged, scratch=spans.data_ptr(), scalar=a.scale))
+        self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr(), scalar=a.epsilon))
+        op = Op(self._set.attend, x=x, y=_matrix(y), cache=paged, scratch=spans.data_ptr(), scalar=a.scale)
+        op.factor = a.cap
+        self._run(y, op)
         return y
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -157,10 +171,20 @@ class CpuKernels(Kernels):
         ops, recording.ops = recording.ops, []
         recording.stages.append(partial(self._library.tl_run, (Op * len(ops))(*ops), len(ops)))
 
-    def _multiply(self, kernel: int, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
+    def _pack_bias(self, bias: Tensor) -> Tensor:
+        return _pad_rows(bias, 2 * self._lanes).float().clone()
+
+    def _product(self, kernel: int, x: Tensor, weight: Weight) -> tuple[Op, Tensor, Tensor]:
+        """An operation, its output and its scratch, both of which must be held until it has run or is recorded."""
         assert x.shape[1] == weight.inputs
         y, pairs = self._new(x, weight.outputs), self._new(x, -(-weight.inputs // 2))
-        op = Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs))
+        return Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs)), y, pairs
+
+    def _multiply(
+        self, kernel: int, x: Tensor, weight: Weight, low_rank: LowRank | None = None, cap: float = 0
+    ) -> Tensor:
+        op, y, _pairs = self._product(kernel, x, weight)
+        op.factor = cap
         if low_rank:
             narrow, arrays = (
                 self._new(x, low_rank.max_rank),
@@ -171,9 +195,8 @@ class CpuKernels(Kernels):
         return y
 
     def _describe(self, weight: Weight) -> PackedWeight:
-        bias = None if weight.bias is None else weight.bias.data_ptr()
         columns = len(weight.data) * 2 * self._lanes
-        return PackedWeight(weight.data.data_ptr(), bias, self._format, columns, weight.inputs)
+        return PackedWeight(weight.data.data_ptr(), _address(weight.bias), self._format, columns, weight.inputs)
 
     def _padded(self, width: int) -> int:
         return width + -width % (2 * self._lanes)
@@ -192,6 +215,10 @@ class CpuKernels(Kernels):
             rows = ctypes.c_int32(len(output))
             op.rows = ctypes.addressof(rows)
             self._library.tl_run(op, 1)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def _matrix(tensor: Tensor) -> Matrix:

@@ -12,8 +12,9 @@ from triton import cdiv, next_power_of_2
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device, Gpu
-from tokenloom_shard.kernels.reference import Attention, Kernels, LowRank, Weight
+from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
+from tokenloom_shard.kernels.triton import experts as mixture
 from tokenloom_shard.kernels.triton import product, rows, sample
 
 GRAPH_TOKENS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]  # past these, launching hides behind the work
@@ -71,20 +72,17 @@ class TritonKernels(Kernels):
 
         return run
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        def interleave(both: Tensor) -> Tensor:
-            return torch.stack(both.to(self.device.torch).chunk(2), 1).flatten(0, 1)
+    def interleave(self, both: Tensor) -> Tensor:
+        return torch.stack(both.to(self.device.torch).chunk(2), 1).flatten(0, 1)
 
-        return super().pack_gated(interleave(weight), None if bias is None else interleave(bias))
-
-    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
-        y = ids.new_empty((len(ids), weight.inputs), dtype=torch.float32)
-        self.launch(rows.embed, (len(ids),), ids, weight.data, y, first_id, weight.outputs, **_row_shape(weight.inputs))
+    def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
+        y, shape = ids.new_empty((len(ids), weight.inputs), dtype=torch.float32), _row_shape(weight.inputs)
+        self.launch(rows.embed, (len(ids),), ids, weight.data, y, first_id, weight.outputs, float(scale), **shape)
         return y
 
-    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1) -> Tensor:
         y = torch.empty_like(x, dtype=self.dtype)
-        self.launch(rows.norm, (len(x),), x, update, weight, y, epsilon, **_row_shape(x.shape[1]))
+        self.launch(rows.norm, (len(x),), x, update, weight, y, epsilon, float(scale), **_row_shape(x.shape[1]))
         return y
 
     def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -95,11 +93,27 @@ class TritonKernels(Kernels):
     def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
         return self._multiply(x, weight, self.dtype, "", low_rank)
 
-    def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(x, weight, torch.float32)
+    def logits(self, x: Tensor, weight: Weight, cap: float = 0) -> Tensor:
+        return self._multiply(x, weight, torch.float32, cap=cap)
 
-    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        return self._multiply(x, weight, self.dtype, "gate", low_rank)
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
+        return self._multiply(x, weight, self.dtype, f"{gate} gate", low_rank)
+
+    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+        """The choices are sorted by expert on the device, so no shape depends on them and a graph can hold this."""
+        scores, turns, count = self.logits(x, experts.router), experts.num_chosen, experts.router.outputs
+        chosen, shares = x.new_empty((len(x), turns), dtype=torch.int64), torch.empty_like(scores)
+        options = {"TURNS": turns, "NORMALIZES": experts.normalizes}
+        self.launch(mixture.route, (len(x),), scores, chosen, shares, **options, **_row_shape(count))
+        ordered, order = chosen.view(-1).sort()
+        starts = torch.searchsorted(ordered, torch.arange(count + 1, device=x.device), out_int32=True)
+        inner = self._multiply(x[order // turns], experts.gate_up, self.dtype, f"{experts.gate} gate", starts=starts)
+        results, y = self._multiply(inner, experts.down, self.dtype, starts=starts), torch.empty_like(x)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        self.launch(
+            mixture.mix, (len(x),), results, places, shares.gather(1, chosen), y, turns, **_row_shape(x.shape[1])
+        )
+        return y
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(x, weight, self.dtype, "gelu")
@@ -109,7 +123,14 @@ class TritonKernels(Kernels):
         tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
         dim, tile_rows = max(16, next_power_of_2(a.head_dim)), max(64, next_power_of_2(group))
         shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
-        arguments = (qkv, cache, a.rotary if a.rotary.numel() else None, batch.positions, batch.slots)
+        arguments: tuple[object, ...] = (
+            qkv,
+            cache,
+            a.head_norm,
+            float(a.epsilon),
+            a.rotary if a.rotary.numel() else None,
+        )
+        arguments += (a.axes, batch.places, batch.heights, batch.widths, batch.slots, a.rotary.shape[1] // 2)
         self.launch(paged.rotate_and_store, (tokens, a.kv_heads), *arguments, GROUP=next_power_of_2(group), **shape)
 
         segments = paged.count_segments(len(a.rotary))
@@ -123,8 +144,9 @@ class TritonKernels(Kernels):
         self.launch(
             paged.attend,
             (tiles, a.kv_heads, min(segments, max(4, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
-            *(qkv, cache, a.bias, batch.page_starts, batch.pages, sequences, a.scale * math.log2(math.e), *arguments),
-            IS_CAUSAL=a.is_causal,
+            *(qkv, cache, a.bias, batch.horizons, batch.page_starts, batch.pages, sequences),
+            *(a.scale * math.log2(math.e), *arguments),
+            CAP=a.cap * math.log2(math.e),
             CONTEXT=0 if a.bias is None else len(a.rotary),
             ROWS=tile_rows,
             KEYS=min(64, max(16, 8192 // row_bytes)),
@@ -152,14 +174,22 @@ class TritonKernels(Kernels):
             kernel[grid](*arguments, enable_fp_fusion=False, **options)
 
     def _multiply(
-        self, x: Tensor, weight: Weight, dtype: torch.dtype, activation: str = "", low_rank: LowRank | None = None
+        self,
+        x: Tensor,
+        weight: Weight,
+        dtype: torch.dtype,
+        activation: str = "",
+        low_rank: LowRank | None = None,
+        cap: float = 0,
+        starts: Tensor | None = None,
     ) -> Tensor:
-        tile = next(tile for most, tile in TILES.items() if len(x) <= most)
-        if tile is TILES[128] and len(weight.data) >= 128 * 128:  # wide tiles fill the card too, and read x less often
+        columns, num_experts = weight.data.shape[-2], 0 if starts is None else len(weight.data)
+        tile = next(tile for most, tile in TILES.items() if len(x) / max(1, num_experts) <= most)
+        if tile is TILES[128] and columns >= 128 * 128:  # wide tiles fill the card too, and read x less often
             tile = TILES[256]
         if self.shared_bytes < LARGE_SHARED_BYTES or self.dtype == torch.float32:
             tile = tile._replace(COLUMNS=min(tile.COLUMNS, 128))
-        y, columns = x.new_empty((len(x), weight.outputs), dtype=dtype), len(weight.data)
+        y = x.new_empty((len(x), weight.outputs), dtype=dtype)
         depth = 128 // self.dtype.itemsize
         adapting: tuple[Tensor | None, ...] = (None,) * 4
         if low_rank:
@@ -168,9 +198,9 @@ class TritonKernels(Kernels):
             self.launch(product.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
         self.launch(
             product.multiply,
-            (cdiv(len(x), tile.ROWS) * cdiv(columns, tile.COLUMNS),),
+            ((cdiv(len(x), tile.ROWS) + num_experts) * cdiv(columns, tile.COLUMNS),),
             *(x, weight.data, weight.bias, y, len(x), columns, weight.inputs, weight.outputs),
-            *(*adapting, low_rank.max_rank if low_rank else 0),
+            *(*adapting, low_rank.max_rank if low_rank else 0, starts, num_experts, float(cap)),
             DEPTH=depth,
             IS_RAGGED=weight.inputs % depth != 0,
             ACTIVATION=activation,

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ MAX_SCORES = 2**24  # that attention holds at once
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
 RANK_MULTIPLE = 8  # keeps rows aligned
 
-Features = tuple[int, range]  # how many there are, and which of them are this rank's
+Features = tuple[int, *tuple[range, ...]]  # how many there are, and which of them are this rank's
+Gate = Literal["silu", "gelu"]  # the GELU of gates is the approximation by tanh
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,23 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Gated MLPs, of which each row takes a few. The data of `gate_up` and `down` has one more dimension, for them."""
+
+    router: Weight
+    gate_up: Weight
+    down: Weight
+    gate: Gate
+    num_chosen: int
+    normalizes: bool  # whether the chosen ones' weights add up to 1
+
+
+@dataclass(frozen=True)
 class Site:
     """Linear layers that run as one product."""
 
     modules: dict[str, Features]  # their outputs, by name
-    inputs: Features
+    inputs: tuple[int, range]
     is_gated: bool = False
 
 
@@ -61,10 +75,13 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    window: int  # keys that a query sees, its own included; 0: all
-    rotary: Tensor  # [positions, head_dim] in float32: the cosines, then the sines. With no columns: none
-    is_causal: bool = True  # if not, a sequence must come whole
-    bias: Tensor | None = None  # [heads, 2 * positions] in float32: added to scores, by key - query + positions
+    window: int  # keys up to its own that a query sees, that one included; 0: all
+    rotary: Tensor  # [places, rotated dimensions] in float32: the cosines, then the sines. With no columns: none
+    bias: Tensor | None = None  # [heads, 2 * places] in float32: added to scores, by key - query + places
+    cap: float = 0  # scores become cap * tanh(scores / cap); 0: off
+    head_norm: Tensor | None = None  # [2, head_dim] in float32: the gains of an RMS norm of each query, and of each key
+    epsilon: float = 0  # of that norm
+    axes: Tensor | None = None  # int32 [rotated dimensions / 2]: which of places, heights and widths turns each pair
 
 
 class Kernels:
@@ -90,15 +107,32 @@ class Kernels:
         """Within a forward pass, have Python change `x` in place."""
         change(x)
 
+    def lay_out(self, weight: Tensor) -> Tensor:
+        """From [outputs, inputs] to the order in memory that these kernels want."""
+        return weight
+
+    def interleave(self, both: Tensor) -> Tensor:
+        """From the gate's rows and then the up projection's, to the order of outputs that these kernels want."""
+        return both
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
         """`weight` is [outputs, inputs]."""
-        data = self.device.allocate(weight.shape, self.dtype).copy_(weight)
-        return Weight(data, None if bias is None else bias.to(data, copy=True), *weight.shape)
+        laid_out = self.lay_out(weight)
+        data = self.device.allocate(laid_out.shape, self.dtype).copy_(laid_out)
+        return Weight(data, None if bias is None else self._pack_bias(bias), *weight.shape)
 
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
         """`weight` is the gate's rows, then the up projection's."""
-        packed = self.pack(weight, bias)
-        return Weight(packed.data, packed.bias, packed.outputs // 2, packed.inputs)
+        packed = self.pack(self.interleave(weight), None if bias is None else self.interleave(bias))
+        return Weight(packed.data, packed.bias, len(weight) // 2, packed.inputs)
+
+    def pack_experts(self, weights: Iterable[Tensor], count: int, is_gated: bool) -> Weight:
+        for index, weight in enumerate(weights):
+            laid_out = self.lay_out(self.interleave(weight) if is_gated else weight)
+            if not index:
+                data = self.device.allocate((count, *laid_out.shape), self.dtype)
+            data[index] = laid_out
+        return Weight(data, None, len(weight) // (1 + is_gated), weight.shape[1])
 
     def pack_low_rank(self, factors: list[tuple[Tensor, Tensor, bool]]) -> tuple[Tensor, Tensor]:
         """An adapter's data and its row of each `LowRank.table`, from each site's A, B and whether it is gated."""
@@ -117,17 +151,18 @@ class Kernels:
         """One layer's pages. They may hold anything, and take memory only once they are written."""
         return self.device.allocate((num_pages, *self.page_shape(attention)), self.dtype)
 
-    def embed(self, ids: Tensor, weight: Weight, first_id: int) -> Tensor:
+    def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
         """The weight's rows are the ids from `first_id` on. Other ids give zeros."""
         rows = (ids - first_id).clamp(0, weight.outputs - 1)
-        return weight.data[rows].float().where((rows == ids - first_id)[:, None], 0)
+        return weight.data[rows].float().where((rows == ids - first_id)[:, None], 0) * scale
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """Add `update` to `x` in place, and return the RMS norm of the sum."""
-        x += update
+    def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1) -> Tensor:
+        """Add `update` times `scale` to `x` in place, and return the RMS norm of the sum."""
+        if update is not None:
+            x += update * scale
         return functional.rms_norm(x, weight.shape, weight, epsilon)
 
     def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -143,24 +178,42 @@ class Kernels:
                 y[rows] += x[rows] @ down.T @ low_rank.pool[second:][: y.shape[1] * rank].view(-1, rank).T
         return y
 
-    def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        """`linear`, but always giving float32."""
-        return self.linear(x, weight)
+    def logits(self, x: Tensor, weight: Weight, cap: float = 0) -> Tensor:
+        """`linear`, but always giving float32, and perhaps with a soft cap."""
+        return _capped(self.linear(x, weight), cap)
 
-    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        gate, up = self.linear(x, weight, low_rank).chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
+        gates, up = self.linear(x, weight, low_rank).chunk(2, dim=1)
+        return (functional.silu(gates) if gate == "silu" else functional.gelu(gates, approximate="tanh")) * up
+
+    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+        """Each row goes through the experts that the router scores highest, weighted by the softmax of the scores."""
+        scores = self.logits(x, experts.router)
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.num_chosen]
+        shares = scores.softmax(1).gather(1, chosen)
+        shares, y = shares / shares.sum(1, True) if experts.normalizes else shares, torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            rows, turns = torch.where(chosen == index)
+            gate_up, down = (Weight(w.data[index], None, w.outputs, w.inputs) for w in (experts.gate_up, experts.down))
+            y[rows] += shares[rows, turns, None] * self.linear(self.gated(x[rows], gate_up, None, experts.gate), down)
+        return y
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.gelu(self.linear(x, weight))
 
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
-        """Rotate queries and keys, store keys and values, and attend over the cache. May overwrite `qkv`."""
-        heads = qkv.unflatten(1, (-1, attention.head_dim))
-        queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
-        if attention.rotary.numel():
-            rotary = attention.rotary[batch.positions, None]
-            queries, keys = _rotate(queries, rotary), _rotate(keys, rotary)
+        """Norm and rotate queries and keys, store keys and values, and attend over the cache. May overwrite `qkv`."""
+        a, heads = attention, qkv.unflatten(1, (-1, attention.head_dim))
+        queries, keys, values = heads.split([a.heads, a.kv_heads, a.kv_heads], dim=1)
+        if a.head_norm is not None:
+            queries = functional.rms_norm(queries, [a.head_dim], a.head_norm[0], a.epsilon)
+            keys = functional.rms_norm(keys, [a.head_dim], a.head_norm[1], a.epsilon)
+        if a.rotary.numel():
+            rotary = a.rotary[batch.places]
+            if a.axes is not None:
+                places = torch.stack([batch.places, batch.heights, batch.widths], 1)
+                rotary = a.rotary.gather(0, places[:, a.axes.repeat(2)].long())
+            queries, keys = _rotate(queries, rotary[:, None]), _rotate(keys, rotary[:, None])
         cache[batch.slots // PAGE_SIZE, :, :, batch.slots % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.dtype)
 
         attended = torch.empty_like(queries)
@@ -168,16 +221,16 @@ class Kernels:
         for (start, end), first_page in zip(spans, batch.page_starts.tolist(), strict=False):
             length = int(batch.positions[end - 1]) + 1
             pages = cache[batch.pages[first_page : first_page + pages_for(length)]]
-            keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :length].float()
-            size = max(1, MAX_SCORES // (length * attention.heads))
+            keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :length].float()
+            size, all_keys = max(1, MAX_SCORES // (length * a.heads)), torch.arange(length, device=qkv.device)
             for rows in (slice(first, min(first + size, end)) for first in range(start, end, size)):
-                distance = batch.positions[rows, None] - torch.arange(length, device=qkv.device)
-                visible = ((distance >= 0) | (not attention.is_causal)) & (distance < (attention.window or length))
-                if attention.bias is not None:
-                    visible = attention.bias[:, len(attention.rotary) - distance].where(visible, -math.inf)
-                attended[rows] = functional.scaled_dot_product_attention(
-                    queries[None, rows].transpose(1, 2), keys, values, visible, scale=attention.scale, enable_gqa=True
-                )[0].transpose(0, 1)
+                distance = batch.positions[rows, None] - all_keys
+                scores = queries[rows].transpose(0, 1).unflatten(0, (a.kv_heads, -1)) @ keys.mT * a.scale
+                scores = _capped(scores, a.cap)
+                if a.bias is not None:
+                    scores += a.bias[:, len(a.rotary) - distance].view_as(scores)
+                visible = (all_keys <= batch.horizons[rows, None]) & (distance < (a.window or length))
+                attended[rows] = (scores.where(visible, -math.inf).softmax(3) @ values).flatten(0, 1).transpose(0, 1)
         return attended.flatten(1)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -195,10 +248,18 @@ class Kernels:
             tokens[row], floors[row] = _draw_row(logits[row], *settings[row].tolist())
         return tokens.where(finite, -1), floors
 
+    def _pack_bias(self, bias: Tensor) -> Tensor:
+        return bias.to(self.device.torch, self.dtype, copy=True)
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
+
 
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
-    (low, high), (cos, sin) = heads.chunk(2, dim=-1), rotary.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    cos, sin = rotary.chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cos.shape[-1], rotary.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def _draw_row(

@@ -1,132 +1,205 @@
-"""`config.json`, reduced to the switches of our decoder and our encoder. What it cannot honour is refused."""
+"""`config.json`, reduced to the switches of our decoder and our encoder, or the reason why they cannot run it."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
 
+LayerType = Literal["full_attention", "sliding_attention"]
 
-@dataclass(frozen=True)
-class Family:
-    has_window: bool = False
-    defaults: dict[str, Any] = field(default_factory=dict)  # where transformers' differ from Llama's
-    is_encoder: bool = False
-    renames: dict[str, str] = field(default_factory=dict)  # our names for its keys
-    classifier: tuple[str, ...] = ("score",)  # the last layer, perhaps after another and its activation
-
-
-_BERT = {"hidden_act": "gelu", "max_position_embeddings": 512, "type_vocab_size": 2}
-_ROBERTA_HEAD = ("classifier.dense", "tanh", "classifier.out_proj")
-_ROBERTA = Family(defaults=_BERT | {"pad_token_id": 1}, is_encoder=True, classifier=_ROBERTA_HEAD)
-
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(True, {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}),
-    "bert": Family(defaults=_BERT, is_encoder=True, classifier=("pooler.dense", "tanh", "classifier")),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "camembert": _ROBERTA,
-    "mpnet": Family(defaults=_BERT | {"type_vocab_size": 0}, is_encoder=True, classifier=_ROBERTA_HEAD),
-    "distilbert": Family(
-        defaults=_BERT | {"type_vocab_size": 0},
-        is_encoder=True,
-        renames={
-            "dim": "hidden_size",
-            "hidden_dim": "intermediate_size",
-            "n_layers": "num_hidden_layers",
-            "n_heads": "num_attention_heads",
-            "activation": "hidden_act",
-        },
-        classifier=("pre_classifier", "relu", "classifier"),
-    ),
-}
+# Keys that describe the files, shape only training, or are read elsewhere.
+HARMLESS = re.compile(
+    r"_.*|.*(dropout|pdrop|_token_id|dtype|_version|_config|_?label2id|id2label)|(output|return|router)_.*|use_cache"
+    r"|architectures|auto_map|model_type|initializer_range|pretraining_tp|cache_implementation|problem_type|num_labels"
+)
+_UNSUPPORTED = ("literal_error", "extra_forbidden")  # as against values that make no sense
 
 
-class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] = "default"
+class Rope(BaseModel, extra="forbid"):
+    # "dynamic" changes nothing within max_position_embeddings, and "mrope" is the old way to announce its sections.
+    rope_type: Literal["default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope"] = "default"
     rope_theta: PositiveFloat = 10000
-    partial_rotary_factor: Literal[1] = 1
-    factor: PositiveFloat = 1
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    original_max_position_embeddings: PositiveInt
+    factor: PositiveFloat | None = None
+    attention_factor: PositiveFloat | None = None
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
-    original_max_position_embeddings: PositiveInt | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    truncate: bool = True
+    finetuned: bool = True  # of no effect
+    short_factor: list[PositiveFloat] = []
+    long_factor: list[PositiveFloat] = []
+    mrope_section: list[PositiveInt] = []
 
 
-class ModelConfig(BaseModel):
+class Outline(BaseModel):
+    """What the engine must know of any model."""
+
     model_type: str
     recipe: Recipe | None = None  # if it pools
     vocab_size: PositiveInt
     hidden_size: PositiveInt
+    max_position_embeddings: PositiveInt
+    usual_context: int | None = None  # unless the operator asks for more
+    first_position: int = 0  # the row of an encoder's position embeddings that a text starts at
+    is_causal: bool = True  # if not, a prompt must come whole
+    is_encoder: bool = False
+    is_encoder_decoder: bool = False
+    pad_token_id: int | None = None
+
+
+class ModelConfig(Outline):
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: int = 0
     head_dim: int = 0
-    max_position_embeddings: PositiveInt = 2048
-    hidden_act: str = "silu"
+    hidden_act: Literal["silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new"] = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int = 0
-    rope: Rope
-    is_causal: bool = True
-    pad_token_id: int | None = None
+    layer_types: list[LayerType]
+    no_rope_layers: list[bool]  # despite the name: whether each has it
+    ropes: dict[LayerType, Rope]
+    has_towers: bool = False
+    unused_keys: Annotated[list[str], Field(repr=False)] = []
+    # Scales and caps.
+    query_pre_attn_scalar: PositiveFloat | None = None
+    attention_multiplier: PositiveFloat | None = None
+    embedding_multiplier: float = 1
+    residual_multiplier: float = 1
+    logits_scaling: PositiveFloat = 1
+    attn_logit_softcapping: float = Field(0, ge=0)
+    final_logit_softcapping: float = Field(0, ge=0)
+    # Of mixtures.
+    num_local_experts: int = Field(0, ge=0, le=4096)
+    num_experts_per_tok: PositiveInt = 1
+    moe_intermediate_size: int = 0
+    norm_topk_prob: bool = True
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] = []
     # Of encoders.
     layer_norm_eps: float = 1e-12
     type_vocab_size: int = 0
     position_embedding_type: Literal["absolute"] = "absolute"
     relative_attention_num_buckets: Literal[32] = 32
+    is_decoder: Literal[False] = False
 
     @property
-    def is_encoder(self) -> bool:
-        return FAMILIES[self.model_type].is_encoder
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
 
-    @property
-    def first_position(self) -> int:
-        """The row of an encoder's position embeddings that a text starts at."""
-        is_roberta = FAMILIES[self.model_type] is _ROBERTA
-        return (self.pad_token_id or 0) + 1 if is_roberta else 2 if self.model_type == "mpnet" else 0
+    def has_experts(self, layer: int) -> bool:
+        is_dense = layer in self.mlp_only_layers or (layer + 1) % self.decoder_sparse_step > 0
+        return self.num_local_experts > 0 and not is_dense
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
+        self.usual_context = self.recipe.max_seq_length if self.recipe else None
+        self.first_position = (
+            (self.pad_token_id or 0) + 1 if self.family is ROBERTA else 2 * (self.model_type == "mpnet")
+        )
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-        if self.hidden_act != (expected := "gelu" if self.is_encoder else "silu"):
-            raise ValueError(f"`hidden_act` must be {expected}, got {self.hidden_act!r}")
+        if min(len(self.layer_types), len(self.no_rope_layers)) < self.num_hidden_layers:
+            raise ValueError("layer_types and no_rope_layers must have an entry for each layer")
+        if 0 < self.num_local_experts < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is more than there are experts")
         if not self.is_causal and (self.sliding_window or not self.recipe):
             raise ValueError("a model that reads its input both ways can neither generate nor have a sliding window")
+        for rope in self.ropes.values():
+            pairs, is_long = int(self.head_dim * rope.partial_rotary_factor) / 2, rope.rope_type == "longrope"
+            counts = [len(rope.short_factor), len(rope.long_factor)] * is_long + [sum(rope.mrope_section) or int(pairs)]
+            if set(counts) != {pairs}:
+                raise ValueError(f"the rope's dimensions, factors and sections must all make {pairs:g} whole pairs")
         return self
 
 
-def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig:
+@dataclass(frozen=True)
+class Foreign:
+    """A model for transformers to run."""
+
+    reason: str
+    recipe: None = None
+
+
+def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig | Foreign:
     raw = read_json(folder / "config.json")
-    raw = {"model_type": "llama"} | raw["text_config"] if "text_config" in raw else raw
-    family = FAMILIES.get(str(raw.get("model_type")))
-    if family is None:
-        raise StartupError(f"Model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
-    given = family.defaults | {family.renames.get(key, key): value for key, value in raw.items()}
-    values = {key: value for key, value in given.items() if value is not None}
-    values["recipe"] = read_recipe(folder, task, mode, family.is_encoder)
-    if family.is_encoder:
-        if raw.get("is_decoder"):
-            raise StartupError("Cannot serve this config.json: an encoder with `is_decoder` is not supported")
+    text = raw
+    if (usual := WITH_TOWERS.get(str(raw.get("model_type")))) is not None:
+        text = usual | (raw.get("text_config") or raw)
+    family = FAMILIES.get(str(text.get("model_type")))
+    recipe = read_recipe(folder, task, mode, bool(family and family.is_encoder))
+    reason = f"model type {text.get('model_type')!r} is not one of tokenloom's own families"
+    if family:
+        try:
+            values = _values(text, family) | {"recipe": recipe, "has_towers": text is not raw}
+            config = ModelConfig.model_validate(values)
+            if (config.hidden_act == "gelu") == family.is_encoder:
+                return config
+            reason = f"`hidden_act` is {config.hidden_act!r}"
+        except ValidationError as error:
+            if error.errors()[0]["type"] not in _UNSUPPORTED:
+                raise StartupError(f"Cannot serve this config.json:{describe_problem(error)}") from None
+            reason = describe_problem(error).strip()
+        except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            raise StartupError(f"Cannot serve this config.json: its layers or rope make no sense ({error!r})") from None
+    if recipe or (family and family.is_encoder):
+        raise StartupError(f"Cannot serve this config.json for the task {recipe.task if recipe else task}: {reason}")
+    return Foreign(reason)
+
+
+def _values(raw: Values, family: Family) -> Values:
+    """As transformers' class for the family would settle them, in any of the spellings that it has had."""
+    keys = COMMON_KEYS | family.keys
+    given = {key: raw.get(key, usual) for key, usual in keys.items()}
+    values = {family.renames.get(key, key): value for key, value in given.items() if value is not None}
+    values["unused_keys"] = [key for key in raw if key not in keys and raw[key] and not HARMLESS.fullmatch(key)]
+    values |= {"model_type": raw["model_type"], "is_encoder": family.is_encoder}
+    if family.is_encoder or values.get("use_bidirectional_attention"):
         values["is_causal"] = False
-    if not family.has_window:
+    if not values.get("use_sliding_window", True):
         values.pop("sliding_window", None)
-    # transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling.
-    rope = values | (values.get("rope_scaling") or values.get("rope_parameters") or {})
-    values["rope"] = {"rope_type": rope.get("type", "default")} | rope
-    try:
-        return ModelConfig.model_validate(values)
-    except ValidationError as error:
-        raise StartupError(f"Cannot serve this config.json:{describe_problem(error)}") from None
+    layers = range(min(int(values.get("num_hidden_layers", 0)), 10_000))
+    interval = values.get("no_rope_layer_interval", len(layers) + 1)
+    values.setdefault("no_rope_layers", [(layer + 1) % interval > 0 for layer in layers])
+    slides = [values.get("sliding_window") and family.slides(values, layer) for layer in layers]
+    values.setdefault("layer_types", ["sliding_attention" if each else "full_attention" for each in slides])
+    values["ropes"] = {kind: _rope(values, kind) for kind in ("full_attention", "sliding_attention")}
+    return values
+
+
+def _rope(values: Values, kind: str) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling."""
+    parameters, scaling = values.get("rope_parameters", {}), values.get("rope_scaling")
+    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in values}
+    if "rope_local_base_freq" not in values:
+        rope |= {key: value for key, value in parameters.items() if key == "rope_theta"} | (scaling or parameters)
+    elif kind == "sliding_attention":
+        rope |= {"rope_theta": values["rope_local_base_freq"]} | (parameters.get(kind) or {})
+    else:
+        rope |= (parameters.get(kind) or {}) | (scaling or {})
+    rope = {key: value for key, value in rope.items() if value is not None}
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if values["model_type"] == "phi3" and rope["rope_type"] in ("su", "yarn"):
+        rope["rope_type"] = "longrope"
+    original = "original_max_position_embeddings"
+    return rope | {original: values.get(original) or rope.get(original) or values.get("max_position_embeddings")}

@@ -1,30 +1,43 @@
 """The one decoder."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_shard.batch import Batch
-from tokenloom_shard.kernels.reference import LowRank, Site, Weight
-from tokenloom_shard.model.network import Network
+from tokenloom_shard.kernels.reference import Attention, Experts, Features, Gate, LowRank, Site, Weight
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.split import split
+from tokenloom_shard.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Weight
+    down: Weight
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
     qkv: Weight
+    attention: Attention
     out: Weight
+    attention_post_norm: Tensor | None
     mlp_norm: Tensor
-    gate_up: Weight
-    down: Weight
+    mlp: Mlp | Experts
+    mlp_post_norm: Tensor | None
 
 
-class Decoder(Network):
+class Decoder(NativeNetwork):
     def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        k, epsilon = self.kernels, self.config.rms_norm_eps
-        x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start))
+        k, config, epsilon = self.kernels, self.config, self.config.rms_norm_eps
+        scale = config.embedding_multiplier  # of the next update
+        token_scale = config.hidden_size**0.5 if config.family.is_gemma else scale
+        x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start, token_scale))
         update, adapters, sites = batch.embeddings, batch.adapters, itertools.count()
 
         def adapted() -> LowRank | None:
@@ -33,51 +46,137 @@ class Decoder(Network):
                 self.slots.low_rank(next(sites), adapters, batch.counts[-1]) if self.slots and batch.may_adapt else None
             )
 
+        def settled(partial: Tensor, post_norm: Tensor | None) -> Tensor:
+            whole = self._add_up(partial)
+            return whole if post_norm is None else k.norm(whole, None, post_norm, epsilon)
+
         for index, layer in enumerate(self.layers):
-            qkv = k.linear(k.norm(x, update, layer.attention_norm, epsilon), layer.qkv, adapted())
-            attended = k.attend(qkv, caches[index % len(caches)], batch, self.attention)
+            qkv = k.linear(k.norm(x, update, layer.attention_norm, epsilon, scale), layer.qkv, adapted())
+            attended = k.attend(qkv, caches[index % len(caches)], batch, layer.attention)
             if layer is self.layers[-1]:  # the other rows have now left all that later tokens need
                 x, attended = k.take_rows(x, batch.output_rows), k.take_rows(attended, batch.output_rows)
                 adapters = batch.output_adapters
-            update = self._add_up(k.linear(attended, layer.out, adapted()))
-            inner = k.gated(k.norm(x, update, layer.mlp_norm, epsilon), layer.gate_up, adapted())
-            update = self._add_up(k.linear(inner, layer.down, adapted()))
-        return k.norm(x, update, self.final_norm, epsilon)
-
-    def sites(self) -> list[Site]:
-        return [site for i in range(len(self.layers)) for site in self._sites(f"model.layers.{i}")]
+            update = settled(k.linear(attended, layer.out, adapted()), layer.attention_post_norm)
+            scale = config.residual_multiplier
+            update = k.norm(x, update, layer.mlp_norm, epsilon, scale)
+            if isinstance(layer.mlp, Experts):
+                update = k.experts(update, layer.mlp)
+            else:
+                update = k.linear(k.gated(update, layer.mlp.gate_up, adapted(), self._gate), layer.mlp.down, adapted())
+            update = settled(update, layer.mlp_post_norm)
+        return k.norm(x, update, self.final_norm, epsilon, scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.group.join_columns(self.kernels.logits(hidden, self.head), self._vocabulary_widths)
+        logits = self.kernels.logits(hidden, self.head, self.config.final_logit_softcapping)
+        if self.config.logits_scaling != 1:
+            logits /= self.config.logits_scaling
+        return self.group.join_columns(logits, self._vocabulary_widths)
+
+    def prepare(self, sequence: Sequence) -> None:
+        rope, has_offsets = self.config.ropes["full_attention"], any(s.offsets for s in sequence.request.embeddings)
+        if has_offsets and not rope.mrope_section:
+            raise InvalidRequest("are for a model that places tokens in three dimensions", "embeddings.offsets")
+        if any(max(span.offsets, default=0) >= self.context for span in sequence.request.embeddings):
+            raise InvalidRequest(f"must be below the context of {self.context}", "embeddings.offsets")
+        if not self.config.is_causal:
+            sequence.wholes = [range(sequence.num_prompt)]
+        most = sequence.num_prompt + sequence.max_new_tokens
+        if rope.rope_type == "longrope" and most > rope.original_max_position_embeddings:
+            sequence.long_after = rope.original_max_position_embeddings
+        is_plain = not has_offsets and not sequence.wholes and sequence.long_after > most
+        if not is_plain and sequence.lay_out()[0, -1] + sequence.max_new_tokens > self.context:
+            raise InvalidRequest(f"place tokens past the context of {self.context}", "embeddings.offsets")
+
+    def sites(self) -> list[Site]:
+        """Where an adapter can act."""
+        return [site for i in range(len(self.layers)) for site in self._sites(i, f"model.layers.{i}")]
 
     def _load(self) -> None:
-        config = self.config
+        config, checkpoint = self.config, self._checkpoint
+        self._gate: Gate = "gelu" if config.hidden_act.startswith("gelu") else "silu"
         self._vocabulary_widths = [len(share.vocabulary) for share in split(config, self.group.size)]
-        self.layers = [self._load_layer(f"layers.{i}") for i in range(config.num_hidden_layers)]
-        self.final_norm = self._vector("norm.weight")
+        self.layers = [self._load_layer(i, f"layers.{i}") for i in range(config.num_hidden_layers)]
+        self.final_norm = self._gains("norm")
         self.head = self.embedding = self.kernels.pack(self._table("embed_tokens.weight"))
-        if not config.tie_word_embeddings and not config.recipe:
+        # With towers, two levels of the config may each say whether it is tied.
+        is_tied = "lm_head.weight" not in checkpoint.unread if config.has_towers else config.tie_word_embeddings
+        if not is_tied and not config.recipe:
             self.head = self.kernels.pack(self._table("lm_head.weight"))
-        self._checkpoint.check_all_read(lambda name: not name.startswith("layers.") or ".inv_freq" in name)
-
-    def _load_layer(self, prefix: str) -> Layer:
-        config, k, (qkv, out, gate_up, down) = self.config, self.kernels, self._sites(prefix)
-        return Layer(
-            self._vector(f"{prefix}.input_layernorm.weight"),
-            k.pack(*self._by_outputs(qkv.modules, config.attention_bias)),
-            k.pack(*self._by_inputs(min(out.modules), out.inputs, config.attention_bias)),
-            self._vector(f"{prefix}.post_attention_layernorm.weight"),
-            k.pack_gated(*self._by_outputs(gate_up.modules, config.mlp_bias)),
-            k.pack(*self._by_inputs(min(down.modules), down.inputs, config.mlp_bias)),
+        checkpoint.check_all_read(
+            lambda name: (
+                name.startswith(("lm_head.", "score."))
+                or ".inv_freq" in name
+                or (config.has_towers and not name.startswith("layers."))
+            )
         )
 
-    def _sites(self, prefix: str) -> list[Site]:
-        """A layer's products, in the order in which they run."""
+    def _load_layer(self, index: int, prefix: str) -> Layer:
+        config, family, k, (qkv, out, *mlp) = self.config, self.config.family, self.kernels, self._sites(index, prefix)
+        attention = self._by_layer[index]
+        if family.has_head_norm:
+            gains = [self._gains(f"{prefix}.self_attn.{name}_norm", config.head_dim) for name in "qk"]
+            attention = replace(attention, head_norm=torch.stack(gains))
+        second_norm, has_post_norms = self._gains(f"{prefix}.post_attention_layernorm"), family.has_post_norms
+        return Layer(
+            self._gains(f"{prefix}.input_layernorm"),
+            k.pack(*self._by_outputs(qkv.modules, config.attention_bias or family.has_qkv_bias)),
+            attention,
+            k.pack(*self._by_inputs(min(out.modules), out.inputs, config.attention_bias)),
+            second_norm if has_post_norms else None,
+            self._gains(f"{prefix}.pre_feedforward_layernorm") if has_post_norms else second_norm,
+            self._load_mlp(*mlp) if mlp else self._load_experts(prefix),
+            self._gains(f"{prefix}.post_feedforward_layernorm") if has_post_norms else None,
+        )
+
+    def _load_mlp(self, gate_up: Site, down: Site) -> Mlp:
+        return Mlp(
+            self.kernels.pack_gated(*self._by_outputs(gate_up.modules, self.config.mlp_bias)),
+            self.kernels.pack(*self._by_inputs(min(down.modules), down.inputs, self.config.mlp_bias)),
+        )
+
+    def _load_experts(self, prefix: str) -> Experts:
+        """Every rank has a part of every expert, so ranks share the work evenly whichever are chosen."""
+        config, k, (block, gate, up, down) = self.config, self.kernels, self.config.family.expert_names
+        count, inner = config.num_local_experts, (config.moe_intermediate_size, self._share.expert_inner)
+        names = [f"{prefix}.{block}.experts.{i}" for i in range(count)]
+        gate_ups = (self._by_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}, False)[0] for name in names)
+        return Experts(
+            k.pack(self._checkpoint.read(f"{prefix}.{block}.gate.weight", (count, config.hidden_size))),
+            k.pack_experts(gate_ups, count, is_gated=True),
+            k.pack_experts((self._by_inputs(f"{name}.{down}", inner, False)[0] for name in names), count, False),
+            self._gate,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+        )
+
+    def _gains(self, name: str, size: int = 0) -> Tensor:
+        return self._vector(f"{name}.weight", size) + self.config.family.is_gemma
+
+    def _sites(self, index: int, prefix: str) -> list[Site]:
+        """A layer's products, in the order in which they run. Experts are not among them."""
         attention, mlp, size = f"{prefix}.self_attn", f"{prefix}.mlp", self.config.hidden_size
         hidden, queries, keys, inner = (size, range(size)), self._queries, self._keys, self._inner
-        return [
-            Site({f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, hidden),
-            Site({f"{attention}.o_proj": hidden}, queries),
-            Site({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, is_gated=True),
-            Site({f"{mlp}.down_proj": hidden}, inner),
-        ]
+        qkv: dict[str, Features] = {
+            f"{attention}.q_proj": queries,
+            f"{attention}.k_proj": keys,
+            f"{attention}.v_proj": keys,
+        }
+        gate_up: dict[str, Features] = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        if self.config.family.is_fused:
+            qkv, gate_up = (
+                {f"{attention}.qkv_proj": _fused(queries, keys, keys)},
+                {f"{mlp}.gate_up_proj": _fused(inner, inner)},
+            )
+        sites = [Site(qkv, hidden), Site({f"{attention}.o_proj": hidden}, queries)]
+        if not self.config.has_experts(index):
+            sites += [Site(gate_up, hidden, is_gated=True), Site({f"{mlp}.down_proj": hidden}, inner)]
+        return sites
+
+
+def _fused(*parts: tuple[int, range]) -> Features:
+    """The outputs of layers that are stored as one."""
+    *starts, total = itertools.accumulate((count for count, _ in parts), initial=0)
+    return (
+        total,
+        *(range(first + ours.start, first + ours.stop) for first, (_, ours) in zip(starts, parts, strict=True)),
+    )

@@ -1,7 +1,6 @@
 """BERT and its relatives, which differ in how they count positions and in the names of their tensors."""
 
 import math
-from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tokenloom_shard.batch import Batch
 from tokenloom_shard.kernels.reference import Weight
-from tokenloom_shard.model.network import Network
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.sequence import Sequence
 
 BUCKETS, FARTHEST = 32, 128  # of MPNet's relative positions
@@ -55,13 +54,13 @@ class Layer:
     mlp_norm: Tensor
 
 
-class Encoder(Network):
+class Encoder(NativeNetwork):
     def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         k, epsilon = self.kernels, self.config.layer_norm_eps
         x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start))
         normed = k.layer_norm(x, k.embed(batch.places, self.places, 0).to(k.activation_dtype), self.first_norm, epsilon)
         for layer in self.layers:
-            attended = k.attend(k.linear(normed, layer.qkv), caches[0], batch, self.attention)
+            attended = k.attend(k.linear(normed, layer.qkv), caches[0], batch, self.attentions[0])
             if layer is self.layers[-1]:  # a classifier needs only the first token's
                 x, attended = k.take_rows(x, batch.output_rows), k.take_rows(attended, batch.output_rows)
             normed = k.layer_norm(x, self._add_up(k.linear(attended, layer.out)), layer.attention_norm, epsilon)
@@ -76,7 +75,8 @@ class Encoder(Network):
             places = is_counted.cumsum() * is_counted + config.first_position - 1
         if config.type_vocab_size > 1 and sequence.request.pooling.second_segment:
             places[sequence.request.pooling.second_segment :] += config.max_position_embeddings
-        sequence.places = array("i", places.tolist())
+        sequence.wholes = [range(sequence.num_prompt)]
+        sequence.lay_out()[0, :-1] = places
 
     def _load(self) -> None:
         config, read = self.config, self._checkpoint.read
@@ -90,7 +90,7 @@ class Encoder(Network):
                 places + read("embeddings.token_type_embeddings.weight", (config.type_vocab_size, hidden))[:2, None]
             )
         self.places = self.kernels.pack(places.reshape(-1, hidden))  # by segment, then position
-        if (bias := self.attention.bias) is not None:
+        if (bias := self.attentions[0].bias) is not None:
             shape, context = (BUCKETS, config.num_attention_heads), bias.shape[1] // 2
             table = read("encoder.relative_attention_bias.weight", shape, range(BUCKETS), self._share.heads)
             bias.copy_(table[_buckets(torch.arange(-context, context))].T)

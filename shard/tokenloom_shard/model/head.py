@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.kernels.reference import Kernels, Weight
 from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.model.config import FAMILIES, ModelConfig
+from tokenloom_shard.model.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def load_head(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> 
         layers.append(load(source, "linear", dense.out_features, width, dense.bias, dense.activation_function))
         width = dense.out_features
     if recipe.task != "embed" and not recipe.dense:
-        *first, last = FAMILIES[config.model_type].classifier
+        *first, last = config.family.classifier
         if recipe.task == "token_classify":
             first, last = [], "classifier" if config.is_encoder else last
         if f"{last}.weight" not in checkpoint.unread:

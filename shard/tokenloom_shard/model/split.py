@@ -14,12 +14,15 @@ class Share:
     kv_heads: range
     inner: range  # of the MLP
     vocabulary: range
+    expert_inner: range  # of each expert
 
     def num_parameters(self, config: ModelConfig) -> int:
-        layer = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
-        layer += (2 if config.is_encoder else 3) * len(self.inner)
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
+        mlp = (2 if config.is_encoder else 3) * len(self.inner)
+        experts = config.num_local_experts * (3 * len(self.expert_inner) + 1)
+        layers = sum(attention + (experts if config.has_experts(i) else mlp) for i in range(config.num_hidden_layers))
         tables = len(self.vocabulary) * (1 if config.tie_word_embeddings or config.recipe else 2)
-        return (layer * config.num_hidden_layers + tables) * config.hidden_size
+        return (layers + tables) * config.hidden_size
 
 
 def split(config: ModelConfig, num_ranks: int) -> list[Share]:
@@ -36,8 +39,9 @@ def split(config: ModelConfig, num_ranks: int) -> list[Share]:
             for kv, ranks in enumerate(_divide(range(num_ranks), kv_heads))
             for queries in _divide(range(kv * group, (kv + 1) * group), len(ranks))
         ]
-    inner, vocabulary = (_divide(range(size), num_ranks) for size in (config.intermediate_size, config.vocab_size))
-    return [Share(*both, *rest) for both, *rest in zip(heads, inner, vocabulary, strict=True)]
+    widths = (config.intermediate_size, config.vocab_size, config.moe_intermediate_size)
+    others = [_divide(range(width), num_ranks) for width in widths]
+    return [Share(*both, *rest) for both, *rest in zip(heads, *others, strict=True)]
 
 
 def _divide(items: range, count: int) -> list[range]:

@@ -31,9 +31,10 @@ typedef struct {
 // One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.
 typedef struct {
     char *data;
-    int64_t format, heads, kv_heads, head_dim, window, is_causal, rotary_dim, context;
-    const float *bias;  // [heads][2 * context], or NULL
-    const int32_t *num_sequences, *positions, *slots, *query_starts, *page_starts, *pages;
+    int64_t format, heads, kv_heads, head_dim, window, rotary_dim, context;
+    const float *bias, *head_norm;  // as in `Attention`, or NULL
+    const int32_t *axes;            // the same
+    const int32_t *num_sequences, *positions, *places[3], *horizons, *slots, *query_starts, *page_starts, *pages;
 } paged_cache;
 
 typedef struct op op;
@@ -49,13 +50,14 @@ struct op {
     paged_cache cache;
     const void *table;
     void *scratch;
-    double scalar;
+    double scalar, factor;
 };
 
 typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;
-    kernel *embed, *take_rows, *norm, *layer_norm, *linear, *gated, *gelu, *rotate_and_store, *attend, *logsumexp, *draw;
+    kernel *embed, *take_rows, *norm, *layer_norm, *linear, *silu_gated, *gelu_gated, *gelu, *experts;
+    kernel *rotate_and_store, *attend, *logsumexp, *draw;
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.

@@ -5,6 +5,7 @@
 // bits whether it is part of a prompt chunk or decoded alone.
 #pragma once
 #include "product.h"
+#include "rows.h"
 
 enum {
     BLOCK_KEYS = 256,
@@ -47,10 +48,18 @@ INLINE void store_head_in_pairs(int64_t dim, int64_t token, char *keys, char *va
 INLINE void rotate_and_store_row(const op *o, int64_t row) {
     const paged_cache *c = &o->cache;
     const int64_t dim = c->head_dim, half = c->rotary_dim / 2;
-    const float *cos = (const float *)o->table + c->positions[row] * c->rotary_dim, *sin = cos + half;
+    const float *table = o->table, *cos = table + c->places[0][row] * c->rotary_dim;
+    float mixed[c->rotary_dim + 1];
+    if (c->axes) {
+        for (int64_t i = 0; i < 2 * half; i++) mixed[i] = table[c->places[c->axes[i % half]][row] * c->rotary_dim + i];
+        cos = mixed;
+    }
+    const float *sin = cos + half;
     float *heads = o->x.data + row * o->x.stride;
     for (int64_t head = 0; head < c->heads + c->kv_heads; head++) {
-        float *restrict low = heads + head * dim, *restrict high = low + half;
+        float *own = heads + head * dim;
+        if (c->head_norm) rms_norm(own, own, c->head_norm + (head >= c->heads) * dim, dim, o->scalar);
+        float *restrict low = own, *restrict high = own + half;
         for (int64_t i = 0; i < half; i++) {
             float a = low[i], b = high[i];
             low[i] = a * cos[i] - b * sin[i];
@@ -77,7 +86,8 @@ FUNCTION void rotate_and_store_page(const void *context, int64_t row) {
     while (row < *o->rows && slots[row] % PAGE_SIZE_TOKENS && slots[row - 1] == slots[row] - 1);
 }
 
-// x is [queries, keys, values]. Rotates queries and keys in place by `table`, and writes keys and values to the cache.
+// x is [queries, keys, values]. In place, norms queries and keys with epsilon `scalar` and rotates them by `table`.
+// Writes keys and values to the cache.
 FUNCTION void rotate_and_store(const op *o) { parallel_for(rotate_and_store_page, o, *o->rows); }
 
 typedef struct {
@@ -132,7 +142,7 @@ typedef struct {
 
 // Takes up to TILE_ROWS queries, in order of position, through one block.
 INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t rows, const float *queries,
-                        query_state *states, float *gathered) {
+                        query_state *states, float *gathered, float cap) {
     const int64_t width = padded_dim(c);
     int64_t ends[TILE_ROWS];
     for (int64_t r = 0; r < rows; r++) ends[r] = max(0, min(BLOCK_KEYS, states[r].end_key - block->start));
@@ -143,6 +153,8 @@ INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t ro
                                   ceil_div(ends[rows - 1], PANEL), .end = steps(c->format, c->head_dim)});
     for (int64_t r = 0; r < rows; r++) {
         const int64_t first = states[r].first_key - block->start;
+        if (cap)
+            for (int64_t i = 0; i < ends[r]; i += LANES) store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
         if (c->bias)
             for (int64_t i = 0; i < ends[r]; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
         weigh_scores(c->format, &states[r], scores[r], first, ends[r], gathered + r * width, width);
@@ -175,11 +187,11 @@ FUNCTION void attend_span(const void *context, int64_t item) {
     memset(gathered, 0, sizeof gathered);
     for (int64_t r = 0; r < rows; r++) {
         int64_t token = s.first_token + r / group, query_head = head * group + r % group;
-        int64_t end = c->positions[c->is_causal ? token : c->query_starts[s.sequence + 1] - 1] + 1;
+        int64_t first = c->window ? max(0, c->positions[token] + 1 - c->window) : 0;
         const float *query = o->x.data + token * o->x.stride + query_head * dim;
         for (int64_t d = 0; d < dim; d++) queries[r][d] = query[d] * (float)(o->scalar * LOG2_E);
         if (c->format == BF16_PAIRS) to_pairs(queries[r], queries[r], dim);
-        states[r] = (query_state){splat(0), -INFINITY, c->window ? max(0, end - c->window) : 0, end};
+        states[r] = (query_state){splat(0), -INFINITY, first, c->horizons[token] + 1};
         if (c->bias) states[r].bias = c->bias + (2 * query_head + 1) * c->context - c->positions[token];
     }
 
@@ -194,7 +206,7 @@ FUNCTION void attend_span(const void *context, int64_t item) {
             block.key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * steps(c->format, dim) * bytes;
         }
         for (int64_t r = 0; r < rows; r += TILE_ROWS)
-            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r]);
+            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r], o->factor * LOG2_E);
     }
 
     for (int64_t r = 0; r < rows; r++) {
@@ -204,7 +216,8 @@ FUNCTION void attend_span(const void *context, int64_t item) {
     }
 }
 
-// y = attention of the queries in x over the cache, with scores scaled by `scalar`. Needs scratch for a span per row.
+// y = attention of the queries in x over the cache, with scores scaled by `scalar` and capped by `factor`.
+// Needs scratch for a span per row.
 FUNCTION void attend(const op *o) {
     const paged_cache *c = &o->cache;
     const int64_t span_tokens = max(1, SPAN_ROWS / (c->heads / c->kv_heads));

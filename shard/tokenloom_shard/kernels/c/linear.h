@@ -11,7 +11,7 @@ enum {
     NARROW_ROWS = 4 * TILE_ROWS,  // that one task multiplies by an adapter's A
 };
 
-enum activation { NO_ACTIVATION, GATE, GELU };
+enum activation { NO_ACTIVATION, CAP, GELU, SILU_GATE, GELU_GATE };
 
 typedef struct {
     const op *o;
@@ -21,10 +21,14 @@ typedef struct {
     bool is_adapted;
 } linear_job;
 
-INLINE vec silu(vec x) {
-    vec e = exp2_negative((vec)((bits)x | 0x80000000) * LOG2_E);
-    return x * choose((bits)(x < 0), e, splat(1)) / (1 + e);
+// x * sigmoid(t)
+INLINE vec weigh_by_sigmoid(vec x, vec t) {
+    vec e = exp2_negative((vec)((bits)t | 0x80000000) * LOG2_E);
+    return x * choose((bits)(t < 0), e, splat(1)) / (1 + e);
 }
+
+INLINE vec silu(vec x) { return weigh_by_sigmoid(x, x); }
+INLINE vec tanh_gelu(vec x) { return weigh_by_sigmoid(x, x * FMA(x * x, splat(0.0713548163f), splat(1.59576912f))); }
 
 // x * P(Z < x), within 5e-7. The polynomial is a minimax fit of log2 P(Z > t), weighted by its effect on the result.
 INLINE vec gaussian_unit(vec x) {
@@ -46,7 +50,9 @@ INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, in
             vec low = load(sums), high = load(sums + LANES);
             if (bias) low += load(bias + p * PANEL), high += load(bias + p * PANEL + LANES);
             if (job->activation == GELU) low = gaussian_unit(low), high = gaussian_unit(high);
-            if (job->activation == GATE) store(y + p * LANES, silu(low) * high);
+            if (job->activation == CAP) low = soft_cap(low, job->o->factor), high = soft_cap(high, job->o->factor);
+            if (job->activation == SILU_GATE) store(y + p * LANES, silu(low) * high);
+            else if (job->activation == GELU_GATE) store(y + p * LANES, tanh_gelu(low) * high);
             else store(y + p * PANEL, low), store(y + p * PANEL + LANES, high);
         }
     }
@@ -151,11 +157,13 @@ FUNCTION void run_linear(const op *o, enum activation activation) {
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }
 
-// y = x * weight + bias, and what `adapters` add. Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
-FUNCTION void linear(const op *o) { run_linear(o, NO_ACTIVATION); }
+// y = x * weight + bias, and what `adapters` add, capped by `factor` unless that is 0.
+// Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
+FUNCTION void linear(const op *o) { run_linear(o, o->factor ? CAP : NO_ACTIVATION); }
 
-// y = silu(gate) * up, where the weight holds both.
-FUNCTION void gated(const op *o) { run_linear(o, GATE); }
+// y = activation(gate) * up, where the weight holds both.
+FUNCTION void silu_gated(const op *o) { run_linear(o, SILU_GATE); }
+FUNCTION void gelu_gated(const op *o) { run_linear(o, GELU_GATE); }
 
 // y = gelu(x * weight + bias)
 FUNCTION void gelu(const op *o) { run_linear(o, GELU); }

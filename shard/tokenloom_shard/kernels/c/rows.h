@@ -9,9 +9,10 @@ FUNCTION void embed_row(const void *context, int64_t row) {
     float *y = o->y.data + row * o->y.stride;
     for (int64_t k = 0; k < w->depth; k++)
         y[k] = id < 0 || id >= w->columns ? 0 : read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
+    for (int64_t k = 0; k < w->depth; k++) y[k] *= (float)o->factor;
 }
 
-// y[row] = the weight's column table[row] - scalar, or zeros if it has none.
+// y[row] = the weight's column table[row] - scalar, times factor, or zeros if it has none.
 // Reading it packed lets tied embeddings share the output layer's memory.
 FUNCTION void embed(const op *o) { parallel_for(embed_row, o, *o->rows); }
 
@@ -22,23 +23,29 @@ FUNCTION void take_rows(const op *o) {
         memcpy(o->y.data + row * o->y.stride, o->x.data + from[row] * o->x.stride, o->x.width * sizeof(float));
 }
 
-FUNCTION void norm_row(const void *context, int64_t row) {
-    const op *o = context;
-    const int64_t width = o->x.width;
-    const float *weight = o->table;
-    float *restrict x = o->x.data + row * o->x.stride, *restrict y = o->y.data + row * o->y.stride;
-    const float *update = o->z.data + row * o->z.stride;
-    for (int64_t i = 0; i < width; i++) x[i] += update[i];
+// May work in place.
+INLINE void rms_norm(float *y, const float *x, const float *gain, int64_t width, float epsilon) {
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec v = load_or(x, i, width, 0);
         squares = FMA(v, v, squares);
     }
-    float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)o->scalar);
-    for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+    for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * gain[i];
 }
 
-// x += z; y = rms_norm(x) * table, with epsilon `scalar`.
+FUNCTION void norm_row(const void *context, int64_t row) {
+    const op *o = context;
+    const int64_t width = o->x.width;
+    float *restrict x = o->x.data + row * o->x.stride, factor = o->factor;
+    if (o->z.data) {
+        const float *update = o->z.data + row * o->z.stride;
+        for (int64_t i = 0; i < width; i++) x[i] += update[i] * factor;
+    }
+    rms_norm(o->y.data + row * o->y.stride, x, o->table, width, o->scalar);
+}
+
+// x += z * factor, if there is a z; y = rms_norm(x) * table, with epsilon `scalar`.
 FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }
 
 FUNCTION void layer_norm_row(const void *context, int64_t row) {

@@ -85,6 +85,12 @@ INLINE vec exp2_negative(vec x) {
     return FMA(p, f, splat(1)) * (vec)((bits)rounded << 23);
 }
 
+// cap * tanh(x / cap)
+INLINE vec soft_cap(vec x, float cap) {
+    vec e = exp2_negative((vec)((bits)x | 0x80000000) * (2 * LOG2_E / cap));
+    return (vec)((bits)(cap * (1 - e) / (1 + e)) | ((bits)x & 0x80000000));
+}
+
 INLINE uint16_t to_bf16(float x) {
     uint32_t u = bits_of(x);
     return x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;

@@ -12,6 +12,7 @@ import math
 import triton
 import triton.language as tl
 
+from tokenloom_shard.kernels.triton.product import soft_cap
 from tokenloom_shard.pages import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -45,45 +46,74 @@ def _merge_scales(peak: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _norm_and_rotate(
+    heads: tl.tensor,
+    inside: tl.tensor,
+    gains: tl.tensor,
+    epsilon: tl.tensor,
+    angles: tl.tensor,
+    d: tl.tensor,
+    HAS_NORM: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    partner = tl.where(d < HALF, d + HALF, tl.where(d < 2 * HALF, d - HALF, d))
+    own, other = tl.load(heads + d, inside, 0.0).to(tl.float32), tl.load(heads + partner, inside, 0.0).to(tl.float32)
+    if HAS_NORM:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + epsilon)[:, None]
+        own, other = own * scale * tl.load(gains + d, d < DIM), other * scale * tl.load(gains + partner, d < DIM)
+    if HALF > 0:
+        cos, sin = tl.load(angles, d < 2 * HALF, 1.0), tl.load(angles + HALF, d < 2 * HALF, 0.0)
+        own = own * cos + other * tl.where(d < HALF, -sin, sin)
+    return own
+
+
+@triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
+    head_norm: tl.tensor,
+    epsilon: tl.tensor,
     rotary: tl.tensor,
-    positions: tl.tensor,
+    axes: tl.tensor,
+    places: tl.tensor,
+    heights: tl.tensor,
+    widths: tl.tensor,
     slots: tl.tensor,
+    HALF: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """For one token and key/value head: rotate its queries in place, and write its key and value to the cache."""
+    """For one token and key/value head: ready its queries in place, and write its key and value to the cache."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
         return
-    d = tl.arange(0, PADDED_DIM // 2)[None, :]
-    half: tl.constexpr = DIM // 2
-    inside = d < half
-    qkv += token * (HEADS + 2 * KV_HEADS) * DIM + d
-
-    key, value = qkv + (HEADS + kv_head) * DIM, qkv + (HEADS + KV_HEADS + kv_head) * DIM
+    d, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, GROUP)[:, None]
+    qkv += token * (HEADS + 2 * KV_HEADS) * DIM
+    HAS_NORM: tl.constexpr = head_norm is not None
+    gains, angles = head_norm if HAS_NORM else qkv, qkv  # what is not there is never read
+    if HALF > 0:
+        place = tl.load(places + token)
+        if axes is not None:
+            axis = tl.load(axes + d % HALF)
+            place = tl.where(axis == 0, place, tl.where(axis == 1, tl.load(heights + token), tl.load(widths + token)))
+        angles = rotary + place.to(tl.int64) * 2 * HALF + d % HALF
+    if HAS_NORM or HALF > 0:
+        queries, is_query = (
+            qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM,
+            (d < DIM) & (member < HEADS // KV_HEADS),
+        )
+        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF)
+        tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
+        tl.store(queries + d, ready, is_query)
+    key = qkv + (HEADS + kv_head) * DIM
     cache += ((slot // PAGE * KV_HEADS + kv_head) * 2 * PAGE + slot % PAGE) * DIM + d
-    low, high = tl.load(key, inside).to(tl.float32), tl.load(key + half, inside).to(tl.float32)
-    if rotary is not None:
-        angles = rotary + tl.load(positions + token).to(tl.int64) * DIM + d
-        cos, sin = tl.load(angles, inside), tl.load(angles + half, inside)
-        low, high = low * cos - high * sin, high * cos + low * sin
-        member = tl.arange(0, GROUP)[:, None]
-        queries, is_query = qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM, inside & (member < HEADS // KV_HEADS)
-        first, second = tl.load(queries, is_query).to(tl.float32), tl.load(queries + half, is_query).to(tl.float32)
-        tl.debug_barrier()  # in a small tile several warps load one element; all must have it before one overwrites it
-        tl.store(queries, (first * cos - second * sin), is_query)
-        tl.store(queries + half, (second * cos + first * sin), is_query)
-    tl.store(cache, low, inside)
-    tl.store(cache + half, high, inside)
-    tl.store(cache + PAGE * DIM, tl.load(value, inside), inside)
-    tl.store(cache + PAGE * DIM + half, tl.load(value + half, inside), inside)
+    tl.store(cache, _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF), d < DIM)
+    tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
 
 
 @triton.jit(do_not_specialize=["num_sequences"])
@@ -91,6 +121,7 @@ def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
     bias: tl.tensor,
+    horizons: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
     num_sequences: tl.tensor,
@@ -100,7 +131,7 @@ def attend(
     totals: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
-    IS_CAUSAL: tl.constexpr,
+    CAP: tl.constexpr,
     CONTEXT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -111,7 +142,7 @@ def attend(
     WINDOW: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
-    """One tile: a few tokens of one sequence, times the query heads of one key/value head. `scale` is for base 2."""
+    """One tile: a few tokens of one sequence, times the query heads of one key/value head. `scale` and CAP: base 2."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = ROWS // GROUP
     tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -139,7 +170,8 @@ def attend(
     inside = is_row[:, None] & (d < DIM)[None, :]
     queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
     pages += tl.load(page_starts + sequence)
-    first_key, end_key = _first_key(first_position, WINDOW), first_position + (count if IS_CAUSAL else end - start)
+    first_key, end_key = _first_key(first_position, WINDOW), tl.load(horizons + start + count - 1) + 1
+    horizon = tl.load(horizons + token, is_row, 0)
 
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -154,7 +186,9 @@ def attend(
             at = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
             is_written = (key < end_key)[:, None] & (d < DIM)[None, :]  # past the end lies junk, which 0 does not hide
             scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
-            is_visible = key[None, :] <= (position if IS_CAUSAL else position * 0 + end_key - 1)[:, None]
+            if CAP > 0:
+                scores = soft_cap(scores, CAP)
+            is_visible = key[None, :] <= horizon[:, None]
             if bias is not None:
                 offsets = ((2 * head + 1) * CONTEXT - position)[:, None] + key[None, :]
                 scores += tl.load(bias + offsets, is_row[:, None] & is_visible, 0.0) * 1.4426950408889634

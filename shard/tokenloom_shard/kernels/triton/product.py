@@ -10,6 +10,12 @@ BAND = tl.constexpr(8)  # tiles of rows that run together, and so share weights 
 NARROW = tl.constexpr(16)  # the rows, and the part of an adapter's rank, that are taken at once
 
 
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap)"""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def narrow(
     x: tl.tensor,
@@ -53,6 +59,9 @@ def multiply(
     table: tl.tensor,
     slots: tl.tensor,
     max_rank: tl.tensor,
+    starts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -60,11 +69,26 @@ def multiply(
     IS_RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """y = x * weight.T + bias. With a gate, even columns are gates and odd ones inputs: y = silu(gate) * input."""
+    """y = x * weight.T + bias. With a gate, even columns are gates and odd ones inputs: y = activation(gate) * input.
+
+    With experts, the rows from starts[e] on take weight[e], in the tiles from starts[e] // ROWS + e on.
+    """
     band_programs = BAND * tl.cdiv(num_columns, COLUMNS)
     first_tile, place = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
-    height = tl.minimum(BAND, tl.cdiv(num_rows, ROWS) - first_tile)
-    rows = (first_tile + place % height) * ROWS + tl.arange(0, ROWS)
+    height = tl.minimum(BAND, tl.cdiv(num_rows, ROWS) + EXPERTS - first_tile)
+    tile = first_tile + place % height
+    first_row = tile * ROWS
+    if starts is not None:
+        expert = tl.full((), -1, tl.int32)
+        for lowest in tl.static_range(0, EXPERTS, 128):
+            e = lowest + tl.arange(0, 128)
+            expert += tl.sum(((e < EXPERTS) & (tl.load(starts + e, e < EXPERTS, 0) // ROWS + e <= tile)).to(tl.int32))
+        first_row, num_rows = tl.load(starts + expert), tl.load(starts + expert + 1)
+        first_row += (tile - first_row // ROWS - expert) * ROWS
+        if first_row >= num_rows:
+            return
+        weight += expert.to(tl.int64) * num_columns * num_inputs
+    rows = first_row + tl.arange(0, ROWS)
     first_column = place // height * COLUMNS
     columns = tl.minimum(first_column + tl.arange(0, COLUMNS), num_columns - 1)  # repeating the last needs no mask
 
@@ -96,9 +120,12 @@ def multiply(
         sums += tl.load(bias + columns).to(tl.float32)[None, :]
     if ACTIVATION == "gelu":
         sums = sums * 0.5 * (1 + tl.erf(sums * 0.7071067811865476))
-    if ACTIVATION == "gate":
+    if CAP > 0:
+        sums = soft_cap(sums, CAP)
+    if ACTIVATION == "silu gate" or ACTIVATION == "gelu gate":
         gates, inputs = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
-        results, outputs = gates * tl.sigmoid(gates) * inputs, first_column // 2 + tl.arange(0, COLUMNS // 2)
+        openings = gates if ACTIVATION == "silu gate" else gates * (1.59576912 + 0.0713548163 * gates * gates)
+        results, outputs = gates * tl.sigmoid(openings) * inputs, first_column // 2 + tl.arange(0, COLUMNS // 2)
     else:
         results, outputs = sums, first_column + tl.arange(0, COLUMNS)
     inside = is_row & (outputs[None, :] < num_outputs)

@@ -11,13 +11,14 @@ def embed(
     y: tl.tensor,
     first_id: tl.tensor,
     num_ids: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     index = (tl.load(ids + row) - first_id).to(tl.int64)
     values = tl.load(table + index * WIDTH + i, (i < WIDTH) & (index >= 0) & (index < num_ids), 0.0)
-    tl.store(y + row * WIDTH + i, values.to(tl.float32), i < WIDTH)
+    tl.store(y + row * WIDTH + i, values.to(tl.float32) * scale, i < WIDTH)
 
 
 @triton.jit
@@ -27,14 +28,17 @@ def norm(
     weight: tl.tensor,
     y: tl.tensor,
     epsilon: tl.tensor,
+    factor: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     i = tl.arange(0, PADDED)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
-    values = tl.load(x + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
-    tl.debug_barrier()  # in a narrow row several threads may load one element, which must precede its store
-    tl.store(x + at, values, inside)
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if update is not None:
+        values += tl.load(update + at, inside, 0.0).to(tl.float32) * factor
+        tl.debug_barrier()  # in a narrow row several threads may load one element, which must precede its store
+        tl.store(x + at, values, inside)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
     tl.store(y + at, (values * scale * tl.load(weight + i, inside, 0.0)).to(y.dtype.element_ty), inside)
 

@@ -1,0 +1,134 @@
+"""What our decoder and encoder share: a rank's part of the weights, and how ranks add up their results."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom_shard.batch import Batch, BatchBuffer
+from tokenloom_shard.device import Device
+from tokenloom_shard.group import Group
+from tokenloom_shard.kernels.reference import Attention, Features, Kernels
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.model.config import ModelConfig
+from tokenloom_shard.model.head import load_head
+from tokenloom_shard.model.network import Network
+from tokenloom_shard.model.rotary import rotary_table
+from tokenloom_shard.model.split import split
+
+Linear = tuple[Tensor, Tensor | None]  # weight and bias
+
+
+class NativeNetwork(Network):
+    """Written against the kernels' interface. Each rank runs it on its own share of the weights."""
+
+    impl = "tokenloom"
+    config: ModelConfig
+
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, group: Group, context: int):
+        self.config, self.kernels, self.group, self.context = config, kernels, group, context
+        self._checkpoint = checkpoint
+        share, dim = split(config, group.size)[group.rank], config.head_dim
+        self._queries = (config.num_attention_heads * dim, range(share.heads.start * dim, share.heads.stop * dim))
+        self._keys = (config.num_key_value_heads * dim, range(share.kv_heads.start * dim, share.kv_heads.stop * dim))
+        self._inner = (config.intermediate_size, share.inner)
+        self._share = share
+        self._by_layer = attentions_for(config, group, kernels.device, context)
+        # A model that sees its whole input at once keeps nothing between steps, so its layers share one cache.
+        self.attentions = self._by_layer if config.is_causal else self._by_layer[:1]
+        self.pooling_head = load_head(config, checkpoint, kernels)
+        self._load()
+        self.digest = checkpoint.digest.hexdigest()
+
+    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+        return self.kernels.compile(lambda batch: self.forward(batch, caches), buffer)
+
+    @abstractmethod
+    def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+        """The final hidden states of the batch's output rows."""
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Every weight, in a fixed order."""
+        yield from _tensors_in(list(vars(self).values()))
+
+    @abstractmethod
+    def _load(self) -> None: ...
+
+    def _add_up(self, partial: Tensor) -> Tensor:
+        if not self.group.is_alone:
+            self.kernels.apply(self.group.add_up, partial)
+        return partial
+
+    def _by_outputs(self, parts: dict[str, Features], has_bias: bool) -> Linear:
+        """Several layers as one, each rank with some of their outputs."""
+
+        def read(kind: str, *rest: int) -> Tensor:
+            pieces = [(f"{name}.{kind}", (n, *rest), part) for name, (n, *ours) in parts.items() for part in ours]
+            return torch.cat([self._checkpoint.read(*piece) for piece in pieces])
+
+        return read("weight", self.config.hidden_size), read("bias") if has_bias else None
+
+    def _by_inputs(self, name: str, inputs: tuple[int, range], has_bias: bool) -> Linear:
+        hidden = self.config.hidden_size
+        weight = self._checkpoint.read(f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
+        bias = self._checkpoint.read(f"{name}.bias", (hidden,)) if has_bias else None
+        return weight, bias if self.group.rank == 0 else None  # the ranks' results are added up
+
+    def _table(self, name: str) -> Tensor:
+        """Our rows of a table with one for each token."""
+        return self._checkpoint.read(name, (self.config.vocab_size, self.config.hidden_size), self._share.vocabulary)
+
+    def _vector(self, name: str, size: int = 0) -> Tensor:
+        vector = self._checkpoint.read(name, (size or self.config.hidden_size,))
+        return vector.to(self.kernels.device.torch, torch.float32, copy=True)
+
+
+def attentions_for(config: ModelConfig, group: Group, device: Device, context: int) -> list[Attention]:
+    """For each layer. Layers of one kind share theirs. A bias or a norm is yet to be filled in."""
+    share, dim, count = split(config, group.size)[group.rank], config.head_dim, config.num_hidden_layers
+    shape = (len(share.heads), len(share.kv_heads), dim)
+    scale = config.attention_multiplier or (config.query_pre_attn_scalar or dim) ** -0.5
+    bias = torch.zeros(len(share.heads), 2 * context, device=device.torch) if config.model_type == "mpnet" else None
+    head_norm = torch.ones(2, dim, device=device.torch) if config.family.has_head_norm else None
+    kinds, made = list(zip(config.layer_types[:count], config.no_rope_layers, strict=False)), {}
+    for kind, rotates in set(kinds):
+        rope, window = config.ropes[kind], config.sliding_window * (kind == "sliding_attention")
+        rotary = rotary_table(config, rope, context) if rotates and not config.is_encoder else torch.empty(context, 0)
+        axes = [index % 3 for index, pairs in enumerate(rope.mrope_section) for _ in range(pairs)]
+        made[kind, rotates] = Attention(
+            *shape,
+            scale,
+            window,
+            rotary.to(device.torch),
+            bias,
+            config.attn_logit_softcapping,
+            head_norm,
+            config.rms_norm_eps,
+            torch.tensor(axes, dtype=torch.int32, device=device.torch) if axes and rotates else None,
+        )
+    return [made[kind] for kind in kinds]
+
+
+def extras_for(config: ModelConfig) -> list[str]:
+    """The kernels that it uses beside those of every decoder."""
+    uses = {
+        "encoder": config.is_encoder,
+        "gelu gate": config.hidden_act.startswith("gelu_"),
+        "post norm": config.family.has_post_norms,
+        "capped logits": config.final_logit_softcapping,
+        "experts": config.num_local_experts,
+    }
+    return [name for name, is_used in uses.items() if is_used]
+
+
+def _tensors_in(part: Any) -> Iterator[Tensor]:
+    if isinstance(part, Tensor):
+        yield part
+    elif isinstance(part, Attention):
+        yield from _tensors_in([part.bias, part.head_norm])
+    elif isinstance(part, list) or is_dataclass(part):
+        for item in part if isinstance(part, list) else vars(part).values():
+            yield from _tensors_in(item)
