@@ -5,6 +5,7 @@ import logging
 import shutil
 import sys
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from huggingface_hub import constants, errors, hf_hub_download, snapshot_downloa
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.model.config import read_config
+from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, tokenizer_file, weight_files
 from tokenloom_text.recipe import Task
 
@@ -38,15 +39,18 @@ class _NoProgress(_Progress):
     is_hidden = True
 
 
-def find_model(model_id: str, revision: str | None, cache: str | None = None, task: Task = "auto") -> Path:
+def find_model(
+    model_id: str, revision: str | None, cache: str | None = None, task: Task = "auto", trusts: bool = False
+) -> Path:
     """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one."""
     folder = Path(model_id).expanduser()
     if folder.is_dir():
-        return _checked(folder.resolve(), task)
+        return _checked(folder.resolve(), task, trusts)
     if folder.exists() or model_id.startswith(("/", ".", "~")):
         raise StartupError(f"--model-id {model_id} is not a folder; give the one that holds config.json, or a Hub id")
     try:
-        return _checked(_download(model_id, revision, Path(cache or constants.HF_HUB_CACHE).expanduser(), task), task)
+        store = Path(cache or constants.HF_HUB_CACHE).expanduser()
+        return _checked(_download(model_id, revision, store, task, trusts), task, trusts)
     except StartupError:
         raise
     except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
@@ -71,16 +75,18 @@ def find_adapter(source: str, cache: str | None) -> Path:
         raise StartupError(f"Cannot get the adapter {source}: {_explain(error, revision)}") from None
 
 
-def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> Path:
-    get = partial(hf_hub_download, model_id, cache_dir=cache)
+def _download(model_id: str, revision: str | None, cache: Path, task: Task, trusts: bool) -> Path:
+    get, wanted = partial(hf_hub_download, model_id, cache_dir=cache), WANTED + ["*.py"] * trusts
     fetch = partial(
-        snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=WANTED, ignore_patterns=UNWANTED
+        snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=wanted, ignore_patterns=UNWANTED
     )
     copy = None
     with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-        copy = _checked(Path(str(fetch(local_files_only=True))), task)
+        copy = _checked(Path(str(fetch(local_files_only=True))), task, trusts)
+        config = read_config(copy, task)
+        lacks_code = trusts and isinstance(config, Foreign) and config.has_code and not any(copy.glob("*.py"))
         # transformers leaves a copy without the files that say how to pool.
-        if not read_config(copy, task).recipe or try_to_load_from_cache(model_id, "modules.json", cache, revision):
+        if not lacks_code and (not config.recipe or try_to_load_from_cache(model_id, "modules.json", cache, revision)):
             return copy
 
     try:
@@ -90,10 +96,10 @@ def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> P
         if copy:
             log.warning(f"Cannot ask the Hub for the sentence-transformers files of {model_id}; going on without any")
             return copy
-    # Before the gigabytes. This task needs no other file.
     folder = Path(get("config.json", revision=revision, tqdm_class=_NoProgress)).parent
-    read_config(folder, "classify")
-    fetch = partial(fetch, revision=folder.name)  # the commit that was checked, wherever its branch points by now
+    fetch = partial(fetch, revision=folder.name)  # the commit that is checked, wherever its branch points by now
+    fetch(allow_patterns=["*config*.json", "modules.json"], tqdm_class=_NoProgress)
+    _check_config(folder, task, trusts)  # before the gigabytes
     plan = fetch(dry_run=True, tqdm_class=_NoProgress)
     assert isinstance(plan, list)
     needed, free = sum(file.file_size for file in plan if file.will_download), shutil.disk_usage(cache).free
@@ -110,8 +116,19 @@ def _download(model_id: str, revision: str | None, cache: Path, task: Task) -> P
     return Path(str(fetch(tqdm_class=_NoProgress)))
 
 
-def _checked(folder: Path, task: Task) -> Path:
-    recipe = read_config(folder, task).recipe
+def _check_config(folder: Path, task: Task, trusts: bool) -> ModelConfig | Foreign:
+    config = read_config(folder, task)
+    if isinstance(config, Foreign) and config.has_code and not trusts:
+        own = distribution("transformers").locate_file(f"transformers/models/{config.model_type.replace('-', '_')}")
+        if not own.exists():
+            raise StartupError(
+                "This model needs the Python code that comes with it; if you trust that, pass --trust-remote-code"
+            )
+    return config
+
+
+def _checked(folder: Path, task: Task, trusts: bool) -> Path:
+    recipe = _check_config(folder, task, trusts).recipe
     for part in ["", *(dense.path for dense in (recipe.dense if recipe else []))]:
         weight_files(folder / part)
     if not tokenizer_file(folder).is_file() and not any((folder / name).is_file() for name in TOKENIZER_SOURCES):

@@ -93,7 +93,6 @@ FOREIGN = {
         "disable_log_requests disable_log_stats", "neither is logged by default", is_switch=True, has_variable=False
     ),
     **_table("ngrok_authtoken ngrok_edge", "there is no tunnel"),
-    **_table("trust_remote_code", "a model's own code is never run", is_switch=True),
     **_table("speculate", "there is no speculation"),
     **_table("waiting_served_ratio max_waiting_tokens", "prompts are computed in chunks beside decoding"),
     **_table("validation_workers", "tokenizer threads are sized automatically"),

@@ -19,7 +19,7 @@ from tokenloom_launcher.settings import Settings
 from tokenloom_launcher.shards import keep_shards_running, settle_devices
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.model.config import ModelConfig, read_config
+from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
 from tokenloom_shard.model.split import split
 from tokenloom_text.files import tokenizer_file
 
@@ -30,16 +30,28 @@ MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 def serve(settings: Settings) -> None:
     with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
-        folder = find_model(settings.model_id, settings.revision, settings.huggingface_hub_cache, settings.task)
+        cache, trusts = settings.huggingface_hub_cache, settings.trust_remote_code
+        folder = find_model(settings.model_id, settings.revision, cache, settings.task, trusts)
+        config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
+        if isinstance(config, Foreign):
+            settings = _settle_fallback(settings, config)
         settings = settle_devices(settle_adapters(settings))
-        config = read_config(folder, settings.task, settings.pooling)
-        split(config, settings.num_shard or 1)  # refuses too many shards before any starts
+        if isinstance(config, ModelConfig):
+            split(config, settings.num_shard or 1)  # refuses too many shards before any starts
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
         with (
             tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as run_folder,  # only our user can enter
             contextlib.suppress(asyncio.CancelledError),
         ):
             asyncio.run(_supervise(settings, folder, Path(run_folder), listener, _example(config)))
+
+
+def _settle_fallback(settings: Settings, config: Foreign) -> Settings:
+    is_split = settings.sharded or (settings.num_shard or 1) > 1
+    if is_split or settings.lora_adapters or settings.max_loras:
+        lacks = "runs on one shard only" if is_split else "takes no adapters"
+        raise StartupError(f"This model {lacks}: transformers runs it, since {config.reason}")
+    return settings.model_copy(update={"num_shard": 1, "max_loras": 0})
 
 
 async def _supervise(settings: Settings, folder: Path, run_folder: Path, listener: socket.socket, example: str) -> None:
@@ -53,7 +65,8 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
     async with contextlib.AsyncExitStack() as cleanup:
         if not tokenizer_file(folder).is_file():
             log.info("Converting the tokenizer; this happens once")
-            converter = Process("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, folder=folder)
+            asked = {"folder": folder, "trusts": settings.trust_remote_code}
+            converter = Process("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, [], **asked)
             cleanup.push_async_callback(converter.stop)
             await converter.wait_until_ready()
 
@@ -83,7 +96,7 @@ async def _announce(router: Process, url: str, example: str) -> None:
     print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}{example}", flush=True)
 
 
-def _example(config: ModelConfig) -> str:
+def _example(config: ModelConfig | Foreign) -> str:
     if not config.recipe:
         path, body = "/generate", '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
     elif len(config.recipe.labels) == 1:

@@ -9,9 +9,9 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import tokenizer_file
 
 
-def main(folder: str, on_ready: Callable[[], None]) -> None:
+def main(folder: str, trusts: bool, on_ready: Callable[[], None]) -> None:
     try:
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts).backend_tokenizer
     except Exception as error:
         raise StartupError(f"Cannot convert the tokenizer in {folder}: {error}") from None
     target = tokenizer_file(Path(folder))

@@ -41,7 +41,7 @@ TASKS = {
 
 def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement) -> Engine:
     """Every rank of the group calls this at once."""
-    config = read_config(checkpoint.folder, settings.task, settings.pooling)
+    config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     device = Gpu(placement.rank, placement.size) if is_gpu else Device()
@@ -54,9 +54,15 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // group.size)
     torch.set_num_threads(threads)  # for packing
-    network = _load_native(config, checkpoint, settings, dtype, device, group)
-    kernels = network.kernels
-    kernels.use_threads(threads)
+    if isinstance(config, ModelConfig):
+        network = _load_native(config, checkpoint, settings, dtype, device, group)
+        network.kernels.use_threads(threads)
+    else:
+        from tokenloom_shard.fallback.loader import load_fallback  # transformers takes seconds to import
+
+        log.info(f"Loading with transformers, since {config.reason}")
+        network = load_fallback(checkpoint, settings, dtype, device, group)
+    kernels, outline = network.kernels, network.config
     limits = sizing.choose_limits(network, settings, spare_bytes)
     runner = Runner(network, limits)
     if is_gpu:
@@ -64,22 +70,22 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
 
     info = pb.InfoResponse(
         model_id=model_id,
-        tasks=TASKS[config.recipe.task if config.recipe else "generate"],
+        tasks=TASKS[outline.recipe.task if outline.recipe else "generate"],
         dtype=str(dtype).removeprefix("torch."),
         device=device.torch.type,
         kernels=kernels.name,
         num_shards=group.size,
         fingerprint=fingerprint(network),
         batch_invariant=kernels.batch_invariant,
-        vocab_size=config.vocab_size,
-        eos_token_ids=_eos_ids(checkpoint.folder, config.vocab_size) if group.rank == 0 and not config.recipe else [],
+        vocab_size=outline.vocab_size,
+        eos_token_ids=_eos_ids(checkpoint.folder, outline.vocab_size) if group.rank == 0 and not outline.recipe else [],
         limits=limits,
-        hidden_size=config.hidden_size,
+        hidden_size=outline.hidden_size,
         model_impl=network.impl,
-        encoder_decoder=config.is_encoder_decoder,
+        encoder_decoder=outline.is_encoder_decoder,
     )
-    if recipe := config.recipe:
-        head, whole = network.pooling_head, config.hidden_size * len(recipe.pooling_mode)
+    if recipe := outline.recipe:
+        head, whole = network.pooling_head, outline.hidden_size * len(recipe.pooling_mode)
         info.pooled_size = head[-1].weight.outputs if head else whole
         info.labels.extend(recipe.labels)
         if group.rank == 0:
@@ -93,7 +99,7 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     )
     guides = Guides(checkpoint.folder, info)
     info.processors.extend(sorted(guides.processors.factories))
-    return Engine(info, Planner(limits, settings.prefix_caching, config.is_causal), runner, guides)
+    return Engine(info, Planner(limits, settings.prefix_caching, outline.is_causal), runner, guides)
 
 
 def _load_native(
@@ -108,6 +114,8 @@ def _load_native(
     kinds = list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
     extras = extras_for(config) + ["adapters"] * (num_slots > 0)
     kernels = checked_kernels(settings.kernels, dtype, device, group, kinds, extras)
+    if group.rank == 0:
+        log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")
     if config.is_encoder:
         return Encoder(config, checkpoint, kernels, group, context)
     decoder = Decoder(config, checkpoint, kernels, group, context)

@@ -51,6 +51,9 @@ def main(
     placement: Placement,
     on_ready: Callable[[], None],
 ) -> None:
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
+    if not settings.trust_remote_code:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
     try:
         engine = load_engine(model_id, Checkpoint(folder), settings, placement)
     except torch.OutOfMemoryError:

@@ -12,6 +12,7 @@ from tokenloom_proto.errors import StartupError
 
 # What older checkpoints have in place of tokenizer.json.
 TOKENIZER_SOURCES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "sentencepiece.bpe.model"]
+TOKENIZER_SOURCES += ["spiece.model"]
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

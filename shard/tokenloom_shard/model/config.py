@@ -136,10 +136,14 @@ class Foreign:
     """A model for transformers to run."""
 
     reason: str
+    model_type: str
+    has_code: bool  # of its own
     recipe: None = None
 
 
-def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig | Foreign:
+def read_config(
+    folder: Path, task: Task = "auto", mode: Mode | None = None, impl: str = "auto"
+) -> ModelConfig | Foreign:
     raw = read_json(folder / "config.json")
     if raw.get("quantization_config"):
         raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
@@ -149,7 +153,9 @@ def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> 
     family = FAMILIES.get(str(text.get("model_type")))
     recipe = read_recipe(folder, task, mode, bool(family and family.is_encoder))
     reason = f"model type {text.get('model_type')!r} is not one of tokenloom's own families"
-    if family:
+    if impl == "transformers":
+        reason = "--model-impl is transformers"
+    elif family:
         try:
             values = _values(text, family) | {"recipe": recipe, "has_towers": text is not raw}
             config = ModelConfig.model_validate(values)
@@ -164,7 +170,7 @@ def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> 
             raise StartupError(f"Cannot serve this config.json: its layers or rope make no sense ({error!r})") from None
     if recipe or (family and family.is_encoder):
         raise StartupError(f"Cannot serve this config.json for the task {recipe.task if recipe else task}: {reason}")
-    return Foreign(reason)
+    return Foreign(reason, str(raw.get("model_type")), "auto_map" in raw)
 
 
 def _values(raw: Values, family: Family) -> Values:

@@ -1,0 +1,70 @@
+"""A decoder of transformers on our flat batch, with our attention and paged cache in place of its own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from tokenloom_shard.batch import NO_TOKEN, Batch, BatchBuffer
+from tokenloom_shard.fallback.network import Fallback
+from tokenloom_shard.kernels.reference import Attention
+
+NAME = "tokenloom"
+
+
+class Paged(Fallback):
+    impl = "transformers-paged"
+
+    def plug_in(self, context: int) -> None:
+        """Learns each layer's attention from a first pass. Raises if the model asks for what ours does not do."""
+        model, text = self.model, self.model.config.get_text_config()
+        if "position_ids" not in inspect.signature(model.forward).parameters:
+            raise ValueError("it takes no position_ids")
+        if others := set(getattr(text, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+            raise ValueError(f"it has layers of type {min(others)}")
+        no_rotary = torch.empty(context, 0, device=model.device)  # the model turns queries and keys itself
+
+        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> tuple[Tensor, None]:
+            extras = [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]
+            if extras or mask is not None or v.shape[3] > q.shape[3]:
+                raise ValueError(f"its attention has {extras[0] if extras else 'a mask or a shape of its own'}")
+            types, dim = getattr(text, "layer_types", None), q.shape[3]
+            slides = not types or types[len(self.attentions)] == "sliding_attention"
+            window = options.get("sliding_window", slides and getattr(text, "sliding_window", 0))
+            scale, cap = options.get("scaling") or dim**-0.5, options.get("softcap") or 0
+            self.attentions.append(Attention(q.shape[1], k.shape[1], dim, scale, window or 0, no_rotary, cap=cap))
+            return q.transpose(1, 2)[..., : v.shape[3]].contiguous(), None
+
+        AttentionInterface.register(NAME, note)
+        for module in model.modules():
+            if hasattr(module, "config"):
+                module.config._attn_implementation = NAME
+        model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+        if not self.attentions:
+            raise ValueError("its attention cannot be replaced")
+
+    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+        return lambda: self._forward(buffer.trimmed(), caches)
+
+    def _forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+        layers = zip(caches, self.attentions, strict=True)
+
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+            heads = torch.cat([q, k, functional.pad(v, (0, q.shape[3] - v.shape[3]))], 1)[0].transpose(0, 1)
+            qkv, (cache, attention) = heads.flatten(1).to(self.kernels.activation_dtype).contiguous(), next(layers)
+            attended = self.kernels.attend(qkv, cache, batch, attention).unflatten(1, (-1, q.shape[3]))
+            return attended[None, :, :, : v.shape[3]].to(q.dtype).contiguous(), None
+
+        AttentionInterface.register(NAME, attend)
+        is_token, rows = batch.token_ids != NO_TOKEN, batch.output_rows.long()
+        inputs = {"input_ids": (batch.token_ids * is_token).long()[None]}
+        if not is_token.all():
+            embedded = self.model.get_input_embeddings()(inputs.pop("input_ids"))
+            inputs["inputs_embeds"] = embedded.where(is_token[:, None], batch.embeddings.to(embedded.dtype))
+        output = self.model(**inputs, position_ids=batch.positions.long()[None], use_cache=False, logits_to_keep=rows)
+        logits: Tensor = output.logits[0].float().contiguous()
+        return logits
