@@ -37,9 +37,13 @@ def describe_problem(error: ValidationError) -> str:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = read_json(folder / "model.safetensors.index.json", required=False)
-    is_whole = (folder / "model.safetensors").is_file() or not index
-    paths = [folder / name for name in (["model.safetensors"] if is_whole else {*index.get("weight_map", {}).values()})]
+    gptq = read_json(folder / "quantize_config.json", required=False)  # AutoGPTQ has its own names for them
+    stems = ["model", gptq.get("model_file_base_name"), f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"]
+    names = [Path(f"{stem}.safetensors").name for stem in stems if stem]
+    whole = next((n for n in names if (folder / n).is_file() or (folder / f"{n}.index.json").is_file()), names[0])
+    index = read_json(folder / f"{whole}.index.json", required=False)
+    is_whole = (folder / whole).is_file() or not index
+    paths = [folder / name for name in ([whole] if is_whole else {*index.get("weight_map", {}).values()})]
     for path in paths:
         if not path.is_file():
             raise StartupError(f"{folder} has no {path.name}; weights are read from safetensors files only")

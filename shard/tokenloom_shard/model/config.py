@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
 
@@ -112,8 +113,7 @@ def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> 
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise StartupError(f"Model type {raw.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if raw.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
+    read_quantization(folder)
     given = family.defaults | {family.renames.get(key, key): value for key, value in raw.items()}
     values = {key: value for key, value in given.items() if value is not None}
     values["recipe"] = read_recipe(folder, task, mode, family.is_encoder)
