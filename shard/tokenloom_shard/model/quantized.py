@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.model.quantization import Quantization
+from tokenloom_shard.model.quantization import Block, Quantization
 
 # Each library's names for a layer's tensors, and ours.
 ROLES = {
@@ -20,7 +20,7 @@ ROLES = {
     "weight_shape": "shape",
     "weight_global_scale": "divisor",
 }
-CHUNK_WEIGHTS = 2**19  # expanded at a time, so that the float32 intermediates stay in the CPU's cache
+CHUNK_WEIGHTS = 2**18  # expanded at a time, so that the float32 intermediates stay in the CPU's cache
 FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 Headers = dict[str, tuple[list[int], str]]  # shape and type, by role
@@ -30,12 +30,21 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Grid:
-    """Weight [i, j] is (its code - zeros[at]) * scales[at], where `at` is [rows[i], columns[j]]."""
+    """A weight is (its code - its zero point) * its scale."""
 
-    scales: Tensor  # float32
-    zeros: Tensor | None  # float32, shaped like the scales
-    rows: Tensor  # [outputs]
-    columns: Tensor  # [inputs]
+    scales: Tensor  # [blocks of outputs, groups of inputs], float32
+    zeros: Tensor | None  # likewise
+    block: Block
+    groups: Tensor | None  # [inputs], the group of each, unless they are in order
+
+    def spread(self, values: Tensor, rows: range, columns: range) -> Tensor:
+        """The scale or zero point of each of these weights."""
+        (height, width), start = self.block, columns.start
+        values = values.index_select(0, torch.arange(rows.start, rows.stop) // height)
+        if self.groups is not None:
+            return values.gather(1, self.groups[start : columns.stop].expand(len(rows), -1))
+        values = values[:, start // width : -(-columns.stop // width), None]
+        return values.expand(-1, -1, width).flatten(1)[:, start % width :][:, : len(columns)]
 
 
 class QuantizedLayer:
@@ -73,16 +82,15 @@ class QuantizedLayer:
         for start in range(0, len(rows), step):
             chunk = rows[start : start + step]
             values = self.unpack_codes(stored, chunk, columns).float()
-            ours, groups = grid.rows[chunk.start : chunk.stop], grid.columns[columns.start : columns.stop]
             if grid.zeros is not None:
-                values -= grid.zeros[ours].gather(1, groups.expand_as(values))
-            weight[start : start + step] = values * grid.scales[ours].gather(1, groups.expand_as(values))
+                values -= grid.spread(grid.zeros, chunk, columns)
+            weight[start : start + step] = values.mul_(grid.spread(grid.scales, chunk, columns))
         return weight
 
     def unpack_codes(self, stored: Tensor, rows: range, columns: range) -> Tensor:
         """[rows, columns], as integers or as floats."""
         if self._quantization.method == "awq":
-            return _unpack_awq(stored[columns.start : columns.stop], rows).T.contiguous()
+            return _unpack_awq(stored[columns.start : columns.stop], rows)
         stored = (stored.T if self._is_transposed else stored)[rows.start : rows.stop]
         if not (self._is_packed or self._is_fp4):
             return stored[:, columns.start : columns.stop]
@@ -97,12 +105,12 @@ class QuantizedLayer:
             scales = scales / load("divisor").float()
         if not scales.isfinite().all():
             raise self._error("some of its scales are NaN or infinite")
-        rows, columns = (torch.arange(size) // span for size, span in zip(self.shape, self._block, strict=True))
-        if "groups" in self._headers and ((listed := load("groups").long()) != -1).any():  # -1 is for not reordered
-            if listed.min() < 0 or listed.max() >= scales.shape[1]:
-                raise self._error(f"its g_idx names a group outside the {scales.shape[1]} that it has")
-            columns = listed
-        return Grid(scales, self._unpack_zeros(load), rows, columns)
+        groups = load("groups").long() if "groups" in self._headers else None
+        if groups is None or (groups == -1).all() or groups.equal(torch.arange(len(groups)) // self._block[1]):
+            groups = None  # compressed-tensors once wrote -1 for inputs in order
+        elif groups.min() < 0 or groups.max() >= scales.shape[1]:
+            raise self._error(f"its g_idx names a group outside the {scales.shape[1]} that it has")
+        return Grid(scales.contiguous(), self._unpack_zeros(load), self._block, groups)
 
     def _unpack_zeros(self, load: Load) -> Tensor | None:
         bits, rows = self._bits, range(self._grid_shape[0])
@@ -113,14 +121,14 @@ class QuantizedLayer:
         if stored.dtype != torch.int32:
             return stored.float().reshape(self._grid_shape) + middle
         if self._quantization.method == "awq":
-            zeros = _unpack_awq(stored, rows)
-        elif not self._quantization.zeros_are_lowered:
+            return _unpack_awq(stored, rows).float()
+        if not self._quantization.zeros_are_lowered:
             zeros = unpack_bits(stored if self._is_transposed else stored.T, bits, rows)
         elif bits == 3:
             zeros = (unpack_bits(stored, bits, rows) + 1) & 7
         else:  # GPTQModel lowers whole words, so a zero point of 0 has borrowed from the next
             zeros = unpack_bits(stored + (2**32 - 1) // (2**bits - 1), bits, rows)
-        return zeros.T.float()
+        return zeros.T.contiguous().float()
 
     def _find_width(self, stored: list[int], load: Load) -> tuple[int, tuple[int, int]]:
         """The bits of a code, and the layer's outputs and inputs."""
@@ -176,7 +184,7 @@ def unpack_bits(packed: Tensor, bits: int, wanted: range) -> Tensor:
 
 
 def _unpack_awq(packed: Tensor, wanted: range) -> Tensor:
-    """A word holds four even outputs, and then the four odd ones."""
-    words = packed[:, wanted.start // 8 : -(-wanted.stop // 8)]
-    fields = unpack_bits(words, 4, range(words.shape[1] * 8)).unflatten(1, (-1, 2, 4))
-    return fields.transpose(2, 3).flatten(1)[:, wanted.start % 8 :][:, : len(wanted)]
+    """From [n, words] to [wanted, n]. A word holds four even outputs, and then the four odd ones."""
+    words = packed[:, wanted.start // 8 : -(-wanted.stop // 8)].T.contiguous()
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)
+    return (words[:, None] >> shifts[:, None] & 15).flatten(0, 1)[wanted.start % 8 :][: len(wanted)]

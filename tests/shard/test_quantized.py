@@ -1,0 +1,273 @@
+import json
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.models import edit_json, save_tiny
+from tests.support.packers import awq, compressed, compressed_config, fp8, gptq, gptq_config, quantize
+from tokenloom_proto.errors import StartupError
+from tokenloom_shard import machine, sizing
+from tokenloom_shard.model import quantized
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.model.config import read_config
+
+# Layers that the libraries themselves packed and expanded. The metadata holds each one's quantization_config.
+PINNED = Path(__file__).with_name("quantized_layers.safetensors")
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "modules_to_not_convert": None}
+INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+ONE = torch.ones(1)
+
+
+def adding(packed, **tensors):
+    return packed[0] | {name: tensor.clone() for name, tensor in tensors.items()}, packed[1]
+
+
+MODELS = {
+    "gptq": (gptq_config(desc_act=True, lm_head=True), lambda _, w: gptq(w, reorder=True)),
+    "gptq with zero biases": (gptq_config(3, -1), lambda _, w: adding(gptq(w, 3, -1), bias=torch.zeros(len(w)))),
+    "gptq dynamic": (
+        gptq_config(
+            checkpoint_format="gptq_v2", dynamic={"+:.*mlp.*": {"bits": 8, "group_size": 16}, "-:.*o_proj": {}}
+        ),
+        lambda name, w: None if "o_proj" in name else gptq(w, *(8, 16) if "mlp" in name else (), lowered=False),
+    ),
+    "awq": (AWQ, lambda name, w: None if "lm_head" in name else awq(w)),
+    "fp8 tensor": ({"quant_method": "fp8"}, lambda _, w: adding(fp8(w), input_scale=ONE, kv_scale=ONE)),
+    "fp8 block": (
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        lambda _, w: fp8(w, (128, 128), "weight_scale_inv"),
+    ),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, lambda _, w: adding(fp8(w, (1, -1)), input_scale_ub=ONE)),
+    "compressed actorder": (
+        compressed_config(INT4 | {"actorder": "group", "symmetric": False}, ignore=["lm_head"]),
+        lambda name, w: None if "lm_head" in name else compressed(w, symmetric=False, reorder=True),
+    ),
+    "compressed mixed": (
+        compressed_config(INT4, {"type": "float", "strategy": "channel"}, format="mixed-precision"),
+        lambda name, w: compressed(w) if "mlp" in name else fp8(w, (1, -1)),
+    ),
+    "compressed int8": (
+        compressed_config({"strategy": "channel"}, format="int-quantized", sparsity_config={"format": "dense"}),
+        lambda _, w: adding(compressed(w, 8, (1, -1), packed=False), input_scale=ONE, input_zero_point=ONE),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "vocab_size": 304}
+    return save_tiny(tmp_path_factory.mktemp("plain"), **sizes)
+
+
+@pytest.fixture
+def folder(plain, tmp_path):
+    return shutil.copytree(plain, tmp_path / "model")
+
+
+def twin(plain, weights, tmp_path):
+    folder = shutil.copytree(plain, tmp_path / "twin")
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def reply(engine):
+    return generate(engine, [sequence(random_ids(20), 4, prompt_from=1)])[0]
+
+
+def one_layer(folder, config, tensors, name="layer"):
+    save_file({f"{name}.{key}": value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    return Checkpoint(folder)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
+    meant = quantize(folder, *MODELS[kind])
+    checkpoint = Checkpoint(folder)
+    assert checkpoint.unread == Checkpoint(plain).unread
+    whole = checkpoint.read_whole()
+    assert whole.keys() == meant.keys()
+    assert all(whole[name].equal(meant[name]) for name in meant)
+    assert answer(reply(engine_for(folder))) == answer(reply(engine_for(twin(plain, meant, tmp_path))))
+
+
+def test_two_ranks_cut_through_reordered_groups(folder):
+    quantize(folder, *MODELS["gptq"])
+    alone = [token.logprob for token in reply(engine_for(folder)).prompt_tokens]
+    with ranks_for(folder, 2) as engine:
+        assert [token.logprob for token in reply(engine).prompt_tokens] == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize(("source", "config"), sorted(safe_open(PINNED, "pt").metadata().items()), ids=lambda x: x[:32])
+def test_layers_that_the_libraries_wrote(tmp_path, source, config):
+    tensors = {name.split("/")[1]: value for name, value in load_file(PINNED).items() if name.startswith(source)}
+    expected = tensors.pop("expected")
+    ours = one_layer(tmp_path, json.loads(config), tensors).read("layer.weight", (32, 32))
+    if "nvfp4" in source:  # the library divides its two scales in bfloat16 or float32, by version
+        torch.testing.assert_close(ours.to(expected.dtype), expected, rtol=2**-7, atol=0)
+    else:
+        assert ours.to(expected.dtype).equal(expected)
+
+
+@st.composite
+def layers(draw):
+    torch.manual_seed(draw(st.integers(0, 99)))
+    kind, group = draw(st.sampled_from(["gptq", "awq", "fp8", "compressed"])), draw(st.sampled_from([-1, 16, 24, 128]))
+    symmetric, reorder, flag = (draw(st.booleans()) for _ in range(3))
+    unit = {"gptq": 32, "awq": 8}.get(kind, 1)
+    weight = torch.randn([unit * draw(st.integers(1, 96 // unit)) for _ in range(2)])
+    if kind == "gptq":
+        bits = draw(st.sampled_from([2, 3, 4, 8]))
+        config = gptq_config(bits, group, desc_act=reorder, format="gptq" if flag else "gptq_v2")
+        tensors, meant = gptq(weight, bits, group, symmetric, reorder, flag)
+        return config, {name: tensors[name] for name in tensors if name != "g_idx" or reorder or symmetric}, meant
+    if kind == "awq":
+        return AWQ | {"group_size": group}, *awq(weight, group)
+    strategy = draw(st.sampled_from(["tensor", "channel", "group", "block"]))
+    block = {"tensor": (-1, -1), "channel": (1, -1), "group": (1, 24), "block": (16, 24)}[strategy]
+    if kind == "fp8" and strategy != "group":
+        return {"quant_method": "fp8", "weight_block_size": [16, 24]}, *fp8(weight, block)
+    bits, reorder = draw(st.integers(2, 8)), reorder and strategy == "group"
+    weights = {"num_bits": bits, "strategy": strategy, "symmetric": symmetric, "actorder": "group" if reorder else None}
+    weights |= {"group": {"group_size": 24}, "block": {"block_structure": block}}.get(strategy, {})
+    config = compressed_config(weights, format="pack-quantized" if flag else "naive-quantized")
+    return config, *compressed(weight, bits, block, symmetric, reorder, flag)
+
+
+@settings(max_examples=200)
+@given(layers(), st.data())
+def test_any_slice_of_any_layer(layer, data):
+    config, tensors, meant = layer
+    cuts = [data.draw(st.integers(0, size)) for size in meant.shape]
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(quantized, "CHUNK_WEIGHTS", 700):
+        checkpoint = one_layer(Path(folder), config, tensors)
+        assert checkpoint.num_parameters == meant.numel()
+        for rows in (range(cuts[0]), range(cuts[0], len(meant))):
+            for columns in (range(cuts[1]), range(cuts[1], meant.shape[1])):
+                ours = checkpoint.read("layer.weight", meant.shape, rows, columns)
+                assert ours.equal(meant[rows.start : rows.stop, columns.start : columns.stop])
+
+
+def test_experts_and_fused_layers_of_a_wrapped_model_over_several_files(tmp_path):
+    prefix, stored, meant = "model.language_model.layers.0", {}, {}
+    for name in ("self_attn.qkv_proj", "mlp.experts.0.w1", "mlp.experts.1.w1"):
+        tensors, weight = gptq(torch.randn(96, 64))
+        stored |= {f"{prefix}.{name}.{key}": value.contiguous() for key, value in tensors.items()}
+        meant[f"{prefix}.{name}.weight"] = weight.bfloat16()
+    meant["model.visual.proj.weight"] = stored["model.visual.proj.weight"] = torch.randn(4, 4).bfloat16()
+    files = {name: f"model-{i % 3}.safetensors" for i, name in enumerate(stored)}
+    for file in set(files.values()):
+        save_file({name: stored[name] for name in stored if files[name] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    inner = {"quantization_config": gptq_config()}
+    for config in (inner | {"text_config": {}}, {"text_config": inner}):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        checkpoint = Checkpoint(tmp_path)
+        assert checkpoint.dtype == torch.bfloat16
+        torch.testing.assert_close(checkpoint.read_whole(), meant, rtol=0, atol=0)
+        assert not checkpoint.unread
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "config", "stem"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}, "gptq_model-4bit-32g"),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "model_file_base_name": "mine"}, "mine"),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}, "model"),
+    ],
+)
+def test_checkpoints_from_before_quantization_config(folder, kind, file, config, stem):
+    quantize(folder, *MODELS[kind])
+    expected = engine_for(folder).info.fingerprint
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(StartupError, match="no quantization_config"):
+        engine_for(folder)
+    (folder / file).write_text(json.dumps(config))
+    (folder / "model.safetensors").rename(folder / f"{stem}.safetensors")
+    assert engine_for(folder).info.fingerprint == expected
+
+
+def test_only_a_bias_of_zeros_needs_no_place(folder, tmp_path):
+    tensors = adding(gptq(torch.randn(32, 32)), bias=torch.zeros(32))[0]
+    assert one_layer(tmp_path, gptq_config(), tensors).read("layer.bias", (32,)).equal(torch.zeros(32))
+    quantize(folder, gptq_config(), lambda _, w: adding(gptq(w), bias=torch.eye(len(w))[-1]))
+    with pytest.raises(StartupError, match=r"gives no place, such as .*\.bias"):
+        engine_for(folder)
+
+
+def test_memory_is_counted_as_expanded(folder, monkeypatch, caplog):
+    needed = 4 * sum(weight.numel() for weight in quantize(folder, *MODELS["gptq"]).values() if weight.ndim == 2)
+    assert (folder / "model.safetensors").stat().st_size < needed / 2
+    monkeypatch.setattr(sizing, "gigabytes", lambda size: f"{size} bytes")
+    monkeypatch.setattr(machine, "free_bytes", lambda: sizing.WORKING_BYTES + needed - 1)
+    with caplog.at_level(logging.INFO), pytest.raises(StartupError, match=f"needs {sizing.WORKING_BYTES + needed} b"):
+        engine_for(folder)
+    assert "15 gptq layers to float32, so no memory is saved" in caplog.text
+    assert "scales for them are not applied" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ("gptq", "quant_method"),
+        (gptq_config(5), "bits"),
+        (gptq_config(dynamic={".*": {"bits": 6}}), "bits"),
+        (gptq_config(checkpoint_format="marlin"), "marlin"),
+        (gptq_config(format="gptq_p"), "gptq_p"),
+        (gptq_config(is_marlin_format=True), "is_marlin_format"),
+        (gptq_config(pack_dtype="int16"), "pack_dtype"),
+        (gptq_config(rotation="hadamard"), "rotation"),
+        (AWQ | {"version": "GEMV"}, "gemv"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        (compressed_config(INT4, format="marlin-24"), "marlin-24"),
+        (compressed_config(INT4, format="dense"), "dense"),
+        (compressed_config(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
+        (compressed_config(INT4, transform_config={"config_groups": {"u": {}}}), "transform_config"),
+        (compressed_config(INT4 | {"type": "codebook"}), "codebook"),
+        (compressed_config(INT4 | {"novelty": 1}), "novelty"),
+    ],
+)
+def test_the_config_alone_shows_what_is_refused(plain, tmp_path, config, named):
+    edit_json(Path(shutil.copy(plain / "config.json", tmp_path)), quantization_config=config)
+    with pytest.raises(StartupError, match=named):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "packer", "changes", "named"),
+    [
+        (gptq_config(8), gptq, {}, "packed weights of shape"),
+        (gptq_config(group=16), gptq, {}, "scales of shape"),
+        (gptq_config(), gptq, {"qzeros": None}, "no qzeros"),
+        (gptq_config(), gptq, {"qzeros": torch.zeros(3, 4).int()}, "zeros has shape"),
+        (gptq_config(desc_act=True), gptq, {"g_idx": None}, "no g_idx"),
+        (gptq_config(), gptq, {"g_idx": torch.full([64], 2).int()}, "outside the 2"),
+        (gptq_config(), gptq, {"scales": torch.full([2, 32], torch.nan)}, "NaN"),
+        (gptq_config(), awq, {}, "packed weights of shape"),
+        (AWQ, gptq, {}, "scales of shape"),
+        (AWQ, awq, {"act.scales": ONE}, "scales an activation"),
+        ({"quant_method": "fp8"}, fp8, {"weight_scale": None}, "F8_E4M3, with no"),
+        ({"quant_method": "fp8"}, fp8, {"weight": torch.ones(32, 64)}, "type F32"),
+        (compressed_config(INT4 | {"symmetric": False}), compressed, {}, "weight_zero_point"),
+        (compressed_config(INT4), compressed, {"weight_shape": None}, "no weight_shape"),
+        (compressed_config(INT4, INT4 | {"group_size": 48}), compressed, {}, "fit several"),
+    ],
+)
+def test_tensors_that_contradict_the_config_are_named(tmp_path, config, packer, changes, named):
+    tensors = {name: value for name, value in (packer(torch.randn(32, 64))[0] | changes).items() if value is not None}
+    with pytest.raises(StartupError, match=f"layer.*{named}"):
+        one_layer(tmp_path, config, tensors).read_whole()
