@@ -113,10 +113,7 @@ def test_layers_that_the_libraries_wrote(tmp_path, source, config):
     tensors = {name.split("/")[1]: value for name, value in load_file(PINNED).items() if name.startswith(source)}
     expected = tensors.pop("expected")
     ours = one_layer(tmp_path, json.loads(config), tensors).read("layer.weight", (32, 32))
-    if "nvfp4" in source:  # the library divides its two scales in bfloat16 or float32, by version
-        torch.testing.assert_close(ours.to(expected.dtype), expected, rtol=2**-7, atol=0)
-    else:
-        assert ours.to(expected.dtype).equal(expected)
+    assert ours.to(expected.dtype).equal(expected)
 
 
 @st.composite
@@ -205,6 +202,13 @@ def test_only_a_bias_of_zeros_needs_no_place(folder, tmp_path):
         engine_for(folder)
 
 
+def test_scales_for_the_cache_alone_change_nothing(folder, plain):
+    weights = load_file(folder / "model.safetensors") | {"model.layers.0.self_attn.k_scale": ONE}
+    save_file(weights, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=compressed_config(format="dense", kv_cache_scheme={}))
+    assert engine_for(folder).info.fingerprint == engine_for(plain).info.fingerprint
+
+
 def test_memory_is_counted_as_expanded(folder, monkeypatch, caplog):
     needed = 4 * sum(weight.numel() for weight in quantize(folder, *MODELS["gptq"]).values() if weight.ndim == 2)
     assert (folder / "model.safetensors").stat().st_size < needed / 2
@@ -223,6 +227,7 @@ def test_memory_is_counted_as_expanded(folder, monkeypatch, caplog):
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ("gptq", "quant_method"),
         (gptq_config(5), "bits"),
+        (gptq_config(3, meta={"quantizer": ["gptqmodel:2.2.0"]}), "GPTQModel before 7.0"),
         (gptq_config(dynamic={".*": {"bits": 6}}), "bits"),
         (gptq_config(checkpoint_format="marlin"), "marlin"),
         (gptq_config(format="gptq_p"), "gptq_p"),
@@ -260,7 +265,7 @@ def test_the_config_alone_shows_what_is_refused(plain, tmp_path, config, named):
         (gptq_config(), awq, {}, "packed weights of shape"),
         (AWQ, gptq, {}, "scales of shape"),
         (AWQ, awq, {"act.scales": ONE}, "scales an activation"),
-        ({"quant_method": "fp8"}, fp8, {"weight_scale": None}, "F8_E4M3, with no"),
+        ({"quant_method": "fp8"}, fp8, {"weight_scale": None}, "is quantised, but"),
         ({"quant_method": "fp8"}, fp8, {"weight": torch.ones(32, 64)}, "type F32"),
         (compressed_config(INT4 | {"symmetric": False}), compressed, {}, "weight_zero_point"),
         (compressed_config(INT4), compressed, {"weight_shape": None}, "no weight_shape"),

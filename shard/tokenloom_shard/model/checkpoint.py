@@ -52,9 +52,7 @@ class Checkpoint:
         for _, _, dtype, name in self._headers.values():
             is_narrow = dtype.startswith("F8") or (name.endswith(".weight") and dtype[0] in "IU")
             if is_narrow or name.endswith((".qweight", ".weight_packed")):
-                raise StartupError(
-                    f"Tensor {name} has type {dtype}, with no quantization_config or scales to expand it"
-                )
+                raise StartupError(f"Tensor {name} is quantised, but no quantization_config and scales explain it")
         self.unread = set(self._headers) - self._idle
         self.digest = xxhash.xxh3_128()  # of everything read so far
 
@@ -103,7 +101,8 @@ class Checkpoint:
     def _fold_quantized(self, quantization: Quantization) -> None:
         """Replace each quantised layer's headers by that of its weight, in the type of the tensors that remain."""
         modules = {_QUANTIZED.sub("", name) for name in self._headers if _QUANTIZED.search(name)}
-        stored_bytes, opened = sum({h[0]: h[0].stat().st_size for h in self._headers.values()}.values()), _opener()
+        stored_bytes = sum(path.stat().st_size for path in {header[0] for header in self._headers.values()})
+        opened = _opener()
         for module in sorted(modules):
             names = {f"{module}.{suffix}": role for suffix, role in ROLES.items()}
             headers = {role: self._headers.pop(name) for name, role in names.items() if name in self._headers}
@@ -121,12 +120,13 @@ class Checkpoint:
         for name, (layer, headers) in self._quantized.items():
             path, *_, stored_name = headers["codes"]
             self._headers[name] = (path, list(layer.shape), dtype, f"{stored_name.rpartition('.')[0]}.weight")
-        log.info(
-            f"Expanding {len(modules)} {quantization.method} layers to {str(self.dtype).removeprefix('torch.')}, so no "
-            f"memory is saved: {stored_bytes / 1e9:.2f} GB of files become "
-            f"{self.num_parameters * self.dtype.itemsize / 1e9:.2f} GB. Activations and the cache are not quantised, "
-            "and any scales for them are not applied"
-        )
+        if modules:
+            log.info(
+                f"Expanding {len(modules)} {quantization.method} layers to {str(self.dtype).removeprefix('torch.')}, "
+                f"so no memory is saved: {stored_bytes / 1e9:.2f} GB of files become "
+                f"{self.num_parameters * self.dtype.itemsize / 1e9:.2f} GB"
+            )
+        log.info("Activations and the cache stay at full width; any scales for them are not applied")
 
 
 def _opener() -> Callable[[Path], safe_open]:

@@ -4,6 +4,7 @@ A layer's tensors show whether it is quantised, and their shapes show with which
 lists of ignored layers and patterns of targets are never matched against names, which differ between libraries.
 """
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,8 +17,8 @@ from tokenloom_text.files import describe_problem, read_json
 Block = tuple[int, int]  # how many outputs and inputs share a scale; -1 is all
 
 # Each of these, if set, changes what the stored numbers mean.
-_REFUSED = ("is_marlin_format", "rotation", "adapter", "weight_scale_semantics")
-_REFUSED_CONFIGS = ("transform_config", "sparsity_config", "moe_sparsity_config")
+_REFUSED = ["is_marlin_format", "rotation", "adapter", "weight_scale_semantics"]
+_REFUSED += ["transform_config", "sparsity_config", "moe_sparsity_config"]
 
 _Format = Literal[
     "pack-quantized",
@@ -28,6 +29,7 @@ _Format = Literal[
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
     "mixed-precision",
+    "dense",  # if only the cache is quantised
 ]
 
 
@@ -48,11 +50,14 @@ class _Gptq(BaseModel):
     format: Literal["gptq", "gptq_v2"] = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
     pack_dtype: Literal["int32"] = "int32"
     dynamic: dict[str, Any] = {}
+    meta: Any = None
 
     def reduce(self, method: str) -> Quantization:
         changes = [change for change in self.dynamic.values() if isinstance(change, dict)]
         kinds = [self, *(self.model_validate(dict(self) | change) for change in changes)]
         bits, blocks = {int(kind.bits) for kind in kinds}, {(1, kind.group_size) for kind in kinds}
+        if 3 in bits and self.format == "gptq" and re.search(r"gptqmodel:[0-6]\.", str(self.meta)):
+            raise _refusal("GPTQModel before 7.0 wrote the zero points of 3-bit layers in a way of its own")
         is_reordered = method == "gptq" and all(kind.desc_act for kind in kinds)
         return Quantization(method, bits, blocks, True, is_reordered, self.format == "gptq")
 
@@ -93,19 +98,17 @@ class _Weights(BaseModel, extra="forbid"):
 
 class _Group(BaseModel):
     weights: _Weights | None = None
-    format: _Format | Literal["dense"] | None = None
+    format: _Format | None = None
 
 
 class _CompressedTensors(BaseModel):
-    format: _Format | Literal["dense"] = "dense"
+    format: _Format = "dense"
     config_groups: dict[str, _Group] = {}
 
     def reduce(self, method: str) -> Quantization:
         groups = self.config_groups.values()
         if any(group.weights and (group.format or self.format) == "dense" for group in groups):
-            raise StartupError(
-                "Cannot load this quantization_config: its `format` is dense, so it was never compressed"
-            )
+            raise _refusal("its `format` is dense, so it was never compressed")
         kinds = [group.weights for group in groups if group.weights]
         return Quantization(
             method,
@@ -136,20 +139,24 @@ def read_quantization(folder: Path) -> Quantization | None:
         return None
     method = raw.get("quant_method") if isinstance(raw, dict) else None
     if not isinstance(method, str) or (method := method.lower()) not in METHODS:
-        raise StartupError(f"quantization_config has the `quant_method` {method!r}; supported are {', '.join(METHODS)}")
+        raise _refusal(f"its `quant_method` is {method!r}; supported are {', '.join(METHODS)}")
     raw |= {key: raw[key].lower() for key in ("version", "format") if isinstance(raw.get(key), str)}
     if isinstance(raw.get("sparsity_config"), dict) and raw["sparsity_config"].get("format") == "dense":
         del raw["sparsity_config"]  # the zeros are stored like any other weight
-    if refused := [key for key in _REFUSED + _REFUSED_CONFIGS if raw.get(key)]:
-        raise StartupError(f"Cannot load this quantization_config: `{refused[0]}` is not supported")
+    if refused := [key for key in _REFUSED if raw.get(key)]:
+        raise _refusal(f"`{refused[0]}` is not supported")
     if raw.get("backend") == "llm-awq":
-        raise StartupError("Cannot load this quantization_config: the `backend` llm-awq has a layout of its own")
+        raise _refusal("the `backend` llm-awq has a layout of its own")
     if config.get("model_type") in ("gpt2", "openai-gpt"):
-        raise StartupError(f"Cannot load a quantised {config['model_type']} model: its weights are transposed")
+        raise _refusal(f"the layers of a {config['model_type']} model are transposed")
     try:
         return METHODS[method].model_validate(raw).reduce(method)
     except ValidationError as error:
-        raise StartupError(f"Cannot load this quantization_config:{describe_problem(error)}") from None
+        raise _refusal(describe_problem(error).strip()) from None
+
+
+def _refusal(reason: str) -> StartupError:
+    return StartupError(f"Cannot load this quantization_config: {reason}")
 
 
 def _without_nulls(value: Any) -> Any:
