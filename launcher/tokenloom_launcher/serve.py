@@ -20,6 +20,7 @@ from tokenloom_launcher.shards import keep_shards_running, settle_devices
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
+from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_shard.model.split import split
 from tokenloom_text.files import tokenizer_file
 
@@ -33,6 +34,7 @@ def serve(settings: Settings) -> None:
         cache, trusts = settings.huggingface_hub_cache, settings.trust_remote_code
         folder = find_model(settings.model_id, settings.revision, cache, settings.task, trusts)
         config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
+        _check_quantized(folder, settings.quantize)
         if isinstance(config, Foreign):
             settings = _settle_fallback(settings, config)
         settings = settle_devices(settle_adapters(settings))
@@ -44,6 +46,14 @@ def serve(settings: Settings) -> None:
             contextlib.suppress(asyncio.CancelledError),
         ):
             asyncio.run(_supervise(settings, folder, Path(run_folder), listener, _example(config)))
+
+
+def _check_quantized(folder: Path, asked: str | None) -> None:
+    found = (quantization := read_quantization(folder)) and quantization.method
+    if asked not in (None, found) and not (asked == "fp8" and found in ("fbgemm_fp8", "compressed-tensors")):
+        raise StartupError(
+            f"--quantize is {asked}, but the checkpoint is {found or 'not quantised'}; nothing is quantised at load"
+        )
 
 
 def _settle_fallback(settings: Settings, config: Foreign) -> Settings:

@@ -57,7 +57,8 @@ class Choice:
         self.sections: list[Section] = self._parser.sections if self._parser else []
         self.reasoning_tokens = 0
         markers = layout.markers() if layout else []
-        self._detokenizer = Detokenizer(tokenizer, self.prompt_ids, self.request.skip_special_tokens, markers)
+        context = None if valid.is_new_text else self.prompt_ids
+        self._detokenizer = Detokenizer(tokenizer, context, self.request.skip_special_tokens, markers)
         self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
         # A special token is usually left out of the text, so a stop string that names one would never be found there.
         ids = {tokenizer.token_id(stop): stop for stop in self.request.stop}

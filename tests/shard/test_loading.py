@@ -20,10 +20,12 @@ def folder(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, "mamba"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "no-such"}, "no-such"),
+        ({"model_type": "vit"}, "makes text from text"),
+        ({"hidden_act": "relu", "architectures": ["LlamaModel"]}, "hidden_act"),
+        ({"rope_scaling": {"type": "longrope"}}, "whole pairs"),
+        ({"rope_scaling": "yarn"}, "rope"),
+        ({"layer_types": [], "model_type": "mistral"}, "each layer"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"vocab_size": None}, "vocab_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
+from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
 
@@ -145,8 +146,7 @@ def read_config(
     folder: Path, task: Task = "auto", mode: Mode | None = None, impl: str = "auto"
 ) -> ModelConfig | Foreign:
     raw = read_json(folder / "config.json")
-    if raw.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
+    read_quantization(folder)  # refuses what cannot be expanded
     text = raw
     if (usual := WITH_TOWERS.get(str(raw.get("model_type")))) is not None:
         text = usual | (raw.get("text_config") or raw)
