@@ -61,7 +61,7 @@ class Sequence:
         self.end_hidden = 2**31
         self.pooled_so_far: Any = None  # the pooler's
         self.is_held = False  # by a network that starts sequences together
-        self.first_penalised = 0  # the first token that penalties look at
+        self.opening: list[int] = []  # what an encoder-decoder's answer follows in place of the prompt
         self.embeddings = [
             (span.start, np.frombuffer(span.values, "<f4").reshape(-1, info.hidden_size)) for span in request.embeddings
         ]
@@ -142,9 +142,11 @@ class Sequence:
         return next((whole.start for whole in self.wholes if whole.start < end < whole.stop), end)
 
     def real_tokens(self) -> NDArray[np.int32]:
-        """Without the placeholders of embeddings."""
+        """Those that the decoder has read, without the placeholders of embeddings."""
+        if self.opening:
+            return np.array([*self.opening, *self.tokens[self.num_prompt :]], np.int32)
         places = [start + i for start, rows in self.embeddings for i in range(len(rows))]
-        return np.delete(np.array(self.tokens, np.int32), places)[self.first_penalised :]
+        return np.delete(np.array(self.tokens, np.int32), places)
 
     def page_key(self, index: int) -> bytes:
         """Names a full page by the salt, the adapter's weights, and all tokens and embeddings begun up to its end."""

@@ -74,7 +74,7 @@ class Padded(Fallback):
             if sequence.num_generated >= most - len(self.opening):
                 raise InvalidRequest("are more than this model can write", "generated_ids")
             sequence.max_new_tokens = min(sequence.max_new_tokens, most - len(self.opening))
-            sequence.first_penalised = sequence.num_prompt
+            sequence.opening = self.opening
 
     def hold_back(self, sequences: list[Sequence]) -> None:
         self._cohorts = {s: self._cohorts[s] for s in sequences if s in self._cohorts and s.pages}
