@@ -19,7 +19,7 @@ from tokenloom_text.recipe import Task
 log = logging.getLogger(__name__)
 
 WANTED = ["*config*.json", "modules.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
-WANTED += ["[0-9]*/model.safetensors"]
+WANTED += ["[0-9]*/model.safetensors", "chat_template.json"]
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 UNWANTED = ["[!0-9]*/*"]  # sentence-transformers numbers its folders
 

@@ -11,6 +11,7 @@ MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
 MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
+MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # by default
 
 _POOLING_FIELDS = {"id", "prompt_ids", "priority", "cache_salt", "allowance", "pooling"}
 _SAMPLING_RANGES = {
@@ -89,6 +90,13 @@ def check_preparable(asked: pb.Sequence | pb.PrepareRequest, info: pb.InfoRespon
         raise InvalidRequest(f"must be the name of a logit processor that the operator installed: {known}", "processor")
     if asked.processor.ByteSize() > MAX_PARAMS_BYTES:
         raise InvalidRequest(f"may have {MAX_PARAMS_BYTES} bytes", "processor.params")
+
+
+def check_modality(kind: str, info: pb.InfoResponse, field: str) -> None:
+    if kind not in info.modalities:
+        why = f": {info.media_refusal}" if info.media_refusal else ""
+        takes = " and ".join(["text", *sorted(info.modalities)])
+        raise InvalidRequest(f"has {kind[:50]} input, but this model takes only {takes}{why}", field)
 
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:

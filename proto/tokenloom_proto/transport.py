@@ -2,7 +2,7 @@
 
 import grpc
 
-MAX_MESSAGE_BYTES = 256 * 2**20  # gRPC's own 4 MiB is less than one batch of long prompts
+MAX_MESSAGE_BYTES = 2**30  # gRPC's own 4 MiB is less than one image's embeddings
 
 OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),

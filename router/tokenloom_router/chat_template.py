@@ -1,6 +1,8 @@
 """Renders a conversation as transformers does, in sandboxed Jinja."""
 
 import json
+import re
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,9 +12,17 @@ import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_text.files import named_tokens, read_json
 
 _END_MARK = "\ue000end of message\ue000"
+_MEDIA_MARK = re.compile("\ue000(image|video|audio)\ue000")
+_PROBE = "Zebra"
+
+
+def media_mark(kind: str) -> str:
+    """Keeps an item's place in a message's text until that is rendered."""
+    return f"\ue000{kind}\ue000"
 
 
 class TemplateRefused(InvalidRequest):
@@ -42,15 +52,24 @@ class ChatTemplate:
             raise StartupError(f"The chat template is not valid Jinja: {error}") from None
         self.source = source
         self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
+        self._probes: dict[str, str] = {}
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], leave_open: bool = False) -> str:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        leave_open: bool = False,
+        modalities: Mapping[str, pb.Modality] | None = None,
+    ) -> str:
         """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
         if self._for_tools and variables.get("tools"):
-            return self._for_tools.render(messages, variables, leave_open)
+            return self._for_tools.render(messages, variables, leave_open, modalities)
         if "developer" not in self.source:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if leave_open:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _END_MARK}]
+        if modalities or _PROBE not in self._probe("string"):
+            messages = [m | {"content": self._content(m["content"], modalities or {})} for m in messages]
         try:
             text = self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
         except Exception as error:  # a template can fail in any way that Python can
@@ -59,12 +78,38 @@ class ChatTemplate:
             raise TemplateRefused("The chat template leaves out the last message, so it cannot be continued")
         return text[: text.rindex(_END_MARK)] if leave_open else text
 
+    def _content(self, text: str, modalities: Mapping[str, pb.Modality]) -> str | list[dict[str, str]]:
+        """A template may take strings, lists of parts, or both. Where it writes no marker for an item, we do."""
+        parts = []
+        for index, piece in enumerate(_MEDIA_MARK.split(text)):
+            modality = modalities.get(piece) if index % 2 else None
+            if modality and modality.marker in self._probe(piece):
+                parts.append({"type": piece, piece: ""})
+            elif piece or not text:
+                parts.append({"type": "text", "text": modality.framed if modality else piece})
+        takes_parts = _PROBE in self._probe("text") and f"'{_PROBE}'" not in self._probe("text")
+        if all("text" in part for part in parts) and (_PROBE in self._probe("string") or not takes_parts):
+            return "".join(part["text"] for part in parts)
+        return parts
+
+    def _probe(self, kind: str) -> str:
+        """What it makes of a string, of a text part, or of an item before one."""
+        if kind not in self._probes:
+            parts = [{"type": kind, kind: ""}] * (kind != "text") + [{"type": "text", "text": _PROBE}]
+            try:
+                message = {"role": "user", "content": _PROBE if kind == "string" else parts}
+                self._probes[kind] = self._template.render(messages=[message], tools=None, documents=None)
+            except Exception:
+                self._probes[kind] = ""
+        return self._probes[kind]
+
 
 def load_chat_template(folder: Path, override: str | None = None) -> ChatTemplate | None:
     """`override` is a file, or a template itself."""
     if override and "{" in override:
         return ChatTemplate(override, named_tokens(folder))
-    own = folder / ("chat_template.jinja" if (folder / "chat_template.jinja").is_file() else "tokenizer_config.json")
+    files = [folder / "chat_template.jinja", folder / "chat_template.json"]  # the second is a processor's
+    own = next(filter(Path.is_file, files), folder / "tokenizer_config.json")
     path = Path(override).expanduser() if override else own
     try:
         is_json = path.suffix == ".json"

@@ -14,6 +14,8 @@ from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
 from tokenloom_router.chat_template import load_chat_template
 from tokenloom_router.choice import Choice
+from tokenloom_router.media import MediaJob, MediaRoom
+from tokenloom_router.media_sources import Media
 from tokenloom_router.observer import Observer
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, ValidRequest, validate
@@ -47,7 +49,8 @@ class Model:
         self.observer = Observer(settings, self.queue)
         self.sessions = Sessions()
         self.num_held = 0  # calls that wait for `drained` to end
-        self._calls: set[Call] = set()
+        self._media = MediaRoom(self.link, self.tokenizer, settings)
+        self._calls: dict[Call, MediaJob] = {}
         self._changing: set[str] = set()  # adapters that are being loaded or unloaded
         self._is_open = asyncio.Event()
         self._is_open.set()
@@ -96,11 +99,18 @@ class Model:
 
     async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
         """Pass the call to `close` in the end."""
+        media, call = MediaJob(self._media), None
         try:
             self.queue.check_room()  # before the work of tokenizing
+            requests = [await media.expand(request) for request in requests]
             valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
             await self._prepare(valid)
-            await self._wait_until_open()
+            weights = None
+            while weights != self.link.info.fingerprint:  # an update meanwhile has replaced the towers too
+                weights = self.link.info.fingerprint
+                for one in valid:
+                    await media.embed(one)
+                await self._wait_until_open()
             for request in requests:  # last, so that an unloading cannot miss the call
                 if request.adapter and request.adapter not in self.link.adapters:
                     problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
@@ -109,12 +119,20 @@ class Model:
         except TokenloomError as error:
             self.observer.refused(requests, error)
             raise
-        self._calls.add(call)
+        finally:
+            if not call:
+                media.close()
+        self._calls[call] = media
         return call
+
+    async def expand(self, prompt: str, media: Sequence[Media], name: str) -> str:
+        """The text that is tokenized for a prompt with media."""
+        with contextlib.closing(MediaJob(self._media)) as job:
+            return str((await job.expand(Request(prompt=prompt, media=media, names={"prompt": name}))).prompt)
 
     def close(self, call: Call) -> None:
         call.close()
-        self._calls.remove(call)
+        self._calls.pop(call).close()
         self.observer.ended(call)
 
     def abort(self, is_meant: Callable[[Choice], bool] = lambda _: True) -> None:

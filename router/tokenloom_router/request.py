@@ -9,6 +9,7 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import require
+from tokenloom_router.media_sources import Media
 from tokenloom_router.pooling_input import Pooling, tokenize
 from tokenloom_router.sections import Layout
 from tokenloom_router.settings import RouterSettings
@@ -43,6 +44,7 @@ class Request:
     names: Mapping[str, str] = field(default_factory=dict)  # for errors: the dialect's own names for fields
     history: Sequence[int] = ()  # tokens that precede the prompt
     embeddings: bytes = b""  # in the prompt's place: rows of float32
+    media: Sequence[Media] = ()  # the prompt has a marker for each
     add_special_tokens: bool = True
     truncate: int | None = None  # prompt tokens to keep; -1: as many as fit
     truncate_side: Literal["left", "right"] = "left"  # the end that is cut off

@@ -2,9 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, PositiveInt
+
+from tokenloom_proto.rules import MEDIA_LIMITS
 
 MAX_ITEMS = 32768  # in a body's list of anything but numbers
+Limit = Annotated[int, Field(gt=0, lt=2**31)]
 LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
@@ -53,6 +56,19 @@ class RouterSettings(BaseModel):
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
     max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")
     payload_limit: PositiveInt = Field(16_000_000, description="Most bytes in a request's body.")
+    allowed_media_domains: list[str] = Field(
+        [], description="Hosts that media may be fetched from: example.com, *.example.com or host:port."
+    )
+    allowed_local_media_path: DirectoryPath | None = Field(None, description="A folder that media may be read from.")
+    media_fetch_timeout: PositiveInt = Field(30, description="Seconds that fetching one URL may take.")
+    max_media_items: PositiveInt = Field(256, description="Most images, videos and sounds in one prompt.")
+    max_media_bytes: PositiveInt = Field(2**28, le=2**29, description="Most bytes in one media file.")
+    max_media_pixels: Limit = Field(MEDIA_LIMITS["max_pixels"], description="Most pixels in an image or a frame.")
+    max_media_seconds: Limit = Field(MEDIA_LIMITS["max_seconds"], description="Most seconds in a video or a sound.")
+    max_video_frames: Limit = Field(MEDIA_LIMITS["max_frames"], description="Most frames to take from a video.")
+    max_media_memory: PositiveInt = Field(
+        2**32, description="Most bytes of media files and embeddings in open requests. Further ones get 429."
+    )
     graceful_termination_timeout: int = Field(
         25, ge=0, description="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
     )

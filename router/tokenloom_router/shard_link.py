@@ -48,6 +48,10 @@ class ShardLink:
         given = {field.name: value for field, value in sequence.ListFields() if field.name in ("grammar", "processor")}
         await _answer(self._stub.Prepare(pb.PrepareRequest(**given)))
 
+    async def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        response: pb.EncodeResponse = await _answer(self._stub.Encode(request))
+        return response
+
     async def flush_cache(self) -> None:
         await _answer(self._stub.FlushCache(pb.FlushCacheRequest(), timeout=60))
 

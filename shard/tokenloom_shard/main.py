@@ -13,9 +13,11 @@ import torch
 from pydantic import validate_call
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
+from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.service import serve
 from tokenloom_shard.settings import ShardSettings
@@ -43,6 +45,8 @@ def main(
     placement: Placement,
     on_ready: Callable[[], None],
 ) -> None:
+    # Before the engine, whose cache takes what memory is left.
+    media = MediaWorker(folder, settings) if placement.rank == 0 and has_towers(folder) else None
     try:
         engine = load_engine(model_id, Checkpoint(folder), settings, placement)
     except torch.OutOfMemoryError:
@@ -53,7 +57,7 @@ def main(
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
-        serve(engine, address, on_ready)
+        serve(engine, address, on_ready, media if pb.TASK_GENERATE in engine.info.tasks else None)
     else:
         on_ready()
         with torch.inference_mode():

@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -13,11 +14,12 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tokenloom_proto import transport
+from tokenloom_proto import rules, transport
 from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine import Engine, Outputs
+from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.streams import MAX_ID_RANGES, Stream
 
 T = TypeVar("T")
@@ -26,8 +28,9 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Shard"].full_name
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, media: MediaWorker | None) -> None:
         self._engine = engine
+        self._media = media
         self._streams: dict[str, Stream] = {}
 
     def deliver(self, outputs: Outputs) -> None:
@@ -38,6 +41,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         response = pb.InfoResponse(load=self._engine.load())
         response.MergeFrom(self._engine.info)
+        if self._media:
+            response.MergeFrom(self._media.info)
         return response
 
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> AsyncIterator[pb.DecodeResponse]:
@@ -111,6 +116,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.PrepareResponse()
 
+    async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
+        try:
+            rules.check_modality(request.kind, self._media.info if self._media else self._engine.info, "kind")
+            assert self._media
+            return await self._media.encode(request)
+        except InvalidRequest as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
         return await self._between_steps(partial(self._engine.adapters.load, request), context)
 
@@ -122,10 +135,17 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         await self._between_steps(self._engine.planner.pool.forget, context)
+        if self._media:
+            self._media.forget()
         return pb.FlushCacheResponse()
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        try:
+            media = self._media and await asyncio.to_thread(self._media.reloaded, Path(request.folder))
+        except InvalidRequest as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         fingerprint = await self._between_steps(partial(self._engine.update_weights, request.folder), context)
+        self._media = media
         return pb.UpdateWeightsResponse(fingerprint=fingerprint)
 
     async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
@@ -162,9 +182,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._engine.inbox.put(partial(self._engine.release, handle, set(self._streams.pop(handle).unfinished)))
 
 
-def serve(engine: Engine, address: str, on_ready: Callable[[], None]) -> None:
+def serve(engine: Engine, address: str, on_ready: Callable[[], None], media: MediaWorker | None = None) -> None:
     """Answer gRPC on a new thread, and run the engine on this one."""
-    service = ShardService(engine)
+    service = ShardService(engine, media)
     started: Future[asyncio.AbstractEventLoop] = Future()
     threading.Thread(target=uvloop.run, args=[_listen(service, address, started)], daemon=True).start()
     loop = started.result()

@@ -69,6 +69,11 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.FromString,
                 _registered_method=True)
+        self.Encode = channel.unary_unary(
+                '/tokenloom.v1.Shard/Encode',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.EncodeResponse.FromString,
+                _registered_method=True)
         self.LoadAdapter = channel.unary_unary(
                 '/tokenloom.v1.Shard/LoadAdapter',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.LoadAdapterRequest.SerializeToString,
@@ -148,6 +153,15 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """Turns an image, a video or a sound into what stands for it in a prompt. Put the reply's text in place of the
+        modality's marker, tokenize the prompt, and give the sequence the embeddings at its placeholders. The result depends
+        on the request alone, and is cached. Media that cannot be used are INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def LoadAdapter(self, request, context):
         """Reads a PEFT LoRA adapter, on all ranks or on none. No step runs meanwhile. Failure is FAILED_PRECONDITION.
         """
@@ -163,7 +177,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Forgets every cached prefix. Running sequences go on.
+        """Forgets every cached prefix, and what Encode has cached. Running sequences go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,6 +229,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.EncodeRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.EncodeResponse.SerializeToString,
             ),
             'LoadAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.LoadAdapter,
@@ -426,6 +445,33 @@ class Shard(object):
             '/tokenloom.v1.Shard/Prepare',
             tokenloom__proto_dot_v1_dot_shard__pb2.PrepareRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Encode',
+            tokenloom__proto_dot_v1_dot_shard__pb2.EncodeRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.EncodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,7 +15,7 @@ from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_router.choice import Choice
 from tokenloom_router.dialects.body import Many, Positive
 from tokenloom_router.dialects.guidance import as_text
-from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, merged
+from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import Parameters, ToolName, Tools, only
 from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events
 from tokenloom_router.dialects.tokens import check_length
@@ -40,6 +40,29 @@ class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
+    def as_content(self) -> str:
+        return self.text
+
+
+class InlineSource(BaseModel):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(BaseModel):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: InlineSource | UrlSource = Field(discriminator="type")
+
+    def as_content(self) -> list[Object]:
+        return image_content(
+            self.source.url if isinstance(self.source, UrlSource) else f"data:;base64,{self.source.data}"
+        )
+
 
 class ThinkingBlock(BaseModel):
     type: Literal["thinking"]
@@ -56,11 +79,11 @@ class ToolUseBlock(BaseModel):
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[TextBlock], _FROM_STRING] | None = None
+    content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], _FROM_STRING] | None = None
     is_error: bool | None = None
 
 
-Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
 class Turn(BaseModel):
@@ -69,15 +92,16 @@ class Turn(BaseModel):
 
     def as_chat(self) -> Iterator[Object]:
         for block in self.content or [TextBlock(type="text", text="")]:
-            if isinstance(block, TextBlock):
-                yield {"role": self.role, "content": block.text}
+            if isinstance(block, TextBlock | ImageBlock):
+                yield {"role": self.role, "content": block.as_content()}
             elif isinstance(block, ThinkingBlock):
                 yield {"role": "assistant", "reasoning": block.thinking}
             elif isinstance(block, ToolUseBlock):
                 yield call_message(block.id, block.name, block.input)
             else:
-                text = "Error: " * bool(block.is_error) + "\n".join(part.text for part in block.content or [])
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+                result = joined((part.as_content() for part in block.content or []), "\n")
+                content = joined(["Error: ", result], "") if block.is_error else result
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
 class CustomTool(BaseModel):
@@ -230,11 +254,10 @@ async def count_tokens(exchange: Exchange) -> ASGIApp:
     """The length of the prompt that a Messages body makes."""
     body, model = CountBody.parse(exchange.json), exchange.model
     model.check_name(body.model)
-
-    def count() -> int:
-        return len(model.tokenizer.encode(check_length(body.chat_body().render(model), "messages"), False))
-
-    return Json(TokenCount(input_tokens=await asyncio.to_thread(count)))
+    chat = await asyncio.to_thread(body.chat_body)
+    text = check_length(await chat.expanded(model), "messages")
+    ids = await asyncio.to_thread(model.tokenizer.encode, text, chat.add_special_tokens)
+    return Json(TokenCount(input_tokens=len(ids)))
 
 
 def _block(section: Section, text: str) -> Object:

@@ -41,7 +41,7 @@ _NEUTRAL: dict[str, list[object]] = {
             input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
             cache_salt extra_key video_data sampling_params stop top_k top_logprobs top_n_tokens
             dimensions images instruction max_chunks_per_doc output_dimension prompt_name rank_fields
-            input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side
+            input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side media_io_kwargs
         """.split()  # noqa: SIM905
     },
     **{

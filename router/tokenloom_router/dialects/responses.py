@@ -10,11 +10,11 @@ from pydantic import BaseModel, BeforeValidator, Field
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_router.choice import Choice
 from tokenloom_router.dialects.body import Many, Positive
 from tokenloom_router.dialects.openai import ERRORS
-from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, merged
+from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import FunctionTool, Tools, only
 from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events
 from tokenloom_router.endpoint import Endpoint, Exchange
@@ -30,9 +30,15 @@ class TextPart(BaseModel):
     text: str
 
 
+class ImagePart(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 Parts = Annotated[
-    Many[TextPart],
-    BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[TextPart]),
+    Many[Part], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[Part])
 ]
 
 
@@ -122,13 +128,16 @@ class ResponsesBody(TranslatedBody):
 
 
 def _as_message(item: Item) -> Object:
-    def text(parts: list[TextPart] | None) -> str:
-        return "\n".join(part.text for part in parts or [])
+    def text(parts: list[Part] | None) -> str | list[Object]:
+        each = (p.text if isinstance(p, TextPart) else image_content(p.image_url, p.detail) for p in parts or [])
+        return joined(each, "\n")
 
     if isinstance(item, MessageItem):
         return {"role": "system" if item.role == "developer" else item.role, "content": text(item.content)}
     if isinstance(item, ReasoningItem):
-        return {"role": "assistant", "reasoning": text(item.content or item.summary)}
+        if isinstance(reasoning := text(item.content or item.summary), list):
+            raise InvalidRequest("cannot have an image in a reasoning item", "input")
+        return {"role": "assistant", "reasoning": reasoning}
     if isinstance(item, CallItem):
         return call_message(item.call_id, item.name, item.arguments)
     return {"role": "tool", "tool_call_id": item.call_id, "content": text(item.output)}

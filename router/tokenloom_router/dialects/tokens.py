@@ -55,7 +55,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
     """The tokens of a text, of several, or of a conversation."""
     model = exchange.model
     body = TokenizeChat.parse(exchange.json) if exchange.has("messages") else TokenizeText.parse(exchange.json)
-    prompt = body.prompt if isinstance(body, TokenizeText) else await asyncio.to_thread(body.render, model)
+    prompt = body.prompt if isinstance(body, TokenizeText) else await body.expanded(model)
     texts, pick = ([prompt], 0) if isinstance(prompt, str) else (prompt, slice(None))
     check_count(len(texts), model.settings, "prompt")
     check_length("".join(texts), "prompt")

@@ -1,25 +1,53 @@
 """A conversation in OpenAI's form, and the prompt that it makes."""
 
+import asyncio
 import contextlib
 import itertools
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.rules import check_modality
 from tokenloom_router.call_formats import CallFormat, call_format, with_tools
+from tokenloom_router.chat_template import media_mark
 from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only
+from tokenloom_router.media_sources import Media
 from tokenloom_router.model import Model
 from tokenloom_router.sections import END_THINK, THINK, Reasoning
 
 MAX_MESSAGES = 20_000
+LOW_DETAIL_PIXELS = 512
+KINDS = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}  # by a part's type
+
+
+class Link(BaseModel):
+    url: str = Field(validation_alias=AliasChoices("url", "data"))
+    detail: Literal["auto", "low", "high", "original"] | None = Field(
+        None, description="low: at most 512 pixels a side."
+    )
+
+    def media(self, kind: str, field: str = "prompt") -> Media:
+        return Media(kind, self.url, field, LOW_DETAIL_PIXELS * (self.detail == "low"))
+
+
+Linked = Annotated[Link, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v, str | Link)]
 
 
 class Part(BaseModel):
     type: str
     text: str | None = None
+    image_url: Linked | None = None
+    video_url: Linked | None = None
+    audio_url: Linked | None = None
+    input_audio: Link | None = None
+
+    def media(self) -> Media | None:
+        link: Link | None = getattr(self, self.type) if self.type in KINDS else None
+        return link.media(KINDS[self.type]) if link else None
 
 
 class Function(BaseModel):
@@ -41,7 +69,7 @@ class Message(BaseModel):
     tool_calls: Many[ToolCall] | None = None
 
     def for_template(self) -> dict[str, Any]:
-        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self.text("messages")}
+        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": self.text("messages", True)}
         for call in message.get("tool_calls", []):
             function = call["function"]
             function["arguments"] = function.get("arguments") or {}
@@ -53,13 +81,20 @@ class Message(BaseModel):
             message.pop("tool_calls", None)
         return message
 
-    def text(self, field: str) -> str:
+    def text(self, field: str, marks_media: bool = False) -> str:
         if not isinstance(self.content, list):
             return self.content or ""
+        pieces, gap = [], ""
         for part in self.content:
-            if part.type != "text" or part.text is None:
-                raise InvalidRequest(f"has a `{part.type[:50]}` part without text; only text is supported", field)
-        return "\n".join(part.text or "" for part in self.content)
+            if part.type == "text" and part.text is not None:
+                pieces.append(gap + part.text)
+            elif marks_media and (media := part.media()):
+                pieces.append(media_mark(media.kind))
+            else:
+                known = ", ".join(["text", *(KINDS if marks_media else [])])
+                raise InvalidRequest(f"has a `{part.type[:50]}` part that is empty or not one of: {known}", field)
+            gap = "\n" * (part.type == "text")
+        return "".join(pieces)
 
 
 class Conversation(Body):
@@ -76,9 +111,16 @@ class Conversation(Body):
     def has_generation_prompt(self) -> bool:
         return self.add_generation_prompt is not False and not self.continue_final_message
 
+    def media(self) -> list[Media]:
+        parts = (part for message in self.messages if isinstance(message.content, list) for part in message.content)
+        return list(filter(None, map(Part.media, parts)))
+
     def render(self, model: Model) -> str:
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
+        info = model.link.info
+        for media in self.media():
+            check_modality(media.kind, info, "messages")
         is_unsaid = not self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
         if is_unsaid and model.settings.compat == "tgi":
             self.continue_final_message = self.messages[-1].role == "assistant"
@@ -93,7 +135,14 @@ class Conversation(Body):
             variables["tools"] = tools or None
         defaults = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         variables = defaults | self.chat_template_kwargs | variables
-        return model.chat_template.render(messages, variables, self.continue_final_message)
+        prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
+        if info.modalities and "add_special_tokens" not in self.model_fields_set:  # as a processor decides
+            self.add_special_tokens = not prompt.startswith(model.tokenizer.named_tokens.get("bos_token", ""))
+        return prompt
+
+    async def expanded(self, model: Model) -> str:
+        """The text that the model reads."""
+        return await model.expand(await asyncio.to_thread(self.render, model), self.media(), "messages")
 
     def call_format(self, model: Model) -> CallFormat | None:
         assert model.chat_template
@@ -103,7 +152,10 @@ class Conversation(Body):
         assert model.chat_template
         if "think>" not in model.chat_template.source and model.tokenizer.token_id(THINK) is None:
             return "none"
-        end, begun = prompt[-100:].rstrip(), self.messages[-1].text("messages") if self.continue_final_message else ""
+        end, begun = (
+            prompt[-100:].rstrip(),
+            self.messages[-1].text("messages", True) if self.continue_final_message else "",
+        )
         if end.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
             return "begun"
         return "possible" if self.has_generation_prompt and not end.endswith(END_THINK) else "none"
@@ -116,9 +168,22 @@ def merged(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         parts = list(group)
         turn = {"role": role, "tool_calls": [call for part in parts for call in part.get("tool_calls", [])]}
         for key in ("content", "reasoning"):
-            turn[key] = "\n\n".join(part[key] for part in parts if part.get(key)) or None
+            turn[key] = joined([part[key] for part in parts if part.get(key)], "\n\n") or None
         turns += parts if role == "tool" else [turn]
     return turns
+
+
+def joined(contents: Iterable[str | list[dict[str, Any]]], gap: str) -> list[dict[str, Any]] | str:
+    """Texts and lists of parts as one message's content."""
+    parts: list[dict[str, Any]] = []
+    for is_text, group in itertools.groupby(contents, lambda content: isinstance(content, str)):
+        run: list[Any] = list(group)
+        parts += [{"type": "text", "text": gap.join(run)}] if is_text else itertools.chain(*run)
+    return parts if any(part["type"] != "text" for part in parts) else gap.join(part["text"] for part in parts)
+
+
+def image_content(url: str, detail: str | None = None) -> list[dict[str, Any]]:
+    return [{"type": "image_url", "image_url": {"url": url, "detail": detail}}]
 
 
 def call_message(id_: str, name: str, arguments: object) -> dict[str, Any]:

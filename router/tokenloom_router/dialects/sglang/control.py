@@ -55,8 +55,8 @@ async def model_info(exchange: Exchange) -> ASGIApp:
             "is_generation": "generate" in abilities(model.link.info),
             "preferred_sampling_params": None,
             "weight_version": model.link.weight_version,
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
+            "has_image_understanding": "image" in model.link.info.modalities,
+            "has_audio_understanding": "audio" in model.link.info.modalities,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
         }

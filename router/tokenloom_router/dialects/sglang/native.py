@@ -5,7 +5,7 @@ import json
 import math
 import secrets
 from array import array
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
@@ -24,6 +24,8 @@ from tokenloom_router.dialects.body import (
     TokenId,
 )
 from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
+from tokenloom_router.dialects.openai.messages import Linked
+from tokenloom_router.media_sources import Media
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request, Tag, check_count
 
@@ -38,6 +40,7 @@ NAMES = {
 
 T = TypeVar("T")
 Start = Annotated[int, Field(ge=-1, lt=2**31)]
+MediaData = Linked | Many[Linked | Many[Linked] | None]
 
 
 class SamplingParams(SamplingBody):
@@ -81,6 +84,12 @@ class NativeBody(Body):
     text: str | Many[str] | None = None
     input_ids: Many[TokenId] | Many[Many[TokenId]] | None = None
     input_embeds: Many[Many[float]] | Many[Many[Many[float]]] | None = None
+    image_data: MediaData = []
+    video_data: MediaData = []
+    audio_data: MediaData = []
+    modalities: Many[Literal["text", "image", "multi-images", "video", "audio"] | None] = Field(
+        [], description="Each must be among the data."
+    )
     sampling_params: SamplingParams | Many[SamplingParams] = Field(default_factory=SamplingParams)
     return_logprob: bool | Many[bool] = False
     logprob_start_len: Start | Many[Start] = -1
@@ -133,6 +142,13 @@ class Item:
         is_numbered = count is not None and isinstance(body.rid, str)
         self.rid = (f"{body.rid}_{index}" if is_numbered else pick("rid", body.rid or "")) or secrets.token_hex(16)
         self._salts = pick("extra_key", body.extra_key), pick("cache_salt", body.cache_salt)
+        self._media: list[Media] = []
+        for kind in ("image", "video", "audio"):
+            data = getattr(body, name := f"{kind}_data")
+            for entry in _listed(pick(name, data) if count and data else data):
+                self._media += [link.media(kind, name) for link in _listed(entry)]
+        if self._media and (field == "input_embeds" or body.session_params):
+            raise InvalidRequest("cannot be used with `input_embeds` or `session_params`", self._media[0].field)
 
     def request(self, model: Model) -> Request:
         body, p, is_embedded = self.body, self.params, self._field == "input_embeds"
@@ -148,6 +164,7 @@ class Item:
         return Request(
             prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
             embeddings=_pack(self._prompt, model.link.info.hidden_size) if is_embedded else b"",
+            media=self._media,
             names=NAMES
             | PROCESSOR_NAMES
             | {"prompt": self._field, "grammar": grammar_field, "adapter": self._adapter_field},
@@ -189,6 +206,9 @@ def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
     given = [name for name in PROMPT_FIELDS if getattr(body, name) is not None]
     if len(given) != 1:
         raise InvalidRequest("Send exactly one of `text`, `input_ids` and `input_embeds`")
+    for modality in set(body.modalities) - {None, "text"}:
+        if not getattr(body, name := "image_data" if modality == "multi-images" else f"{modality}_data"):
+            raise InvalidRequest(f"has {modality!r}, but there is no `{name}`", "modalities")
     prompts = inner = getattr(body, given[0])
     for _ in range(PROMPT_FIELDS.index(given[0])):  # one prompt is a list this deep
         inner = inner[0] if inner else None
@@ -199,6 +219,10 @@ def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
     if not prompts:
         raise InvalidRequest("must not be empty", given[0])
     return [Item(body, given[0], prompt, i, len(prompts)) for i, prompt in enumerate(prompts)], True
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _pack(rows: list[list[float]], hidden_size: int) -> bytes:

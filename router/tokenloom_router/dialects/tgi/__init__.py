@@ -18,7 +18,14 @@ from tokenloom_router.chat_template import TemplateRefused
 from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
-from tokenloom_router.dialects.tgi.generation import GenerateBody, Generated, Generation, Parameters, StreamEvent
+from tokenloom_router.dialects.tgi.generation import (
+    GenerateBody,
+    Generated,
+    Generation,
+    Parameters,
+    StreamEvent,
+    split_images,
+)
 from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.dialects.tokens import check_length
 from tokenloom_router.endpoint import Endpoint, Exchange
@@ -112,14 +119,15 @@ async def vertex(exchange: Exchange) -> ASGIApp:
 
 
 async def tokenize(exchange: Exchange) -> ASGIApp:
-    text = GenerateBody.parse(exchange.json).inputs
+    inputs, model = GenerateBody.parse(exchange.json).inputs, exchange.model
+    text = await model.expand(*split_images(inputs, model), "inputs")
     return Json(await asyncio.to_thread(_spans, exchange.model.tokenizer, check_length(text, "inputs"), True))
 
 
 async def chat_tokenize(exchange: Exchange) -> ASGIApp:
     """The prompt that a chat body makes, and its tokens."""
     body = ChatBody.parse(exchange.json)
-    text = check_length(await asyncio.to_thread(body.render, exchange.model), "messages")
+    text = check_length(await body.expanded(exchange.model), "messages")
     spans = await asyncio.to_thread(_spans, exchange.model.tokenizer, text, body.add_special_tokens)
     return Json(ChatSpans(tokenize_response=spans, templated_text=text))
 
@@ -142,6 +150,7 @@ async def info(exchange: Exchange) -> ASGIApp:
             "model_id": model.id,
             "model_sha": model.revision,
             "model_pipeline_tag": PIPELINE_TAGS[shard.tasks[0]],
+            "modalities": sorted(shard.modalities),
             "tasks": list(map(task_name, shard.tasks)),
             **({"labels": list(shard.labels)} if shard.labels else {}),
             **settings.model_dump(include=limits),

@@ -1,5 +1,6 @@
 """One generate body, and its results."""
 
+import re
 import statistics
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal, NotRequired, cast
@@ -13,11 +14,13 @@ from tokenloom_router.choice import Choice, Event
 from tokenloom_router.dialects.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.dialects.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
+from tokenloom_router.media_sources import Media
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request
 
 NAMES = {"prompt": "inputs", "top_logprobs": "top_n_tokens", "share_penalty": "frequency_penalty", "n": "best_of"}
-NAMES |= {"adapter": "adapter_id"}
+NAMES |= {"adapter": "adapter_id", "logprobs.prompt_from": "decoder_input_details"}
+_IMAGE = re.compile(r"!\[\]\(((?:data:image/|https?://|file://)[^()]*+)\)")
 
 
 class Parameters(SamplingBody):
@@ -80,6 +83,22 @@ class StreamEvent(TypedDict):
     details: NotRequired[Details | None]
 
 
+def split_images(inputs: str, model: Model) -> tuple[str, list[Media]]:
+    """With markers in place of `![](url)`. To a model that cannot see, a link is only markdown, but data are an error."""
+    images: list[Media] = []
+
+    def take(match: re.Match[str]) -> str:
+        modality = model.link.info.modalities.get("image")
+        if not modality and not model.link.info.media_refusal and not match[1].startswith("data:"):
+            return match[0]
+        if len(images) == model.settings.max_media_items:
+            raise InvalidRequest(f"may have {len(images)} images", "inputs")
+        images.append(Media("image", match[1]))
+        return modality.framed if modality else ""
+
+    return _IMAGE.sub(take, inputs), images
+
+
 class Generation:
     def __init__(self, body: GenerateBody, model: Model, is_root: bool = False) -> None:
         compat = self.compat = COMPAT[model.settings.compat]
@@ -121,12 +140,14 @@ class Generation:
         sampling.share_penalty, sampling.frequency_penalty = sampling.frequency_penalty, 0
         if p.watermark:
             sampling.watermark.CopyFrom(pb.Watermark(gamma=settings.watermark_gamma, delta=settings.watermark_delta))
-        p.decoder_input_details |= p.details and compat.details_have_prefill and not is_stream
+        prompt, images = split_images(self._inputs, self._model)
+        p.decoder_input_details |= p.details and compat.details_have_prefill and not is_stream and not images
         logprobs = pb.Logprobs(
             top=p.top_n_tokens, stage=pb.LOGPROB_STAGE_SAMPLED, prompt_from=1 if p.decoder_input_details else None
         )
         return Request(
-            prompt=self._inputs,
+            prompt=prompt,
+            media=images,
             names=NAMES,
             truncate=p.truncate,
             n=p.best_of,

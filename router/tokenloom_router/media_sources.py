@@ -1,0 +1,103 @@
+"""Where a request's media come from: the request itself, or a host or a folder that the operator allows."""
+
+import asyncio
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from urllib.parse import unquote
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.settings import RouterSettings
+
+MAX_REDIRECTS = 3
+MAX_PATH = 1024
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str  # image, video or audio
+    source: str  # a data URL, base64, a URL or a path
+    field: str = "prompt"  # for errors
+    shrink_to: int = 0
+
+
+class Sources:
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        if settings.allowed_media_domains:
+            import httpx  # most servers never need it
+
+            self._client = httpx.AsyncClient(timeout=None)
+
+    async def read(self, source: str, hold: Callable[[int], None]) -> bytes:
+        """`hold` hears of the bytes before they are kept, and may raise."""
+        size, limit = 0, self._settings.max_media_bytes
+
+        def count(num_bytes: int) -> None:
+            nonlocal size
+            if (size := size + num_bytes) > limit:
+                raise InvalidRequest(f"it is over the limit of {limit} bytes")
+            hold(num_bytes)
+
+        if source[:8].lower().startswith(("http://", "https://")):
+            return await self._download(source, count)
+        # A JPEG in base64 starts as a path does.
+        if source.startswith(("file:", "/")) and not source.startswith(("/9j/", "//")) and len(source) < MAX_PATH:
+            try:
+                path, num_bytes = await asyncio.to_thread(self._find, source)
+                count(num_bytes)
+                return await asyncio.to_thread(path.read_bytes)
+            except (OSError, ValueError, RuntimeError):
+                raise InvalidRequest("its path cannot be read") from None
+        count(len(source) * 3 // 4)
+        return await asyncio.to_thread(_decode, source)
+
+    def _find(self, source: str) -> tuple[Path, int]:
+        if not (folder := self._settings.allowed_local_media_path):
+            raise InvalidRequest("it is a path, which needs --allowed-local-media-path; or send the data in base64")
+        path = Path(unquote(source.removeprefix("file://")) if source.startswith("file:") else source).resolve()
+        if not path.is_relative_to(folder.resolve()) or not path.is_file():
+            raise InvalidRequest("its path names no file within --allowed-local-media-path")
+        return path, path.stat().st_size
+
+    async def _download(self, url: str, count: Callable[[int], None]) -> bytes:
+        if not (allowed := self._settings.allowed_media_domains):
+            raise InvalidRequest("it is a URL, which needs --allowed-media-domains; or send the data in base64")
+        import httpx
+
+        try:
+            request = httpx.Request("GET", url, headers={"accept-encoding": "identity", "user-agent": "tokenloom"})
+            async with asyncio.timeout(self._settings.media_fetch_timeout):
+                for _ in range(MAX_REDIRECTS + 1):
+                    host = request.url.netloc.decode()  # with the port, unless that is the scheme's own
+                    if not any(fnmatchcase(host, pattern.lower()) for pattern in allowed):
+                        raise InvalidRequest(f"{host[:200]} is not among --allowed-media-domains")
+                    response = await self._client.send(request, stream=True)
+                    try:
+                        if response.next_request:
+                            request = response.next_request
+                            continue
+                        if not response.is_success:
+                            raise InvalidRequest(f"its URL answers {response.status_code}")
+                        chunks = []
+                        async for chunk in response.aiter_raw():
+                            count(len(chunk))
+                            chunks.append(chunk)
+                        return b"".join(chunks)
+                    finally:
+                        await response.aclose()
+        except TimeoutError:
+            raise InvalidRequest(f"its URL takes over {self._settings.media_fetch_timeout} s") from None
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+            raise InvalidRequest(f"its URL cannot be fetched: {str(error)[:200] or type(error).__name__}") from None
+        raise InvalidRequest(f"its URL redirects over {MAX_REDIRECTS} times")
+
+
+def _decode(source: str) -> bytes:
+    text = "".join((source.partition(",")[2] if source.startswith("data:") else source).split())
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+    except ValueError:
+        raise InvalidRequest("it is not a URL, an absolute path, base64, or a data URL in base64") from None

@@ -1,0 +1,1 @@
+"""Turns images, video and sound into embeddings for the decoder, on rank 0."""

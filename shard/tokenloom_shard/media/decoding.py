@@ -1,0 +1,132 @@
+"""From a file's bytes to pixels and samples. A file past a limit raises `ValueError` before it is unpacked."""
+
+import io
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+IMAGE_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]  # some of Pillow's others run programs
+CONTAINERS = "mov,matroska,avi,mpegts,gif,ogg,wav,flac,mp3,aac,aiff"  # some of FFmpeg's others open files and URLs
+MAX_ASPECT = 200  # processors scale the short side up
+VIDEO_PIXELS = 2**26  # of all the frames that are taken; larger ones are scaled down
+MIN_SOUND_S = 0.1
+DECODING_S = 120
+
+Image.MAX_IMAGE_PIXELS = None  # ours applies
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: list[Image.Image]
+    indices: list[int]  # of these among all
+    num_frames: int
+    fps: float
+
+
+def read_image(data: bytes, limits: pb.MediaLimits, shrink_to: int = 0) -> Image.Image:
+    """Upright, in RGB, and on white where it is transparent."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(IMAGE_FORMATS)}") from None
+    _check_size(*image.size, limits)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16"):  # Pillow would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    if shrink_to:
+        image.thumbnail((shrink_to, shrink_to))
+    return image
+
+
+def read_video(data: bytes, limits: pb.MediaLimits, frames_per_s: int) -> Video:
+    with _open(data, limits, "video") as container:  # many files do not say how long they are, or say it wrongly
+        stream, total, first, last = container.streams.video[0], 0, math.inf, -math.inf
+        _check_size(stream.width, stream.height, limits)
+        for packet in container.demux(stream):
+            if packet.size and not packet.is_discard:
+                stamp = packet.pts if packet.pts is not None else packet.dts or 0
+                total, first, last = total + 1, min(first, stamp), max(last, stamp)
+        span_s = (last - first) * float(stream.time_base or 0)
+        fps = round((total - 1) / span_s if span_s > 0 else float(stream.guessed_rate or 1), 2) or 0.01
+    _check_length(total / fps, limits.max_seconds)
+    count = max(1, min(round(frames_per_s * total / fps), limits.max_frames, total))
+    indices, frames = np.linspace(0, total - 1, count, dtype=int).tolist(), list[Image.Image]()
+    with _open(data, limits, "video") as container:
+        stream = container.streams.video[0]
+        stream.codec_context.options = {"max_pixels": str(limits.max_pixels)}  # a later frame may be larger
+        stream.thread_type = "AUTO"
+        scale = min(1, math.sqrt(VIDEO_PIXELS / (count * stream.width * stream.height)))
+        width, height = math.ceil(stream.width * scale), math.ceil(stream.height * scale)
+        for index, frame in zip(_timed(total), container.decode(stream), strict=False):
+            if index == indices[len(frames)]:
+                pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
+                frames.append(Image.fromarray(pixels).rotate(frame.rotation, expand=True))
+                if len(frames) == count:
+                    break
+    if not frames:
+        raise ValueError("it has no frames")
+    return Video(frames, indices[: len(frames)], total, fps)
+
+
+def read_sound(data: bytes, limits: pb.MediaLimits, rate: int, longest_s: int) -> NDArray[np.float32]:
+    """The mean of its channels."""
+    from av import AudioResampler
+
+    resampler, parts, count = AudioResampler("fltp", rate=rate), [], 0
+    with _open(data, limits, "audio") as container:
+        for frame in container.decode(audio=0):
+            count += frame.samples
+            _check_length(count / frame.sample_rate, min(limits.max_seconds, longest_s))
+            parts += resampler.resample(frame)
+    channels = [part.to_ndarray() for part in parts + resampler.resample(None)]
+    if sum(part.shape[1] for part in channels) < MIN_SOUND_S * rate:
+        raise ValueError(f"it lasts less than {MIN_SOUND_S} s")
+    return np.asarray(np.concatenate(channels, 1).mean(0), np.float32)
+
+
+def _open(data: bytes, limits: pb.MediaLimits, kind: str) -> "InputContainer":
+    import av
+
+    options = {"format_whitelist": CONTAINERS, "max_pixels": str(limits.max_pixels)}
+    try:
+        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+    except av.FFmpegError:
+        raise ValueError("it is damaged, or in no format that is known here") from None
+    if not getattr(container.streams, kind):
+        container.close()
+        raise ValueError(f"it has no {kind} track")
+    return container
+
+
+def _timed(count: int) -> Iterator[int]:
+    deadline = time.monotonic() + DECODING_S
+    for index in range(count):
+        if time.monotonic() > deadline:
+            raise ValueError(f"it takes over {DECODING_S} s to decode")
+        yield index
+
+
+def _check_size(width: int, height: int, limits: pb.MediaLimits) -> None:
+    if not 0 < width * height <= limits.max_pixels:
+        raise ValueError(f"it has {width}x{height} pixels; the limit is {limits.max_pixels}")
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise ValueError(f"it has {width}x{height} pixels; a side may be {MAX_ASPECT} times as long as the other")
+
+
+def _check_length(seconds: float, limit: int) -> None:
+    if seconds > limit + 0.5:  # encoders pad
+        raise ValueError(f"it lasts over the limit of {limit} s")

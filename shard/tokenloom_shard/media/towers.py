@@ -1,0 +1,139 @@
+"""A model's processor, towers and projector, from transformers.
+
+The model's own forward pass runs on one item, and is stopped where it would enter the language model, which is not
+loaded. What it was about to pass in is what our decoder needs.
+"""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.video_utils import VideoMetadata
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.media import decoding
+from tokenloom_shard.media.families import Family
+from tokenloom_shard.media.frames import FrameProcessor
+from tokenloom_shard.model.checkpoint import Checkpoint
+
+LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
+
+
+class _Entered(Exception):
+    """Holds the language model's arguments."""
+
+
+class Towers:
+    def __init__(self, folder: Path, family: Family, device: torch.device, dtype: torch.dtype) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._family, self._device, self._dtype = family, device, dtype
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self._processor = _load_processor(folder, config, family)
+        self._model = _load_model(folder, config, dtype).to(device)
+        names = [f"{kind}_token_id" for kind in ("image", "video", "audio")]
+        self._placeholders = torch.tensor([id_ for name in names if (id_ := getattr(config, name, None)) is not None])
+        kinds = [family.kind, *["video"] * bool(family.video)]
+        markers = {
+            kind: getattr(self._processor, f"{kind}_token") for kind in kinds if kind == "image" or find_spec("av")
+        }
+        self.modalities = {kind: pb.Modality(marker=m, framed=family.framed.format(m)) for kind, m in markers.items()}
+        self.refusal = "" if len(markers) == len(kinds) else f"{kinds[-1]} needs `pip install tokenloom[media]`"
+
+    def prepare(self, request: pb.EncodeRequest) -> tuple[pb.EncodeResponse, dict[str, Tensor]]:
+        """The response without its embeddings, and what to compute those from."""
+        marker = self.modalities[request.kind].marker
+        inputs = self._processor(
+            text=[marker],
+            **self._decode(request),
+            add_special_tokens=False,
+            return_text_replacement_offsets=True,
+            return_tensors="pt",
+        )
+        text, ids = inputs.pop("text_replacement_offsets")[0][0]["replacement"], inputs["input_ids"]
+        found = ids[torch.isin(ids, self._placeholders)]
+        return pb.EncodeResponse(text=text, placeholder_id=int(found[0]), num_placeholders=len(found)), dict(inputs)
+
+    @torch.inference_mode()
+    def embed(self, inputs: Mapping[str, Tensor], placeholder_id: int) -> list[pb.Embeddings]:
+        moved = {name: value.to(self._device) for name, value in inputs.items()}
+        moved |= {
+            name: value.to(self._dtype)
+            for name, value in moved.items()
+            if value.dim() > 1 and value.is_floating_point()
+        }
+        try:
+            self._model(**moved, use_cache=False)
+        except _Entered as entered:
+            rows, places = entered.args[0]["inputs_embeds"][0].float().cpu(), entered.args[0].get("position_ids")
+        spans, end, count = [], 0, 0
+        for id_, run in itertools.groupby(inputs["input_ids"][0].tolist()):
+            start, end = end, end + len(list(run))
+            if id_ == placeholder_id:
+                if not rows[start:end].isfinite().all():
+                    raise ValueError("the model's tower gives values that are not finite")
+                span = pb.Embeddings(start=count, values=rows[start:end].numpy().astype("<f4").tobytes())
+                span.bidirectional = self._family.is_bidirectional
+                if places is not None and places.dim() == 3:  # [time, height and width; 1; tokens]
+                    span.offsets.extend((places[-3:, 0, start:end] - places[-3, 0, start]).T.flatten().tolist())
+                spans.append(span)
+                count += end - start
+        return spans
+
+    def _decode(self, request: pb.EncodeRequest) -> dict[str, Any]:
+        data, limits = request.data, request.limits
+        if request.kind == "image":
+            return {"images": [decoding.read_image(data, limits, request.shrink_to)]}
+        if request.kind == "audio":
+            rate, longest_s = (
+                self._processor.feature_extractor.sampling_rate,
+                self._processor.feature_extractor.chunk_length,
+            )
+            return {"audio": [decoding.read_sound(data, limits, rate, longest_s)], "sampling_rate": rate}
+        video = decoding.read_video(data, limits, self._family.fps)
+        about = VideoMetadata(
+            video.num_frames, video.fps, duration=video.num_frames / video.fps, frames_indices=video.indices
+        )
+        return {"videos": [video.frames], "video_metadata": [about]}
+
+
+def _load_processor(folder: Path, config: Any, family: Family) -> Any:
+    options = {"backend": "pil", "trust_remote_code": False}
+    if not family.video:
+        return transformers.AutoProcessor.from_pretrained(folder, **options)
+    images = transformers.AutoImageProcessor.from_pretrained(folder, **options)
+    base = transformers.PROCESSOR_MAPPING[type(config)]
+    lenient: Any = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
+    frames = FrameProcessor(folder, family, images)
+    return lenient.from_pretrained(folder, image_processor=images, video_processor=frames, trust_remote_code=False)
+
+
+def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    def stop(_module: object, _arguments: object, named: dict[str, Any]) -> NoReturn:
+        raise _Entered(named)
+
+    text = (config := copy.deepcopy(config)).get_text_config()
+    text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
+    tensors = Checkpoint(folder).read_whole(lambda name: not name.startswith(LANGUAGE_TENSORS))
+    whole, report = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, use_kernels=False, output_loading_info=True
+    )
+    if missing := [
+        name
+        for name in report["missing_keys"]
+        if not any(map(name.__contains__, ("language_model.", "text_model.", "lm_head.")))
+    ]:
+        raise StartupError(f"the checkpoint has no tensor {min(missing)}")
+    # Not zeros, so that a placeholder that the model leaves alone is noticed.
+    whole.get_input_embeddings().forward = lambda ids: torch.full(
+        (*ids.shape, text.hidden_size), torch.nan, dtype=dtype, device=ids.device
+    )
+    whole.base_model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True)
+    return whole.base_model

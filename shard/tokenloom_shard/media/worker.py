@@ -1,0 +1,132 @@
+"""Runs decoding and the towers beside the step loop, one item at a time each, and remembers their results."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from cachetools import LRUCache
+
+from tokenloom_proto import rules
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard import machine
+from tokenloom_shard.media.families import FAMILIES
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_text.files import read_json
+
+if TYPE_CHECKING:
+    from tokenloom_shard.media.towers import Towers
+
+log = logging.getLogger(__name__)
+
+CACHE_BYTES = 2**29  # for embeddings, and again for pixels that await the tower
+
+Prepared = tuple[pb.EncodeResponse, dict[str, torch.Tensor]]
+
+
+def has_towers(folder: Path) -> bool:
+    return bool(read_json(folder / "config.json").keys() & {"vision_config", "audio_config"})
+
+
+class MediaWorker:
+    def __init__(self, folder: Path, settings: ShardSettings) -> None:
+        """A model whose towers cannot be used still serves text."""
+        self.info = pb.InfoResponse()  # its part of the shard's
+        self._settings, self._towers = settings, None
+        self._results = LRUCache[bytes, pb.EncodeResponse](CACHE_BYTES, pb.EncodeResponse.ByteSize)
+        self._prepared = LRUCache[bytes, Prepared](CACHE_BYTES, lambda one: sum(t.nbytes for t in one[1].values()))
+        self._decoder = ThreadPoolExecutor(1, "decoder")
+        self._turn = asyncio.Lock()
+        # Torch's count is each thread's own, and the step loop's may be 1.
+        self._tower = ThreadPoolExecutor(1, "tower", _use_threads, (settings.num_threads or machine.usable_cores(),))
+        try:
+            self._towers = self._load(folder)
+            self.info = pb.InfoResponse(modalities=self._towers.modalities, media_refusal=self._towers.refusal)
+        except Exception as error:  # transformers raises every kind
+            self.info.media_refusal = " ".join(str(error).split())[:500]
+        if self.info.modalities:
+            log.info(f"The model takes {' and '.join(sorted(self.info.modalities))}")
+        if self.info.media_refusal:
+            log.warning(f"Media will be refused: {self.info.media_refusal}")
+
+    async def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        limits, measures = pb.MediaLimits(**rules.MEDIA_LIMITS), request.measure_only
+        limits.MergeFrom(request.limits)
+        request = pb.EncodeRequest(kind=request.kind, data=request.data, limits=limits, shrink_to=request.shrink_to)
+        key = await asyncio.to_thread(lambda: hashlib.sha256(request.SerializeToString()).digest())
+        if measures:
+            one = self._results.get(key) or (await self._prepare(key, request))[0]
+            return pb.EncodeResponse(
+                text=one.text, placeholder_id=one.placeholder_id, num_placeholders=one.num_placeholders
+            )
+        if known := self._results.get(key):
+            return known
+        await self._turn.acquire()  # those that wait hold no pixels, and may find their result when their turn comes
+        task = asyncio.create_task(self._embed(key, request))
+        task.add_done_callback(lambda _: self._turn.release())
+        return await asyncio.shield(task)  # a tower cannot be stopped, and a caller that gave up may try again
+
+    def reloaded(self, folder: Path) -> "MediaWorker":
+        """With another checkpoint's towers. Raises `InvalidRequest` if it cannot take the same media."""
+        if not self._towers:
+            return self
+        other = MediaWorker(folder, self._settings)
+        if other.info.modalities != self.info.modalities:
+            raise InvalidRequest(
+                f"The weights are unchanged. The new ones take other media. {other.info.media_refusal}"
+            )
+        return other
+
+    def forget(self) -> None:
+        self._results.clear()
+        self._prepared.clear()
+
+    async def _prepare(self, key: bytes, request: pb.EncodeRequest) -> Prepared:
+        assert self._towers
+        if not (prepared := self._prepared.get(key)):
+            try:
+                prepared = await asyncio.wrap_future(self._decoder.submit(self._towers.prepare, request))
+            except Exception as error:  # so do decoders, on a damaged file
+                raise InvalidRequest(str(error)[:500] or type(error).__name__) from None
+            with contextlib.suppress(ValueError):  # too large
+                self._prepared[key] = prepared
+        return prepared
+
+    async def _embed(self, key: bytes, request: pb.EncodeRequest) -> pb.EncodeResponse:
+        assert self._towers
+        if known := self._results.get(key):
+            return known
+        measured, inputs = await self._prepare(key, request)
+        try:
+            spans = await asyncio.wrap_future(self._tower.submit(self._towers.embed, inputs, measured.placeholder_id))
+        except (ValueError, torch.OutOfMemoryError) as error:
+            raise InvalidRequest(str(error)[:500]) from None
+        response = pb.EncodeResponse(embeddings=spans)
+        response.MergeFrom(measured)
+        self._prepared.pop(key, None)
+        with contextlib.suppress(ValueError):
+            self._results[key] = response
+        return response
+
+    def _load(self, folder: Path) -> "Towers":
+        if (model_type := read_json(folder / "config.json").get("model_type")) not in FAMILIES:
+            raise ValueError(f"the towers of model type {model_type!r} are not supported")
+        from tokenloom_shard.media.towers import Towers  # takes seconds
+
+        if self._settings.device == "cpu" or not torch.cuda.is_available():  # most CPUs emulate narrower types
+            return Towers(folder, FAMILIES[model_type], torch.device("cpu"), torch.float32)
+        dtype = Checkpoint(folder).dtype if self._settings.dtype == "auto" else getattr(torch, self._settings.dtype)
+        return Towers(folder, FAMILIES[model_type], torch.device("cuda", 0), dtype)
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # or the first operation would set it to what any thread chose last
+    torch.set_num_threads(count)
+    if torch.cuda.is_initialized():
+        torch.cuda.set_stream(torch.cuda.Stream(0))  # so that steps do not queue behind it
