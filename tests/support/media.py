@@ -1,6 +1,7 @@
 """Tiny models with towers, files to show them, and what transformers makes of both."""
 
 import base64
+import importlib
 import io
 import json
 import wave
@@ -219,9 +220,6 @@ class PlainVideos:
     def __init__(self, model_type):
         self.model_type = model_type
 
-    def to_dict(self):
-        return {}
-
     def __call__(self, videos, video_metadata, **_):
         frames = videos[0] if "qwen" in self.model_type else [frame.resize((32, 32)) for frame in videos[0]]
         pixels = (np.stack(frames) / 255 - COLOURS["image_mean"]) / COLOURS["image_std"]
@@ -240,15 +238,18 @@ class Oracle:
 
         self.model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.float32)
         base, config = transformers.PROCESSOR_MAPPING[type(self.model.config)], self.model.config
-        lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
+        if config.model_type == "mistral3":
+            base = importlib.import_module("tokenloom_shard.media.towers").pixtral_processor()
+        lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__})
         has_video = "video_processor" in base.get_attributes()
         options = {"video_processor": videos or PlainVideos(config.model_type)} if has_video else {}
         self.processor = lenient.from_pretrained(folder, **options)
+        self._template = None if videos else self.processor.chat_template  # SmolVLM has its own for videos
 
     def greedy(self, content, count, **media):
         """The prompt's ids, the new ones, and their logprobs. `content` has texts, and the names of kinds."""
         messages = user(*({"type": one} if one in ("image", "video", "audio") else one for one in content))
-        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        text = self.processor.apply_chat_template(messages, self._template, add_generation_prompt=True)
         inputs = self.processor(text=text, **media, return_tensors="pt")
         inputs.pop("video_metadata", None)
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}

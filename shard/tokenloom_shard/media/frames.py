@@ -19,9 +19,8 @@ class FrameProcessor:
         settings |= {"do_image_splitting": False} if family.video == "squares" else {"do_pad": None}
         self._images = (PilBackend if family.video == "resized" else type(image_processor)).from_dict(settings)
         self._layout = family.video
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._images, name)
+        if family.video == "patches":  # the processor reads these
+            self.merge_size, self.temporal_patch_size = self._images.merge_size, self._images.temporal_patch_size
 
     def __call__(self, videos: Any, video_metadata: Any, **_: Any) -> dict[str, Any]:
         """Of one video."""

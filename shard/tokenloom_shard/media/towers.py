@@ -5,9 +5,10 @@ loaded. What it was about to pass in is what our decoder needs.
 """
 
 import copy
+import importlib.util
 import itertools
+import sys
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,7 +43,7 @@ class Towers:
         self._placeholders = torch.tensor([id_ for name in names if (id_ := getattr(config, name, None)) is not None])
         kinds = [family.kind, *["video"] * bool(family.video)]
         markers = {
-            kind: getattr(self._processor, f"{kind}_token") for kind in kinds if kind == "image" or find_spec("av")
+            kind: getattr(self._processor, f"{kind}_token") for kind in kinds if kind == "image" or importlib.util.find_spec("av")
         }
         self.modalities = {kind: pb.Modality(marker=m, framed=family.framed.format(m)) for kind, m in markers.items()}
         self.refusal = "" if len(markers) == len(kinds) else f"{kinds[-1]} needs `pip install tokenloom[media]`"
@@ -104,15 +105,26 @@ class Towers:
         return {"videos": [video.frames], "video_metadata": [about]}
 
 
+def pixtral_processor() -> Any:
+    """Its module takes one function from a module that needs torchvision. The twin for Pillow has the same."""
+    package = "transformers.models.pixtral"
+    twin = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{package}.image_processing_pixtral", twin)
+    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+
+
 def _load_processor(folder: Path, config: Any, family: Family) -> Any:
-    options = {"backend": "pil", "trust_remote_code": False}
-    if not family.video:
-        return transformers.AutoProcessor.from_pretrained(folder, **options)
-    images = transformers.AutoImageProcessor.from_pretrained(folder, **options)
+    """With Pillow, whether or not torchvision is there."""
     base = transformers.PROCESSOR_MAPPING[type(config)]
-    lenient: Any = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
-    frames = FrameProcessor(folder, family, images)
-    return lenient.from_pretrained(folder, image_processor=images, video_processor=frames, trust_remote_code=False)
+    if family.kind == "audio":
+        return base.from_pretrained(folder, trust_remote_code=False)
+    if config.vision_config.model_type == "pixtral":
+        base = pixtral_processor()
+    images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    frames = {"video_processor": FrameProcessor(folder, family, images)} if family.video else {}
+    unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}  # for the stand-in
+    lenient: Any = type(base.__name__, (base,), unchecked)
+    return lenient.from_pretrained(folder, image_processor=images, **frames, trust_remote_code=False)
 
 
 def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
