@@ -36,6 +36,14 @@ def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
     os._exit(1)
 
 
+@torch.inference_mode()
+def follow(engine: Engine) -> None:
+    while True:
+        if not engine.runner.follow():
+            with contextlib.suppress(InvalidRequest):  # rank 0 reports it
+                engine.command()
+
+
 @validate_call
 def main(
     model_id: str,
@@ -60,8 +68,4 @@ def main(
         serve(engine, address, on_ready, media if pb.TASK_GENERATE in engine.info.tasks else None)
     else:
         on_ready()
-        with torch.inference_mode():
-            while True:
-                if not engine.runner.follow():
-                    with contextlib.suppress(InvalidRequest):  # rank 0 reports it
-                        engine.command()
+        follow(engine)
