@@ -207,7 +207,7 @@ def test_bad_requests_are_400_and_name_the_cause(server, fields, named, stream):
     [
         ({"messages": []}, "`messages`"),
         ({"messages": [{"content": "Hi"}]}, "`messages.0.role`"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]}, "only text"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "`tools.0`.*type custom"),
         ({"top_logprobs": 2}, "`top_logprobs`"),
     ],

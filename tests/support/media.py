@@ -240,7 +240,9 @@ class Oracle:
         base, config = transformers.PROCESSOR_MAPPING[type(self.model.config)], self.model.config
         if config.model_type == "mistral3":
             base = importlib.import_module("tokenloom_shard.media.towers").pixtral_processor()
-        lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__})
+        lenient = type(
+            base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+        )
         has_video = "video_processor" in base.get_attributes()
         options = {"video_processor": videos or PlainVideos(config.model_type)} if has_video else {}
         self.processor = lenient.from_pretrained(folder, **options)

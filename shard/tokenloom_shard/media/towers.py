@@ -43,7 +43,9 @@ class Towers:
         self._placeholders = torch.tensor([id_ for name in names if (id_ := getattr(config, name, None)) is not None])
         kinds = [family.kind, *["video"] * bool(family.video)]
         markers = {
-            kind: getattr(self._processor, f"{kind}_token") for kind in kinds if kind == "image" or importlib.util.find_spec("av")
+            kind: getattr(self._processor, f"{kind}_token")
+            for kind in kinds
+            if kind == "image" or importlib.util.find_spec("av")
         }
         self.modalities = {kind: pb.Modality(marker=m, framed=family.framed.format(m)) for kind, m in markers.items()}
         self.refusal = "" if len(markers) == len(kinds) else f"{kinds[-1]} needs `pip install tokenloom[media]`"

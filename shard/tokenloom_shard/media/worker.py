@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,7 +42,7 @@ class MediaWorker:
         self._settings, self._towers = settings, None
         self._results = LRUCache[bytes, pb.EncodeResponse](CACHE_BYTES, pb.EncodeResponse.ByteSize)
         self._prepared = LRUCache[bytes, Prepared](CACHE_BYTES, lambda one: sum(t.nbytes for t in one[1].values()))
-        self._decoder = ThreadPoolExecutor(1, "decoder")
+        self._decoders = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))  # images pass videos
         self._turn = asyncio.Lock()
         # Torch's count is each thread's own, and the step loop's may be 1.
         self._tower = ThreadPoolExecutor(1, "tower", _use_threads, (settings.num_threads or machine.usable_cores(),))
@@ -91,7 +92,7 @@ class MediaWorker:
         assert self._towers
         if not (prepared := self._prepared.get(key)):
             try:
-                prepared = await asyncio.wrap_future(self._decoder.submit(self._towers.prepare, request))
+                prepared = await asyncio.wrap_future(self._decoders[request.kind].submit(self._towers.prepare, request))
             except Exception as error:  # so do decoders, on a damaged file
                 raise InvalidRequest(str(error)[:500] or type(error).__name__) from None
             with contextlib.suppress(ValueError):  # too large

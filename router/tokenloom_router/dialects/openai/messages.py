@@ -136,7 +136,9 @@ class Conversation(Body):
         defaults = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         variables = defaults | self.chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
-        if (info.modalities or info.media_refusal) and "add_special_tokens" not in self.model_fields_set:  # as a processor decides
+        if (
+            info.modalities or info.media_refusal
+        ) and "add_special_tokens" not in self.model_fields_set:  # as a processor decides
             self.add_special_tokens = not prompt.startswith(model.tokenizer.named_tokens.get("bos_token", ""))
         return prompt
 

@@ -7,7 +7,7 @@ import secrets
 from array import array
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -28,6 +28,7 @@ from tokenloom_router.dialects.openai.messages import Linked
 from tokenloom_router.media_sources import Media
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request, Tag, check_count
+from tokenloom_router.settings import MAX_ITEMS
 
 PROMPT_FIELDS = ("text", "input_ids", "input_embeds")
 DEFAULT_NEW_TOKENS = 128
@@ -40,7 +41,19 @@ NAMES = {
 
 T = TypeVar("T")
 Start = Annotated[int, Field(ge=-1, lt=2**31)]
-MediaData = Linked | Many[Linked | Many[Linked] | None]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _check_items(data: object) -> object:
+    if sum(len(_listed(entry)) for entry in _listed(data)) > MAX_ITEMS:  # before an object is made of each
+        raise ValueError(f"it may have {MAX_ITEMS} items")
+    return data
+
+
+MediaData = Annotated[Linked | Many[Linked | Many[Linked] | None], BeforeValidator(_check_items)]
 
 
 class SamplingParams(SamplingBody):
@@ -219,10 +232,6 @@ def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
     if not prompts:
         raise InvalidRequest("must not be empty", given[0])
     return [Item(body, given[0], prompt, i, len(prompts)) for i, prompt in enumerate(prompts)], True
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
 
 
 def _pack(rows: list[list[float]], hidden_size: int) -> bytes:

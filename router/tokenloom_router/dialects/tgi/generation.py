@@ -84,7 +84,7 @@ class StreamEvent(TypedDict):
 
 
 def split_images(inputs: str, model: Model) -> tuple[str, list[Media]]:
-    """With markers in place of `![](url)`. To a model that cannot see, a link is only markdown, but data are an error."""
+    """With markers in place of `![](url)`. To a text model a link is only markdown, but data are an error."""
     images: list[Media] = []
 
     def take(match: re.Match[str]) -> str:
