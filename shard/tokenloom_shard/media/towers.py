@@ -7,6 +7,7 @@ loaded. What it was about to pass in is what our decoder needs.
 import copy
 import importlib.util
 import itertools
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,8 @@ from tokenloom_shard.media.families import Family
 from tokenloom_shard.media.frames import FrameProcessor
 from tokenloom_shard.model.checkpoint import Checkpoint
 
-LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")
+LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")  # as `Checkpoint` names them
+_LANGUAGE_MODULES = re.compile("language_model|text_model|lm_head")
 
 
 class _Entered(Exception):
@@ -42,13 +44,10 @@ class Towers:
         names = [f"{kind}_token_id" for kind in ("image", "video", "audio")]
         self._placeholders = torch.tensor([id_ for name in names if (id_ := getattr(config, name, None)) is not None])
         kinds = [family.kind, *["video"] * bool(family.video)]
-        markers = {
-            kind: getattr(self._processor, f"{kind}_token")
-            for kind in kinds
-            if kind == "image" or importlib.util.find_spec("av")
-        }
+        usable = [kind for kind in kinds if kind == "image" or importlib.util.find_spec("av")]
+        markers = {kind: getattr(self._processor, f"{kind}_token") for kind in usable}
         self.modalities = {kind: pb.Modality(marker=m, framed=family.framed.format(m)) for kind, m in markers.items()}
-        self.refusal = "" if len(markers) == len(kinds) else f"{kinds[-1]} needs `pip install tokenloom[media]`"
+        self.refusal = "" if usable == kinds else f"{kinds[-1]} needs `pip install tokenloom[media]`"
 
     def prepare(self, request: pb.EncodeRequest) -> tuple[pb.EncodeResponse, dict[str, Tensor]]:
         """The response without its embeddings, and what to compute those from."""
@@ -67,11 +66,9 @@ class Towers:
     @torch.inference_mode()
     def embed(self, inputs: Mapping[str, Tensor], placeholder_id: int) -> list[pb.Embeddings]:
         moved = {name: value.to(self._device) for name, value in inputs.items()}
-        moved |= {
-            name: value.to(self._dtype)
-            for name, value in moved.items()
-            if value.dim() > 1 and value.is_floating_point()
-        }
+        for name, value in moved.items():
+            if value.is_floating_point() and value.dim() > 1:  # not a video's seconds
+                moved[name] = value.to(self._dtype)
         try:
             self._model(**moved, use_cache=False)
         except _Entered as entered:
@@ -95,15 +92,11 @@ class Towers:
         if request.kind == "image":
             return {"images": [decoding.read_image(data, limits, request.shrink_to)]}
         if request.kind == "audio":
-            rate, longest_s = (
-                self._processor.feature_extractor.sampling_rate,
-                self._processor.feature_extractor.chunk_length,
-            )
+            rate, longest_s = (features := self._processor.feature_extractor).sampling_rate, features.chunk_length
             return {"audio": [decoding.read_sound(data, limits, rate, longest_s)], "sampling_rate": rate}
         video = decoding.read_video(data, limits, self._family.fps)
-        about = VideoMetadata(
-            video.num_frames, video.fps, duration=video.num_frames / video.fps, frames_indices=video.indices
-        )
+        duration_s = video.num_frames / video.fps
+        about = VideoMetadata(video.num_frames, video.fps, duration=duration_s, frames_indices=video.indices)
         return {"videos": [video.frames], "video_metadata": [about]}
 
 
@@ -133,21 +126,18 @@ def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     def stop(_module: object, _arguments: object, named: dict[str, Any]) -> NoReturn:
         raise _Entered(named)
 
+    def embed_tokens(ids: Tensor) -> Tensor:
+        """Not zeros, so that a placeholder which the model leaves alone is noticed."""
+        return ids.new_full((*ids.shape, text.hidden_size), torch.nan, dtype=dtype)
+
     text = (config := copy.deepcopy(config)).get_text_config()
     text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
     tensors = Checkpoint(folder).read_whole(lambda name: not name.startswith(LANGUAGE_TENSORS))
     whole, report = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, use_kernels=False, output_loading_info=True
     )
-    if missing := [
-        name
-        for name in report["missing_keys"]
-        if not any(map(name.__contains__, ("language_model.", "text_model.", "lm_head.")))
-    ]:
+    if missing := [name for name in report["missing_keys"] if not _LANGUAGE_MODULES.search(name)]:
         raise StartupError(f"the checkpoint has no tensor {min(missing)}")
-    # Not zeros, so that a placeholder that the model leaves alone is noticed.
-    whole.get_input_embeddings().forward = lambda ids: torch.full(
-        (*ids.shape, text.hidden_size), torch.nan, dtype=dtype, device=ids.device
-    )
+    whole.get_input_embeddings().forward = embed_tokens
     whole.base_model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True)
     return whole.base_model
