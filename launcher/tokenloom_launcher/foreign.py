@@ -23,6 +23,7 @@ ALIASES = {
     "custom_labels": ["--tokenizer-metrics-allowed-custom-labels"],
     "admin_key": ["--admin-api-key"],
     "task": ["--convert"],
+    "quantize": ["--quantization"],
     "lora_adapters": ["--lora-modules", "--lora-paths"],
     "max_loras": ["--max-loras-per-batch"],
     "auto_truncate": ["--allow-auto-truncate"],
@@ -42,6 +43,7 @@ VALUE_ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
     "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},
+    "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},
 }
 
@@ -68,8 +70,6 @@ FOREIGN = {
     "is_embedding": Foreign("", is_switch=True, sets={"task": "embed"}, has_variable=False),
     **_table("runner", "the checkpoint decides, or --task", has_variable=False),
     **_table("pooler_config override_pooler_config", "use --pooling", is_refused=True, has_variable=False),
-    **_table("quantize", "quantisation is not supported", is_refused=True),
-    **_table("quantization", "quantisation is not supported", is_refused=True, has_variable=False),
     **_table("kv_cache_dtype", "the cache has the model's dtype", is_refused=True),
     **_table("rope_scaling rope_factor", "set rope_scaling in the model's config.json", is_refused=True),
     **_table("weights_cache_override", "give that folder as --model-id", is_refused=True),
@@ -93,7 +93,6 @@ FOREIGN = {
         "disable_log_requests disable_log_stats", "neither is logged by default", is_switch=True, has_variable=False
     ),
     **_table("ngrok_authtoken ngrok_edge", "there is no tunnel"),
-    **_table("trust_remote_code", "a model's own code is never run", is_switch=True),
     **_table("speculate", "there is no speculation"),
     **_table("waiting_served_ratio max_waiting_tokens", "prompts are computed in chunks beside decoding"),
     **_table("validation_workers", "tokenizer threads are sized automatically"),

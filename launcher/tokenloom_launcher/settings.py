@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import typing
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 class LauncherSettings(BaseModel):
     model_id: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="A Hugging Face Hub id, or a folder.")
     revision: str | None = Field(None, description="The branch, tag or commit to take from the Hub.")
+    quantize: Literal["gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
+        None, description="Insist that the checkpoint is quantised by this method. Default: as its files say."
+    )
     huggingface_hub_cache: str | None = Field(None, description="Where to keep downloads. Default: the Hub's cache.")
     hostname: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(3000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")

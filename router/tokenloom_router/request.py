@@ -82,6 +82,7 @@ class ValidRequest:
     sequence: pb.Sequence  # lacks what differs between the samples
     seed: int
     stop_patterns: StopPatterns
+    is_new_text: bool = False  # whether the answer stands by itself, and does not continue the prompt
 
 
 def validate(
@@ -181,7 +182,7 @@ def _validate_one(
     rules.check_sequence(sequence, info)
     # A seed that we pick is reported back, and must survive JavaScript's numbers.
     seed = secrets.randbits(52) if request.seed is None else request.seed
-    return ValidRequest(request, sequence, seed, StopPatterns(request.stop_regex))
+    return ValidRequest(request, sequence, seed, StopPatterns(request.stop_regex), info.encoder_decoder)
 
 
 def _pooled_sequence(

@@ -13,7 +13,6 @@ import torch
 from pydantic import validate_call
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
-from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
@@ -53,6 +52,9 @@ def main(
     placement: Placement,
     on_ready: Callable[[], None],
 ) -> None:
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
+    if not settings.trust_remote_code:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
     # Before the engine, whose cache takes what memory is left.
     media = MediaWorker(folder, settings) if placement.rank == 0 and has_towers(folder) else None
     try:
@@ -65,7 +67,9 @@ def main(
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
-        serve(engine, address, on_ready, media if pb.TASK_GENERATE in engine.info.tasks else None)
+        if media:
+            media.settle(engine.info)
+        serve(engine, address, on_ready, media)
     else:
         on_ready()
         follow(engine)

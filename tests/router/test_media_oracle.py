@@ -30,13 +30,12 @@ GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}
 
 
 @contextlib.asynccontextmanager
-async def hosted(folder):
+async def hosted(folder, **settings):
     """A router and a shard in this process, which has imported transformers once. Prompts are cut into small chunks."""
-    engine, loop = engine_for(folder, max_batch_prefill_tokens=20), asyncio.get_running_loop()
-    service, server = (
-        ShardService(engine, MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))),
-        grpc.aio.server(),
-    )
+    engine, loop = engine_for(folder, max_batch_prefill_tokens=20, **settings), asyncio.get_running_loop()
+    media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
+    media.settle(engine.info)
+    service, server = ShardService(engine, media), grpc.aio.server()
     add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as sockets:
         server.add_insecure_port(address := f"unix:{sockets}/shard")
@@ -111,6 +110,20 @@ def test_family(model_type, tmp_path):
                 assert "limit of 30 s" in (await chat(m.part(m.sound_file(m.samples(0, 31)), kind))).text
 
     asyncio.run(compare())
+
+
+@pytest.mark.parametrize("model_type", ["llava", "gemma3"])
+def test_a_language_model_that_transformers_runs(model_type, tmp_path):
+    expected = m.Oracle(m.save_with_towers(tmp_path, model_type)).greedy(["image", "Hi"], 6, images=[m.picture(0)])
+
+    async def ask():
+        async with hosted(tmp_path, model_impl="transformers") as chat:
+            return await chat(m.part(m.image_file(m.picture(0))), "Hi")
+
+    if model_type == "llava":
+        check(asyncio.run(ask()), expected)
+    else:
+        assert "need tokenloom's own decoder" in asyncio.run(ask()).text
 
 
 def test_a_model_whose_towers_cannot_be_used_serves_text(tmp_path, caplog):

@@ -91,7 +91,6 @@ def refusal(client, body, **options):
 
 def test_the_container_conventions(container):
     assert container.http.get("/info").json()["max_total_tokens"] == 512
-    assert "--trust-remote-code has no effect here" in container.log
     assert container.http.get("/ping").json() == container.http.post("/ping").json() == {"status": "mine"}
     assert container.http.get("/execution-parameters").json()["BatchStrategy"] == "MULTI_RECORD"
     plain = container.http.post("/invocations", content="Hi", headers={"content-type": "text/plain"})

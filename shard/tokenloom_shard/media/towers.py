@@ -37,7 +37,7 @@ class Towers:
     def __init__(self, folder: Path, family: Family, device: torch.device, dtype: torch.dtype) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._family, self._device, self._dtype = family, device, dtype
+        self.family, self._device, self._dtype = family, device, dtype
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self._processor = _load_processor(folder, config, family)
         self._model = _load_model(folder, config, dtype).to(device)
@@ -80,7 +80,7 @@ class Towers:
                 if not rows[start:end].isfinite().all():
                     raise ValueError("the model's tower gives values that are not finite")
                 span = pb.Embeddings(start=count, values=rows[start:end].numpy().astype("<f4").tobytes())
-                span.bidirectional = self._family.is_bidirectional
+                span.bidirectional = self.family.is_bidirectional
                 if places is not None and places.dim() == 3:  # [time, height and width; 1; tokens]
                     span.offsets.extend((places[-3:, 0, start:end] - places[-3, 0, start]).T.flatten().tolist())
                 spans.append(span)
@@ -94,7 +94,7 @@ class Towers:
         if request.kind == "audio":
             rate, longest_s = (features := self._processor.feature_extractor).sampling_rate, features.chunk_length
             return {"audio": [decoding.read_sound(data, limits, rate, longest_s)], "sampling_rate": rate}
-        video = decoding.read_video(data, limits, self._family.fps)
+        video = decoding.read_video(data, limits, self.family.fps)
         duration_s = video.num_frames / video.fps
         about = VideoMetadata(video.num_frames, video.fps, duration=duration_s, frames_indices=video.indices)
         return {"videos": [video.frames], "video_metadata": [about]}
@@ -132,6 +132,8 @@ def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
 
     text = (config := copy.deepcopy(config)).get_text_config()
     text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
+    config._attn_implementation = None  # config.json could name code on the Hub
+    vars(config).pop("quantization_config", None)  # `Checkpoint` expands such layers
     tensors = Checkpoint(folder).read_whole(lambda name: not name.startswith(LANGUAGE_TENSORS))
     whole, report = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, use_kernels=False, output_loading_info=True

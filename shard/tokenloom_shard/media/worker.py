@@ -51,8 +51,17 @@ class MediaWorker:
             self.info = pb.InfoResponse(modalities=self._towers.modalities, media_refusal=self._towers.refusal)
         except Exception as error:  # transformers raises every kind
             self.info.media_refusal = " ".join(str(error).split())[:500]
+
+    def settle(self, engine: pb.InfoResponse) -> None:
+        """Gives the towers up if the engine cannot use their results, and logs the outcome."""
+        if towers := self._towers:
+            is_plain = not towers.family.is_bidirectional and towers.family.video != "patches"  # placed as text is
+            if pb.TASK_GENERATE not in engine.tasks:
+                self._towers, self.info = None, pb.InfoResponse(media_refusal="media cannot be pooled")
+            elif engine.model_impl not in ["tokenloom", *["transformers-paged"] * is_plain]:
+                self._towers, self.info = None, pb.InfoResponse(media_refusal="its media need tokenloom's own decoder")
         if self.info.modalities:
-            log.info(f"The model takes {' and '.join(sorted(self.info.modalities))}")
+            log.info(f"The model takes {' and '.join(['text', *sorted(self.info.modalities)])}")
         if self.info.media_refusal:
             log.warning(f"Media will be refused: {self.info.media_refusal}")
 

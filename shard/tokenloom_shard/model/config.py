@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
+from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
 
@@ -136,20 +137,25 @@ class Foreign:
     """A model for transformers to run."""
 
     reason: str
+    model_type: str
+    has_code: bool  # of its own
     recipe: None = None
 
 
-def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> ModelConfig | Foreign:
+def read_config(
+    folder: Path, task: Task = "auto", mode: Mode | None = None, impl: str = "auto"
+) -> ModelConfig | Foreign:
     raw = read_json(folder / "config.json")
-    if raw.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config, and quantised checkpoints are not supported")
+    read_quantization(folder)  # refuses what cannot be expanded
     text = raw
     if (usual := WITH_TOWERS.get(str(raw.get("model_type")))) is not None:
         text = usual | (raw.get("text_config") or raw)
     family = FAMILIES.get(str(text.get("model_type")))
     recipe = read_recipe(folder, task, mode, bool(family and family.is_encoder))
     reason = f"model type {text.get('model_type')!r} is not one of tokenloom's own families"
-    if family:
+    if impl == "transformers":
+        reason = "--model-impl is transformers"
+    elif family:
         try:
             values = _values(text, family) | {"recipe": recipe, "has_towers": text is not raw}
             config = ModelConfig.model_validate(values)
@@ -164,7 +170,7 @@ def read_config(folder: Path, task: Task = "auto", mode: Mode | None = None) -> 
             raise StartupError(f"Cannot serve this config.json: its layers or rope make no sense ({error!r})") from None
     if recipe or (family and family.is_encoder):
         raise StartupError(f"Cannot serve this config.json for the task {recipe.task if recipe else task}: {reason}")
-    return Foreign(reason)
+    return Foreign(reason, str(raw.get("model_type")), "auto_map" in raw)
 
 
 def _values(raw: Values, family: Family) -> Values:
