@@ -16,6 +16,7 @@ from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
+from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.service import serve
 from tokenloom_shard.settings import ShardSettings
@@ -54,6 +55,8 @@ def main(
     os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
     if not settings.trust_remote_code:
         os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
+    # Before the engine, whose cache takes what memory is left.
+    media = MediaWorker(folder, settings) if placement.rank == 0 and has_towers(folder) else None
     try:
         engine = load_engine(model_id, Checkpoint(folder), settings, placement)
     except torch.OutOfMemoryError:
@@ -64,7 +67,9 @@ def main(
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
-        serve(engine, address, on_ready)
+        if media:
+            media.settle(engine.info)
+        serve(engine, address, on_ready, media)
     else:
         on_ready()
         follow(engine)
