@@ -120,7 +120,7 @@ def _check_config(folder: Path, task: Task, trusts: bool) -> ModelConfig | Forei
     config = read_config(folder, task)
     if isinstance(config, Foreign) and config.has_code and not trusts:
         own = distribution("transformers").locate_file(f"transformers/models/{config.model_type.replace('-', '_')}")
-        if not own.exists():
+        if not Path(str(own)).exists():
             raise StartupError(
                 "This model needs the Python code that comes with it; if you trust that, pass --trust-remote-code"
             )

@@ -39,7 +39,7 @@ VARIABLE_ALIASES = {
     "quantize": ["HF_MODEL_QUANTIZE"],
     "trust_remote_code": ["HF_MODEL_TRUST_REMOTE_CODE"],
 }
-VALUE_ALIASES = {
+VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
     "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},

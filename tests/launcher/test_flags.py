@@ -24,6 +24,8 @@ VALUES = {
     "watermark-gamma": "0.3",
     "cuda-memory-fraction": "0.3",
     "hostname": "::1",
+    "quantize": "awq",
+    "trust-remote-code": "true",
 }
 
 
@@ -66,8 +68,11 @@ def test_container_variables():
     assert (tgi.model_id, tgi.num_shard, tgi.port, tgi.hostname, tgi.compat) == ("m", 4, 8080, "0.0.0.0", "tgi")
     vllm = read("--port", "9", SM_VLLM_MODEL="m", SM_VLLM_PORT="1", SM_VLLM_ENABLE_PREFIX_CACHING="false")
     assert (vllm.model_id, vllm.port, vllm.prefix_caching, vllm.compat) == ("m", 9, False, "none")
-    with pytest.raises(StartupError, match="HF_MODEL_QUANTIZE cannot be used"):
-        read(HF_MODEL_QUANTIZE="awq")
+    with pytest.raises(StartupError, match="HF_MODEL_QUANTIZE is 'bitsandbytes'"):
+        read(HF_MODEL_QUANTIZE="bitsandbytes")
+    assert read("--quantization", "awq_marlin", HF_MODEL_TRUST_REMOTE_CODE="1") == read(
+        QUANTIZE="awq", HF_MODEL_TRUST_REMOTE_CODE="true"
+    )
 
 
 def test_sharded_must_agree_with_the_count():

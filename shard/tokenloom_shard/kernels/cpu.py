@@ -85,10 +85,12 @@ class CpuKernels(Kernels):
         lanes, weight = self._lanes, _pad_rows(weight, 2 * self._lanes)
         if self._format == BF16_PAIRS:  # [panel][k / 2][column][k % 2]
             weight = functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
-            return weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
-        if self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
-            return weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
-        return weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)  # [panel][k][column]
+            panels: Tensor = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+        elif self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
+            panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
+        else:  # [panel][k][column]
+            panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+        return panels
 
     def interleave(self, both: Tensor) -> Tensor:
         halves = [_pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in both.chunk(2)]

@@ -196,7 +196,9 @@ def _values(raw: Values, family: Family) -> Values:
 def _rope(values: Values, kind: str) -> dict[str, Any]:
     """transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling."""
     parameters, scaling = values.get("rope_parameters", {}), values.get("rope_scaling")
-    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in values}
+    rope: Values = {
+        key: values[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in values
+    }
     if "rope_local_base_freq" not in values:
         rope |= {key: value for key, value in parameters.items() if key == "rope_theta"} | (scaling or parameters)
     elif kind == "sliding_attention":
