@@ -89,4 +89,6 @@ class Grammars:
 
 
 def _cause(message: str) -> str:
+    if "<backtrace>" in message:  # llguidance panics when it runs out of numbers for rules
+        return f"it is too large for the grammar engine, or breaks it ({message.splitlines()[0][:100]})"
     return " ".join(message[:2000].partition("<non-verbose/>")[0].split())[:500]
