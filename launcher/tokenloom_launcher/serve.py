@@ -85,7 +85,8 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
         cleanup.push_async_callback(asyncio.wait, [shards])
         cleanup.callback(shards.cancel)
         url, descriptor = _url(listener), listener.fileno()
-        arguments = model | {"listener": descriptor, "settings": settings.part(RouterSettings)}
+        arguments = {"model_id": settings.model_id, "folder": folder, "addresses": [model["address"]]}
+        arguments |= {"listener": descriptor, "settings": settings.part(RouterSettings)}
         router = Process("router", "tokenloom_router.main", run_folder, [descriptor], **arguments)
         cleanup.push_async_callback(router.stop, settings.graceful_termination_timeout + 2)
         listener.close()  # or the port would stay open while the router drains

@@ -19,7 +19,7 @@ from tokenloom_launcher.foreign import (
 )
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class LauncherSettings(BaseModel):
     shard_timeout: PositiveInt = Field(10, description="Seconds that a shard may be frozen before it counts as dead.")
 
 
-class Settings(RouterSettings, ShardSettings, LauncherSettings):
+class Settings(RouterSettings, ShardSettings, LauncherSettings, GrpcSettings):
     def part(self, kind: type[BaseModel]) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(kind.model_fields))
 

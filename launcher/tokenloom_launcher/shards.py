@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from tokenloom_launcher.process import Process
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError, TokenloomError
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ async def keep_shards_running(settings: Settings, run_folder: Path, model: Mappi
                 run_folder,
                 **model,
                 settings=settings.part(ShardSettings),
+                grpc=settings.part(GrpcSettings),
                 placement={"rank": rank, "size": size, "rendezvous": rendezvous},
             )
             for rank in range(size)

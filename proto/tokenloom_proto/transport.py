@@ -1,5 +1,7 @@
 """gRPC options that both ends must agree on."""
 
+from pathlib import Path
+
 import grpc
 
 MAX_MESSAGE_BYTES = 2**30  # gRPC's own 4 MiB is less than one image's embeddings
@@ -10,7 +12,26 @@ OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    """Connect to a shard directly, whatever `http_proxy` says, and notice quickly when it comes up."""
+KEEPALIVE_MS = 10_000  # a peer that has vanished is noticed within twice this
+
+
+def open_channel(address: str, trusted: Path | None = None, name: str = "") -> grpc.aio.Channel:
+    """Connect to a shard directly, whatever `http_proxy` says, and notice quickly when it comes up or goes.
+
+    With `trusted`, TCP is by TLS, and the certificate must be for `name` or else the address's host.
+    """
     retries = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100)]
-    return grpc.aio.insecure_channel(address, [*OPTIONS, *retries, ("grpc.enable_http_proxy", 0)])
+    options: list[tuple[str, int | str]] = [*OPTIONS, *retries, ("grpc.enable_http_proxy", 0)]
+    if address.startswith("unix:"):
+        return grpc.aio.insecure_channel(address, options)
+    options += [("grpc.keepalive_time_ms", KEEPALIVE_MS), ("grpc.keepalive_timeout_ms", KEEPALIVE_MS)]
+    options += [("grpc.http2.ping_timeout_ms", KEEPALIVE_MS), ("grpc.http2.max_pings_without_data", 0)]
+    options += [("grpc.default_authority", name)] if name else []
+    if trusted:
+        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted.read_bytes()), options)
+    return grpc.aio.insecure_channel(address, options)
+
+
+def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
+    """A call's metadata."""
+    return (("authorization", f"Bearer {key}"),) if key else ()

@@ -31,12 +31,17 @@ class Server(uvicorn.Server):
 
 @validate_call
 def main(
-    model_id: str, folder: Path, address: str, listener: int, settings: RouterSettings, on_ready: Callable[[], None]
+    model_id: str,
+    folder: Path,
+    addresses: list[str],
+    listener: int,
+    settings: RouterSettings,
+    on_ready: Callable[[], None],
 ) -> None:
-    """Serve on the socket whose descriptor is `listener`, in front of the shard at `address`."""
+    """Serve on the socket whose descriptor is `listener`, in front of the shard groups at `addresses`."""
 
     async def serve() -> None:
-        model = Model(model_id, folder, address, settings)
+        model = Model(model_id, folder, addresses[0], settings)
         config = uvicorn.Config(
             make_app(model),
             http="httptools",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, FilePath, PositiveInt
 
 from tokenloom_proto.rules import MEDIA_LIMITS
 
@@ -30,6 +30,9 @@ class RouterSettings(BaseModel):
     api_key: str | None = Field(None, min_length=1, description="The bearer key for all routes but probes and metrics.")
     admin_key: str | None = Field(
         None, min_length=1, description="The bearer key for routes that change weights or adapters."
+    )
+    grpc_tls_ca: FilePath | None = Field(
+        None, description="Reach other machines' shards by TLS, trusting this PEM file."
     )
     lora_adapters: list[str] = Field([], description="PEFT adapters: name=folder, name=Hub id, or a Hub id[@revision].")
     cors_allow_origin: list[str] = Field([], description="Origins whose pages may call the server; * for all.")

@@ -19,7 +19,7 @@ from tokenloom_shard.loading import load_engine
 from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.service import serve
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ def main(
     folder: Path,
     address: str,
     settings: ShardSettings,
+    grpc: GrpcSettings,
     placement: Placement,
     on_ready: Callable[[], None],
 ) -> None:

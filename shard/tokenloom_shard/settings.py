@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
 from tokenloom_text.recipe import Mode, Task
 
@@ -42,4 +42,30 @@ class ShardSettings(BaseModel):
     max_lora_rank: PositiveInt = Field(64, le=1024, description="The largest rank that an adapter may have.")
     cuda_memory_fraction: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     step_timeout: PositiveInt = Field(300, description="Seconds that one step may take before the shard gives up.")
+    role: Literal["both", "prefill", "decode"] = Field("both", description="Which part of requests to compute.")
+    prefill_peers: list[str] = Field(
+        [], description="Where a decode group may fetch prompts: host:port; * is a wildcard."
+    )
+    transfer_timeout: PositiveInt = Field(
+        300, description="Seconds that a prefill and a decode group wait for each other."
+    )
     prefix_caching: bool = Field(True, description="Reuse the keys and values of prefixes that were seen before.")
+
+
+class GrpcSettings(BaseModel):
+    """The ports that other services and machines reach."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="A port for the shard API; 0 picks a free one.")
+    tgi_grpc_port: int | None = Field(None, ge=0, le=65535, description="A port for TGI's shard service.")
+    grpc_tls_cert: FilePath | None = Field(None, description="The certificate chain of the gRPC ports, in PEM.")
+    grpc_tls_key: FilePath | None = Field(None, description="Its private key.")
+    # The launcher's and the router's settings of these names apply here too.
+    hostname: str = "127.0.0.1"
+    api_key: str | None = None
+    admin_key: str | None = None
+    grpc_tls_ca: FilePath | None = None
+    max_concurrent_requests: PositiveInt = 1024
+    max_input_tokens: PositiveInt | None = None
+    max_stop_sequences: PositiveInt = 64

@@ -52,7 +52,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "modalities", "media_refusal")
+    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal")
     class ModalitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,7 @@ class InfoResponse(_message.Message):
     PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     MODEL_IMPL_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     MODALITIES_FIELD_NUMBER: _ClassVar[int]
     MEDIA_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     model_id: str
@@ -100,9 +101,10 @@ class InfoResponse(_message.Message):
     processors: _containers.RepeatedScalarFieldContainer[str]
     model_impl: str
     encoder_decoder: bool
+    role: str
     modalities: _containers.MessageMap[str, Modality]
     media_refusal: str
-    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ...) -> None: ...
+    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ...) -> None: ...
 
 class Modality(_message.Message):
     __slots__ = ("marker", "framed")
@@ -317,8 +319,34 @@ class UpdateWeightsResponse(_message.Message):
     fingerprint: str
     def __init__(self, fingerprint: _Optional[str] = ...) -> None: ...
 
+class ExportRequest(_message.Message):
+    __slots__ = ("key", "fingerprint", "first_page")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    fingerprint: str
+    first_page: int
+    def __init__(self, key: _Optional[bytes] = ..., fingerprint: _Optional[str] = ..., first_page: _Optional[int] = ...) -> None: ...
+
+class ExportResponse(_message.Message):
+    __slots__ = ("first", "pages")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    first: Output
+    pages: bytes
+    def __init__(self, first: _Optional[_Union[Output, _Mapping]] = ..., pages: _Optional[bytes] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("room", "source")
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    room: str
+    source: str
+    def __init__(self, room: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter")
+    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +362,7 @@ class Sequence(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     generated_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -349,7 +378,8 @@ class Sequence(_message.Message):
     grammar: Grammar
     processor: Processor
     adapter: str
-    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    transfer: Transfer
+    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Grammar(_message.Message):
     __slots__ = ("json_schema", "regex", "ebnf", "choices", "structural_tag", "whitespace_pattern")

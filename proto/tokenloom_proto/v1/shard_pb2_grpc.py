@@ -94,6 +94,11 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.Export = channel.stream_stream(
+                '/tokenloom.v1.Shard/Export',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.ExportRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.ExportResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -192,6 +197,15 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Export(self, request_iterator, context):
+        """How a decode group takes over a prompt from a prefill group. The caller names the prompt, and hears once it is
+        computed. When it has room, it says which pages it lacks, and gets them. However the call ends, the prefill
+        group's sequence then ends too. FAILED_PRECONDITION unless this is a prefill group with the caller's fingerprint.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -254,6 +268,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'Export': grpc.stream_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.ExportRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.ExportResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -580,6 +599,33 @@ class Shard(object):
             '/tokenloom.v1.Shard/UpdateWeights',
             tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenloom.v1.Shard/Export',
+            tokenloom__proto_dot_v1_dot_shard__pb2.ExportRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.ExportResponse.FromString,
             options,
             channel_credentials,
             insecure,
