@@ -71,6 +71,10 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_sampling(sampling)
     _check_logprobs(sequence, info.limits)
     _check_embeddings(sequence, info.hidden_size, info.limits)
+    if sequence.HasField("transfer") and not 0 < len(sequence.transfer.room.encode()) <= MAX_SALT_BYTES:
+        raise InvalidRequest(f"must have 1 to {MAX_SALT_BYTES} bytes", "transfer.room")
+    if sequence.transfer.room and len(sequence.generated_ids) > bool(sequence.transfer.source):
+        raise InvalidRequest("is only for the start of a sequence", "transfer")
     check_preparable(sequence, info)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
 

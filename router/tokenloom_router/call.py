@@ -8,8 +8,9 @@ from functools import partial
 
 from tokenloom_proto.errors import GenerationFailed, TokenloomError
 from tokenloom_router.choice import Choice, Event
-from tokenloom_router.queue import Delivery, Queue, Ticket
+from tokenloom_router.queue import Queue
 from tokenloom_router.request import ValidRequest
+from tokenloom_router.ticket import Delivery, Ticket
 from tokenloom_text.tokenizer import Tokenizer
 
 
@@ -95,7 +96,8 @@ class Call:
         while self._unfed and (not self._tickets or (self._queue.room > 0 and len(self._tickets) < share)):
             choice = self._unfed.popleft()
             if not choice.finish:
-                self._tickets[choice] = self._queue.add(choice.sequence(), partial(self._deliver, choice))
+                deliver = partial(self._deliver, choice)
+                self._tickets[choice] = self._queue.add(choice.sequence(), choice.request.route, deliver)
 
     def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
         self._inbox.append((choice, delivery))

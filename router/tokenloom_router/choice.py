@@ -92,6 +92,8 @@ class Choice:
         sequence.CopyFrom(self._template)
         if not self.request.pooling:
             sequence.sampling.seed = self.seed
+        if (route := self.request.route).room:
+            sequence.transfer.CopyFrom(pb.Transfer(room=f"{self.sample} {route.room}", source=route.source))
         return sequence
 
     def add(self, output: pb.Output) -> list[Event]:

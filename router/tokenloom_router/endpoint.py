@@ -20,6 +20,7 @@ from tokenloom_router.call import Call
 from tokenloom_router.model import Model
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
+from tokenloom_router.routing import routed
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Exchange:
     error_stream_end: bytes | None = None  # if set, a refusal is a 200 whose stream has the error, and then this
     survives_disconnect: bool = False
     adapter: str = ""  # from a header; it beats the body's
+    session: str = ""
     _received_at: float = field(default_factory=time.monotonic)
     _calls: list[Call] = field(default_factory=list)
 
@@ -54,6 +56,7 @@ class Exchange:
 
     async def submit(self, requests: Sequence[Request]) -> Call:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
+        requests = routed(requests, vars(self).get("json", {}), self.session, self.model.fleet)  # if the body is JSON
         self._calls.append(await self.model.submit(requests, self._received_at))
         return self._calls[-1]
 

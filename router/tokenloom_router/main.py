@@ -41,7 +41,7 @@ def main(
     """Serve on the socket whose descriptor is `listener`, in front of the shard groups at `addresses`."""
 
     async def serve() -> None:
-        model = Model(model_id, folder, addresses[0], settings)
+        model = Model(model_id, folder, addresses, settings)
         config = uvicorn.Config(
             make_app(model),
             http="httptools",
@@ -53,10 +53,10 @@ def main(
             timeout_graceful_shutdown=settings.graceful_termination_timeout + 1,
         )
         gc.freeze()
-        async with asyncio.TaskGroup() as tasks:  # if the link fails, so does the process
-            tasks.create_task(model.queue.run())
+        async with asyncio.TaskGroup() as tasks:  # if the fleet's task fails, so does the process
+            tasks.create_task(model.fleet.run(model.queue))
             tasks.create_task(Server(config).serve([socket.socket(fileno=listener)]))
-            await model.link.connected.wait()
+            await model.fleet.is_ready.wait()
             on_ready()
 
     try:

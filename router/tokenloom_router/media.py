@@ -13,10 +13,10 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, Overloaded
 from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.fleet import Fleet
 from tokenloom_router.media_sources import Media, Sources
 from tokenloom_router.request import Request, ValidRequest
 from tokenloom_router.settings import RouterSettings
-from tokenloom_router.shard_link import ShardLink
 from tokenloom_text.tokenizer import Tokenizer
 
 MAX_PROMPT_BYTES = MAX_MESSAGE_BYTES // 2  # of embeddings; a sequence travels in one message
@@ -31,8 +31,8 @@ class Measured:
 class MediaRoom:
     """The memory that all open calls share for their files and embeddings."""
 
-    def __init__(self, link: ShardLink, tokenizer: Tokenizer, settings: RouterSettings) -> None:
-        self.link, self.tokenizer, self.settings = link, tokenizer, settings
+    def __init__(self, fleet: Fleet, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+        self.fleet, self.tokenizer, self.settings = fleet, tokenizer, settings
         self.sources = Sources(settings)
         self.free_bytes = settings.max_media_memory
 
@@ -54,7 +54,7 @@ class MediaJob:
         """With each marker replaced by what the model's processor writes there. No tower runs yet."""
         if not request.media:
             return request
-        info, settings, rows = self._room.link.info, self._room.settings, 0
+        info, settings, rows = self._room.fleet.info, self._room.settings, 0
         most = min(info.limits.max_total_tokens, MAX_PROMPT_BYTES // (4 * info.hidden_size))
         for number, media in _numbered(request):
             rules.check_modality(media.kind, info, request.names.get(media.field, media.field))
@@ -79,11 +79,11 @@ class MediaJob:
             del sequence.embeddings[:]
             for (number, media), places in zip(_numbered(request), placed, strict=True):
                 with _blamed(request, media, number):
-                    for span in (await self._room.link.encode(self._measured[media].asked)).embeddings:
+                    for span in (await self._encode(media, self._measured[media].asked)).embeddings:
                         span.start = places[span.start]
                         sequence.embeddings.append(span)
             sequence.embeddings.sort(key=lambda span: span.start)
-            await asyncio.to_thread(rules.check_sequence, sequence, self._room.link.info)
+            await asyncio.to_thread(rules.check_sequence, sequence, self._room.fleet.info)
         except InvalidRequest as error:
             raise error.renamed(request.names) from None
 
@@ -99,9 +99,13 @@ class MediaJob:
             asked = pb.EncodeRequest(
                 kind=media.kind, data=data, limits=limits, shrink_to=media.shrink_to, measure_only=True
             )
-            self._measured[media] = Measured(asked, await self._room.link.encode(asked))
+            self._measured[media] = Measured(asked, await self._encode(media, asked))
             asked.measure_only = False
         return self._measured[media]
+
+    async def _encode(self, media: Media, asked: pb.EncodeRequest) -> pb.EncodeResponse:
+        response: pb.EncodeResponse = await self._room.fleet.ask_one("Encode", asked, media.source)
+        return response
 
     def _expanded(self, request: Request, modalities: Mapping[str, pb.Modality]) -> Request:
         """Its media are then in the prompt's order."""

@@ -10,10 +10,12 @@ from typing import cast
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
 from tokenloom_router.chat_template import load_chat_template
 from tokenloom_router.choice import Choice
+from tokenloom_router.fleet import Fleet
 from tokenloom_router.media import MediaJob, MediaRoom
 from tokenloom_router.media_sources import Media
 from tokenloom_router.observer import Observer
@@ -21,7 +23,6 @@ from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, ValidRequest, validate
 from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
-from tokenloom_router.shard_link import ShardLink
 from tokenloom_text.files import read_json
 from tokenloom_text.recipe import Recipe, Task, read_recipe
 from tokenloom_text.tokenizer import Tokenizer
@@ -31,7 +32,7 @@ PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the ser
 
 
 class Model:
-    def __init__(self, model_id: str, folder: Path, shard_address: str, settings: RouterSettings) -> None:
+    def __init__(self, model_id: str, folder: Path, addresses: list[str], settings: RouterSettings) -> None:
         self.id = model_id
         self.names = settings.served_model_name or [model_id]
         self.folder = folder
@@ -42,14 +43,14 @@ class Model:
         self.chat_template = load_chat_template(folder, settings.chat_template)
         has_defaults = settings.generation_config == "auto"
         self.generation_config = read_json(folder / "generation_config.json", required=False) if has_defaults else {}
-        self.link = ShardLink(shard_address, dict(entry.split("=", 1) for entry in settings.lora_adapters))
-        if taken := self.link.adapters.keys() & {*self.names, *PLACEHOLDER_NAMES}:
+        self.fleet = Fleet(addresses, dict(entry.split("=", 1) for entry in settings.lora_adapters), settings)
+        if taken := self.fleet.adapters.keys() & {*self.names, *PLACEHOLDER_NAMES}:
             raise StartupError(f"--lora-adapters {min(taken)}: that name means the model itself")
-        self.queue = Queue(self.link, settings.max_concurrent_requests)
+        self.queue = Queue(self.fleet, settings.max_concurrent_requests)
         self.observer = Observer(settings, self.queue)
         self.sessions = Sessions()
         self.num_held = 0  # calls that wait for `drained` to end
-        self._media = MediaRoom(self.link, self.tokenizer, settings)
+        self._media = MediaRoom(self.fleet, self.tokenizer, settings)
         self._calls: dict[Call, MediaJob] = {}
         self._changing: set[str] = set()  # adapters that are being loaded or unloaded
         self._is_open = asyncio.Event()
@@ -58,7 +59,7 @@ class Model:
     @cached_property
     def recipe(self) -> Recipe:
         """Of a model that pools."""
-        recipe = read_recipe(self.folder, cast(Task, task_name(self.link.info.tasks[0])))
+        recipe = read_recipe(self.folder, cast(Task, task_name(self.fleet.info.tasks[0])))
         assert recipe
         return recipe
 
@@ -73,14 +74,14 @@ class Model:
     def adapter_for(self, name: str) -> str:
         """The adapter that a body's `model` names, if any: by itself, or as SGLang's model:adapter."""
         spellings = [name, *(name.removeprefix(f"{base}:") for base in self.names)]
-        return next(filter(self.link.adapters.__contains__, spellings), "")
+        return next(filter(self.fleet.adapters.__contains__, spellings), "")
 
     async def load_adapter(self, name: str, folder: str, replaces: bool) -> None:
         """Requests that are running keep the weights that they began with."""
-        if name in (*self.names, *PLACEHOLDER_NAMES) or (name in self.link.adapters and not replaces):
+        if name in (*self.names, *PLACEHOLDER_NAMES) or (name in self.fleet.adapters and not replaces):
             raise InvalidRequest(f"The name {name!r} is in use")
         with self._change(name):
-            await self.link.load_adapter(name, folder)
+            await self.fleet.load_adapter(name, folder)
 
     async def unload_adapter(self, name: str) -> None:
         """New requests are refused at once. Those that are open may finish."""
@@ -89,13 +90,13 @@ class Model:
             return choice.request.adapter == name and not choice.finish
 
         with self._change(name):
-            if not self.link.adapters.pop(name, None):
+            if not self.fleet.adapters.pop(name, None):
                 raise NotFound(f"The adapter {name[:200]!r} is not loaded")
             deadline, users = time.monotonic() + DRAIN_TIMEOUT_S, [c for call in self._calls for c in call.choices]
             while (users := list(filter(is_user, users))) and time.monotonic() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
             self.abort(is_user)
-            await self.link.unload_adapter(name)
+            await self.fleet.unload_adapter(name)
 
     async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
         """Pass the call to `close` in the end."""
@@ -103,16 +104,16 @@ class Model:
         try:
             self.queue.check_room()  # before the work of tokenizing
             requests = [await media.expand(request) for request in requests]
-            valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.link.info, self.settings)
+            valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.fleet.info, self.settings)
             await self._prepare(valid)
             weights = None
-            while weights != self.link.info.fingerprint:  # an update meanwhile has replaced the towers too
-                weights = self.link.info.fingerprint
+            while weights != self.fleet.info.fingerprint:  # an update meanwhile has replaced the towers too
+                weights = self.fleet.info.fingerprint
                 for one in valid:
                     await media.embed(one)
                 await self._wait_until_open()
             for request in requests:  # last, so that an unloading cannot miss the call
-                if request.adapter and request.adapter not in self.link.adapters:
+                if request.adapter and request.adapter not in self.fleet.adapters:
                     problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
                     raise InvalidRequest(problem, "adapter").renamed(request.names)
             call = Call(valid, self.tokenizer, self.queue, received_at)
@@ -174,9 +175,10 @@ class Model:
             for one in valid
             if rules.needs_preparing(one.sequence)
         }
-        for one in distinct.values():
+        for key, one in distinct.items():
+            given = {f.name: value for f, value in one.sequence.ListFields() if f.name in ("grammar", "processor")}
             try:
-                await self.link.prepare(one.sequence)
+                await self.fleet.ask_one("Prepare", pb.PrepareRequest(**given), key)
             except InvalidRequest as error:
                 raise error.renamed(one.request.names) from None
 

@@ -1,50 +1,36 @@
-"""Decides which sequences are let in, and when each goes to the shard. It counts sequences and tokens, never pages."""
+"""Decides which sequences are let in, and when each goes to which replica. It counts sequences and tokens, never pages."""
 
 import asyncio
 import bisect
 import itertools
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
-from tokenloom_proto.errors import GenerationFailed, Overloaded, TokenloomError
+from tokenloom_proto import rules
+from tokenloom_proto.errors import GenerationFailed, Overloaded
 from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.shard_link import ShardLink
+from tokenloom_router.fleet import Fleet
+from tokenloom_router.lane import Lane, best_lane
+from tokenloom_router.replica import Replica
+from tokenloom_router.request import Route
+from tokenloom_router.ticket import ALLOWANCE_TOKENS, Delivery, Ticket
 
-ALLOWANCE_TOKENS = 256  # how far a sequence may run ahead of its reader
-BATCHES_IN_FLIGHT = 2  # so that the shard never waits for the router to fill a step
-CONTEXTS_IN_FLIGHT = 4  # of prompt tokens; many are found in the prefix cache, and cost nothing
-
-Delivery = pb.Output | TokenloomError
-
-
-@dataclass(eq=False, slots=True)
-class Ticket:
-    """A sequence's place in the queue, and later on the shard."""
-
-    sequence: pb.Sequence
-    deliver: Callable[[Delivery], None]
-    rank: tuple[int, int]
-    allowance: int = ALLOWANCE_TOKENS
-    sent_at: float | None = None
-    num_received: int = 0
-    num_uncomputed: int = 0
+LOST = "The model's shard stopped"
 
 
 class Queue:
-    def __init__(self, link: ShardLink, capacity: int) -> None:
+    def __init__(self, fleet: Fleet, capacity: int) -> None:
         self.capacity = capacity
         self.tickets: set[Ticket] = set()  # every one that was added and not yet removed
-        self._link = link
+        self._fleet = fleet
         self._waiting: list[Ticket] = []  # by rank: priority, then age
-        self._sent: dict[int, Ticket] = {}  # until their final output
-        self._paused: set[Ticket] = set()
-        self._num_uncomputed = 0
+        self._lanes: dict[Replica, Lane] = {}
+        self._lane_of: dict[int, Lane] = {}  # by id, until its final output
         self._ids = itertools.count(1)
         self._arrivals = itertools.count()
-        self._releases: list[int] = []
-        self._allowances: dict[int, int] = {}
         self._is_flush_due = False
 
     @property
@@ -55,61 +41,87 @@ class Queue:
     def num_waiting(self) -> int:
         return len(self._waiting)
 
-    async def run(self) -> None:
-        await self._link.run(self._on_outputs, self._on_lost)
-
     def check_room(self) -> None:
         if self.room <= 0:
             raise Overloaded(f"Model is overloaded: {self.capacity} sequences are queued or running")
 
-    def add(self, sequence: pb.Sequence, deliver: Callable[[Delivery], None]) -> Ticket:
-        ticket = Ticket(sequence, deliver, (-sequence.priority, next(self._arrivals)))
+    def add(self, sequence: pb.Sequence, route: Route, deliver: Callable[[Delivery], None]) -> Ticket:
+        ticket = Ticket(sequence, route, deliver, (-sequence.priority, next(self._arrivals)))
         self.tickets.add(ticket)
-        bisect.insort(self._waiting, ticket, key=lambda t: t.rank)
-        self._flush_soon()
+        self._wait(ticket)
         return ticket
 
     def remove(self, ticket: Ticket) -> None:
         """The one way out, whether the sequence has finished, is running or still waits."""
-        if ticket not in self.tickets:
-            return
-        self.tickets.remove(ticket)
-        if ticket.sequence.id in self._sent:
-            self._releases.append(ticket.sequence.id)
-            self._flush_soon()
-        elif not ticket.sequence.id and ticket in self._waiting:
-            self._waiting.remove(ticket)
+        if ticket in self.tickets:
+            self.tickets.remove(ticket)
+            self._release(ticket)
+            if not ticket.id and ticket in self._waiting:
+                self._waiting.remove(ticket)
 
     def mark_read(self, ticket: Ticket, num_tokens: int) -> None:
-        if ticket.allowance - num_tokens <= ALLOWANCE_TOKENS // 2 and ticket.sequence.id in self._sent:
-            ticket.allowance = self._allowances[ticket.sequence.id] = num_tokens + ALLOWANCE_TOKENS
-            self._paused.discard(ticket)
-            self._flush_soon()
+        if ticket.allowance - num_tokens <= ALLOWANCE_TOKENS // 2:
+            ticket.allowance = num_tokens + ALLOWANCE_TOKENS
+            if lane := self._lane_of.get(ticket.id):
+                lane.allowances[ticket.id] = ticket.allowance
+                lane.paused.discard(ticket.id)
+                self._flush_soon()
 
     def fail_all(self, cause: str) -> None:
-        for ticket in self.tickets.intersection([*self._waiting, *self._sent.values()]):
-            ticket.deliver(GenerationFailed(cause))
+        for ticket in self.tickets:
+            if not ticket.id or ticket.id in self._lane_of:
+                ticket.deliver(GenerationFailed(cause))
 
-    def _on_outputs(self, outputs: Iterable[pb.Output]) -> None:
+    def is_using(self, replica: Replica) -> bool:
+        return replica in self._lanes and bool(self._lanes[replica].sent)
+
+    def on_joined(self, replica: Replica) -> None:
+        self._lanes[replica] = Lane(replica)
+        self._flush_soon()
+
+    def on_outputs(self, replica: Replica, outputs: Iterable[pb.Output]) -> None:
+        lane = self._lanes[replica]
         for output in outputs:
-            ticket = self._sent[output.id]
-            self._num_uncomputed -= ticket.num_uncomputed
-            ticket.num_uncomputed = 0
-            ticket.num_received += len(output.tokens)
+            id_ = output.id
+            ticket = lane.sent[id_]
+            lane.num_uncomputed -= lane.uncomputed.pop(id_, 0)
             if output.finish.reason:
-                del self._sent[output.id]
-                self._paused.discard(ticket)
-            elif ticket.num_received >= ticket.allowance:
-                self._paused.add(ticket)
-            if ticket in self.tickets:
+                del lane.sent[id_], self._lane_of[id_]
+                lane.paused.discard(id_)
+            if ticket.id == id_ and ticket in self.tickets:
+                ticket.receive(output)
                 ticket.deliver(output)
+                if ticket.handover and lane.is_prefill and output.tokens and not output.finish.reason:
+                    self._wait(ticket)
+                elif ticket.num_received >= ticket.allowance and not output.finish.reason:
+                    lane.paused.add(id_)
         if self._waiting:
             self._flush_soon()
 
-    def _on_lost(self) -> None:
-        self.fail_all("The model's shard stopped")
-        self._waiting, self._sent, self._paused, self._releases, self._allowances = [], {}, set(), [], {}
-        self._num_uncomputed = 0
+    def on_lost(self, replica: Replica) -> None:
+        """Each of its sequences goes on elsewhere, but only once: it may be what felled the replica."""
+        lane = self._lanes.pop(replica, None)
+        for id_, ticket in lane.sent.items() if lane else ():
+            del self._lane_of[id_]
+            if ticket.id == id_ and ticket in self.tickets:
+                if ticket.has_failed_over or ticket.sequence.transfer.room:
+                    ticket.deliver(GenerationFailed(LOST))
+                else:
+                    self._release(ticket)
+                    ticket.has_failed_over, ticket.handover = True, None
+                    self._wait(ticket)
+        self._flush_soon()
+
+    def _wait(self, ticket: Ticket) -> None:
+        ticket.id = 0
+        bisect.insort(self._waiting, ticket, key=lambda t: t.rank)
+        self._flush_soon()
+
+    def _release(self, ticket: Ticket) -> None:
+        for id_ in ticket.ids:
+            if lane := self._lane_of.get(id_):
+                lane.releases.append(id_)
+                self._flush_soon()
 
     def _flush_soon(self) -> None:
         """What happens in one turn of the event loop goes out together."""
@@ -119,31 +131,72 @@ class Queue:
 
     def _flush(self) -> None:
         self._is_flush_due = False
-        if not self._link.connected.is_set():
-            self._on_lost()
-            return
-        if self._releases:
-            self._link.release(self._releases)
-        if self._allowances:
-            self._link.allow(self._allowances)
-        self._releases, self._allowances = [], {}
-        while batch := self._next_batch():
-            self._link.prefill(batch)
+        batches = self._next_batches()
+        for replica, lane in self._lanes.items():
+            if lane.releases:
+                replica.release(lane.releases)
+            if lane.allowances:
+                replica.allow(lane.allowances)
+            lane.releases, lane.allowances = [], {}
+            if lane in batches:
+                replica.prefill(batches[lane])
 
-    def _next_batch(self) -> list[pb.Sequence]:
-        limits, batch, size = self._link.info.limits, [], 0
-        max_sent = min(BATCHES_IN_FLIGHT * limits.max_batch_size + len(self._paused), limits.max_stream_sequences)
-        max_uncomputed = CONTEXTS_IN_FLIGHT * max(limits.max_total_tokens, limits.max_batch_prefill_tokens)
+    def _next_batches(self) -> dict[Lane, list[pb.Sequence]]:
+        lanes = [self._lanes[replica] for replica in self._fleet.serving if replica in self._lanes]
+        batches, passed_over, size, count = defaultdict[Lane, list[pb.Sequence]](list), [], 0, 0
         for ticket in self._waiting:
-            if len(self._sent) >= max_sent or self._num_uncomputed >= max_uncomputed or size > MAX_MESSAGE_BYTES // 4:
+            if lanes and not any(lane.has_room for lane in lanes):
                 break
-            sequence = ticket.sequence
-            sequence.id, sequence.allowance = next(self._ids), ticket.allowance
-            self._sent[sequence.id] = ticket
-            ticket.sent_at = time.monotonic()
-            ticket.num_uncomputed = len(sequence.prompt_ids)
-            self._num_uncomputed += ticket.num_uncomputed
-            size += sequence.ByteSize()
-            batch.append(sequence)
-        del self._waiting[: len(batch)]
-        return batch
+            if size > MAX_MESSAGE_BYTES // 4:
+                self._flush_soon()
+                break
+            count += 1
+            eligible, is_split = _eligible(lanes, ticket)
+            if not eligible:
+                ticket.deliver(GenerationFailed(LOST))
+            elif lane := best_lane(eligible, ticket):
+                batches[lane].append(sequence := self._send(ticket, lane, is_split))
+                size += sequence.ByteSize()
+            else:
+                passed_over.append(ticket)
+        self._waiting[:count] = passed_over
+        return batches
+
+    def _send(self, ticket: Ticket, lane: Lane, is_split: bool) -> pb.Sequence:
+        sequence = ticket.remainder()
+        if is_split:
+            sequence = pb.Sequence.FromString(sequence.SerializeToString())
+            sequence.transfer.room = secrets.token_hex(16)
+            ticket.handover = pb.Transfer(room=sequence.transfer.room, source=lane.replica.address)
+        elif ticket.handover and lane.is_prefill:  # no decode group is left
+            self._release(ticket)
+            ticket.handover = None
+        elif ticket.handover:
+            sequence.transfer.CopyFrom(ticket.handover)
+        ticket.id = sequence.id = next(self._ids)
+        ticket.ids.append(ticket.id)
+        ticket.sent_at, ticket.fingerprint = (
+            ticket.sent_at or time.monotonic(),
+            lane.replica.fingerprint(sequence.adapter),
+        )
+        sequence.allowance = ticket.allowance
+        lane.sent[ticket.id], self._lane_of[ticket.id] = ticket, lane
+        lane.uncomputed[ticket.id] = 0 if sequence.transfer.source else len(sequence.prompt_ids)
+        lane.num_uncomputed += lane.uncomputed[ticket.id]
+        if len(self._fleet.replicas) > 1:
+            lane.remember(ticket)
+        return sequence
+
+
+def _eligible(lanes: list[Lane], ticket: Ticket) -> tuple[list[Lane], bool]:
+    """The lanes that it may take, and whether they are only to compute its prompt."""
+    sequence, pinned = ticket.sequence, ticket.route.replica
+    if ticket.fingerprint:
+        lanes = [lane for lane in lanes if lane.replica.fingerprint(sequence.adapter) == ticket.fingerprint]
+    whole = [lane for lane in lanes if not lane.is_prefill] or lanes
+    whole = [lane for lane in whole if lane.replica.address == pinned] or whole
+    if ticket.ids or len(whole) == len(lanes) or sequence.transfer.room:
+        return whole, False
+    fingerprints = {lane.replica.info.fingerprint for lane in whole if not lane.is_prefill}
+    first = [lane for lane in lanes if lane.is_prefill and lane.replica.info.fingerprint in fingerprints]
+    return (first, rules.max_new_tokens(sequence, first[0].replica.info.limits) > 1) if first else (whole, False)

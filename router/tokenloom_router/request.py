@@ -36,6 +36,16 @@ class Tag:
     survives_abort: bool = False  # the dialect can report an abort as a reply, not an error
 
 
+@dataclass(frozen=True)
+class Route:
+    """Where a request is to run, if its client cares."""
+
+    replica: str = ""  # its address
+    session: str = ""  # its turns stay on one replica
+    room: str = ""  # with `source`, as in a Transfer
+    source: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One prompt, and how to continue it `n` times, or else how to pool it."""
@@ -74,6 +84,7 @@ class Request:
     layout: Layout | None = None  # of a chat reply, which is split into sections
 
     tag: Tag = field(default_factory=Tag)
+    route: Route = field(default_factory=Route)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import queue
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Future
 from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import weights
 from tokenloom_shard.adapters.registry import Registry
@@ -18,6 +20,10 @@ from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
 
+if TYPE_CHECKING:
+    from tokenloom_shard.transfer import Transfers
+
+T = TypeVar("T")
 Outputs = Mapping[Hashable, list[pb.Output]]  # by owner
 
 
@@ -34,6 +40,8 @@ class Engine:
         self._outputs: defaultdict[Hashable, list[pb.Output]] = defaultdict(list)
         self._launched: tuple[list[Chunk], Callable[[], list[Result]]] | None = None
         self._is_idle = True
+        self.transfers: Transfers | None = None
+        self._page_data = b""
 
     def run(self, deliver: Callable[[Outputs], object]) -> None:
         while True:
@@ -55,6 +63,12 @@ class Engine:
         self._is_idle = not self._launched
         if not chunks or not self.runner.kernels.overlaps:
             self._commit()
+        while self.planner.admitted and self.transfers:
+            if (sequence := self.planner.admitted.pop()).pages:
+                self.transfers.on_admitted(sequence)
+            else:  # it has lost them again
+                sequence.is_held, sequence.awaits_pages = False, True
+            self._is_idle = False
         self.adapters.drop_unused(sequence.adapter for sequence in self.planner.sequences)
         self.step_started_at = None
         outputs, self._outputs = self._outputs, defaultdict(list)
@@ -67,6 +81,10 @@ class Engine:
                 adapter = self.adapters.find(request.adapter) if request.adapter else None
                 sequence = Sequence(owner, request, self.info, adapter)
                 self.runner.prepare(sequence)
+                if request.HasField("transfer"):
+                    if not self.transfers:
+                        raise InvalidRequest("needs a model that has a paged cache", "transfer")
+                    self.transfers.on_added(sequence)
             except InvalidRequest as error:
                 finish = pb.Finish(reason=pb.FINISH_REASON_INVALID, message=str(error))
                 self._emit(owner, pb.Output(id=request.id, finish=finish))
@@ -75,6 +93,50 @@ class Engine:
                 self.planner.add(sequence)
                 if sequence.is_preparing:
                     self._prepare(sequence)
+
+    def between_steps(self, work: Callable[[], T]) -> Future[T]:
+        """Any thread may call this."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except TokenloomError as error:
+                    future.set_exception(error)
+
+        self.inbox.put(run)
+        return future
+
+    def is_live(self, sequence: Sequence) -> bool:
+        return self._live.get((sequence.owner, sequence.request.id)) is sequence
+
+    def end(self, sequence: Sequence, reason: pb.FinishReason, message: str = "") -> None:
+        if self.is_live(sequence):
+            self._emit(sequence.owner, self.planner.finish(sequence, reason, message))
+
+    def hand_over(self, sequence: Sequence, first: pb.Output) -> None:
+        """Take the first token from a prefill group, which has also given all that the prompt yields."""
+        if self.is_live(sequence):
+            sequence.next_scored = sequence.num_prompt
+            sequence.next_hidden = max(sequence.next_hidden, sequence.num_prompt)
+            sequence.tokens.extend(token.id for token in first.tokens)
+            output = pb.Output(id=sequence.request.id)
+            reason = sequence.stop_reasons.get(sequence.tokens[-1]) if first.tokens else None
+            if reason or sequence.num_generated >= sequence.max_new_tokens:
+                output = self.planner.finish(sequence, reason or pb.FINISH_REASON_LENGTH)
+            output.tokens.extend(first.tokens)
+            self._emit(sequence.owner, output)
+
+    def read_pages(self, pages: Iterable[int]) -> bytes:
+        self.command("read_pages", " ".join(map(str, pages)))
+        data, self._page_data = self._page_data, b""
+        return data
+
+    def write_pages(self, pages: Iterable[int], data: bytes) -> None:
+        """With no data, zeros."""
+        self._page_data = data
+        self.command("write_pages", " ".join(map(str, pages)))
 
     def release(self, owner: Hashable, ids: Iterable[int]) -> None:
         for id_ in ids:
@@ -102,8 +164,15 @@ class Engine:
             "update_weights": partial(weights.update, network),
             "read_adapter": self.adapters.read_adapter,
             "drop_adapter": self.adapters.drop_adapter,
+            "read_pages": partial(self._move_pages, self.runner.read_pages),
+            "write_pages": partial(self._move_pages, self.runner.write_pages),
         }
         return commands[name](argument)
+
+    def _move_pages(self, move: Callable[[list[int], bytes], bytes], pages: str) -> str:
+        data, self._page_data = self._page_data, b""
+        self._page_data = move(list(map(int, pages.split())), data)
+        return ""
 
     def load(self) -> pb.Load:
         """Safe to call from another thread."""
@@ -117,8 +186,8 @@ class Engine:
         def start() -> None:
             if not (error := future.exception()):
                 sequence.guide, sequence.is_preparing = future.result(), False
-            elif self._live.get((sequence.owner, sequence.request.id)) is sequence:
-                self._emit(sequence.owner, self.planner.finish(sequence, pb.FINISH_REASON_INVALID, str(error)))
+            else:
+                self.end(sequence, pb.FINISH_REASON_INVALID, str(error))
 
         future = self.guides.prepare(sequence.request)
         future.add_done_callback(lambda _: self.inbox.put(start))
@@ -131,5 +200,7 @@ class Engine:
 
     def _emit(self, owner: Hashable, output: pb.Output) -> None:
         self._outputs[owner].append(output)
-        if output.HasField("finish"):
-            self._live.pop((owner, output.id), None)
+        key = (owner, output.id)
+        sequence = self._live.pop(key, None) if output.HasField("finish") else self._live.get(key)
+        if sequence and sequence.transfer_key and self.transfers:
+            self.transfers.on_output(sequence, output)

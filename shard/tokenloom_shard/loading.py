@@ -62,6 +62,8 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
 
         log.info(f"Loading with transformers, since {config.reason}")
         network = load_fallback(checkpoint, settings, dtype, device, group)
+    if settings.role != "both" and (not network.attentions or network.config.recipe):
+        raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
     kernels, outline = network.kernels, network.config
     limits = sizing.choose_limits(network, settings, spare_bytes)
     runner = Runner(network, limits)
@@ -82,6 +84,7 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         limits=limits,
         hidden_size=outline.hidden_size,
         model_impl=network.impl,
+        role=settings.role,
         encoder_decoder=outline.is_encoder_decoder,
     )
     if recipe := outline.recipe:

@@ -43,6 +43,7 @@ class Planner:
         """A model that is not causal takes each prompt whole."""
         self.pool = PagePool(limits.num_pages)
         self.sequences: list[Sequence] = []  # by rank: priority, then age
+        self.admitted: list[Sequence] = []  # have been given the pages that a transfer awaits; for the engine to take
         self._limits = limits
         self._prefix_caching = prefix_caching and is_causal
         self._is_causal = is_causal
@@ -87,6 +88,10 @@ class Planner:
                     fits = self._grow(sequence)
                 if not fits:
                     has_room = False
+                    continue
+                if sequence.awaits_pages:
+                    sequence.is_held, sequence.awaits_pages = True, False
+                    self.admitted.append(sequence)
                     continue
                 count = 1 if is_decoding else min(sequence.num_wanted, budget)
                 if (
@@ -183,6 +188,7 @@ class Planner:
         sequence.pages = array("i")
         sequence.num_published = sequence.num_planned = sequence.num_pending = 0
         sequence.epoch += 1
+        sequence.awaits_pages |= sequence.is_exported and not sequence.num_generated
 
     def _take_chunk(self, sequence: Sequence, count: int) -> Chunk:
         start, end = sequence.num_planned, sequence.num_planned + count

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import sampler, scoring
 from tokenloom_shard.batch import BatchBuffer
@@ -82,6 +83,23 @@ class Runner:
     def interrupt(self) -> None:
         self._buffer.fill([], {}, [])
         self._share_plan()
+
+    def read_pages(self, pages: list[int], _: bytes) -> bytes:
+        """Every rank calls this. Rank 0 gets them all: by rank, then by layer."""
+        ours = torch.cat([cache[pages].view(1, -1).view(torch.uint8) for cache in self.caches], 1)
+        return self._group.join_columns(ours, self._group.collect(ours.numel())).cpu().numpy().tobytes()
+
+    def write_pages(self, pages: list[int], data: bytes) -> bytes:
+        """Every rank calls this, and rank 0 has the data."""
+        sizes = [len(pages) * cache[0].nbytes for cache in self.caches]
+        shares, given = self._group.collect(sum(sizes)), self._group.collect(len(data))[0]
+        if given not in (0, sum(shares)):
+            raise InvalidRequest(f"{given} bytes came for pages of {sum(shares)}")
+        whole = torch.frombuffer(bytearray(data or sum(shares)), dtype=torch.uint8).to(self.kernels.device.torch)
+        self._group.share(whole)
+        for cache, part in zip(self.caches, whole.split(shares)[self._group.rank].split(sizes), strict=True):
+            cache[pages] = part.view(cache.dtype).view(len(pages), *cache.shape[1:])
+        return b""
 
     def _share_plan(self) -> None:
         if not self._group.is_alone:

@@ -60,7 +60,12 @@ class Sequence:
         self.next_hidden = (len(self.tokens) - 1) * bool(request.generated_ids) if request.hidden_states else 2**31
         self.end_hidden = 2**31
         self.pooled_so_far: Any = None  # the pooler's
-        self.is_held = False  # by a network that starts sequences together
+        self.is_held = False  # by a network that starts sequences together, or by a transfer
+        self.is_exported = request.HasField("transfer") and not request.transfer.source
+        self.awaits_pages = self.is_exported  # once it has them it is held, for a transfer to write them
+        self.is_offered = False  # to a decode group
+        if self.is_exported:
+            self.allowance = 1
         self.opening: list[int] = []  # what an encoder-decoder's answer follows in place of the prompt
         self.embeddings = [
             (span.start, np.frombuffer(span.values, "<f4").reshape(-1, info.hidden_size)) for span in request.embeddings
@@ -84,6 +89,11 @@ class Sequence:
         weights = adapter.fingerprint if adapter else ""
         root = pb.Sequence(cache_salt=request.cache_salt, adapter=weights).SerializeToString()
         self._page_keys = [[blake2b(root, digest_size=16, person=name).digest()] for name in (b"short", b"long")]
+        self.transfer_key = b""
+        if request.transfer.room:
+            prompt = pb.Sequence(prompt_ids=request.prompt_ids, embeddings=request.embeddings)
+            prompt.transfer.room = request.transfer.room
+            self.transfer_key = blake2b(prompt.SerializeToString(), key=self._page_keys[0][0]).digest()
         self._span_keys: dict[int, bytes] = {}  # by the page on which they start
         for span in request.embeddings:
             earlier = self._span_keys.get(span.start // PAGE_SIZE, b"")
@@ -99,7 +109,7 @@ class Sequence:
 
     @property
     def is_paused(self) -> bool:
-        return self.num_generated >= self.allowance and self.max_new_tokens > 0
+        return self.num_generated >= self.allowance and self.max_new_tokens > 0 and not self.is_exported
 
     @property
     def num_wanted(self) -> int:

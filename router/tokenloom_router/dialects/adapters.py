@@ -82,7 +82,7 @@ def _as_sglang(handler: Handler) -> Handler:
         except (InvalidRequest, NotFound) as error:
             problem = str(error)
         outcome = AdapterOutcome(
-            success=not problem, error_message=problem, loaded_adapters=exchange.model.link.adapters
+            success=not problem, error_message=problem, loaded_adapters=exchange.model.fleet.adapters
         )
         return Json(outcome, 400 if problem else 200)
 

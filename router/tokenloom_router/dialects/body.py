@@ -37,8 +37,8 @@ _NEUTRAL: dict[str, list[object]] = {
             return_tokens_as_token_ids sampling_seed stop_regex stop_sequences stop_token_ids structural_tag
             structured_outputs suffix tool_prompt tools top_a truncate truncate_prompt_tokens use_beam_search watermark
             web_search_options xtc_probability frequency_penalty logit_bias min_p presence_penalty return_full_text
-            audio_data bootstrap_host bootstrap_pair_key bootstrap_port custom_params data_parallel_rank image_data
-            input_embeds lora_id return_bytes return_entropy return_hidden_states routed_dp_rank session_params
+            audio_data custom_params image_data
+            input_embeds lora_id return_bytes return_entropy return_hidden_states session_params
             cache_salt extra_key video_data sampling_params stop top_k top_logprobs top_n_tokens
             dimensions images instruction max_chunks_per_doc output_dimension prompt_name rank_fields
             input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side media_io_kwargs
@@ -57,10 +57,7 @@ _NEUTRAL: dict[str, list[object]] = {
             "typical_p",
         )
     },
-    **{
-        name: []
-        for name in ("bootstrap_room", "seed", "temperature", "include_stop_str_in_output", "add_special_tokens")
-    },
+    **{name: [] for name in ("seed", "temperature", "include_stop_str_in_output", "add_special_tokens")},
     **{name: [True] for name in ("do_sample", "normalize", "skip_special_tokens", "use_activation")},
     "modalities": [[], ["text"]],
     "prompt_logprobs": [],

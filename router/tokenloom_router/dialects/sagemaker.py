@@ -73,7 +73,7 @@ async def invocations(exchange: Exchange) -> ASGIApp:
     """Any body that the model can serve, told apart by its keys; JSON Lines of them; or a session request."""
     headers = exchange.http.headers
     exchange.adapter = headers.get(HEADER + "adapter-identifier", "")
-    if exchange.adapter and exchange.adapter not in exchange.model.link.adapters:
+    if exchange.adapter and exchange.adapter not in exchange.model.fleet.adapters:
         raise NotFound(f"The adapter {exchange.adapter[:200]!r} is not loaded")
     is_lines = headers.get("content-type", "").partition(";")[0].strip().lower() in LINES_TYPES
     if reply := _handle_session(exchange, not is_lines and exchange.has("requestType")):
@@ -82,14 +82,14 @@ async def invocations(exchange: Exchange) -> ASGIApp:
 
 
 async def _dispatch(exchange: Exchange) -> ASGIApp:
-    ours = abilities(exchange.model.link.info)
+    ours = abilities(exchange.model.fleet.info)
     kinds = {kind: (keys, handler) for kind, (ability, keys, handler) in KINDS.items() if ability in ours}
     handlers = [handler for keys, handler in kinds.values() if exchange.has(*keys)]
     if len(handlers) != 1:
         expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())
         raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
     # The endpoint has one model, whatever the caller calls it, unless the name might be meant for an adapter.
-    if not exchange.adapter and exchange.model.link.info.limits.max_batch_adapters:
+    if not exchange.adapter and exchange.model.fleet.info.limits.max_batch_adapters:
         name = str(exchange.json.get("model") or "")
         exchange.model.check_name(name)
         exchange.adapter = exchange.model.adapter_for(name)
@@ -155,6 +155,7 @@ def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | No
         return Response(f"Session {id_} created", headers={HEADER + "new-session-id": header}, media_type="text/plain")
     if id_ and (id_ != "NEW_SESSION" or kind) and not model.sessions.find(PREFIX + id_):
         raise InvalidRequest(f"Bad request: session not found: {id_[:200]}")
+    exchange.session = PREFIX + id_ if id_ else ""
     if kind != "CLOSE":
         return None
     if not id_:

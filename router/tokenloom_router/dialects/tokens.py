@@ -64,7 +64,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
         ids = [model.tokenizer.encode(text, body.add_special_tokens) for text in texts]
         return Tokenized(
             count=list(map(len, ids))[pick],
-            max_model_len=model.link.info.limits.max_total_tokens,
+            max_model_len=model.fleet.info.limits.max_total_tokens,
             tokens=ids[pick],
             token_strs=[list(map(model.tokenizer.spelling, row)) for row in ids][pick]
             if body.return_token_strs
@@ -85,7 +85,7 @@ async def detokenize(exchange: Exchange) -> ASGIApp:
 
     def decode(skips: bool) -> str | list[str]:
         for row in rows:
-            check_token_ids("tokens", row, model.link.info.vocab_size)
+            check_token_ids("tokens", row, model.fleet.info.vocab_size)
         texts = [model.tokenizer.decode(row, skips) for row in rows]
         return texts if is_batch else texts[0]
 

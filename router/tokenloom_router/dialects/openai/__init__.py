@@ -65,11 +65,11 @@ async def models(exchange: Exchange) -> ASGIApp:
         owned_by="tokenloom",
         root=model.id,
         parent=None,
-        max_model_len=model.link.info.limits.max_total_tokens,
+        max_model_len=model.fleet.info.limits.max_total_tokens,
         permission=[permission],
     )
     cards = [card | {"id": name} for name in model.names]
-    for name, folder in model.link.adapters.items():
+    for name, folder in model.fleet.adapters.items():
         cards.append(card | {"id": name, "root": folder, "parent": model.names[0], "max_model_len": None})
     return Json(ModelList(object="list", data=cards))
 

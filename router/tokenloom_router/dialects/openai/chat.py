@@ -199,7 +199,7 @@ def _delta(choice: Choice, section: Section, text: str) -> Delta:
 
 
 async def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> Request:
-    require(model.link.info, "generate")  # before a missing template is blamed
+    require(model.fleet.info, "generate")  # before a missing template is blamed
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     prompt = await asyncio.to_thread(body.render, model)

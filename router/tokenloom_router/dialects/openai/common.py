@@ -162,7 +162,7 @@ async def reply(
         "object": kind,
         "created": int(time.time()),
         "model": exchange.model.check_name(body.model),
-        "system_fingerprint": exchange.model.link.info.fingerprint,
+        "system_fingerprint": exchange.model.fleet.info.fingerprint,
     }
     if not body.stream:
         choices = await call.finished()

@@ -56,10 +56,10 @@ async def embed(exchange: Exchange) -> ASGIApp:
         raise InvalidRequest("is not supported here: send `texts`", "inputs")
     body, version = CohereBody.parse(exchange.json), exchange.http.url.path[2]
     exchange.model.check_name(body.model)
-    require(exchange.model.link.info, "embed")
+    require(exchange.model.fleet.info, "embed")
     job = Job(exchange=exchange, name="texts", truncate_hint="set `truncate` to END", dimensions=body.output_dimension)
     if body.truncate or body.max_tokens:
-        limit = max_input_tokens(exchange.model.link.info, exchange.model.settings)
+        limit = max_input_tokens(exchange.model.fleet.info, exchange.model.settings)
         keep = min(body.max_tokens, limit) if body.max_tokens else limit * (body.truncate != "NONE")
         job.fields = {"truncate": keep, "truncate_side": "left" if body.truncate == "START" else None}
     if body.input_type:

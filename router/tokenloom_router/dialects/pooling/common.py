@@ -55,7 +55,7 @@ class Job:
 
     async def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
         """One query is paired with every document, and several each with their own."""
-        info = self.exchange.model.link.info
+        info = self.exchange.model.fleet.info
         require(info, "score")
         if len(queries) not in (1, len(documents)):
             raise InvalidRequest("must have one item for each query, or there must be one query", self.name)
@@ -88,7 +88,7 @@ class Job:
             raise InvalidRequest("cannot be used with token ids", "prompt_name")
         if self.dimensions and recipe.matryoshka_dimensions and self.dimensions not in recipe.matryoshka_dimensions:
             raise InvalidRequest(f"must be one of the model's: {recipe.matryoshka_dimensions}", "dimensions")
-        task = self.task = self.task or model.link.info.tasks[0]
+        task = self.task = self.task or model.fleet.info.tasks[0]
         how = Pooling(
             asked=pb.Pooling(task=task, activation=self.activation, dimensions=self.dimensions),  # type: ignore[arg-type]
             instruction=recipe.prompts.get(name or "") or "",

@@ -33,7 +33,7 @@ class Encoded(TypedDict):
 
 async def encode(exchange: Exchange) -> ASGIApp:
     """An embedder's vector for each input, or a classifier's logits."""
-    exchange.errors, info = sglang.ERRORS, exchange.model.link.info
+    exchange.errors, info = sglang.ERRORS, exchange.model.fleet.info
     body, is_classifier = EncodeBody.parse(exchange.json), "classify" in abilities(info)
     require(info, "classify" if is_classifier else "embed")
     if (body.text is None) == (body.input_ids is None):
@@ -57,7 +57,7 @@ async def encode(exchange: Exchange) -> ASGIApp:
             "id": rid[index] if isinstance(rid, list) else rid if is_one else f"{rid}_{index}",
             "finish_reason": {"type": "length", "length": 0},
             "prompt_tokens": len(job.choices[index].prompt_ids),
-            "weight_version": exchange.model.link.weight_version,
+            "weight_version": exchange.model.fleet.weight_version,
         }
         return Encoded(embedding=vectors[index].tolist(), meta_info=meta)
 

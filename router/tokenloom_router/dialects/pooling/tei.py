@@ -31,7 +31,7 @@ class TeiBody(Body):
     parameters: NoParameters | None = None
 
     def job(self, exchange: Exchange, ability: Ability, name: str, **options: Any) -> Job:
-        require(exchange.model.link.info, ability)
+        require(exchange.model.fleet.info, ability)
         fields = {"truncate_side": self.truncation_direction.lower(), "truncate": self.truncate and -self.truncate}
         hint = "set `truncate` to true"
         return Job(
@@ -125,7 +125,7 @@ async def root(exchange: Exchange) -> ASGIApp:
             return await similarity(exchange)
         exchange.json["inputs"] = [inputs.get("text"), inputs["text_pair"]]
         return await predict(exchange)
-    task = exchange.model.link.info.tasks[0]
+    task = exchange.model.fleet.info.tasks[0]
     return await (embed if task == pb.TASK_EMBED else predict if task == pb.TASK_CLASSIFY else _entities)(exchange)
 
 
@@ -147,7 +147,7 @@ async def embed_all(exchange: Exchange) -> ASGIApp:
 
 async def predict(exchange: Exchange) -> ASGIApp:
     """Each class's score, the best first."""
-    body, labels = PredictBody.parse(exchange.json), exchange.model.link.info.labels
+    body, labels = PredictBody.parse(exchange.json), exchange.model.fleet.info.labels
     is_batch = not isinstance(body.inputs, str) and (not body.inputs or isinstance(body.inputs[0], list))
     given: Any = body.inputs if is_batch else [[body.inputs] if isinstance(body.inputs, str) else body.inputs]
     if any(len(item) > 2 for item in given):
@@ -187,7 +187,7 @@ async def similarity(exchange: Exchange) -> ASGIApp:
 async def _entities(exchange: Exchange) -> ASGIApp:
     """As transformers' token classification pipeline gives them, but a group's `word` is cut from the text."""
     body, model = EntityBody.parse(exchange.json), exchange.model
-    texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, model.link.info.labels
+    texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, model.fleet.info.labels
     if body.truncation_direction.lower() == "left" or body.prompt_name:
         raise InvalidRequest(
             "cannot be used to find entities", "prompt_name" if body.prompt_name else "truncation_direction"

@@ -40,7 +40,7 @@ class PoolingBase(OpenAiBody):
 
     def job(self, exchange: Exchange, ability: Ability, prefix: str, name: str) -> Job:
         exchange.model.check_name(self.model)
-        require(exchange.model.link.info, ability)
+        require(exchange.model.fleet.info, ability)
         fields = {
             "tag": Tag(id=self.reply_id(exchange, prefix)),
             "truncate": self.truncate_prompt_tokens,
@@ -210,7 +210,7 @@ async def embeddings(exchange: Exchange) -> ASGIApp:
 
 async def pooling(exchange: Exchange) -> ASGIApp:
     """What any pooling task gives, for each input or each of its tokens."""
-    body, info = PoolingBody.parse(exchange.json), exchange.model.link.info
+    body, info = PoolingBody.parse(exchange.json), exchange.model.fleet.info
     job, tasks = body.job(exchange, "pool", "pooling-", "input"), {task_name(task): task for task in info.tasks}
     if body.task and body.task not in tasks:
         raise InvalidRequest(f"must be one of this model's: {', '.join(tasks)}", "task")
@@ -219,7 +219,7 @@ async def pooling(exchange: Exchange) -> ASGIApp:
 
 
 async def classify(exchange: Exchange) -> ASGIApp:
-    body, labels = InputBody.parse(exchange.json), exchange.model.link.info.labels
+    body, labels = InputBody.parse(exchange.json), exchange.model.fleet.info.labels
     job = body.job(exchange, "classify", "classify-", "input")
     rows = await body.run(job)
 
@@ -230,7 +230,7 @@ async def classify(exchange: Exchange) -> ASGIApp:
 
 
 async def by_task(exchange: Exchange) -> ASGIApp:
-    task = task_name(exchange.model.link.info.tasks[0])
+    task = task_name(exchange.model.fleet.info.tasks[0])
     handlers = {"embed": embeddings, "classify": classify} if exchange.json.get("task") in (None, task) else {}
     return await handlers.get(task, pooling)(exchange)
 

@@ -49,14 +49,14 @@ async def model_info(exchange: Exchange) -> ASGIApp:
     config = read_json(model.folder / "config.json", required=False)
     return Json(
         {
-            "model_path": model.link.weights_folder or model.id,
+            "model_path": model.fleet.weights_folder or model.id,
             "tokenizer_path": model.id,
             "served_model_name": model.names[0],
-            "is_generation": "generate" in abilities(model.link.info),
+            "is_generation": "generate" in abilities(model.fleet.info),
             "preferred_sampling_params": None,
-            "weight_version": model.link.weight_version,
-            "has_image_understanding": "image" in model.link.info.modalities,
-            "has_audio_understanding": "audio" in model.link.info.modalities,
+            "weight_version": model.fleet.weight_version,
+            "has_image_understanding": "image" in model.fleet.info.modalities,
+            "has_audio_understanding": "audio" in model.fleet.info.modalities,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
         }
@@ -65,19 +65,24 @@ async def model_info(exchange: Exchange) -> ASGIApp:
 
 async def server_info(exchange: Exchange) -> ASGIApp:
     """The server's settings and load."""
-    model, shard, load = exchange.model, exchange.model.link.info, await exchange.model.link.load()
+    model, shard, loads = exchange.model, exchange.model.fleet.info, await exchange.model.fleet.loads()
     limits = shard.limits
-    state = {"num_running_reqs": load.running_sequences, "num_used_tokens": load.used_pages * limits.page_size}
+    states = [
+        {"num_running_reqs": load.running_sequences, "num_used_tokens": load.used_pages * limits.page_size}
+        | {"num_waiting_reqs": load.waiting_sequences + model.queue.num_waiting * (index == 0)}
+        for index, load in enumerate(loads.values())
+    ]
     return Json(
         {
-            "model_path": model.link.weights_folder or model.id,
+            "model_path": model.fleet.weights_folder or model.id,
             "tokenizer_path": model.id,
             "served_model_name": model.names[0],
-            "weight_version": model.link.weight_version,
+            "weight_version": model.fleet.weight_version,
             "dtype": shard.dtype,
             "device": shard.device,
             "tp_size": shard.num_shards,
-            "dp_size": 1,
+            "dp_size": len(model.fleet.replicas),
+            "disaggregation_mode": shard.role if {r.info.role for r in loads} in ({"prefill"}, {"decode"}) else "null",
             "page_size": limits.page_size,
             "context_length": limits.max_total_tokens,
             "chunked_prefill_size": limits.max_batch_prefill_tokens,
@@ -85,14 +90,14 @@ async def server_info(exchange: Exchange) -> ASGIApp:
             "max_total_num_tokens": limits.num_pages * limits.page_size,
             "max_req_input_len": max_input_tokens(shard, model.settings),
             "version": version("tokenloom"),
-            "internal_states": [state | {"num_waiting_reqs": load.waiting_sequences + model.queue.num_waiting}],
+            "internal_states": states,
         }
     )
 
 
 async def flush_cache(exchange: Exchange) -> ASGIApp:
     """Forget every cached prefix."""
-    await exchange.model.link.flush_cache()
+    await exchange.model.fleet.flush_cache()
     return PlainTextResponse("Cache flushed.\n")
 
 
@@ -113,7 +118,7 @@ async def update_weights(exchange: Exchange) -> ASGIApp:
         if not await asyncio.to_thread(os.path.isfile, folder / "config.json"):  # before any request is held or aborted
             raise InvalidRequest("must be a folder on the server that has a config.json", "model_path")
         async with model.drained(body.abort_all_requests):
-            await model.link.update_weights(str(folder), body.weight_version)
+            await model.fleet.update_weights(str(folder), body.weight_version)
             return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=model.num_held))
     except InvalidRequest as error:
         return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)
@@ -124,7 +129,7 @@ async def update_weight_version(exchange: Exchange) -> ASGIApp:
     body = VersionBody.parse(exchange.json)
     if body.abort_all_requests:
         exchange.model.abort()
-    exchange.model.link.weight_version = body.new_version
+    exchange.model.fleet.weight_version = body.new_version
     return Json(
         Outcome(success=True, message=f"Weight version updated to {body.new_version}", new_version=body.new_version)
     )

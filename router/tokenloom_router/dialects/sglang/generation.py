@@ -105,6 +105,7 @@ async def _take_turn(exchange: Exchange, request: Request, params: SessionParams
         )
         request = replace(request, prompt=prompt, history=history, add_special_tokens=False)
     model.sessions.extend(session)
+    exchange.session = PREFIX + params.id
     call = await exchange.submit([request])  # a turn that is refused changes nothing
     if params.replace:
         model.abort(session.prune(params.rid).__contains__)
@@ -159,7 +160,7 @@ async def health_generate(exchange: Exchange) -> ASGIApp:
     """200 if the model can run a token within 20 s, and otherwise 503."""
     tag, one = Tag(is_logged=False, is_counted=False), pb.Stopping(max_new_tokens=1)
     try:
-        task = exchange.model.link.info.tasks[0]
+        task = exchange.model.fleet.info.tasks[0]
         pooling = None if task == pb.TASK_GENERATE else Pooling(asked=pb.Pooling(task=task))
         request = Request(prompt=[0], stopping=one, pooling=pooling, priority=2**63 - 1, tag=tag)
         async with asyncio.timeout(PROBE_TIMEOUT_S):

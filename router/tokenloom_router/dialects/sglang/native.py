@@ -28,6 +28,7 @@ from tokenloom_router.dialects.openai.messages import Linked
 from tokenloom_router.media_sources import Media
 from tokenloom_router.model import Model
 from tokenloom_router.request import Request, Tag, check_count
+from tokenloom_router.routing import RoutingBody
 from tokenloom_router.settings import MAX_ITEMS
 
 PROMPT_FIELDS = ("text", "input_ids", "input_embeds")
@@ -91,7 +92,7 @@ class SessionParams(Body):
     drop_previous_output: bool = False
 
 
-class NativeBody(Body):
+class NativeBody(RoutingBody):
     """Where a field may be a list, a batch may give one value for each of its prompts."""
 
     text: str | Many[str] | None = None
@@ -176,7 +177,7 @@ class Item:
         grammar_field, grammar = p.wanted_grammar()
         return Request(
             prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
-            embeddings=_pack(self._prompt, model.link.info.hidden_size) if is_embedded else b"",
+            embeddings=_pack(self._prompt, model.fleet.info.hidden_size) if is_embedded else b"",
             media=self._media,
             names=NAMES
             | PROCESSOR_NAMES

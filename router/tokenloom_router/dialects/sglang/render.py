@@ -56,8 +56,8 @@ class Renderer:
         self.item = item
         self.num_rendered = 0  # events
         self._choice, self._model, self._received_at = choice, model, received_at
-        self._weight_version = model.link.weight_version
-        self._hidden_size = model.link.info.hidden_size
+        self._weight_version = model.fleet.weight_version
+        self._hidden_size = model.fleet.info.hidden_size
         self._text, self._ids, self._lists = "", list[int](), Lists()
 
     def reply(self) -> Reply:

@@ -29,6 +29,7 @@ from tokenloom_router.dialects.tgi.generation import (
 from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.dialects.tokens import check_length
 from tokenloom_router.endpoint import Endpoint, Exchange
+from tokenloom_router.fleet import total_load
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import check_count, max_input_tokens
 from tokenloom_text.tokenizer import Tokenizer
@@ -84,7 +85,7 @@ async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = 
     body = GenerateBody.parse(exchange.json)
     is_stream, generation = is_stream or (is_root and body.stream), Generation(body, exchange.model, is_root)
     exchange.error_stream_end = b"" if is_stream else None
-    call, shard = await exchange.submit([generation.request(is_stream)]), exchange.model.link.info
+    call, shard = await exchange.submit([generation.request(is_stream)]), exchange.model.fleet.info
     headers = {"x-compute-type": f"{shard.num_shards}-{shard.device}", "x-compute-characters": str(len(body.inputs))}
     if is_stream:
         stream = EventStream(generation.stream(call), keeps_alive=not generation.compat.streams_are_terse)
@@ -134,15 +135,15 @@ async def chat_tokenize(exchange: Exchange) -> ASGIApp:
 
 async def health(exchange: Exchange) -> ASGIApp:
     """200 if the model is ready, and otherwise 503."""
-    if exchange.model.link.connected.is_set():
+    if exchange.model.fleet.serving:
         return Response()
     return Json(TgiError(error="unhealthy", error_type="healthcheck"), 503)
 
 
 async def info(exchange: Exchange) -> ASGIApp:
     """The model, its limits and its load."""
-    model, shard, settings = exchange.model, exchange.model.link.info, exchange.model.settings
-    load = await model.link.load()
+    model, shard, settings = exchange.model, exchange.model.fleet.info, exchange.model.settings
+    loads = await model.fleet.loads()
     limits = {"max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_client_batch_size"}
     longest = min(max_input_tokens(shard, settings), shard.limits.max_total_tokens - (pb.TASK_GENERATE in shard.tasks))
     return Json(
@@ -167,10 +168,16 @@ async def info(exchange: Exchange) -> ASGIApp:
             "kernels": shard.kernels,
             "batch_invariant": shard.batch_invariant,
             "fingerprint": shard.fingerprint,
-            "load": {
-                "open_sequences": len(model.queue.tickets),
-                **{field.name: getattr(load, field.name) for field in load.DESCRIPTOR.fields},
-            },
+            "load": {"open_sequences": len(model.queue.tickets), **total_load(loads.values())},
+            "replicas": [
+                {"address": replica.address, "role": replica.info.role, "serving": replica in loads}
+                | (
+                    {"fingerprint": replica.info.fingerprint, "load": total_load([loads[replica]])}
+                    if replica in loads
+                    else {}
+                )
+                for replica in model.fleet.replicas
+            ],
         }
     )
 

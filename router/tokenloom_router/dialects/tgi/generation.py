@@ -88,8 +88,8 @@ def split_images(inputs: str, model: Model) -> tuple[str, list[Media]]:
     images: list[Media] = []
 
     def take(match: re.Match[str]) -> str:
-        modality = model.link.info.modalities.get("image")
-        if not modality and not model.link.info.media_refusal and not match[1].startswith("data:"):
+        modality = model.fleet.info.modalities.get("image")
+        if not modality and not model.fleet.info.media_refusal and not match[1].startswith("data:"):
             return match[0]
         if len(images) == model.settings.max_media_items:
             raise InvalidRequest(f"may have {len(images)} images", "inputs")

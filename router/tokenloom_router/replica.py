@@ -1,0 +1,90 @@
+"""The router's connection to one shard group."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+
+from tokenloom_proto.errors import InvalidRequest, Unavailable
+from tokenloom_proto.transport import bearer, open_channel
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
+from tokenloom_router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
+
+
+class Replica:
+    def __init__(self, address: str, name: str, settings: RouterSettings) -> None:
+        """`name` is the DNS name that gave the address, if one did."""
+        self.address = address
+        self.info = pb.InfoResponse()
+        self.is_serving = False
+        self.is_leaving = False  # it gets nothing new
+        # The fingerprints of what the router has had it load, while that is still current.
+        self.weights = ""
+        self.adapters: dict[str, str] = {}
+        self.channel = open_channel(address, settings.grpc_tls_ca, name)
+        self._stub = ShardStub(self.channel)
+        self._metadata = bearer(settings.admin_key or settings.api_key)
+        self._handle = ""
+        self._stream: grpc.aio.UnaryStreamCall[pb.DecodeRequest, pb.DecodeResponse] | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+
+    def fingerprint(self, adapter: str) -> tuple[str, str]:
+        return self.info.fingerprint, self.adapters.get(adapter, "")
+
+    async def ask(self, method: str, request: object, timeout_s: float | None = None) -> Any:
+        try:
+            return await getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout_s)
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT):
+                raise InvalidRequest.from_message(error.details() or "") from None
+            raise Unavailable(f"The shard does not answer: {error.details()}") from None
+
+    async def open(self) -> None:
+        stream = self._stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata)
+        self._handle = (await anext(aiter(stream))).handle
+
+    async def read(self, on_outputs: Callable[[Iterable[pb.Output]], None]) -> None:
+        """Until the stream ends, which may raise."""
+
+        async def read_all(stream: grpc.aio.UnaryStreamCall[pb.DecodeRequest, pb.DecodeResponse]) -> None:
+            async for message in stream:
+                on_outputs(message.outputs)
+
+        assert self._stream
+        await asyncio.wait([reader := asyncio.create_task(read_all(self._stream))])  # `drop` cancels it, and not us
+        if not reader.cancelled():
+            reader.result()
+
+    def drop(self) -> None:
+        """End the stream, and so all its sequences."""
+        self.is_serving = False
+        if self._stream:
+            self._stream.cancel()
+
+    def prefill(self, sequences: list[pb.Sequence]) -> None:
+        self._send(self._stub.Prefill, pb.PrefillRequest(handle=self._handle, sequences=sequences))
+
+    def release(self, ids: list[int]) -> None:
+        self._send(self._stub.Release, pb.ReleaseRequest(handle=self._handle, ids=ids))
+
+    def allow(self, allowances: dict[int, int]) -> None:
+        self._send(self._stub.Allow, pb.AllowRequest(handle=self._handle, allowances=allowances))
+
+    def _send(self, method: Callable[..., Awaitable[object]], request: object) -> None:
+        """Does not wait. After a failed call we cannot know what the shard holds, so the stream starts afresh."""
+
+        async def watch(call: Awaitable[object], stream: grpc.aio.Call | None) -> None:
+            try:
+                await call
+            except grpc.aio.AioRpcError as error:
+                if stream and stream.cancel():
+                    log.warning(f"A call to the shard at {self.address} failed: {error.details()}")
+
+        task = asyncio.create_task(watch(method(request, metadata=self._metadata), self._stream))
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
