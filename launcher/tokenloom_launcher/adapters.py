@@ -22,9 +22,17 @@ def settle_adapters(settings: Settings) -> Settings:
     names = [entry.name for entry in entries]
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"--lora-adapters names {twice[0]} twice")
-    adapters = [f"{entry.name}={find_adapter(entry.path, settings.huggingface_hub_cache)}" for entry in entries]
+    adapters = [f"{entry.name}={_folder(entry.path, settings)}" for entry in entries]
     slots = USUAL_SLOTS * bool(adapters or settings.admin_key) if settings.max_loras is None else settings.max_loras
     return settings.model_copy(update={"lora_adapters": adapters, "max_loras": slots})
+
+
+def _folder(source: str, settings: Settings) -> str:
+    if settings.command != "router":
+        return str(find_adapter(source, settings.huggingface_hub_cache))
+    if not source.startswith("/"):
+        raise StartupError(f"--lora-adapters has {source}; a router alone takes a folder's full path on its shards")
+    return source
 
 
 def _parse(text: str) -> Entry:

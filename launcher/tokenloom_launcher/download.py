@@ -57,6 +57,24 @@ def find_model(
         raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
 
 
+def find_model_without_weights(
+    model_id: str, revision: str | None, cache: str | None, task: Task, trusts: bool
+) -> Path:
+    """What a router needs. Only weights show that a copy on disk is complete, so without them the Hub is asked."""
+    folder = Path(model_id).expanduser()
+    if folder.exists() or model_id.startswith(("/", ".", "~")):
+        return _checked(folder.resolve(), task, trusts, False) if folder.is_dir() else find_model(model_id, revision)
+    wanted, unwanted = WANTED + ["*.py"] * trusts, [*UNWANTED, "*.safetensors"]
+    fetch = partial(snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=wanted)
+    try:
+        with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
+            return _checked(Path(str(fetch(ignore_patterns=unwanted, local_files_only=True))), task, trusts)
+        folder = Path(str(fetch(ignore_patterns=unwanted, tqdm_class=_NoProgress)))
+    except Exception as error:
+        raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
+    return _checked(folder, task, trusts, False)
+
+
 def find_adapter(source: str, cache: str | None) -> Path:
     """`source` is a folder, or a Hub id with perhaps @revision."""
     folder, (hub_id, _, revision) = Path(source).expanduser(), source.partition("@")
@@ -127,9 +145,9 @@ def _check_config(folder: Path, task: Task, trusts: bool) -> ModelConfig | Forei
     return config
 
 
-def _checked(folder: Path, task: Task, trusts: bool) -> Path:
+def _checked(folder: Path, task: Task, trusts: bool, has_weights: bool = True) -> Path:
     recipe = _check_config(folder, task, trusts).recipe
-    for part in ["", *(dense.path for dense in (recipe.dense if recipe else []))]:
+    for part in ["", *(dense.path for dense in (recipe.dense if recipe else []))] * has_weights:
         weight_files(folder / part)
     if not tokenizer_file(folder).is_file() and not any((folder / name).is_file() for name in TOKENIZER_SOURCES):
         raise StartupError(f"{folder} has no tokenizer.json, nor files to make one from")

@@ -10,6 +10,9 @@ ALIASES = {
     "hostname": ["--host"],
     "port": ["-p"],
     "num_shard": ["--tensor-parallel-size", "--tp-size", "--tp", "-tp"],
+    "replicas": ["--data-parallel-size", "--dp-size", "--dp", "-dp"],
+    "role": ["--disaggregation-mode"],
+    "grpc_port": ["--disaggregation-bootstrap-port"],
     "max_total_tokens": ["--max-model-len", "--context-length"],
     "max_input_tokens": ["--max-input-length"],
     "max_batch_size": ["--max-num-seqs", "--max-running-requests"],
@@ -44,6 +47,7 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
     "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},
     "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None},
+    "role": {"null": "both"},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},
 }
 
@@ -80,8 +84,8 @@ FOREIGN = {
     **_table("tokenizer tokenizer_path", "the model folder's own is used", is_refused=True, has_variable=False),
     **_table("load_format", "only safetensors are read", is_refused=True, has_variable=False, neutral="safetensors"),
     **_table(
-        "pipeline_parallel_size data_parallel_size pp_size dp_size",
-        "only tensor parallelism is supported",
+        "pipeline_parallel_size pp_size",
+        "use --num-shard, which also works across hosts",
         is_refused=True,
         has_variable=False,
         neutral="1",
@@ -100,7 +104,7 @@ FOREIGN = {
     **_table("disable_grammar_support", "grammars cost nothing until one is used", is_switch=True),
     **_table("guided_decoding_backend grammar_backend", "it is always llguidance", has_variable=False),
     **_table("prometheus_port", "metrics are at /metrics on the main port"),
-    **_table("shard_uds_path master_addr master_port", "shards meet in a private folder"),
+    **_table("shard_uds_path master_addr master_port", "shards meet in a private folder, or where torchrun says"),
     **_table("cuda_graphs attention", "kernels and graphs are chosen automatically"),
     **_table("json_output", "logs are plain text", is_switch=True),
     **_table("log_level", "the level is always info"),

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import json
 import math
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,15 @@ from tokenloom_proto.errors import StartupError
 
 
 class Process:
-    def __init__(self, name: str, module: str, run_folder: Path, pass_fds: Sequence[int] = (), **arguments: object):
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        run_folder: Path,
+        pass_fds: Sequence[int] = (),
+        variables: Mapping[str, str] = {},
+        **arguments: object,
+    ):
         self.name = name
         self.ready = asyncio.Event()
         self.ready_at: float | None = None
@@ -32,6 +41,7 @@ class Process:
                 [sys.executable, "-P", "-m", "tokenloom_launcher.child", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *pass_fds],
+                env={**os.environ, **variables},
                 start_new_session=True,
             )
         start = json.dumps({"run_folder": run_folder, "arguments": arguments}, default=str)
@@ -57,13 +67,16 @@ class Process:
         self.failed_at = time.monotonic()
         self._process.kill()
 
+    def terminate(self) -> None:
+        self._process.terminate()
+
     def kill(self) -> None:
         self._process.kill()
 
     async def stop(self, grace_s: float = 0) -> None:
         try:
             if grace_s:
-                self._process.terminate()
+                self.terminate()
                 await asyncio.wait([self.ended], timeout=grace_s)
         finally:
             self._process.kill()

@@ -1,4 +1,4 @@
-"""`tokenloom serve`: starts the processes, watches them, and stops them in order."""
+"""Starts the router, the shards or both, watches them, and stops them in order."""
 
 import asyncio
 import contextlib
@@ -13,10 +13,11 @@ from pathlib import Path
 import psutil
 
 from tokenloom_launcher.adapters import settle_adapters
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.download import find_model, find_model_without_weights
+from tokenloom_launcher.layout import lay_out, settle_devices
 from tokenloom_launcher.process import Process
-from tokenloom_launcher.settings import Settings
-from tokenloom_launcher.shards import keep_shards_running, settle_devices
+from tokenloom_launcher.settings import Settings, flag
+from tokenloom_launcher.shards import Shards, watch
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
@@ -26,26 +27,42 @@ from tokenloom_text.files import tokenizer_file
 
 log = logging.getLogger(__name__)
 
+EXIT_S = 2  # for a process to end once it has drained
 MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 
 def serve(settings: Settings) -> None:
-    with _bind(settings.hostname, settings.port) as listener:  # a busy port should not wait for a download
+    with contextlib.ExitStack() as cleanup:  # a busy port should not wait for a download
+        listener = None
+        if settings.command != "shard":
+            listener = cleanup.enter_context(_bind(settings.hostname, settings.port, "port"))
+        if not settings.torchrun or settings.torchrun.rank == 0:
+            with contextlib.ExitStack() as trial:
+                for name, ports in settings.grpc_ports().items():
+                    for port in ports:
+                        trial.enter_context(_bind(settings.hostname, port, name))
         cache, trusts = settings.huggingface_hub_cache, settings.trust_remote_code
-        folder = find_model(settings.model_id, settings.revision, cache, settings.task, trusts)
+        find = find_model_without_weights if settings.command == "router" else find_model
+        folder = find(settings.model_id, settings.revision, cache, settings.task, trusts)
         config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
-        _check_quantized(folder, settings.quantize)
-        if isinstance(config, Foreign):
-            settings = _settle_fallback(settings, config)
-        settings = settle_devices(settle_adapters(settings))
-        if isinstance(config, ModelConfig):
-            split(config, settings.num_shard or 1)  # refuses too many shards before any starts
+        if settings.command == "router":
+            settings = settle_adapters(settings)
+        else:
+            settings = _settle_shards(settings, folder, config)
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
-        with (
-            tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as run_folder,  # only our user can enter
-            contextlib.suppress(asyncio.CancelledError),
-        ):
-            asyncio.run(_supervise(settings, folder, Path(run_folder), listener, _example(config)))
+        private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent))  # to our user
+        with contextlib.suppress(asyncio.CancelledError):
+            asyncio.run(_supervise(settings, folder, Path(private), listener, _example(config)))
+
+
+def _settle_shards(settings: Settings, folder: Path, config: ModelConfig | Foreign) -> Settings:
+    _check_quantized(folder, settings.quantize)
+    if isinstance(config, Foreign):
+        settings = _settle_fallback(settings, config)
+    settings = settle_devices(settle_adapters(settings))
+    if isinstance(config, ModelConfig):
+        split(config, settings.num_shard or 1)  # refuses too many shards before any starts
+    return settings
 
 
 def _check_quantized(folder: Path, asked: str | None) -> None:
@@ -64,7 +81,9 @@ def _settle_fallback(settings: Settings, config: Foreign) -> Settings:
     return settings.model_copy(update={"num_shard": 1, "max_loras": 0})
 
 
-async def _supervise(settings: Settings, folder: Path, run_folder: Path, listener: socket.socket, example: str) -> None:
+async def _supervise(
+    settings: Settings, folder: Path, run_folder: Path, listener: socket.socket | None, example: str
+) -> None:
     """A signal cancels this task. The first lets open requests finish; the second does not."""
     task = asyncio.current_task()
     assert task
@@ -76,35 +95,52 @@ async def _supervise(settings: Settings, folder: Path, run_folder: Path, listene
         if not tokenizer_file(folder).is_file():
             log.info("Converting the tokenizer; this happens once")
             asked = {"folder": folder, "trusts": settings.trust_remote_code}
-            converter = Process("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, [], **asked)
+            converter = Process("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, [], {}, **asked)
             cleanup.push_async_callback(converter.stop)
             await converter.wait_until_ready()
 
-        model = {"model_id": settings.model_id, "folder": folder, "address": f"unix:{run_folder}/shard"}
-        shards = asyncio.create_task(keep_shards_running(settings, run_folder, model))
-        cleanup.push_async_callback(asyncio.wait, [shards])
-        cleanup.callback(shards.cancel)
-        url, descriptor = _url(listener), listener.fileno()
-        arguments = {"model_id": settings.model_id, "folder": folder, "addresses": [model["address"]]}
-        arguments |= {"listener": descriptor, "settings": settings.part(RouterSettings)}
-        router = Process("router", "tokenloom_router.main", run_folder, [descriptor], **arguments)
-        cleanup.push_async_callback(router.stop, settings.graceful_termination_timeout + 2)
-        listener.close()  # or the port would stay open while the router drains
+        groups: list[Shards] = []
+        for replica in lay_out(settings, run_folder) if settings.command != "router" else []:
+            groups.append(Shards(replica, folder))
+            cleanup.push_async_callback(groups[-1].stop)
+        watcher: asyncio.Future[str] = asyncio.create_task(watch(groups)) if groups else asyncio.Future()
+        cleanup.callback(watcher.cancel)
+        router, hint = None, ""
+        if listener:
+            url, descriptor = _url(listener), listener.fileno()
+            addresses = settings.shards or [group.address for group in groups]
+            arguments = {"model_id": settings.model_id, "folder": folder, "addresses": addresses}
+            arguments |= {"listener": descriptor, "settings": settings.part(RouterSettings)}
+            router = Process("router", "tokenloom_router.main", run_folder, [descriptor], {}, **arguments)
+            cleanup.push_async_callback(router.stop)
+            listener.close()  # or the port would stay open while the router drains
+            hint = f" at {url}. Try:\n  curl {url}{example}"
+            if settings.shards:
+                log.info(f"Listening at {url}, and waiting for {', '.join(addresses)}")
 
-        announcer = asyncio.create_task(_announce(router, url, example))
+        announcer = asyncio.create_task(_announce([router] if router else [group.ranks[0] for group in groups], hint))
         cleanup.callback(announcer.cancel)
+        failure = None
         try:
-            ended, _ = await asyncio.wait([shards, router.ended], return_when=asyncio.FIRST_COMPLETED)
+            endings = [watcher, router.ended] if router else [watcher]
+            ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            failure = ended.pop()
         except asyncio.CancelledError:
             log.info("Stopping once open requests have finished; Ctrl-C again stops at once")
-            raise
-        raise StartupError(ended.pop().result())
+            watcher.cancel()
+        deadline = time.monotonic() + settings.graceful_termination_timeout + EXIT_S
+        if router:
+            await router.stop(deadline - time.monotonic())
+        if failure:
+            raise StartupError(failure.result())
+        if settings.grpc_ports():  # they may have other callers
+            await asyncio.gather(*(group.drain(deadline) for group in groups))
 
 
-async def _announce(router: Process, url: str, example: str) -> None:
-    await router.ready.wait()
-    elapsed_s = time.time() - psutil.Process().create_time()
-    print(f"Ready in {elapsed_s:.1f} s at {url}. Try:\n  curl {url}{example}", flush=True)
+async def _announce(processes: list[Process], hint: str) -> None:
+    for process in processes:
+        await process.ready.wait()
+    print(f"Ready in {time.time() - psutil.Process().create_time():.1f} s{hint}", flush=True)
 
 
 def _example(config: ModelConfig | Foreign) -> str:
@@ -119,13 +155,13 @@ def _example(config: ModelConfig | Foreign) -> str:
     return f"{path} -d '{body}'"
 
 
-def _bind(hostname: str, port: int) -> socket.socket:
+def _bind(hostname: str, port: int, setting: str) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=hostname == "::")
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is in use on {hostname}; choose another with --port") from None
+            raise StartupError(f"Port {port} is in use on {hostname}; choose another with {flag(setting)}") from None
         raise StartupError(f"Cannot listen on {hostname} port {port}: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import argparse
 import ipaddress
 import logging
+import re
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -23,32 +24,87 @@ from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
 
+Command = Literal["serve", "router", "shard"]
+SHARD_PORT = 3001
+PREFILL_PORT = 8998  # where SGLang's gateway expects it
+ADDRESS = re.compile(r"unix:.+|(dns:///)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})")
+TORCHRUN_VARIABLES = {
+    "rank": "RANK",
+    "size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "local_size": "LOCAL_WORLD_SIZE",
+}
 
-class LauncherSettings(BaseModel):
+
+class Torchrun(BaseModel):
+    """Which rank torchrun has started us as."""
+
+    rank: int
+    size: PositiveInt
+    local_rank: int
+    local_size: PositiveInt
+
+
+class CommonSettings(BaseModel):
     model_id: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", description="A Hugging Face Hub id, or a folder.")
     revision: str | None = Field(None, description="The branch, tag or commit to take from the Hub.")
+    huggingface_hub_cache: str | None = Field(None, description="Where to keep downloads. Default: the Hub's cache.")
+    hostname: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
+
+
+class GroupSettings(BaseModel):
     quantize: Literal["gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
         None, description="Insist that the checkpoint is quantised by this method. Default: as its files say."
     )
-    huggingface_hub_cache: str | None = Field(None, description="Where to keep downloads. Default: the Hub's cache.")
-    hostname: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
-    port: int = Field(3000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
+    replicas: PositiveInt = Field(1, le=256, description="Groups of shards, each with the whole model.")
+    prefill_replicas: int = Field(0, ge=0, le=256, description="Further groups, which compute the others' prompts.")
     num_shard: PositiveInt | None = Field(
-        None, description="Processes to split the model over. Default: the visible GPUs, or else 1."
+        None, description="Processes to split the model over. Default: a group's share of the GPUs, or else 1."
     )
     sharded: bool | None = Field(None, description="true: insist on several shards. false: use one.")
     max_restarts: int = Field(5, ge=0, description="Restarts in a row after a shard dies, before giving up.")
     shard_timeout: PositiveInt = Field(10, description="Seconds that a shard may be frozen before it counts as dead.")
 
 
-class Settings(RouterSettings, ShardSettings, LauncherSettings, GrpcSettings):
+class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, GrpcSettings):
+    port: int = Field(3000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
+    shards: list[str] = Field([], description="The groups: host:port, unix:/path, or dns:///name:port for each IP.")
+    command: Command = "serve"
+    torchrun: Torchrun | None = None
+
+    @property
+    def num_groups(self) -> int:
+        return self.replicas + self.prefill_replicas
+
+    def grpc_ports(self) -> dict[str, list[int]]:
+        """For each such setting that is given, every group's port."""
+        firsts = {name: getattr(self, name) for name in ("grpc_port", "tgi_grpc_port")}
+        steps = range(self.num_groups)
+        return {name: [port and port + step for step in steps] for name, port in firsts.items() if port is not None}
+
     def part(self, kind: type[BaseModel]) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(kind.model_fields))
 
     @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+    def names(cls, command: Command) -> list[str]:
+        """The settings that a command has, other servers' included."""
+        router = {*RouterSettings.model_fields, "port", "task", "trust_remote_code"}
+        shard = {*ShardSettings.model_fields, *GrpcSettings.model_fields, *GroupSettings.model_fields}
+        shard.add("graceful_termination_timeout")
+        own = {"serve": router | shard, "router": router | {"shards"}, "shard": shard}[command]
+        ours = [name for name in cls.model_fields if name in own or name in CommonSettings.model_fields]
+        return ours + [name for name, foreign in FOREIGN.items() if foreign.sets.keys() <= own]
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser, command: Command = "serve") -> None:
         parser.add_argument("model", nargs="?", help="The same as --model-id.")
-        for name, field in cls.model_fields.items():
+        for name in cls.names(command):
+            if foreign := FOREIGN.get(name):
+                options: Any = {"action": argparse.BooleanOptionalAction} if foreign.is_switch else {}
+                options |= {"nargs": "+"} if name == "lora_target_modules" else {}
+                parser.add_argument(flag(name), *["-e"] * (name == "env"), help=argparse.SUPPRESS, **options)
+                continue
+            field = cls.model_fields[name]
             text = (
                 field.description if field.default in (None, []) else f"{field.description} Default: {field.default}."
             )
@@ -60,17 +116,16 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings, GrpcSettings):
             else:
                 shown = "|".join(typing.get_args(field.annotation)) if origin is typing.Literal else "X"
                 parser.add_argument(*names, metavar=shown, help=text)
-        for name, foreign in FOREIGN.items():
-            options: Any = {"action": argparse.BooleanOptionalAction} if foreign.is_switch else {}
-            options |= {"nargs": "+"} if name == "lora_target_modules" else {}
-            parser.add_argument(flag(name), *["-e"] * (name == "env"), help=argparse.SUPPRESS, **options)
 
     @classmethod
-    def read(cls, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Self:
-        """Flags beat variables, and an empty variable is unset."""
-        values: dict[str, Any] = sagemaker_defaults(environment)
-        sources = {name: flag(name) for name in values}
-        for name in [*cls.model_fields, *FOREIGN]:
+    def read(cls, flags: Mapping[str, Any], environment: Mapping[str, str], command: Command = "serve") -> Self:
+        """Flags beat variables, and an empty variable is unset. The other half's variables are not read."""
+        values: dict[str, Any] = sagemaker_defaults(environment) if command == "serve" else {}
+        if command == "shard" and all(map(environment.get, TORCHRUN_VARIABLES.values())):
+            values["torchrun"] = {name: environment[variable] for name, variable in TORCHRUN_VARIABLES.items()}
+            environment = {name: value for name, value in environment.items() if not name.startswith("MASTER_")}
+        sources = {name: flag(name) for name in values} | {"torchrun": "A variable of torchrun's"}
+        for name in cls.names(command):
             has_variable = name not in FOREIGN or FOREIGN[name].has_variable
             for variable in [name.upper()] * has_variable + VARIABLE_ALIASES.get(name, []):
                 value = environment.get(variable, "").strip()
@@ -87,10 +142,41 @@ class Settings(RouterSettings, ShardSettings, LauncherSettings, GrpcSettings):
             name: aliases[values[name]] for name, aliases in VALUE_ALIASES.items() if values.get(name) in aliases
         }
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values | {"command": command})._settled(sources)
         except ValidationError as error:
             problem = error.errors()[0]
             raise StartupError(f"{sources[str(problem['loc'][0])]} is {problem['input']!r}: {problem['msg']}") from None
+
+    def _settled(self, sources: Mapping[str, str]) -> Self:
+        """Checks the settings against each other, and fills in the defaults that depend on others."""
+        shards = [address.strip() for text in self.shards for address in text.split(",") if address.strip()]
+        changes: dict[str, object] = {"shards": list(dict.fromkeys(shards))}
+        if self.command == "router" and not shards:
+            raise StartupError("`tokenloom router` needs --shards, such as --shards host-a:3001,host-b:3001")
+        for address in shards:
+            if not (match := ADDRESS.fullmatch(address)) or not 0 < int(match["port"] or 1) < 2**16:
+                raise StartupError(
+                    f"{sources['shards']} has {address!r}: not host:port, unix:/path or dns:///name:port"
+                )
+        if self.prefill_replicas and self.role != "both":
+            raise StartupError(
+                f"{sources['role']} cannot be used with --prefill-replicas, which sets each group's role"
+            )
+        if self.grpc_port is None and (self.role == "prefill" or self.command == "shard"):
+            changes["grpc_port"] = PREFILL_PORT if self.role == "prefill" else SHARD_PORT
+        for name, ports in self.grpc_ports().items():
+            if ports[-1] >= 2**16:
+                raise StartupError(f"{sources[name]} is too high: {len(ports)} groups need ports up to {ports[-1]}")
+        if self.torchrun:
+            size = changes["num_shard"] = self.torchrun.size
+            if self.num_shard not in (None, size):
+                raise StartupError(f"{sources['num_shard']} is {self.num_shard}, but torchrun has started {size} ranks")
+            if self.num_groups > 1 or "max_restarts" in sources:
+                name = (
+                    "max_restarts" if self.num_groups == 1 else "replicas" if self.replicas > 1 else "prefill_replicas"
+                )
+                raise StartupError(f"{sources[name]} cannot be used under torchrun, which runs and restarts one group")
+        return self.model_copy(update=changes)
 
 
 def flag(name: str) -> str:

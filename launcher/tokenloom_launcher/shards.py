@@ -1,17 +1,14 @@
-"""Keeps the group of ranks running. If one dies the others cannot go on, so all are killed and started again."""
+"""Keeps a group of ranks running. If one dies the others cannot go on, so all are killed and started again."""
 
 import asyncio
-import ctypes
 import itertools
 import logging
 import time
-from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from tokenloom_launcher.layout import Replica
 from tokenloom_launcher.process import Process
-from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
@@ -22,60 +19,86 @@ MAX_BACK_OFF_S = 30
 HEALTHY_S = 300  # a group that served this long starts the count of restarts anew
 
 
-def settle_devices(settings: Settings) -> Settings:
-    """Fill in `device` and `num_shard`."""
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    if gpus and settings.device == "auto" and version("torch").endswith("+cpu"):
-        log.warning("There is a GPU, but this build of torch is for CPUs only, so the model runs on the CPU")
-        gpus = 0
-    device, num_shard = "cuda" if gpus or settings.device == "cuda" else "cpu", settings.num_shard or gpus or 1
-    if settings.sharded is False:
-        num_shard = settings.num_shard or 1
-    if settings.sharded not in (None, num_shard > 1):
-        raise StartupError(f"--sharded is {str(settings.sharded).lower()}, but the number of shards is {num_shard}")
-    if 0 < gpus < num_shard:
-        log.warning(f"{num_shard} shards share {gpus} GPUs, so they exchange through the host: for testing only")
-    return settings.model_copy(update={"device": device, "num_shard": num_shard})
+class Shards:
+    """One group's ranks; under torchrun, the one rank that is ours."""
 
+    def __init__(self, replica: Replica, folder: Path) -> None:
+        self.address = f"unix:{replica.socket}"
+        self.settings = replica.settings
+        self._replica, self._folder = replica, folder
+        self._is_stopping = False
+        self.ranks = self._start(0)
+        self.ended = asyncio.create_task(self._keep_running())
+        """Raises why."""
 
-def count_gpus(driver_name: str = "libcuda.so.1") -> int:
-    """Asks the driver, which honours CUDA_VISIBLE_DEVICES."""
-    try:
-        driver, count = ctypes.CDLL(driver_name), ctypes.c_int()
-    except OSError:
-        return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    async def drain(self, deadline: float) -> None:
+        """Rank 0 finishes what is open and exits. The others must last until then, even if it is not ours."""
+        self._is_stopping, first = True, self.ranks[0]
+        if first.ready.is_set():
+            if not self.settings.torchrun or self.settings.torchrun.rank == 0:
+                first.terminate()
+            await asyncio.wait([first.ended], timeout=deadline - time.monotonic())
 
+    async def stop(self) -> None:
+        self.ended.cancel()
+        for rank in self.ranks:
+            rank.kill()
+        await asyncio.gather(self.ended, *(rank.ended for rank in self.ranks), return_exceptions=True)
 
-async def keep_shards_running(settings: Settings, run_folder: Path, model: Mapping[str, Any]) -> NoReturn:
-    restarts, size = 0, settings.num_shard or 1
-    attempts = itertools.count()
-    while True:
-        attempt = next(attempts)
-        rendezvous = run_folder / f"ranks-{attempt}" if size > 1 else ""
-        ranks = [
+    def _start(self, attempt: int) -> list[Process]:
+        settings, replica, size = self.settings, self._replica, self.settings.num_shard or 1
+        shared = {"size": size, "memory_bytes": replica.memory_bytes}
+        shared_file = f"{replica.socket}-ranks-{attempt}" if size > 1 else ""
+        places = [{"rank": rank, "rendezvous": shared_file, **shared} for rank in range(size)]
+        if settings.torchrun:
+            places = [{"rendezvous": "env://" if size > 1 else "", **settings.torchrun.model_dump()}]
+        return [
             Process(
-                f"shard of rank {rank}",
+                f"shard of rank {place['rank']}{replica.label}",
                 "tokenloom_shard.main",
-                run_folder,
-                **model,
+                replica.socket.parent,
+                variables=replica.variables,
+                model_id=settings.model_id,
+                folder=self._folder,
+                address=self.address,
                 settings=settings.part(ShardSettings),
                 grpc=settings.part(GrpcSettings),
-                placement={"rank": rank, "size": size, "rendezvous": rendezvous},
+                placement=place,
             )
-            for rank in range(size)
+            for place in places
         ]
-        cause = await _run_until_one_fails(ranks, settings.shard_timeout)
-        if attempt == 0 and ranks[0].ready_at is None:
-            raise StartupError(cause)
-        if ranks[0].ready_at is not None and time.monotonic() - ranks[0].ready_at > HEALTHY_S:
-            restarts = 0
-        if restarts == settings.max_restarts:
-            raise TokenloomError(f"Giving up after {restarts} restarts. {cause}")
-        delay_s = min(FIRST_BACK_OFF_S * 2**restarts, MAX_BACK_OFF_S)
-        restarts += 1
-        log.error(f"{cause}. Restart {restarts} of {settings.max_restarts} in {delay_s:g} s")
-        await asyncio.sleep(delay_s)
+
+    async def _keep_running(self) -> NoReturn:
+        restarts, settings, attempts = 0, self.settings, itertools.count(1)
+        while True:
+            cause = await _run_until_one_fails(self.ranks, settings.shard_timeout)
+            attempt, ready_at = next(attempts), self.ranks[0].ready_at
+            if attempt == 1 and ready_at is None:
+                raise StartupError(cause)
+            if self._is_stopping or settings.torchrun:  # only torchrun can start the other ranks again
+                raise TokenloomError(cause)
+            if ready_at is not None and time.monotonic() - ready_at > HEALTHY_S:
+                restarts = 0
+            if restarts == settings.max_restarts:
+                raise TokenloomError(f"Giving up after {restarts} restarts{self._replica.label}. {cause}")
+            delay_s = min(FIRST_BACK_OFF_S * 2**restarts, MAX_BACK_OFF_S)
+            restarts += 1
+            log.error(f"{cause}. Restart {restarts} of {settings.max_restarts} in {delay_s:g} s")
+            await asyncio.sleep(delay_s)
+            self.ranks = self._start(attempt)
+
+
+async def watch(groups: list[Shards]) -> NoReturn:
+    """Raises when a group cannot start, or when the last group of a role is given up."""
+    while True:
+        await asyncio.wait([group.ended for group in groups], return_when=asyncio.FIRST_COMPLETED)
+        lost = next(group for group in groups if group.ended.done())
+        groups, error = [group for group in groups if group is not lost], lost.ended.exception()
+        assert error
+        is_needed = all(group.settings.role != lost.settings.role for group in groups)
+        if is_needed or type(error) is not TokenloomError:
+            raise error
+        log.error(f"{error}. The other replicas go on")
 
 
 async def _run_until_one_fails(ranks: list[Process], timeout_s: int) -> str:

@@ -41,6 +41,7 @@ class Device:
 
 class Gpu(Device):
     def __init__(self, rank: int, num_ranks: int) -> None:
+        """Both count only the ranks on this host."""
         if not torch.cuda.is_available():
             raise StartupError(f"torch {torch.__version__} cannot use a GPU here; serve with --device cpu, or fix that")
         count = torch.cuda.device_count()

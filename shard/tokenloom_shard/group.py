@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -13,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_proto.errors import InvalidRequest, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
+from tokenloom_shard import machine
 from tokenloom_shard.device import Device, Gpu
 
 T = TypeVar("T")
 STEP_TIMEOUT = timedelta(minutes=5)  # a rank may be compiling
+MEETING_TIMEOUT = timedelta(hours=2)  # another host may be downloading
 IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
+TORCHRUN = "env://"
 MAX_TEXT_BYTES = 4096
 SCATTER_FROM_BYTES = 512 * 2**10
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
@@ -28,25 +31,52 @@ _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  #
 class Placement:
     rank: int = 0
     size: int = 1
-    rendezvous: str = ""  # a file that does not exist yet, where the ranks meet; none for a rank that is alone
+    rendezvous: str = ""  # where the ranks meet: a file that does not exist yet, or TORCHRUN; none for a rank alone
+    local_rank: int = 0
+    local_size: int = 0  # the ranks on this host; 0 if that is all
+    memory_bytes: int | None = None  # the group's share of the host's, if there are other groups
+
+    @property
+    def neighbours(self) -> range:
+        """The ranks on this host, ours among them. torchrun numbers them in a row."""
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size) if self.local_size else range(self.size)
 
 
 class Group:
     def __init__(self, placement: Placement, device: Device) -> None:
         self.rank, self.size = placement.rank, placement.size
+        self.neighbours = placement.neighbours
         self.is_alone = not placement.rendezvous
         if self.is_alone:
             return
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they would listen on the host's network
-            os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        if len(self.neighbours) == self.size:
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they would listen on the host's network
+                os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        elif not os.environ.get("GLOO_SOCKET_IFNAME"):  # gloo goes by the host's name, which often means loopback
+            os.environ["GLOO_SOCKET_IFNAME"] = machine.interface_towards(os.environ["MASTER_ADDR"])
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its diagnostics would take a fixed port
-        has_nccl = isinstance(device, Gpu) and not device.are_cards_shared  # NCCL refuses two ranks on one card
-        self._wire = device.torch if has_nccl else torch.device("cpu")
         with _contact():
-            store = dist.FileStore(placement.rendezvous, self.size)  # type: ignore[attr-defined]
-            store.set_timeout(STEP_TIMEOUT)
+            if placement.rendezvous == TORCHRUN:
+                store, _, _ = next(dist.rendezvous(TORCHRUN, self.rank, self.size, timeout=MEETING_TIMEOUT))
+            else:
+                store = dist.FileStore(placement.rendezvous, self.size)  # type: ignore[attr-defined]
+                store.set_timeout(STEP_TIMEOUT)
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=IDLE_TIMEOUT)
+            # NCCL refuses two ranks on one card, and then no host can use it.
+            has_nccl = all(self.collect(isinstance(device, Gpu) and not device.are_cards_shared))
             self._steps = dist.new_group(backend="nccl" if has_nccl else "gloo", timeout=STEP_TIMEOUT)
+        self._wire = device.torch if has_nccl else torch.device("cpu")
+        if isinstance(device, Gpu):
+            device.are_cards_shared = not has_nccl
+
+    def check_same(self, facts: Mapping[str, object]) -> None:
+        """Ranks that were started one by one may have been told different things."""
+        for name, value in facts.items():
+            first, *others = self.collect_texts(str(value))
+            for rank, other in enumerate(others, 1):
+                if other != first:
+                    raise StartupError(f"The ranks differ in {name}: {first} on rank 0, {other} on rank {rank}")
 
     def collect(self, number: int) -> list[int]:
         """Every rank's number. For agreeing outside steps."""

@@ -31,6 +31,8 @@ from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
 
+SAME_ON_ALL_RANKS = ["task", "pooling", "max_loras", "max_lora_rank", "max_total_tokens"]
+SAME_ON_ALL_RANKS += ["max_batch_size", "max_batch_prefill_tokens", "max_batch_total_tokens"]
 TASKS = {
     "generate": [pb.TASK_GENERATE],
     "embed": [pb.TASK_EMBED, pb.TASK_TOKEN_EMBED],
@@ -44,15 +46,18 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    device = Gpu(placement.rank, placement.size) if is_gpu else Device()
+    here = placement.neighbours
+    device = Gpu(here.index(placement.rank), len(here)) if is_gpu else Device()
     counts = [checkpoint.num_parameters]
     if isinstance(config, ModelConfig):
         counts = [share.num_parameters(config) for share in split(config, placement.size)]
     weight_bytes = [count * dtype.itemsize for count in counts]
-    spare_bytes = sizing.check_weights_fit(weight_bytes, placement.rank, device)
+    spare_bytes = sizing.check_weights_fit(weight_bytes, placement, device)
     group = Group(placement, device)
+    flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in SAME_ON_ALL_RANKS}
+    group.check_same({"the model's size": sum(counts), "dtype": dtype, "device": device.torch.type, **flags})
 
-    threads = max(1, (settings.num_threads or machine.usable_cores()) // group.size)
+    threads = max(1, (settings.num_threads or machine.usable_cores()) // len(here))
     torch.set_num_threads(threads)  # for packing
     if isinstance(config, ModelConfig):
         network = _load_native(config, checkpoint, settings, dtype, device, group)

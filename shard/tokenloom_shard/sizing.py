@@ -4,7 +4,9 @@ import gc
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard import machine
 from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.group import Placement
 from tokenloom_shard.model.config import Outline
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
@@ -27,12 +29,15 @@ def context_length(config: Outline, settings: ShardSettings) -> int:
     return settings.max_total_tokens or min(context, config.usual_context or context)
 
 
-def check_weights_fit(weight_bytes: list[int], rank: int, device: Device) -> int:
-    """Call before any rank loads. Gives the bytes that will be left. CPU ranks share one memory."""
-    ours = [weight_bytes[rank]] if isinstance(device, Gpu) else weight_bytes
+def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:
+    """Call before any rank loads. Gives the bytes that will be left. A host's CPU ranks share its memory."""
+    ours = [weight_bytes[rank] for rank in ([placement.rank] if isinstance(device, Gpu) else placement.neighbours)]
     needed, free = sum(ours) + len(ours) * WORKING_BYTES, device.free_bytes()
+    if placement.memory_bytes is not None and not isinstance(device, Gpu):
+        free = min(free, machine.share_left(placement.memory_bytes))
     if needed > free:
         where = f" on {device.torch}; try more shards" if isinstance(device, Gpu) else ""
+        where = where or " for each replica" * (placement.memory_bytes is not None)
         raise StartupError(
             f"Not enough memory: the model needs {gigabytes(needed)}, and {gigabytes(free)} is free{where}"
         )
@@ -58,7 +63,8 @@ def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -
         spare_bytes = _measure_spare_bytes(network, limits, device, settings.cuda_memory_fraction)
         usual = fitting = min(group.collect(spare_bytes // network.page_bytes))
     else:
-        fitting = min(group.collect(spare_bytes)) // sum(group.collect(network.page_bytes))
+        page_bytes = group.collect(network.page_bytes)
+        fitting = min(group.collect(spare_bytes // sum(page_bytes[rank] for rank in group.neighbours)))
         usual = int(fitting * CPU_CACHE_SHARE)
 
     least = pages_for(settings.max_total_tokens or 1)

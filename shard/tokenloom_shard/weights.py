@@ -45,8 +45,9 @@ def _stage(network: NativeNetwork, folder: Path) -> NativeNetwork:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")
     is_gpu = isinstance(kernels.device, Gpu)
     needed = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
-    if not is_gpu and needed * network.group.size > kernels.device.free_bytes():  # a GPU refuses by itself
-        raise StartupError(f"Not enough memory to hold another {gigabytes(needed * network.group.size)} meanwhile")
+    needed *= len(network.group.neighbours)
+    if not is_gpu and needed > kernels.device.free_bytes():  # a GPU refuses by itself
+        raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")
     scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
     packer = choose_kernels(kernels.name, kernels.dtype, scratch)
     return type(network)(config, Checkpoint(folder), packer, network.group, network.context)

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.server import failure
 from tokenloom_launcher.foreign import sagemaker_flags
+from tokenloom_launcher.layout import settle_devices
 from tokenloom_launcher.settings import Settings
-from tokenloom_launcher.shards import settle_devices
 from tokenloom_proto.errors import StartupError
 
 TGI_FLAGS = """model-id revision trust-remote-code tokenizer-config-path sharded num-shard quantize dtype kv-cache-dtype

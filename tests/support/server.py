@@ -1,4 +1,4 @@
-"""Runs `tokenloom serve` as a user would."""
+"""Runs `tokenloom serve`, `shard` or `router` as a user would."""
 
 import contextlib
 import json
@@ -16,6 +16,9 @@ import openai
 import psutil
 
 COMMAND = Path(sys.executable).with_name("tokenloom")
+SERVE = (COMMAND, "serve", "--port", "0")
+SHARD = (COMMAND, "shard", "--grpc-port", "0")
+ROUTER = (COMMAND, "router", "--port", "0")
 
 
 def wait_for(condition, timeout_s=60):
@@ -38,9 +41,9 @@ def sse_events(text):
     return [item if item == "[DONE]" else json.loads(item) for item in data]
 
 
-def failure(*flags, env=None):
+def failure(*flags, env=None, command=SERVE):
     """The one line that a failed start prints."""
-    command = [COMMAND, "serve", "--port", "0", *map(str, flags)]
+    command = [*command, *map(str, flags)]
     result = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120)
     lines = [line for line in result.stderr.splitlines() if " INFO " not in line]
     assert (result.returncode, len(lines)) == (1, 1), result.stderr
@@ -48,7 +51,8 @@ def failure(*flags, env=None):
 
 
 class Server:
-    def __init__(self, *flags, env=None, command=(COMMAND, "serve", "--port", "0"), cwd=None):
+    def __init__(self, *flags, env=None, command=SERVE, cwd=None):
+        self._clients = contextlib.ExitStack()
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command, *map(str, flags)], env=os.environ | (env or {}), stdout=self._log, stderr=self._log, cwd=cwd
@@ -61,14 +65,15 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.url = re.search(r"at (http://\S+)\.", self.log)[1]
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        if found := re.search(r"s at (http://\S+)\.", self.log):  # a shard has none
+            self.url = found[1]
+            self.http = self._clients.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
+            self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+            self._clients.enter_context(self.openai)
         return self
 
     def __exit__(self, *_):
-        self.http.close()
-        self.openai.close()
+        self._clients.close()
         self.process.terminate()
         try:
             self.process.wait(40)
@@ -78,6 +83,11 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    @property
+    def grpc_addresses(self):
+        """In the order in which the groups came up."""
+        return re.findall(r"gRPC at (\S+:\d+)", self.log)
 
     def children(self, module=""):
         children = psutil.Process(self.process.pid).children(recursive=True)

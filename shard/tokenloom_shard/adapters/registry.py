@@ -68,7 +68,7 @@ class Registry:
         group, kernels, slots = self._network.group, self._network.kernels, self._slots
 
         def read() -> Adapter:
-            if machine.free_bytes() < group.size * (WORKING_BYTES + 2 * slots.pool[0].nbytes):
+            if machine.free_bytes() < len(group.neighbours) * (WORKING_BYTES + 2 * slots.pool[0].nbytes):
                 raise StartupError("There is not enough memory; unload another")
             packer = choose_kernels(kernels.name, kernels.dtype, kernels.device)
             packer.device = Device()
