@@ -18,7 +18,7 @@ from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
 from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.service import serve
+from tokenloom_shard.rpc.ports import check_ports, serve
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ def main(
     os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
     if not settings.trust_remote_code:
         os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
+    if placement.rank == 0:
+        check_ports(grpc)
     # Before the engine, whose cache takes what memory is left.
     media = MediaWorker(folder, settings) if placement.rank == 0 and has_towers(folder) else None
     try:
@@ -70,7 +72,7 @@ def main(
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
         if media:
             media.settle(engine.info)
-        serve(engine, address, on_ready, media)
+        serve(engine, folder, address, grpc, on_ready, media)
     else:
         on_ready()
         follow(engine)

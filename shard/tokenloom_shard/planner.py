@@ -7,6 +7,7 @@ written by its new holder only after its old holder's last step.
 import bisect
 import itertools
 from array import array
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -117,6 +118,11 @@ class Planner:
         for sequence in self.sequences:
             self._drop_pages(sequence)
         self.pool.forget()
+
+    def preempt_paused(self, owners: Container[Hashable]) -> None:
+        for sequence in self.sequences:
+            if sequence.pages and sequence.is_paused and sequence.owner in owners:
+                self._preempt(sequence)
 
     def load(self) -> pb.Load:
         """Safe to call from another thread."""

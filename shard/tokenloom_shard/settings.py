@@ -61,6 +61,9 @@ class GrpcSettings(BaseModel):
     tgi_grpc_port: int | None = Field(None, ge=0, le=65535, description="A port for TGI's shard service.")
     grpc_tls_cert: FilePath | None = Field(None, description="The certificate chain of the gRPC ports, in PEM.")
     grpc_tls_key: FilePath | None = Field(None, description="Its private key.")
+    grpc_idle_timeout: PositiveInt = Field(
+        30, description="Seconds that a direct gRPC caller may hold cache pages without reading or going on."
+    )
     # The launcher's and the router's settings of these names apply here too.
     hostname: str = "127.0.0.1"
     api_key: str | None = None
@@ -69,3 +72,5 @@ class GrpcSettings(BaseModel):
     max_concurrent_requests: PositiveInt = 1024
     max_input_tokens: PositiveInt | None = None
     max_stop_sequences: PositiveInt = 64
+    max_top_n_tokens: int = 100
+    graceful_termination_timeout: int = 25

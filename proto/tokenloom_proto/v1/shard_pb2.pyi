@@ -30,6 +30,8 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_RELEASED: _ClassVar[FinishReason]
     FINISH_REASON_INVALID: _ClassVar[FinishReason]
     FINISH_REASON_FAILED: _ClassVar[FinishReason]
+    FINISH_REASON_OVERLOADED: _ClassVar[FinishReason]
+    FINISH_REASON_UNAVAILABLE: _ClassVar[FinishReason]
 TASK_UNSPECIFIED: Task
 TASK_GENERATE: Task
 TASK_EMBED: Task
@@ -46,6 +48,8 @@ FINISH_REASON_STOP_TOKEN: FinishReason
 FINISH_REASON_RELEASED: FinishReason
 FINISH_REASON_INVALID: FinishReason
 FINISH_REASON_FAILED: FinishReason
+FINISH_REASON_OVERLOADED: FinishReason
+FINISH_REASON_UNAVAILABLE: FinishReason
 
 class InfoRequest(_message.Message):
     __slots__ = ()
@@ -123,7 +127,7 @@ class Adapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages", "max_batch_adapters")
+    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages", "max_batch_adapters", "max_input_tokens")
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +136,7 @@ class Limits(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_total_tokens: int
     max_batch_size: int
     max_batch_prefill_tokens: int
@@ -140,7 +145,8 @@ class Limits(_message.Message):
     page_size: int
     num_pages: int
     max_batch_adapters: int
-    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_batch_adapters: _Optional[int] = ...) -> None: ...
+    max_input_tokens: int
+    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_batch_adapters: _Optional[int] = ..., max_input_tokens: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running_sequences", "waiting_sequences", "used_pages", "cached_pages", "steps", "computed_tokens", "prefix_hit_tokens", "preemptions", "adapter_swaps")
