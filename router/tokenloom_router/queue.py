@@ -1,4 +1,4 @@
-"""Decides which sequences are let in, and when each goes to which replica. It counts sequences and tokens, never pages."""
+"""Decides which sequences are let in, and when each goes where. It counts sequences and tokens, never pages."""
 
 import asyncio
 import bisect

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -13,7 +13,6 @@ from tokenloom_router.request import Request, Route
 
 BOOTSTRAP_PORT = 8998
 
-T = TypeVar("T")
 Port = Annotated[int, Field(gt=0, le=65535)]
 Room = Annotated[int, Field(ge=0, lt=2**64)]
 
@@ -44,7 +43,7 @@ def routed(requests: Sequence[Request], data: Mapping[str, Any], session: str, f
     if not is_decode and (rank is not None or is_paired):  # to a decode server, the rank is the prefill server's
         address = _address(fleet, rank or 0, field)
 
-    def pick(name: str, value: T | list[T], index: int) -> T:
+    def pick(name: str, value: Any, index: int) -> Any:
         if isinstance(value, list) and len(value) != len(requests):
             raise InvalidRequest("may be a list only with one item for each prompt of a batch", name)
         return value[index] if isinstance(value, list) else value

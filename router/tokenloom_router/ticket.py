@@ -67,7 +67,7 @@ class Ticket:
             for name, count in self._repeats.items():
                 self._repeats[name] = max(0, count - len(given := getattr(output, name)))
                 rest = given[count:]
-                output.ClearField(name)  # type: ignore[arg-type]
+                output.ClearField(name)
                 output.MergeFrom(pb.Output(**{name: rest}))
         self.outputs.append(output)
         self.num_received += len(output.tokens)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine, sizing
 from tokenloom_shard.adapters.slots import Slots

@@ -20,6 +20,7 @@ from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.rpc.ports import check_ports, serve
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.transfer import Transfers
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ def main(
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
+        if engine.runner.caches:
+            engine.transfers = Transfers(engine, settings, grpc)
         if media:
             media.settle(engine.info)
         serve(engine, folder, address, grpc, on_ready, media)

@@ -1,8 +1,8 @@
 """`tokenloom.v1.Shard`: checks who may do what, and passes the rest to the engine's thread."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -93,6 +93,20 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         assert self._media
         return await self._media.encode(request)
 
+    async def Export(
+        self, requests: AsyncIterator[pb.ExportRequest], context: Context
+    ) -> AsyncIterator[pb.ExportResponse]:
+        try:
+            if not self._engine.transfers:
+                raise InvalidRequest("This model has no paged cache")
+            async with contextlib.aclosing(self._engine.transfers.export(aiter(requests))) as responses:
+                async for response in responses:
+                    yield response
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The other half of the transfer did not come")
+
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
         return await self._between_steps(partial(self._engine.adapters.load, request), context)
 
@@ -118,18 +132,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.UpdateWeightsResponse(fingerprint=fingerprint)
 
     async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
-        future: Future[T] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except (InvalidRequest, NotFound) as error:
-                    future.set_exception(error)
-
-        self._engine.inbox.put(run)
         try:
-            return await asyncio.wrap_future(future)
+            return await asyncio.wrap_future(self._engine.between_steps(work))
         except InvalidRequest as error:
             await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
         except NotFound as error:

@@ -7,7 +7,8 @@ must get first. Its cache is written, and the prefill group's read, between step
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -29,17 +30,21 @@ MESSAGE_BYTES = 16 * 2**20
 MESSAGE_PAGES = 256  # their numbers must fit in a command
 MAX_ROOMS = 65536
 
+Offer = tuple[weakref.ref[Sequence], pb.Output]  # it may outlive its sequence, whose prompt can be large
+
 
 class Transfers:
     """It lives on the gRPC thread's loop. The engine's thread calls the three methods that begin with `on`."""
 
-    def __init__(self, engine: Engine, settings: ShardSettings, doors: GrpcSettings) -> None:
-        self._engine, self._settings, self._doors = engine, settings, doors
-        self._loop = asyncio.get_running_loop()
-        self._rooms: dict[bytes, asyncio.Future[tuple[Sequence, pb.Output]]] = {}
+    def __init__(self, engine: Engine, settings: ShardSettings, ports: GrpcSettings) -> None:
+        self._engine, self._settings, self._ports = engine, settings, ports
+        self._rooms: dict[bytes, asyncio.Future[Offer]] = {}
         self._pulls: dict[Sequence, tuple[asyncio.Task[None], asyncio.Event]] = {}
         page_bytes = engine.runner.network.page_bytes * engine.info.num_shards
         self._step = max(1, min(MESSAGE_PAGES, MESSAGE_BYTES // page_bytes))
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
 
     def on_added(self, sequence: Sequence) -> None:
         source = sequence.request.transfer.source
@@ -54,7 +59,7 @@ class Transfers:
     def on_admitted(self, sequence: Sequence) -> None:
         """It has its pages, and is held."""
         if sequence.request.transfer.source:
-            self._loop.call_soon_threadsafe(lambda: sequence in self._pulls and self._pulls[sequence][1].set())
+            self._loop.call_soon_threadsafe(lambda: self._pulls[sequence][1].set() if sequence in self._pulls else None)
         else:  # or the end of its last page would carry off what another sequence had left there
             self._engine.write_pages(sequence.pages[-1:], b"")
             sequence.is_held = False
@@ -67,22 +72,24 @@ class Transfers:
         elif output.finish.reason:
             self._loop.call_soon_threadsafe(lambda: sequence in self._pulls and self._pulls[sequence][0].cancel())
 
-    async def export(self, requests: AsyncIterator[pb.ExportRequest]) -> AsyncIterator[pb.ExportResponse]:
+    async def export(self, requests: AsyncIterator[pb.ExportRequest]) -> AsyncGenerator[pb.ExportResponse, None]:
         """The Export call. Raises `InvalidRequest` or `TimeoutError`."""
         timeout_s, opening = self._settings.transfer_timeout, await anext(requests, pb.ExportRequest())
         if self._settings.role != "prefill" or opening.fingerprint != self._engine.info.fingerprint:
             raise InvalidRequest("It is not a prefill group with the same weights, dtype, kernels and shard count")
-        sequence, first = await asyncio.wait_for(asyncio.shield(self._room(opening.key)), timeout_s)
+        if opening.is_computed and opening.key not in self._rooms:
+            raise InvalidRequest("The prefill group no longer has the prompt")
+        offered, first = await asyncio.wait_for(asyncio.shield(self._room(opening.key)), timeout_s)
         self._rooms.pop(opening.key, None)
         try:
             yield pb.ExportResponse(first=first)
-            if asked := await asyncio.wait_for(anext(requests, None), timeout_s):
+            if (asked := await asyncio.wait_for(anext(requests, None), timeout_s)) and (sequence := offered()):
                 for start in range(asked.first_page, pages_for(sequence.num_prompt), self._step):
                     yield pb.ExportResponse(pages=await self._on_engine(partial(self._read, sequence, start)))
         finally:
-            self._let_go(sequence)
+            self._let_go(offered)
 
-    def _room(self, key: bytes) -> asyncio.Future[tuple[Sequence, pb.Output]]:
+    def _room(self, key: bytes) -> asyncio.Future[Offer]:
         if key not in self._rooms:
             room = self._rooms[key] = self._loop.create_future()
             self._loop.call_later(
@@ -98,14 +105,15 @@ class Transfers:
         sequence.is_offered = True
         if self._room(sequence.transfer_key).done():  # the room is used again
             del self._rooms[sequence.transfer_key]
-        self._room(sequence.transfer_key).set_result((sequence, first))
+        self._room(sequence.transfer_key).set_result((weakref.ref(sequence), first))
         if not first.finish.reason:
             problem = f"No decode group took the prompt within {self._settings.transfer_timeout} s"
-            self._loop.call_later(self._settings.transfer_timeout, self._let_go, sequence, problem)
+            self._loop.call_later(self._settings.transfer_timeout, self._let_go, weakref.ref(sequence), problem)
 
-    def _let_go(self, sequence: Sequence, problem: str = "") -> None:
+    def _let_go(self, offered: weakref.ref[Sequence], problem: str = "") -> None:
         reason = pb.FINISH_REASON_FAILED if problem else pb.FINISH_REASON_LENGTH
-        self._engine.inbox.put(partial(self._engine.end, sequence, reason, problem))
+        if sequence := offered():
+            self._engine.inbox.put(partial(self._engine.end, sequence, reason, problem))
 
     def _read(self, sequence: Sequence, start: int) -> bytes:
         if sequence.num_planned < sequence.num_prompt:
@@ -119,14 +127,14 @@ class Transfers:
 
     async def _pull(self, sequence: Sequence) -> None:
         """If it fails once there is a first token, the sequence computes its prompt here."""
-        source, doors, problem = sequence.request.transfer.source, self._doors, ""
+        source, ports, problem = sequence.request.transfer.source, self._ports, ""
         try:
             async with (
                 asyncio.timeout(self._settings.transfer_timeout),
-                open_channel(source, doors.grpc_tls_ca) as channel,
+                open_channel(source, ports.grpc_tls_ca) as channel,
             ):
                 await self._receive(
-                    sequence, ShardStub(channel).Export(metadata=bearer(doors.admin_key or doors.api_key))
+                    sequence, ShardStub(channel).Export(metadata=bearer(ports.admin_key or ports.api_key))
                 )
         except TimeoutError:
             problem = f"it took over {self._settings.transfer_timeout} s"
@@ -141,7 +149,9 @@ class Transfers:
 
     async def _receive(self, sequence: Sequence, call: Any) -> None:
         with contextlib.suppress(asyncio.InvalidStateError):  # the call has failed, and reading says why
-            await call.write(pb.ExportRequest(key=sequence.transfer_key, fingerprint=self._engine.info.fingerprint))
+            opening = pb.ExportRequest(key=sequence.transfer_key, fingerprint=self._engine.info.fingerprint)
+            opening.is_computed = bool(sequence.request.generated_ids)
+            await call.write(opening)
         if await self._on_engine(partial(self._begin, sequence, _given(await call.read()).first)):
             await self._pulls[sequence][1].wait()
             epoch, start = await self._on_engine(lambda: (sequence.epoch, sequence.num_published))

@@ -326,14 +326,16 @@ class UpdateWeightsResponse(_message.Message):
     def __init__(self, fingerprint: _Optional[str] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("key", "fingerprint", "first_page")
+    __slots__ = ("key", "fingerprint", "is_computed", "first_page")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    IS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     fingerprint: str
+    is_computed: bool
     first_page: int
-    def __init__(self, key: _Optional[bytes] = ..., fingerprint: _Optional[str] = ..., first_page: _Optional[int] = ...) -> None: ...
+    def __init__(self, key: _Optional[bytes] = ..., fingerprint: _Optional[str] = ..., is_computed: bool = ..., first_page: _Optional[int] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
     __slots__ = ("first", "pages")

@@ -30,7 +30,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
 
 async def root(exchange: Exchange) -> ASGIApp:
     """The model's own task on `inputs`. Generation is streamed if `stream` is true, and otherwise an array of one."""
-    is_pooling = exchange.model.fleet.connected.is_set() and "pool" in abilities(exchange.model.fleet.info)
+    is_pooling = exchange.model.fleet.serving and "pool" in abilities(exchange.model.fleet.info)
     return await (tei.root if is_pooling else tgi.root)(exchange)
 
 

@@ -86,6 +86,8 @@ def serve(
                 shard_pb2_grpc.add_ShardServicer_to_server(service, ports.private(address))
             if settings.grpc_port is not None:
                 shard_pb2_grpc.add_ShardServicer_to_server(service, ports.public("gRPC", settings.grpc_port, SHARD))
+            if engine.transfers:
+                engine.transfers.start()
             await ports.start()
         except Exception as error:
             started.set_exception(error)

@@ -118,7 +118,7 @@ class Conversation(Body):
     def render(self, model: Model) -> str:
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
-        info = model.link.info
+        info = model.fleet.info
         for media in self.media():
             check_modality(media.kind, info, "messages")
         is_unsaid = not self.model_fields_set & {"add_generation_prompt", "continue_final_message"}

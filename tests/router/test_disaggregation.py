@@ -1,0 +1,137 @@
+"""Prefill on one group and decode on another."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.server import Server, sse_events, wait_for
+
+LENGTHS = (1, 31, 32, 33, 300, 64, 700)
+SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'
+
+
+def body(length, new=20, **params):
+    params = {"max_new_tokens": new, "sampling_seed": length, "repetition_penalty": 1.3} | params
+    return {"input_ids": random_ids(length, length), "sampling_params": params, "return_logprob": True}
+
+
+BODIES = [*map(body, LENGTHS), body(50, 1), body(51, 2), body(52, json_schema=SCHEMA), body(53, n=2)]
+
+
+def answers(server, bodies, **fields):
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        replies = list(pool.map(lambda each: server.post("/generate", **each | fields), bodies))
+    assert [reply.text for reply in replies if reply.status_code != 200] == []
+    choices = [reply.json() if isinstance(reply.json(), list) else [reply.json()] for reply in replies]
+    names = ("input_token_logprobs", "output_token_logprobs", "finish_reason", "hidden_states")
+    return [[one["meta_info"].get(name) for name in names] for each in choices for one in each]
+
+
+def loads(server):
+    return {each["role"]: each.get("load") for each in server.http.get("/info").json()["replicas"]}
+
+
+@pytest.fixture(scope="module")
+def halves(tiny_chat):
+    """As SGLang has them: two servers, each with a router. Without a room, each serves a whole request."""
+    flags = (tiny_chat, "--transfer-timeout", 4, "--api-key", "k", "--grpc-port", 0)
+    with contextlib.ExitStack() as stack:
+        starting = [
+            Server(*flags, "--role", "prefill"),
+            Server(*flags, "--role", "decode", "--prefill-peers", "127.0.0.1:*"),
+        ]
+        servers = [stack.enter_context(server) for server in starting]
+        for server in servers:
+            server.http.headers["Authorization"] = "Bearer k"
+        yield servers
+
+
+def meeting(prefill, room):
+    host, _, port = prefill.grpc_addresses[0].rpartition(":")
+    return {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": room, "bootstrap_pair_key": "x"}
+
+
+def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves):
+    asked = {"logprob_start_len": 0, "return_hidden_states": True}
+    with Server(tiny_chat, "--prefill-replicas", 1, "--max-batch-total-tokens", 1024) as server:
+        ours = answers(server, BODIES)
+        server.wait_until_idle()
+        load = loads(server)
+        assert ours == answers(halves[0], BODIES)
+        assert (
+            load["decode"]["computed_tokens"] == sum(len(answer[1]) - 1 for answer in ours)
+            or load["decode"]["preemptions"]
+        )
+        assert load["prefill"]["computed_tokens"] >= sum(LENGTHS)
+        before = load["decode"]["computed_tokens"]
+        assert answers(server, [body(400, ignore_eos=True)], **asked) == answers(
+            halves[0], [body(400, ignore_eos=True)], **asked
+        )
+        assert loads(server)["decode"]["computed_tokens"] - before == 19
+        with server.raw_post("/generate", **body(200, 800, ignore_eos=True), stream=True):
+            wait_for(lambda: loads(server)["decode"]["used_pages"])
+        server.wait_until_idle()
+        assert "transfer from" not in server.log
+
+        victim = server.children("tokenloom_shard")[0]  # either half can serve alone
+        victim.kill()
+        assert answers(server, BODIES[:3]) == ours[:3]
+        assert "Traceback" not in server.log
+
+
+def test_an_outside_balancer_pairs_them_by_room(halves):
+    prefill, decode = halves
+    expected, before = answers(prefill, BODIES), loads(decode)["decode"]["computed_tokens"]
+    bodies = [each | meeting(prefill, room) for room, each in enumerate(BODIES)]
+    with ThreadPoolExecutor() as pool:
+        firsts = pool.submit(answers, prefill, bodies)
+        assert answers(decode, bodies) == expected
+        assert [first[1] for first in firsts.result()] == [answer[1][:1] for answer in expected]
+        assert loads(decode)["decode"]["computed_tokens"] - before == sum(len(answer[1]) - 1 for answer in expected)
+
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "seed": 1}
+        whole = prefill.post("/v1/chat/completions", **chat).json()["choices"]
+        pool.submit(prefill.post, "/v1/chat/completions", **chat, **meeting(prefill, 2**63 - 1))
+        assert decode.post("/v1/chat/completions", **chat, **meeting(prefill, 2**63 - 1)).json()["choices"] == whole
+
+        scored = body(40) | meeting(prefill, 77) | {"logprob_start_len": 0, "stream": True}
+        first, second = pool.map(lambda server: sse_events(server.post("/generate", **scored).text)[-2], halves)
+        assert [len(event["meta_info"]["input_token_logprobs"]) for event in (first, second)] == [40, 0]
+    for server in halves:
+        server.wait_until_idle()
+
+
+def test_a_transfer_that_fails_or_times_out_frees_both_sides(halves):
+    prefill, decode = halves
+    refused = decode.post("/generate", **body(40) | meeting(prefill, 1) | {"bootstrap_host": "localhost"})
+    assert (refused.status_code, "`bootstrap_host`" in refused.text, "--prefill-peers" in refused.text) == (
+        400,
+        True,
+        True,
+    )
+    itself = decode.post("/generate", **body(40) | meeting(decode, 1))
+    assert (itself.status_code, "not a prefill group" in itself.text) == (500, True)
+    with ThreadPoolExecutor() as pool:  # one room, but two prompts
+        late = list(pool.map(lambda s, n: s.post("/generate", **body(n) | meeting(prefill, 5)), halves, (40, 41)))
+    assert [reply.status_code for reply in late] == [500, 500]
+    assert "No decode group took the prompt" in late[0].text
+    with prefill.raw_post("/generate", **body(40) | meeting(prefill, 6)):
+        pass
+    for server in halves:
+        server.wait_until_idle()
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
+    request = sequence(random_ids(70), 3)
+    with ranks_for(tiny, size) if size > 1 else contextlib.nullcontext(engine_for(tiny)) as engine:
+        [cold] = generate(engine, [request])
+        data = engine.read_pages([0, 1])
+        engine.write_pages([0, 1], b"")
+        assert not any(engine.read_pages([0, 1])) and any(data)
+        assert generate(engine, [request])[0].tokens != cold.tokens
+        engine.write_pages([0, 1], data)
+        assert generate(engine, [request])[0].tokens == cold.tokens
