@@ -87,7 +87,8 @@ class Runner:
     def read_pages(self, pages: list[int], _: bytes) -> bytes:
         """Every rank calls this. Rank 0 gets them all: by rank, then by layer."""
         ours = torch.cat([cache[pages].view(1, -1).view(torch.uint8) for cache in self.caches], 1)
-        return self._group.join_columns(ours, self._group.collect(ours.numel())).cpu().numpy().tobytes()
+        whole = self._group.join_columns(ours, self._group.collect(ours.numel()))
+        return b"" if self._group.rank else whole.cpu().numpy().tobytes()
 
     def write_pages(self, pages: list[int], data: bytes) -> bytes:
         """Every rank calls this, and rank 0 has the data."""

@@ -55,15 +55,12 @@ def meeting(prefill, room):
 
 def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves):
     asked = {"logprob_start_len": 0, "return_hidden_states": True}
-    with Server(tiny_chat, "--prefill-replicas", 1, "--max-batch-total-tokens", 1024) as server:
+    with Server(tiny_chat, "--prefill-replicas", 1) as server:
         ours = answers(server, BODIES)
         server.wait_until_idle()
         load = loads(server)
         assert ours == answers(halves[0], BODIES)
-        assert (
-            load["decode"]["computed_tokens"] == sum(len(answer[1]) - 1 for answer in ours)
-            or load["decode"]["preemptions"]
-        )
+        assert load["decode"]["computed_tokens"] == sum(len(answer[1]) - 1 for answer in ours)
         assert load["prefill"]["computed_tokens"] >= sum(LENGTHS)
         before = load["decode"]["computed_tokens"]
         assert answers(server, [body(400, ignore_eos=True)], **asked) == answers(

@@ -91,7 +91,8 @@ class Renderer:
 
     def _start_lists(self) -> None:
         item, choice, lists = self.item, self._choice, self._lists
-        first = choice.prompt_ids[item.start : item.start + 1] if item.start >= 0 else []  # it is never scored
+        has_prompt = item.start >= 0 and not choice.request.route.source  # or else the prefill server gives it
+        first = choice.prompt_ids[item.start : item.start + 1] if has_prompt else []  # it is never scored
         if item.has_logprobs:
             scored = [self._triple(token.logprob, token.id) for token in choice.prompt_tokens]
             lists["input_token_logprobs"] = [self._triple(None, id_) for id_ in first] + scored
