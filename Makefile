@@ -31,7 +31,7 @@ stubs:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2 'setuptools<80'
 	cd proto && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. \
-		tokenloom_proto/v1/shard.proto
+		tokenloom_proto/v1/shard.proto tokenloom_proto/tgi/generate.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -26,8 +26,8 @@ from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import ModelConfig, read_config
-from tokenloom_shard.service import serve
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.rpc.ports import serve
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -55,7 +55,7 @@ class RandomCheckpoint(Checkpoint):
 def run_shard(folder: Path, device: str, ready: Event) -> None:
     settings = ShardSettings.model_validate({"device": device})
     engine = load_engine("random", RandomCheckpoint(folder, device), settings, Placement())
-    serve(engine, f"unix:{folder}/shard", ready.set)
+    serve(engine, folder, f"unix:{folder}/shard", GrpcSettings(), ready.set)
 
 
 def measure_device(device: str) -> tuple[float, float]:

@@ -13,6 +13,12 @@ OPTIONS = [
 
 
 KEEPALIVE_MS = 10_000  # a peer that has vanished is noticed within twice this
+PING_OPTIONS = [
+    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 def open_channel(address: str, trusted: Path | None = None, name: str = "") -> grpc.aio.Channel:
@@ -24,8 +30,7 @@ def open_channel(address: str, trusted: Path | None = None, name: str = "") -> g
     options: list[tuple[str, int | str]] = [*OPTIONS, *retries, ("grpc.enable_http_proxy", 0)]
     if address.startswith("unix:"):
         return grpc.aio.insecure_channel(address, options)
-    options += [("grpc.keepalive_time_ms", KEEPALIVE_MS), ("grpc.keepalive_timeout_ms", KEEPALIVE_MS)]
-    options += [("grpc.http2.ping_timeout_ms", KEEPALIVE_MS), ("grpc.http2.max_pings_without_data", 0)]
+    options += PING_OPTIONS
     options += [("grpc.default_authority", name)] if name else []
     if trusted:
         return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted.read_bytes()), options)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 from pydantic import validate_call
 
-from tokenloom_proto.errors import InvalidRequest, StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
@@ -74,5 +75,11 @@ def main(
             media.settle(engine.info)
         serve(engine, folder, address, grpc, on_ready, media)
     else:
+        stopping = threading.Event()  # rank 0 needs this rank until its sequences have ended, and then leaves
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         on_ready()
-        follow(engine)
+        try:
+            follow(engine)
+        except TokenloomError:
+            if not stopping.is_set():
+                raise

@@ -16,6 +16,7 @@ from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
+from tokenloom_shard.rpc.generation import Generator
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_shard.streams import Stream, Streams
 
@@ -23,11 +24,15 @@ T = TypeVar("T")
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, engine: Engine, streams: Streams, media: MediaWorker | None, settings: GrpcSettings) -> None:
+    def __init__(
+        self, engine: Engine, streams: Streams, generator: Generator, media: MediaWorker | None, settings: GrpcSettings
+    ) -> None:
         self._engine = engine
         self._streams = streams
+        self._generator = generator
         self._media = media
         self._settings = settings
+        self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         response = pb.InfoResponse(load=self._engine.load())
@@ -36,6 +41,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             response.MergeFrom(self._media.info)
         response.limits.CopyFrom(self._streams.limits(self._is_direct(context)))
         return response
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[pb.GenerateResponse]:
+        try:
+            async for response in await self._generator.start(self._open(context), request):
+                yield response
+        except TokenloomError as error:
+            await abort(context, error)
 
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> AsyncIterator[pb.DecodeResponse]:
         try:
@@ -84,14 +96,24 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     @with_statuses
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
-        await asyncio.wrap_future(self._engine.guides.prepare(request))
+        await asyncio.wrap_future(self._engine.guides.prepare(request, self._is_direct(context)))
         return pb.PrepareResponse()
 
     @with_statuses
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         rules.check_modality(request.kind, self._media.info if self._media else self._engine.info, "kind")
         assert self._media
-        return await self._media.encode(request)
+        if not self._is_direct(context):
+            return await self._media.encode(request)
+        settings, limits = self._settings, request.limits
+        if len(request.data) > settings.max_media_bytes:
+            raise InvalidRequest(f"may have {settings.max_media_bytes} bytes, got {len(request.data)}", "data")
+        limits.max_pixels = min(limits.max_pixels or 2**32, settings.max_media_pixels)
+        limits.max_seconds = min(limits.max_seconds or 2**32, settings.max_media_seconds)
+        limits.max_frames = min(limits.max_frames or 2**32, settings.max_video_frames)
+        self._open(context)  # counts towards the limit on open calls
+        async with self._direct_encode:
+            return await self._media.encode(request)
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
         return await self._between_steps(partial(self._engine.adapters.load, request), context)

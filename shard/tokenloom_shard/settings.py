@@ -4,7 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
+from tokenloom_proto.rules import MEDIA_LIMITS
 from tokenloom_text.recipe import Mode, Task
+
+DIRECT_PRIORITIES = range(-(2**63), -(2**63) + 2**32 + 1)  # where the sequences of callers other than routers are put
 
 
 class ShardSettings(BaseModel):
@@ -73,4 +76,10 @@ class GrpcSettings(BaseModel):
     max_input_tokens: PositiveInt | None = None
     max_stop_sequences: PositiveInt = 64
     max_top_n_tokens: int = 100
+    max_media_bytes: PositiveInt = 2**28
+    max_media_pixels: PositiveInt = MEDIA_LIMITS["max_pixels"]
+    max_media_seconds: PositiveInt = MEDIA_LIMITS["max_seconds"]
+    max_video_frames: PositiveInt = MEDIA_LIMITS["max_frames"]
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
     graceful_termination_timeout: int = 25

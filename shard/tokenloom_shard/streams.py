@@ -9,11 +9,10 @@ from functools import partial
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine, Outputs
-from tokenloom_shard.settings import GrpcSettings
+from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
 
 MAX_ID_RANGES = 100_000
 MAX_UNREAD_BYTES = 2**30  # over all direct callers
-MAX_DIRECT_PRIORITY = 2**31  # either way from 0
 STOPPING = "The shard is stopping"
 
 
@@ -50,6 +49,7 @@ class Stream:
         self.unfinished: set[int] = set()  # until their final output is written, so a stalled reader hits the limit
         self.unread_bytes = 0  # if direct
         self.is_awaited = False
+        self.may_go_unread = False  # its allowances are small, and no call holds it open
         self.quiet_s = 0  # since `read` was last entered or left
         self._messages: asyncio.Queue[tuple[list[pb.Output], int] | TokenloomError] = asyncio.Queue()
 
@@ -168,7 +168,8 @@ class Streams:
             for stream in sorted(self._direct, key=lambda stream: stream.unread_bytes):
                 stream.quiet_s += 1
                 unread_bytes += stream.unread_bytes
-                if unread_bytes > MAX_UNREAD_BYTES or (stream.quiet_s > timeout_s and not stream.is_awaited):
+                is_stalled = stream.quiet_s > timeout_s and not stream.is_awaited and not stream.may_go_unread
+                if is_stalled or unread_bytes > MAX_UNREAD_BYTES:
                     self.close(stream, Overloaded("The stream was closed, since its outputs were not being read"))
                 elif stream.quiet_s > timeout_s and stream.unfinished:
                     idle.add(stream.handle)
@@ -203,7 +204,6 @@ class Streams:
 
 def _behind_routers(sequence: pb.Sequence) -> pb.Sequence:
     """Moves its priority to the bottom of the range. The planner then gives a router's sequences all they can use."""
-    sequence.priority = (
-        -(2**63) + MAX_DIRECT_PRIORITY + max(-MAX_DIRECT_PRIORITY, min(sequence.priority, MAX_DIRECT_PRIORITY))
-    )
+    half = len(DIRECT_PRIORITIES) // 2
+    sequence.priority = DIRECT_PRIORITIES[half + max(-half, min(sequence.priority, half))]
     return sequence

@@ -22,8 +22,10 @@ from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
+from tokenloom_shard.rpc.generation import Generator
 from tokenloom_shard.service import ShardService
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.streams import Streams
 
 rarely = pytest.mark.skipif(not os.environ.get("ALL_MODELS"), reason="set ALL_MODELS=1")
 GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}
@@ -35,12 +37,13 @@ async def hosted(folder, **settings):
     engine, loop = engine_for(folder, max_batch_prefill_tokens=20, **settings), asyncio.get_running_loop()
     media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
     media.settle(engine.info)
-    service, server = ShardService(engine, media), grpc.aio.server()
+    streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
+    service = ShardService(engine, streams, Generator(streams, folder, engine.info, ports), media, ports)
     add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as sockets:
         server.add_insecure_port(address := f"unix:{sockets}/shard")
         await server.start()
-        deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(service.deliver, outputs)]
+        deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(streams.deliver, outputs)]
         threading.Thread(target=engine.run, args=deliver, daemon=True).start()
         model = Model("test", folder, address, RouterSettings())
         link = asyncio.create_task(model.queue.run())

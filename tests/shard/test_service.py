@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from tests.support.engines import random_ids, sequence
 from tests.support.server import Server, wait_for
+from tokenloom_proto.tgi import generate_pb2
 from tokenloom_proto.transport import OPTIONS
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
@@ -177,15 +178,17 @@ def test_id_ranges_behave_as_a_set(ids):
     assert seen.num_ranges == sum(id_ - 1 not in ids for id_ in set(ids))
 
 
-def test_the_stubs_match_the_proto_file(tmp_path):
+@pytest.mark.parametrize("module", [pb, generate_pb2])
+def test_the_stubs_match_the_proto_file(tmp_path, module):
     root = Path(pb.__file__).parents[2]
-    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{tmp_path}/set", pb.DESCRIPTOR.name]
+    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{tmp_path}/set", module.DESCRIPTOR.name]
     subprocess.run(command, check=True)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     for message in compiled.message_type:
         for field in [*message.field, *(field for nested in message.nested_type for field in nested.field)]:
             field.ClearField("json_name")
-    assert compiled == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), "run `make stubs`"
+    generated = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+    assert compiled == generated, "run `make stubs`"
 
 
 def test_pool_gives_each_input_its_result_or_its_error_in_order(embedder):

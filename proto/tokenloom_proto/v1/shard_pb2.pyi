@@ -32,6 +32,7 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_FAILED: _ClassVar[FinishReason]
     FINISH_REASON_OVERLOADED: _ClassVar[FinishReason]
     FINISH_REASON_UNAVAILABLE: _ClassVar[FinishReason]
+    FINISH_REASON_STOP_STRING: _ClassVar[FinishReason]
 TASK_UNSPECIFIED: Task
 TASK_GENERATE: Task
 TASK_EMBED: Task
@@ -50,6 +51,7 @@ FINISH_REASON_INVALID: FinishReason
 FINISH_REASON_FAILED: FinishReason
 FINISH_REASON_OVERLOADED: FinishReason
 FINISH_REASON_UNAVAILABLE: FinishReason
+FINISH_REASON_STOP_STRING: FinishReason
 
 class InfoRequest(_message.Message):
     __slots__ = ()
@@ -169,6 +171,36 @@ class Load(_message.Message):
     preemptions: int
     adapter_swaps: int
     def __init__(self, running_sequences: _Optional[int] = ..., waiting_sequences: _Optional[int] = ..., used_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., prefix_hit_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., adapter_swaps: _Optional[int] = ...) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("text", "sequence", "stop", "keep_stop", "add_special_tokens", "skip_special_tokens", "truncate")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    KEEP_STOP_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    sequence: Sequence
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    keep_stop: bool
+    add_special_tokens: bool
+    skip_special_tokens: bool
+    truncate: int
+    def __init__(self, text: _Optional[str] = ..., sequence: _Optional[_Union[Sequence, _Mapping]] = ..., stop: _Optional[_Iterable[str]] = ..., keep_stop: bool = ..., add_special_tokens: bool = ..., skip_special_tokens: bool = ..., truncate: _Optional[int] = ...) -> None: ...
+
+class GenerateResponse(_message.Message):
+    __slots__ = ("text", "output", "prompt_ids", "stop")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    output: Output
+    prompt_ids: _containers.RepeatedScalarFieldContainer[int]
+    stop: str
+    def __init__(self, text: _Optional[str] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[str] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ()

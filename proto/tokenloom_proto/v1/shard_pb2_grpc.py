@@ -39,6 +39,11 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.Generate = channel.unary_stream(
+                '/tokenloom.v1.Shard/Generate',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateResponse.FromString,
+                _registered_method=True)
         self.Decode = channel.unary_stream(
                 '/tokenloom.v1.Shard/Decode',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.DecodeRequest.SerializeToString,
@@ -111,8 +116,17 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Generate(self, request, context):
+        """Runs one sequence, on a stream of its own. Cancel the call to end it. An error is the call's status, never a
+        `finish`: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Decode(self, request, context):
-        """Opens a stream. Cancel the call to close it.
+        """Opens a stream. Cancel the call to close it. It ends with UNAVAILABLE when the shard stops, and with
+        RESOURCE_EXHAUSTED if a direct caller leaves it unread.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +228,11 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.SerializeToString,
             ),
+            'Generate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateResponse.SerializeToString,
+            ),
             'Decode': grpc.unary_stream_rpc_method_handler(
                     servicer.Decode,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.DecodeRequest.FromString,
@@ -302,6 +321,33 @@ class Shard(object):
             '/tokenloom.v1.Shard/Info',
             tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Generate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Generate',
+            tokenloom__proto_dot_v1_dot_shard__pb2.GenerateRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

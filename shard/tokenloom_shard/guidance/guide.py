@@ -17,6 +17,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device
 from tokenloom_shard.guidance.grammars import Constraint, Grammars
 from tokenloom_shard.guidance.processors import Processor, Processors, describe
+from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 if TYPE_CHECKING:
     from tokenloom_shard.sequence import Sequence
@@ -40,14 +41,16 @@ class Guides:
         self.processors = Processors()
         self._info = info
         self._workers = ThreadPoolExecutor(WORKERS)
+        self._direct_worker = ThreadPoolExecutor(1)  # so that a router's grammars never wait for a direct caller's
         self._lock = threading.Lock()
 
-    def prepare(self, asked: pb.Sequence | pb.PrepareRequest) -> Future[Guide]:
+    def prepare(self, asked: pb.Sequence | pb.PrepareRequest, is_direct: bool = False) -> Future[Guide]:
         """Any thread may call this. The future's error is `InvalidRequest`."""
+        is_direct |= isinstance(asked, pb.Sequence) and asked.priority in DIRECT_PRIORITIES
         with self._lock:
             usual = threading.stack_size(STACK_BYTES)  # for a worker that starts now
             try:
-                return self._workers.submit(self._prepare, asked)
+                return (self._direct_worker if is_direct else self._workers).submit(self._prepare, asked)
             finally:
                 threading.stack_size(usual)
 

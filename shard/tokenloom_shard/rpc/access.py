@@ -11,7 +11,9 @@ from tokenloom_proto import errors
 from tokenloom_shard.settings import GrpcSettings
 
 Context = grpc.aio.ServicerContext[Any, Any]
-S, Q, R = TypeVar("S"), TypeVar("Q"), TypeVar("R")
+S = TypeVar("S")
+Q = TypeVar("Q")
+R = TypeVar("R")
 
 ADMIN_METHODS = {"LoadAdapter", "UnloadAdapter", "FlushCache", "UpdateWeights"}
 MAX_DETAILS_BYTES = 2000  # a client drops larger trailers, and the status with them
@@ -22,6 +24,7 @@ STATUS = {
     errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.StartupError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.TokenloomError: grpc.StatusCode.INTERNAL,
 }
 

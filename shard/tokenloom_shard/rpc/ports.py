@@ -20,10 +20,13 @@ from grpc_reflection.v1alpha import reflection
 
 from tokenloom_proto import transport
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Keys
+from tokenloom_shard.rpc.generation import Generator
+from tokenloom_shard.rpc.tgi import TgiService
 from tokenloom_shard.service import ShardService
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_shard.streams import Streams
@@ -34,10 +37,7 @@ SHARD, TGI = "tokenloom.v1.Shard", "generate.v3.TextGenerationService"
 PORT_OPTIONS = [
     *transport.OPTIONS,
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
-    ("grpc.keepalive_time_ms", transport.KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", transport.KEEPALIVE_MS),
-    ("grpc.http2.ping_timeout_ms", transport.KEEPALIVE_MS),
-    ("grpc.http2.max_pings_without_data", 0),
+    *transport.PING_OPTIONS,
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", transport.KEEPALIVE_MS // 2),  # of the clients' pings
 ]
@@ -76,16 +76,21 @@ def serve(
 ) -> None:
     """Answer gRPC on a new thread, and run the engine on this one. Returns after SIGTERM, once sequences have ended."""
     streams, stopping = Streams(engine, settings), asyncio.Event()
+    generator = Generator(streams, folder, engine.info, settings)
     started: Future[asyncio.AbstractEventLoop] = Future()
 
     async def run() -> None:
         ports = Ports(settings)
         try:
-            service = ShardService(engine, streams, media, settings)
+            service = ShardService(engine, streams, generator, media, settings)
             if address:
                 shard_pb2_grpc.add_ShardServicer_to_server(service, ports.private(address))
             if settings.grpc_port is not None:
                 shard_pb2_grpc.add_ShardServicer_to_server(service, ports.public("gRPC", settings.grpc_port, SHARD))
+            if settings.tgi_grpc_port is not None:
+                server = ports.public("TGI gRPC", settings.tgi_grpc_port, TGI)
+                adapter = TgiService(streams, generator, engine.info, settings, ports.addresses["TGI gRPC"])
+                generate_pb2_grpc.add_TextGenerationServiceServicer_to_server(adapter, server)
             await ports.start()
         except Exception as error:
             started.set_exception(error)
@@ -114,9 +119,9 @@ class Ports:
     def __init__(self, settings: GrpcSettings) -> None:
         self.health = health.aio.HealthServicer()
         self.servers: list[grpc.aio.Server] = []
+        self.addresses: dict[str, str] = {}  # of the public ones, by label
         self._settings = settings
         self._services: set[str] = set()
-        self._notices: list[str] = []
 
     def private(self, address: str) -> grpc.aio.Server:
         server = self._add(grpc.aio.server(options=transport.OPTIONS), SHARD)
@@ -135,7 +140,7 @@ class Ports:
                 port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise StartupError(f"Cannot listen for {label} on {host} port {port}") from None
-        self._notices.append(f"{label} at {host}:{port}")
+        self.addresses[label] = f"{host}:{port}"
         return server
 
     async def start(self) -> None:
@@ -143,8 +148,8 @@ class Ports:
             await self.health.set(service, health_pb2.HealthCheckResponse.SERVING)
         for server in self.servers:
             await server.start()
-        for notice in self._notices:
-            log.info(notice)
+        for label, address in self.addresses.items():
+            log.info(f"{label} at {address}")
 
     def _add(self, server: grpc.aio.Server, service: str) -> grpc.aio.Server:
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)

@@ -1,0 +1,131 @@
+"""One sequence on a stream of its own, with text on the way in and on the way out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+from tokenloom_proto import rules
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError, Unavailable
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.settings import GrpcSettings
+from tokenloom_shard.streams import Stream, Streams
+from tokenloom_text.detokenizer import Detokenizer
+from tokenloom_text.files import tokenizer_file
+from tokenloom_text.stops import StopMatcher
+from tokenloom_text.tokenizer import Tokenizer
+
+MAX_STOP_CHARACTERS = 1000
+_ERRORS: dict[int, Callable[[str], TokenloomError]] = {
+    pb.FINISH_REASON_INVALID: InvalidRequest.from_message,
+    pb.FINISH_REASON_FAILED: GenerationFailed,
+    pb.FINISH_REASON_OVERLOADED: Overloaded,
+    pb.FINISH_REASON_UNAVAILABLE: Unavailable,
+}
+
+
+class Generator:
+    def __init__(self, streams: Streams, folder: Path, info: pb.InfoResponse, settings: GrpcSettings) -> None:
+        self._streams = streams
+        self._folder = folder
+        self._info = info
+        self._settings = settings
+        self._worker = ThreadPoolExecutor(1)  # however many callers tokenize, they take one core
+        if {settings.grpc_port, settings.tgi_grpc_port} != {None} and tokenizer_file(folder).is_file():
+            _ = self.tokenizer.longest_token  # now, since loading holds the GIL
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder)
+
+    async def start(
+        self, stream: Stream, request: pb.GenerateRequest, ahead: int = 256
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        """Queues the sequence, which may run `ahead` tokens ahead of its reader. The caller closes the stream."""
+        sequence = request.sequence
+        self._check(request)
+        if request.text:
+            sequence.prompt_ids.extend(await asyncio.wrap_future(self._worker.submit(self._tokenize, request)))
+        rules.check_sequence(sequence, self._info)
+        sequence.allowance = len(sequence.generated_ids) + ahead
+        transcript = Transcript(self.tokenizer, request, self._info.encoder_decoder)
+        self._streams.prefill(stream, [sequence])
+
+        async def responses(allowance: int) -> AsyncIterator[pb.GenerateResponse]:
+            while True:
+                for output in await stream.read():
+                    if error := _ERRORS.get(output.finish.reason):
+                        raise error(output.finish.message)
+                    for response in transcript.add(output):
+                        if allowance - transcript.num_tokens <= ahead // 2:
+                            allowance = transcript.num_tokens + ahead
+                            self._streams.allow(stream, {sequence.id: allowance})
+                        if response.stop:
+                            self._streams.release(stream, [sequence.id])
+                        yield response
+                        if response.output.finish.reason:
+                            return
+
+        return responses(sequence.allowance)
+
+    def _check(self, request: pb.GenerateRequest) -> None:
+        if bool(request.text) == bool(request.sequence.prompt_ids):
+            raise InvalidRequest("or `sequence.prompt_ids` must be given, and not both", "text")
+        for field in ("allowance", "pooling"):
+            if request.sequence.HasField(field):
+                raise InvalidRequest("cannot be used with Generate", f"sequence.{field}")
+        if not request.text and (request.truncate or request.add_special_tokens):
+            raise InvalidRequest("needs `text`", "truncate" if request.truncate else "add_special_tokens")
+        if len(request.stop) > (limit := self._settings.max_stop_sequences):
+            raise InvalidRequest(f"may have {limit} strings, got {len(request.stop)}", "stop")
+        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
+            raise InvalidRequest(f"strings must have 1 to {MAX_STOP_CHARACTERS} characters", "stop")
+
+    def _tokenize(self, request: pb.GenerateRequest) -> list[int]:
+        text, context = request.text, self._info.limits.max_total_tokens
+        most = context * self.tokenizer.longest_token  # more characters cannot fit, and would be slow to tokenize
+        if len(text) > most and not 0 < request.truncate <= context:
+            raise InvalidRequest(f"may have {context} tokens, but has {len(text)} characters", "text")
+        adds = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return self.tokenizer.encode(text[-most:], adds)[-request.truncate :]
+
+
+class Transcript:
+    """Turns a sequence's outputs into responses of one token each."""
+
+    def __init__(self, tokenizer: Tokenizer, request: pb.GenerateRequest, is_new_text: bool) -> None:
+        sequence = request.sequence
+        self.num_tokens = len(sequence.generated_ids)
+        self._request = request
+        self._prompt_ids = list(sequence.prompt_ids) if request.text else []  # until they are sent
+        context = [*([] if is_new_text else sequence.prompt_ids[-3:]), *sequence.generated_ids[-3:]]
+        skips = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        self._detokenizer = Detokenizer(tokenizer, context or None, skips)
+        self._stops = StopMatcher(list(request.stop), request.keep_stop)
+        # A special token is usually left out of the text, so a stop string that names one would never be found there.
+        ids = {tokenizer.token_id(stop): stop for stop in request.stop}
+        self._special_stops = {id_: stop for id_, stop in ids.items() if id_ in tokenizer.special_ids}
+
+    def add(self, output: pb.Output) -> Iterator[pb.GenerateResponse]:
+        for token in output.tokens[:-1]:
+            early = pb.Output(id=output.id, prompt_tokens=output.prompt_tokens, tokens=[token])
+            output.ClearField("prompt_tokens")
+            yield self._respond(early)
+        del output.tokens[:-1]
+        yield self._respond(output)
+
+    def _respond(self, output: pb.Output) -> pb.GenerateResponse:
+        response, self._prompt_ids = pb.GenerateResponse(output=output, prompt_ids=self._prompt_ids), []
+        reason, id_ = output.finish.reason, output.tokens[0].id if output.tokens else -1
+        is_stop, piece = reason in (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP_TOKEN), ""
+        self.num_tokens += len(output.tokens)
+        if output.tokens and (self._request.keep_stop or not is_stop):
+            piece = self._detokenizer.add(id_)
+        may_stop = self.num_tokens > self._request.sequence.stopping.min_new_tokens
+        response.text = self._stops.add(piece + (self._detokenizer.flush() if reason else ""), may_stop)
+        if stop := self._stops.matched or (may_stop and not is_stop and self._special_stops.get(id_)):
+            response.stop, response.output.finish.reason = stop, pb.FINISH_REASON_STOP_STRING
+        if response.output.finish.reason:
+            response.text += self._stops.flush()
+        return response
