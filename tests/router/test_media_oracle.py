@@ -16,7 +16,9 @@ from tests.support.engines import engine_for
 from tests.support.models import edit_json
 from tests.support.server import Server
 from tokenloom_launcher.download import find_model
-from tokenloom_proto.v1.shard_pb2_grpc import add_ShardServicer_to_server
+from tokenloom_proto.transport import open_channel
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
 from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
@@ -127,6 +129,28 @@ def test_a_language_model_that_transformers_runs(model_type, tmp_path):
         check(asyncio.run(ask()), expected)
     else:
         assert "need tokenloom's own decoder" in asyncio.run(ask()).text
+
+
+def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
+    folder, settings = m.save_with_towers(tmp_path, "llava"), GrpcSettings(max_media_pixels=1000, max_media_bytes=9999)
+    engine, media = engine_for(folder), MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
+
+    async def encode():
+        streams, server = Streams(engine, settings), grpc.aio.server()
+        generator = Generator(streams, folder, engine.info, settings)
+        add_ShardServicer_to_server(ShardService(engine, streams, generator, media, settings), server)
+        stub = ShardStub(open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"))
+        await server.start()
+        files = [m.image_file(m.picture(0, (20, 20))), m.image_file(m.picture(0, (40, 40))), bytes(10_000)]
+        calls = [stub.Encode(pb.EncodeRequest(kind="image", data=data, limits={"max_pixels": 9999})) for data in files]
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        await server.stop(None)
+        return results
+
+    small, wide, long = asyncio.run(encode())
+    assert small.embeddings
+    assert "pixels" in wide.details()
+    assert "may have 9999 bytes" in long.details()
 
 
 def test_a_model_whose_towers_cannot_be_used_serves_text(tmp_path, caplog):
