@@ -88,7 +88,16 @@ class Queue:
             if output.finish.reason:
                 del lane.sent[id_], self._lane_of[id_]
                 lane.paused.discard(id_)
-            if ticket.id == id_ and ticket in self.tickets:
+            if ticket.id != id_ or ticket not in self.tickets:
+                continue
+            if output.finish.reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
+                replica.is_serving = False
+                ticket.fingerprint = ticket.fingerprint if ticket.outputs else None
+                ticket.handover = None if lane.is_prefill else ticket.handover
+                self._wait(ticket)
+            elif output.finish.reason == pb.FINISH_REASON_OVERLOADED:
+                ticket.deliver(Overloaded(f"Model is overloaded: {output.finish.message}"))
+            else:
                 ticket.receive(output)
                 ticket.deliver(output)
                 if ticket.handover and lane.is_prefill and output.tokens and not output.finish.reason:

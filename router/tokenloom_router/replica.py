@@ -53,6 +53,8 @@ class Replica:
 
         async def read_all(stream: grpc.aio.UnaryStreamCall[pb.DecodeRequest, pb.DecodeResponse]) -> None:
             async for message in stream:
+                if message.is_stopping:
+                    self.is_serving = False
                 on_outputs(message.outputs)
 
         assert self._stream

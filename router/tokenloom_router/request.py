@@ -140,7 +140,7 @@ def check_count(sequences: int, settings: RouterSettings, name: str = "n") -> No
 
 
 def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
-    return min(settings.max_input_tokens or info.limits.max_total_tokens, info.limits.max_total_tokens)
+    return min(filter(None, (settings.max_input_tokens, info.limits.max_input_tokens, info.limits.max_total_tokens)))
 
 
 def _validate_one(

@@ -9,11 +9,10 @@ from functools import partial
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine, Outputs
-from tokenloom_shard.settings import GrpcSettings
+from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
 
 MAX_ID_RANGES = 100_000
 MAX_UNREAD_BYTES = 2**30  # over all direct callers
-MAX_DIRECT_PRIORITY = 2**31  # either way from 0
 STOPPING = "The shard is stopping"
 
 
@@ -50,6 +49,7 @@ class Stream:
         self.unfinished: set[int] = set()  # until their final output is written, so a stalled reader hits the limit
         self.unread_bytes = 0  # if direct
         self.is_awaited = False
+        self.may_go_unread = False  # its allowances are small, and no call holds it open
         self.quiet_s = 0  # since `read` was last entered or left
         self._messages: asyncio.Queue[tuple[list[pb.Output], int] | TokenloomError] = asyncio.Queue()
 
@@ -83,7 +83,7 @@ class Streams:
         self._settings = settings
         self._open: dict[str, Stream] = {}
         self._direct: set[Stream] = set()
-        self._is_draining = False
+        self.is_draining = False
 
     def limits(self, is_direct: bool) -> pb.Limits:
         limits, settings = pb.Limits(), self._settings
@@ -96,7 +96,7 @@ class Streams:
         return limits
 
     def open(self, is_direct: bool) -> Stream:
-        if self._is_draining:
+        if self.is_draining:
             raise Unavailable(STOPPING)
         if is_direct and len(self._direct) >= (limit := self._settings.max_concurrent_requests):
             raise Overloaded(f"Direct callers may have {limit} streams open")
@@ -168,7 +168,8 @@ class Streams:
             for stream in sorted(self._direct, key=lambda stream: stream.unread_bytes):
                 stream.quiet_s += 1
                 unread_bytes += stream.unread_bytes
-                if unread_bytes > MAX_UNREAD_BYTES or (stream.quiet_s > timeout_s and not stream.is_awaited):
+                is_stalled = stream.quiet_s > timeout_s and not stream.is_awaited and not stream.may_go_unread
+                if is_stalled or unread_bytes > MAX_UNREAD_BYTES:
                     self.close(stream, Overloaded("The stream was closed, since its outputs were not being read"))
                 elif stream.quiet_s > timeout_s and stream.unfinished:
                     idle.add(stream.handle)
@@ -176,7 +177,9 @@ class Streams:
                 self._engine.inbox.put(partial(self._engine.planner.preempt_paused, idle))
 
     async def drain(self) -> None:
-        self._is_draining = True
+        self.is_draining = True
+        for stream in self._open.values():
+            stream.put([])  # so that an idle one hears of it
         for _ in range(20 * self._settings.graceful_termination_timeout):
             if not any(stream.unfinished for stream in self._open.values()):
                 break
@@ -186,7 +189,7 @@ class Streams:
 
     def _refusal(self, sequence: pb.Sequence, limits: pb.Limits, room: int) -> pb.Finish | None:
         """By the limits that a router applies to its own clients."""
-        if self._is_draining:
+        if self.is_draining:
             return pb.Finish(reason=pb.FINISH_REASON_UNAVAILABLE, message=STOPPING)
         if room <= 0:
             message = f"Direct callers may have {self._settings.max_concurrent_requests} unfinished sequences"
@@ -203,7 +206,6 @@ class Streams:
 
 def _behind_routers(sequence: pb.Sequence) -> pb.Sequence:
     """Moves its priority to the bottom of the range. The planner then gives a router's sequences all they can use."""
-    sequence.priority = (
-        -(2**63) + MAX_DIRECT_PRIORITY + max(-MAX_DIRECT_PRIORITY, min(sequence.priority, MAX_DIRECT_PRIORITY))
-    )
+    half = len(DIRECT_PRIORITIES) // 2
+    sequence.priority = DIRECT_PRIORITIES[half + max(-half, min(sequence.priority, half))]
     return sequence

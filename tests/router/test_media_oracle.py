@@ -16,14 +16,18 @@ from tests.support.engines import engine_for
 from tests.support.models import edit_json
 from tests.support.server import Server
 from tokenloom_launcher.download import find_model
-from tokenloom_proto.v1.shard_pb2_grpc import add_ShardServicer_to_server
+from tokenloom_proto.transport import open_channel
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
 from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
+from tokenloom_shard.rpc.generation import Generator
 from tokenloom_shard.service import ShardService
-from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.streams import Streams
 
 rarely = pytest.mark.skipif(not os.environ.get("ALL_MODELS"), reason="set ALL_MODELS=1")
 GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}
@@ -35,12 +39,13 @@ async def hosted(folder, **settings):
     engine, loop = engine_for(folder, max_batch_prefill_tokens=20, **settings), asyncio.get_running_loop()
     media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
     media.settle(engine.info)
-    service, server = ShardService(engine, media), grpc.aio.server()
+    streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
+    service = ShardService(engine, streams, Generator(streams, folder, engine.info, ports), media, ports)
     add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as sockets:
         server.add_insecure_port(address := f"unix:{sockets}/shard")
         await server.start()
-        deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(service.deliver, outputs)]
+        deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(streams.deliver, outputs)]
         threading.Thread(target=engine.run, args=deliver, daemon=True).start()
         model = Model("test", folder, address, RouterSettings())
         link = asyncio.create_task(model.queue.run())
@@ -124,6 +129,28 @@ def test_a_language_model_that_transformers_runs(model_type, tmp_path):
         check(asyncio.run(ask()), expected)
     else:
         assert "need tokenloom's own decoder" in asyncio.run(ask()).text
+
+
+def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
+    folder, settings = m.save_with_towers(tmp_path, "llava"), GrpcSettings(max_media_pixels=1000, max_media_bytes=9999)
+    engine, media = engine_for(folder), MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
+
+    async def encode():
+        streams, server = Streams(engine, settings), grpc.aio.server()
+        generator = Generator(streams, folder, engine.info, settings)
+        add_ShardServicer_to_server(ShardService(engine, streams, generator, media, settings), server)
+        stub = ShardStub(open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"))
+        await server.start()
+        files = [m.image_file(m.picture(0, (20, 20))), m.image_file(m.picture(0, (40, 40))), bytes(10_000)]
+        calls = [stub.Encode(pb.EncodeRequest(kind="image", data=data, limits={"max_pixels": 9999})) for data in files]
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        await server.stop(None)
+        return results
+
+    small, wide, long = asyncio.run(encode())
+    assert small.embeddings
+    assert "pixels" in wide.details()
+    assert "may have 9999 bytes" in long.details()
 
 
 def test_a_model_whose_towers_cannot_be_used_serves_text(tmp_path, caplog):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engines import random_ids
 from tests.support.models import save_adapter, save_tiny
-from tests.support.server import SHARD, Server, is_gone, sse_events, wait_for
+from tests.support.server import ROUTER, SHARD, Server, is_gone, sse_events, wait_for
 from tokenloom_proto.errors import GenerationFailed
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router import fleet as fleet_module
@@ -100,6 +100,19 @@ def test_killing_a_replica_changes_no_answer_and_it_returns_up_to_date(pair, tin
     assert [run(1, 5, data_parallel_rank=rank)[1] for rank in (0, 1)] == [expected[1][1][:5]] * 2
     pair.wait_until_idle()
     assert "Traceback" not in pair.log
+
+
+def test_a_shard_that_stops_under_load_fails_no_request(tiny_chat):
+    starting = [Server(tiny_chat, command=SHARD) for _ in range(2)]
+    with starting[0] as first, starting[1] as second:
+        shards = ",".join(first.grpc_addresses + second.grpc_addresses)
+        with Server(tiny_chat, "--shards", shards, command=ROUTER) as router, ThreadPoolExecutor(6) as pool:
+            wait_for(lambda: all(each["serving"] for each in replicas(router)))
+            texts = pool.map(lambda i: ask(router, [5, 6], 40).json()["text"], range(60))
+            wait_for(lambda: replicas(router)[0]["load"]["steps"] > 40)
+            first.process.terminate()
+            assert len(set(texts)) == 1
+            assert first.process.wait(20) == 0
 
 
 def test_a_dns_name_is_followed_as_it_changes(tiny_chat, monkeypatch):
