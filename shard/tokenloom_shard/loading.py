@@ -45,9 +45,10 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     device = Gpu(placement.rank, placement.size) if is_gpu else Device()
-    counts = [checkpoint.num_parameters]
     if isinstance(config, ModelConfig):
         counts = [share.num_parameters(config) for share in split(config, placement.size)]
+    else:
+        counts = [checkpoint.num_parameters]
     weight_bytes = [count * dtype.itemsize for count in counts]
     spare_bytes = sizing.check_weights_fit(weight_bytes, placement.rank, device)
     group = Group(placement, device)

@@ -16,7 +16,7 @@ from tests.support.engines import (
     sequence,
     with_adapters,
 )
-from tests.support.models import save_adapter, save_tiny
+from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.check import CONTEXT, check_kernels
@@ -59,6 +59,15 @@ def test_a_model_matches_transformers(folder, dtype, request):
     engine = engine_for(folder, dtype=dtype, **SETTINGS)
     assert engine.info.kernels == "triton"  # it passed the start-up check
     check_against_transformers(engine, folder, TOLERANCE[dtype], lengths=(5, 1500, 33) if HAS_GPU else (3, 66))
+
+
+@pytest.mark.parametrize("name", CASES if HAS_GPU else ["gemma3", "mixtral"])
+def test_each_family_matches_transformers(tmp_path, name, request):
+    if not HAS_GPU:
+        request.getfixturevalue("unchecked")
+    engine = engine_for(save_case(tmp_path, name), dtype="float32", **SETTINGS)
+    assert engine.info.kernels == "triton"
+    check_against_transformers(engine, tmp_path, lengths=(290, 35) if HAS_GPU else (41,))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

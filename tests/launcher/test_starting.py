@@ -36,7 +36,11 @@ def hub(tiny_chat):
             about = {"id": "big/model", "sha": sha, "siblings": [{"rfilename": name} for name in files]}
             name = self.path.rpartition("/")[2]
             body = config if name in files else json.dumps(tree if "/tree/" in self.path else about).encode()
-            self.send_response(200 if "big/model" in self.path and later not in self.path else 401)
+            is_missing = "/resolve/" in self.path and name not in files
+            self.send_response(
+                401 if "big/model" not in self.path or later in self.path else 404 if is_missing else 200
+            )
+            self.send_header("x-error-code", "EntryNotFound" * (is_missing and "big/model" in self.path))
             self.send_header("content-length", files.get(name, len(body)))
             self.send_header("etag", name.replace(".", ""))
             self.send_header("x-repo-commit", commit)
