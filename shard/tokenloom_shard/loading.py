@@ -47,13 +47,8 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
     dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-<<<<<<< HEAD
     here = placement.neighbours
     device = Gpu(here.index(placement.rank), len(here)) if is_gpu else Device()
-    counts = [checkpoint.num_parameters]
-=======
-    device = Gpu(placement.rank, placement.size) if is_gpu else Device()
->>>>>>> main
     if isinstance(config, ModelConfig):
         counts = [share.num_parameters(config) for share in split(config, placement.size)]
     else:
