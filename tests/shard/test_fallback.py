@@ -24,6 +24,7 @@ DECODERS = {
     "opt": (PAGED, {"ffn_dim": 96, "word_embed_proj_dim": 32}),
     "falcon": (PAGED, {}),
     "starcoder2": (PAGED, GROUPED | {"sliding_window": 30}),
+    "olmo2 with a window that it ignores": (PAGED, GROUPED | {"sliding_window": 50}),
     "qwen2_moe": (PAGED, GROUPED | {"num_experts": 4, "moe_intermediate_size": 64}),
     "falcon with alibi": (PADDED, {"alibi": True}),
     "bloom": (PADDED, {}),

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenloom_shard.batch import NO_TOKEN, Batch, BatchBuffer
 from tokenloom_shard.fallback.network import Fallback
 from tokenloom_shard.kernels.reference import Attention
 
-NAME = "tokenloom"
+NAME, PROBE = "tokenloom", "tokenloom_probe"
 
 
 class Paged(Fallback):
@@ -27,28 +27,38 @@ class Paged(Fallback):
         if others := set(getattr(text, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"it has layers of type {min(others)}")
         no_rotary = torch.empty(context, 0, device=model.device)  # the model turns queries and keys itself
+        windows: dict[Tensor, int] = {}  # by mask, since a config may have a window that the model never applies
 
-        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any) -> tuple[Tensor, None]:
+        def make_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
+            mask = torch.zeros(1, 1, 2, 2, device=model.device)
+            if not use_vmap:  # which a rule of the model's own needs
+                windows[mask] = local_size or 0
+            return mask
+
+        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
             extras = [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]
-            if extras or mask is not None or v.shape[3] > q.shape[3]:
+            if extras or (mask is not None and mask not in windows) or v.shape[3] > q.shape[3]:
                 raise ValueError(f"its attention has {extras[0] if extras else 'a mask or a shape of its own'}")
-            types, dim = getattr(text, "layer_types", None), q.shape[3]
-            slides = not types or types[len(self.attentions)] == "sliding_attention"
-            window = options.get("sliding_window", slides and getattr(text, "sliding_window", 0))
+            window, dim = windows.get(mask, options.get("sliding_window")), q.shape[3]
             scale, cap = options.get("scaling") or dim**-0.5, options.get("softcap") or 0
             self.attentions.append(Attention(q.shape[1], k.shape[1], dim, scale, window or 0, no_rotary, cap=cap))
             return q.transpose(1, 2)[..., : v.shape[3]].contiguous(), None
 
-        AttentionInterface.register(NAME, note)
-        for module in model.modules():
-            if hasattr(module, "config"):
-                module.config._attn_implementation = NAME
+        AttentionInterface.register(PROBE, note)
+        AttentionMaskInterface.register(PROBE, make_mask)
+        self._use(PROBE)
         model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
         if not self.attentions:
             raise ValueError("its attention cannot be replaced")
+        self._use(NAME)  # under which no mask is made
 
     def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
         return lambda: self._forward(buffer.trimmed(), caches)
+
+    def _use(self, attention: str) -> None:
+        for module in self.model.modules():
+            if hasattr(module, "config"):
+                module.config._attn_implementation = attention
 
     def _forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         layers = zip(caches, self.attentions, strict=True)
