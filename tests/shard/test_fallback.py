@@ -1,6 +1,7 @@
 """Models that transformers runs, each on the fastest way that suits it."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.support.models import edit_json, oracle, save_tiny
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.fallback.padded import MAX_COHORTS
+from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model.checkpoint import Checkpoint
 
 PAGED, PADDED = "with our paged cache", "in padded batches"
 SIZES = {"vocab_size": 301, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -170,3 +173,21 @@ def test_a_config_cannot_name_attention_code_on_the_hub(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "config.json", attn_implementation="nobody/no-such-kernel")
     assert engine_for(folder, model_impl="transformers").info.model_impl == "transformers-paged"
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "qwen2_moe"])
+def test_loading_never_holds_the_weights_twice(tmp_path, monkeypatch, name):
+    """The memory check counts them once."""
+    experts, packed, most = weakref.WeakSet(), weakref.WeakSet(), [0]
+    read, pack = Checkpoint._read, Kernels.pack
+
+    def note(alive, tensor):
+        alive.add(tensor)
+        most.append(len(alive))
+        return tensor
+
+    save(tmp_path, name)
+    monkeypatch.setattr(Checkpoint, "_read", lambda *a: note(experts, read(*a)) if "experts" in a[1] else read(*a))
+    monkeypatch.setattr(Kernels, "pack", lambda k, w, b=None: pack(k, note(packed, w) if w.requires_grad else w, b))
+    engine_for(tmp_path)
+    assert 0 < max(most) <= {"gpt_neox": 2, "qwen2_moe": 12}[name]  # of 9 layers, or of 24 parts of experts

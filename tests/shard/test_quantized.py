@@ -28,6 +28,10 @@ INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 ONE = torch.ones(1)
 
 
+def read_whole(checkpoint):
+    return {name: stored[...] for name, stored in checkpoint.state_dict().items()}
+
+
 def adding(packed, **tensors):
     return packed[0] | {name: tensor.clone() for name, tensor in tensors.items()}, packed[1]
 
@@ -95,7 +99,7 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     meant = quantize(folder, *MODELS[kind])
     checkpoint = Checkpoint(folder)
     assert checkpoint.unread == Checkpoint(plain).unread
-    whole = checkpoint.read_whole()
+    whole = read_whole(checkpoint)
     assert whole.keys() == meant.keys()
     assert all(whole[name].equal(meant[name]) for name in meant)
     assert answer(reply(engine_for(folder))) == answer(reply(engine_for(twin(plain, meant, tmp_path))))
@@ -171,7 +175,7 @@ def test_experts_and_fused_layers_of_a_wrapped_model_over_several_files(tmp_path
         (tmp_path / "config.json").write_text(json.dumps(config))
         checkpoint = Checkpoint(tmp_path)
         assert checkpoint.dtype == torch.bfloat16
-        torch.testing.assert_close(checkpoint.read_whole(), meant, rtol=0, atol=0)
+        torch.testing.assert_close(read_whole(checkpoint), meant, rtol=0, atol=0)
         assert not checkpoint.unread
 
 
@@ -275,4 +279,4 @@ def test_the_config_alone_shows_what_is_refused(plain, tmp_path, config, named):
 def test_tensors_that_contradict_the_config_are_named(tmp_path, config, packer, changes, named):
     tensors = {name: value for name, value in (packer(torch.randn(32, 64))[0] | changes).items() if value is not None}
     with pytest.raises(StartupError, match=f"layer.*{named}"):
-        one_layer(tmp_path, config, tensors).read_whole()
+        read_whole(one_layer(tmp_path, config, tensors))

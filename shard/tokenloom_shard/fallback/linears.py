@@ -24,20 +24,20 @@ def take_over_linears(model: Any, kernels: Kernels, run: Callable[[], object]) -
     for hook in hooks:
         hook.remove()
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    taken = {module.weight for module in [*called, *tables]}
+    taken = {id(module.weight) for module in [*called, *tables]}  # not the tensors, which are freed one by one
     text = model.get_decoder() if "vision_config" in model.config.sub_configs else model  # a tower is never run here
-    if sum(p.numel() for p in text.parameters() if p not in taken) > MOST_LEFT * text.num_parameters():
+    if sum(p.numel() for p in text.parameters() if id(p) not in taken) > MOST_LEFT * text.num_parameters():
         return False
 
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if id(tensor) not in taken and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
     for layer in called:
         weight = kernels.pack(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
         layer.forward = partial(_multiply, kernels, weight)
         layer.weight = nn.Parameter(torch.tensor(math.nan).expand(layer.weight.shape))  # models ask for its type
     for table in tables:
         table.register_forward_hook(lambda _, __, rows: rows.float())
-    for tensor in [*model.parameters(), *model.buffers()]:
-        if tensor not in taken and tensor.is_floating_point():
-            tensor.data = tensor.data.float()
     return True
 
 

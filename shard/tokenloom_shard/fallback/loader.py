@@ -1,6 +1,7 @@
 """Loads a model with transformers, and picks the fastest way to run it that gives the model's own answers."""
 
 import logging
+import os
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import sizing
-from tokenloom_shard.device import Device
+from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.fallback.linears import take_over_linears
 from tokenloom_shard.fallback.network import Fallback
 from tokenloom_shard.fallback.padded import Padded
@@ -23,6 +24,7 @@ from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import Outline
+from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Chunk
 from tokenloom_shard.runner import Runner
@@ -41,6 +43,8 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}  # of
 def load_fallback(
     checkpoint: Checkpoint, settings: ShardSettings, dtype: torch.dtype, device: Device, group: Group
 ) -> Fallback:
+    if isinstance(device, Gpu) and (dtype != checkpoint.dtype or read_quantization(checkpoint.folder)):
+        sizing.check_weights_fit([checkpoint.num_parameters * dtype.itemsize], 0, Device())  # the host converts them
     try:
         model = _load_model(checkpoint, settings.trust_remote_code, dtype).to(device.torch)
         kernels = checked_kernels(settings.kernels, dtype, device, group, [], [])
@@ -104,7 +108,8 @@ def _load_model(checkpoint: Checkpoint, trusts: bool, dtype: torch.dtype) -> Any
             break
     else:
         raise StartupError(f"transformers has no model of type {config.model_type!r} that makes text from text")
-    weights = checkpoint.read_whole()
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or it reads ahead, and holds experts both apart and stacked
+    weights = checkpoint.state_dict()
     model, report = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True)
     zeros = {name for name in report["missing_keys"] if name.endswith(".bias") and is_quantized}  # GPTQ leaves them out
     if missing := report["missing_keys"] - zeros:

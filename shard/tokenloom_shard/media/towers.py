@@ -134,7 +134,7 @@ def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
     config._attn_implementation = None  # config.json could name code on the Hub
     vars(config).pop("quantization_config", None)  # `Checkpoint` expands such layers
-    tensors = Checkpoint(folder).read_whole(lambda name: not name.startswith(LANGUAGE_TENSORS))
+    tensors = Checkpoint(folder).state_dict(lambda name: not name.startswith(LANGUAGE_TENSORS))
     whole, report = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, use_kernels=False, output_loading_info=True
     )

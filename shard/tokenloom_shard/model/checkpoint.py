@@ -5,7 +5,9 @@ import logging
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from types import EllipsisType
 
 import torch
 import xxhash
@@ -28,6 +30,16 @@ _UNAPPLIED = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale
 _QUANTIZED = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv)$")
 
 Header = tuple[Path, list[int], str, str]  # file, shape, type and stored name
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that `[...]` reads, as with safetensors' slices."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, _: EllipsisType) -> Tensor:
+        return self.read()
 
 
 class Checkpoint:
@@ -66,10 +78,10 @@ class Checkpoint:
     def num_parameters(self) -> int:
         return sum(math.prod(header[1]) for header in self._headers.values())
 
-    def read_whole(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Tensor]:
+    def state_dict(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Stored]:
         """Tensors under the names that they are stored with, for transformers to load."""
         wanted = [ours for ours in self._headers if is_wanted(ours) and ours not in self._idle]
-        return {self._headers[ours][3]: self._read(ours, []) for ours in wanted}
+        return {self._headers[ours][3]: Stored(functools.partial(self._read, ours, [])) for ours in wanted}
 
     def check_all_read(self, is_spare: Callable[[str], bool]) -> None:
         if extra := [self._headers[name][3] for name in self.unread if not is_spare(name)]:
