@@ -191,3 +191,9 @@ def test_loading_never_holds_the_weights_twice(tmp_path, monkeypatch, name):
     monkeypatch.setattr(Kernels, "pack", lambda k, w, b=None: pack(k, note(packed, w) if w.requires_grad else w, b))
     engine_for(tmp_path)
     assert 0 < max(most) <= {"gpt_neox": 2, "qwen2_moe": 12}[name]  # of 9 layers, or of 24 parts of experts
+
+
+def test_an_older_checkpoint_names_its_first_token_in_config_json(tmp_path):
+    (save(tmp_path, "bart") / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", forced_bos_token_id=7)
+    assert engine_for(tmp_path).runner.network.opening == [2, 7]

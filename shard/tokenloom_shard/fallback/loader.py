@@ -30,6 +30,7 @@ from tokenloom_shard.planner import Chunk
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_text.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +117,8 @@ def _load_model(checkpoint: Checkpoint, trusts: bool, dtype: torch.dtype) -> Any
         raise StartupError(f"The checkpoint has no tensor {min(missing)}")
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    elif config.is_encoder_decoder:  # older ones have it in config.json, and `config` drops it
+        model.generation_config.forced_bos_token_id = read_json(folder / "config.json").get("forced_bos_token_id")
     return model
 
 
