@@ -21,6 +21,7 @@ from tests.support.engines import (
     with_adapters,
 )
 from tests.support.models import CASES, edit_json, oracle, oracle_logprobs, save_adapter, save_case
+from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import HARMLESS, read_config
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES
@@ -98,6 +99,15 @@ def test_older_spellings_of_windows_and_ropes(folders, tmp_path):
     old |= {"sliding_window_pattern": 2, "rope_parameters": None, "layer_types": None}
     (tmp_path / "config.json").write_text(json.dumps(raw | old))
     assert read_config(tmp_path) == read_config(folders["gemma3"])
+
+
+@pytest.mark.parametrize("name", ["qwen3 yarn", "llama linear"])
+def test_a_scaled_rope_reaches_past_max_position_embeddings(tmp_path, name):
+    save_case(tmp_path, name, max_position_embeddings=64)
+    assert engine_for(tmp_path).info.limits.max_total_tokens == 64
+    check_against_transformers(engine_for(tmp_path, max_total_tokens=192), tmp_path, lengths=(150,))
+    with pytest.raises(StartupError, match="above the model's context"):
+        engine_for(tmp_path, max_total_tokens=513)
 
 
 def test_a_key_without_effect_is_named_in_the_log(tmp_path, caplog):

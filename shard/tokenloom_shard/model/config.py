@@ -29,7 +29,7 @@ class Rope(BaseModel, extra="forbid"):
     rope_theta: PositiveFloat = 10000
     partial_rotary_factor: float = Field(1, gt=0, le=1)
     original_max_position_embeddings: PositiveInt
-    factor: PositiveFloat | None = None
+    factor: float | None = Field(None, gt=0, allow_inf_nan=False)
     attention_factor: PositiveFloat | None = None
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
@@ -116,6 +116,12 @@ class ModelConfig(Outline):
         self.first_position = (
             (self.pad_token_id or 0) + 1 if self.family is ROBERTA else 2 * (self.model_type == "mpnet")
         )
+        ropes = self.ropes.values()
+        if all(rope.rope_type in ("linear", "yarn") and rope.factor for rope in ropes):
+            # Operators add such a rope, and leave max_position_embeddings as it was.
+            reach = min(int((rope.factor or 1) * rope.original_max_position_embeddings) for rope in ropes)
+            self.usual_context = self.usual_context or self.max_position_embeddings
+            self.max_position_embeddings = max(self.max_position_embeddings, reach)
         if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
         if min(len(self.layer_types), len(self.no_rope_layers)) < self.num_hidden_layers:
@@ -124,7 +130,7 @@ class ModelConfig(Outline):
             raise ValueError("num_experts_per_tok is more than there are experts")
         if not self.is_causal and (self.sliding_window or not self.recipe):
             raise ValueError("a model that reads its input both ways can neither generate nor have a sliding window")
-        for rope in self.ropes.values():
+        for rope in ropes:
             pairs, is_long = int(self.head_dim * rope.partial_rotary_factor) / 2, rope.rope_type == "longrope"
             counts = [len(rope.short_factor), len(rope.long_factor)] * is_long + [sum(rope.mrope_section) or int(pairs)]
             if set(counts) != {pairs}:
