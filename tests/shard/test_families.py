@@ -112,8 +112,9 @@ def test_a_scaled_rope_reaches_past_max_position_embeddings(tmp_path, name):
 
 def test_a_key_without_effect_is_named_in_the_log(tmp_path, caplog):
     edit_json(save_case(tmp_path, "llama") / "config.json", sliding_window=5, attention_dropout=0.1)
+    edit_json(tmp_path / "config.json", rope_scaling={"rope_type": "yarn", "factor": 4, "attn_factor": 0.9})
     engine_for(tmp_path)
-    assert "no effect on a llama: sliding_window\n" in caplog.text
+    assert "no effect on a llama: sliding_window, attn_factor\n" in caplog.text
 
 
 def with_image(prompt, start, rows, **layout):

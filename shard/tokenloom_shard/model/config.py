@@ -196,6 +196,8 @@ def _values(raw: Values, family: Family) -> Values:
     slides = [values.get("sliding_window") and family.slides(values, layer) for layer in layers]
     values.setdefault("layer_types", ["sliding_attention" if each else "full_attention" for each in slides])
     values["ropes"] = {kind: _rope(values, kind) for kind in ("full_attention", "sliding_attention")}
+    # transformers does not apply it either.
+    values["unused_keys"] += {"attn_factor" for rope in values["ropes"].values() if rope.pop("attn_factor", None)}
     return values
 
 
