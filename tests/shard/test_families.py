@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.checks import check_against_peft, check_against_transformers, check_same_answer
 from tests.support.engines import (
@@ -108,6 +109,16 @@ def test_a_scaled_rope_reaches_past_max_position_embeddings(tmp_path, name):
     check_against_transformers(engine_for(tmp_path, max_total_tokens=192), tmp_path, lengths=(150,))
     with pytest.raises(StartupError, match="above the model's context"):
         engine_for(tmp_path, max_total_tokens=513)
+
+
+@pytest.mark.parametrize("stored", ["a head of its own", "only the head"])
+def test_tied_tables_are_read_as_transformers_reads_them(tmp_path, stored):
+    weights = load_file(save_case(tmp_path, "llama") / "model.safetensors")
+    if stored == "only the head":
+        del weights["model.embed_tokens.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    check_against_transformers(engine_for(tmp_path), tmp_path, lengths=(20,))
 
 
 def test_a_key_without_effect_is_named_in_the_log(tmp_path, caplog):

@@ -97,11 +97,14 @@ class Decoder(NativeNetwork):
         self._vocabulary_widths = [len(share.vocabulary) for share in split(config, self.group.size)]
         self.layers = [self._load_layer(i, f"layers.{i}") for i in range(config.num_hidden_layers)]
         self.final_norm = self._gains("norm")
-        self.head = self.embedding = self.kernels.pack(self._table("embed_tokens.weight"))
-        # With towers, two levels of the config may each say whether it is tied.
-        is_tied = "lm_head.weight" not in checkpoint.unread if config.has_towers else config.tie_word_embeddings
-        if not is_tied and not config.recipe:
-            self.head = self.kernels.pack(self._table("lm_head.weight"))
+        # As in transformers, tied tables may be stored under either name, and are not tied if both are and differ.
+        names = ["embed_tokens.weight", "lm_head.weight"][: 1 if config.recipe else 2]
+        if config.tie_word_embeddings or config.has_towers:  # with towers, two levels of the config may each say so
+            names = [name for name in names if name in checkpoint.unread] or names
+        first, *others = map(self._table, names)
+        self.head = self.embedding = self.kernels.pack(first)
+        if others and not (config.tie_word_embeddings and others[0].equal(first)):
+            self.head = self.kernels.pack(others[0])
         checkpoint.check_all_read(
             lambda name: (
                 name.startswith(("lm_head.", "score."))
