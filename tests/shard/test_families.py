@@ -178,3 +178,7 @@ def test_tokens_of_an_image_are_placed_in_three_dimensions(tmp_path):
         assert [t.logprob for t in output.tokens] == pytest.approx(logits.log_softmax(1)[range(3), ids], abs=1e-3)
     [far] = generate(engine, [with_image(prompt, 10, rows, offsets=[2040] * 72)])
     assert "past the context" in far.finish.message
+    unbounded = with_image(prompt, 10, rows, offsets=[2016] * 72)
+    unbounded.stopping.ClearField("max_new_tokens")
+    [near] = generate(engine, [unbounded])
+    assert (len(near.tokens), near.finish.reason) == (5, pb.FINISH_REASON_LENGTH)

@@ -84,8 +84,11 @@ class Decoder(NativeNetwork):
         if rope.rope_type == "longrope" and most > rope.original_max_position_embeddings:
             sequence.long_after = rope.original_max_position_embeddings
         is_plain = not has_offsets and not sequence.wholes and sequence.long_after > most
-        if not is_plain and sequence.lay_out()[0, -1] + sequence.max_new_tokens > self.context:
-            raise InvalidRequest(f"place tokens past the context of {self.context}", "embeddings.offsets")
+        # A long video takes more positions than tokens.
+        if not is_plain and (room := self.context - int(sequence.lay_out()[0, -1])) < sequence.max_new_tokens:
+            if room <= sequence.num_generated:
+                raise InvalidRequest(f"place tokens past the context of {self.context}", "embeddings.offsets")
+            sequence.max_new_tokens = room
 
     def sites(self) -> list[Site]:
         """Where an adapter can act."""
