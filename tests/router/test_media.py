@@ -292,8 +292,11 @@ def test_photos_as_people_have_them():
     upright, exif = m.picture(0), Image.Exif()
     grey, clear = upright.convert("L"), upright.convert("RGBA")
     exif[0x0112] = 6  # the camera was turned
+    exif[0x0131] = "abc"
+    mistyped = exif.tobytes().replace(b"\x01\x31", b"\x01\x1a")  # text where a resolution belongs
     for format, stored, options in [
         ("JPEG", upright.rotate(90, expand=True), {"exif": exif, "quality": 98, "subsampling": 0}),
+        ("JPEG", upright.rotate(90, expand=True), {"exif": mistyped, "quality": 98, "subsampling": 0}),
         ("JPEG", upright.convert("CMYK"), {"quality": 98}),
         ("WEBP", upright.rotate(90, expand=True), {"exif": exif, "lossless": True}),
         ("MPO", upright, {"save_all": True, "append_images": [m.picture(1)], "quality": 98, "subsampling": 0}),

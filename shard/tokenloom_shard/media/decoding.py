@@ -1,5 +1,6 @@
 """From a file's bytes to pixels and samples. A file past a limit raises `ValueError` before it is unpacked."""
 
+import contextlib
 import io
 import math
 import time
@@ -41,7 +42,9 @@ def read_image(data: bytes, limits: pb.MediaLimits, shrink_to: int = 0) -> Image
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(IMAGE_FORMATS)}") from None
     _check_size(*image.size, limits)
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with contextlib.suppress(Exception):  # it turns the pixels, and then writes the tags anew, which a bad one breaks
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
