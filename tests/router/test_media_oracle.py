@@ -179,3 +179,17 @@ def test_smolvlm2_video():
     expected = m.Oracle(folder, Frames("")).greedy(["video", ask], 24, **video_inputs(frames, [0, 7, 14]))
     with Server(folder, "--dtype", "float32") as server:
         check(real_chat(server, m.part(m.video_file(frames), "video"), ask), expected)
+
+
+def test_an_image_processor_under_a_former_name(tmp_path):
+    m.save_with_towers(tmp_path, "qwen2_5_vl")
+    edit_json(tmp_path / "preprocessor_config.json", image_processor_type="Qwen2_5_VLImageProcessor")
+    assert set(MediaWorker(tmp_path, ShardSettings(device="cpu")).info.modalities) == {"image", "video"}
+
+
+def test_an_image_that_the_tower_fails_on_is_not_blamed_on_the_shard(tmp_path):
+    async def ask():
+        async with hosted(m.save_with_towers(tmp_path, "mistral3")) as chat:
+            return await chat(m.part(m.image_file(m.picture(0, (8, 8)))))  # one token
+
+    assert asyncio.run(ask()).status_code in (200, 400)

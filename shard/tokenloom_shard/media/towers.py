@@ -115,7 +115,10 @@ def _load_processor(folder: Path, config: Any, family: Family) -> Any:
         return base.from_pretrained(folder, trust_remote_code=False)
     if config.vision_config.model_type == "pixtral":
         base = pixtral_processor()
-    images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    try:
+        images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    except ValueError:  # the files name a class that transformers has dropped, such as Qwen2_5_VLImageProcessor
+        images = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]["pil"].from_pretrained(folder)
     frames = {"video_processor": FrameProcessor(folder, family, images)} if family.video else {}
     unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}  # for the stand-in
     lenient: Any = type(base.__name__, (base,), unchecked)

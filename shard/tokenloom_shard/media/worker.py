@@ -115,7 +115,7 @@ class MediaWorker:
         measured, inputs = await self._prepare(key, request)
         try:
             spans = await asyncio.wrap_future(self._tower.submit(self._towers.embed, inputs, measured.placeholder_id))
-        except (ValueError, torch.OutOfMemoryError) as error:
+        except (ValueError, RuntimeError) as error:  # too little memory, or a size that the tower cannot take
             raise InvalidRequest(str(error)[:500]) from None
         response = pb.EncodeResponse(embeddings=spans)
         response.MergeFrom(measured)
