@@ -27,9 +27,12 @@ class Sources:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         if settings.allowed_media_domains:
+            from http.cookiejar import CookieJar, DefaultCookiePolicy
+
             import httpx  # most servers never need it
 
-            self._client = httpx.AsyncClient(timeout=None)
+            closed = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # or one client's would go with another's URLs
+            self._client = httpx.AsyncClient(timeout=None, cookies=closed)
 
     async def read(self, source: str, hold: Callable[[int], None]) -> bytes:
         """`hold` hears of the bytes before they are kept, and may raise."""

@@ -38,10 +38,11 @@ class Host(http.server.BaseHTTPRequestHandler):
     seen = []
 
     def do_GET(self):
-        self.seen.append(self.headers["host"] + self.path)
+        self.seen.append(self.headers["host"] + self.path + self.headers.get("cookie", ""))
         targets = {"/moved": "/one", "/loop": "/loop", "/away": f"http://localhost:{self.server.server_port}/one"}
         self.send_response(302 if self.path in targets else 404 if self.path == "/gone" else 200)
         self.send_header("location", targets.get(self.path, ""))
+        self.send_header("set-cookie", "visitor=1")
         self.end_headers()
         time.sleep(2 * (self.path == "/slow"))
         self.wfile.write({"/one": FILES[0], "/large": bytes(MAX_BYTES + 1)}.get(self.path, b""))
@@ -275,6 +276,16 @@ def test_urls_and_paths_are_off_by_default(folder, host):
     ]:
         with pytest.raises(InvalidRequest, match=f"needs {flag}"):
             asyncio.run(Sources(RouterSettings()).read(source, int))
+
+
+def test_no_cookie_passes_from_one_fetch_to_the_next(host):
+    async def fetch():
+        sources = Sources(RouterSettings(allowed_media_domains=[host]))
+        for path in ("one", "moved"):
+            await sources.read(f"http://{host}/{path}", lambda _: None)
+
+    asyncio.run(fetch())
+    assert not [path for path in Host.seen if "visitor" in path]
 
 
 def test_a_text_model_loads_neither_pillow_nor_transformers(seeing, server):
