@@ -149,6 +149,15 @@ def test_embeddings_stand_in_for_tokens_with_the_paged_cache(tmp_path):
     assert ids_of(ours) == ids_of(plain)
 
 
+def test_embeddings_harm_no_neighbour_where_layers_read_the_ids_too(tmp_path):
+    sizes = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8}
+    config = transformers.AutoConfig.for_model("gemma4_text", **SIZES | GROUPED | sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    engine, embedded, plain = engine_for(tmp_path), sequence(random_ids(9)), sequence(random_ids(20))
+    embedded.embeddings.add(start=2, values=torch.randn(3, 64).numpy().tobytes())
+    assert ids_of(generate(engine, [embedded, plain])[1]) == ids_of(generate(engine, [plain])[0])
+
+
 @pytest.mark.parametrize(
     ("changes", "settings", "reason"),
     [({"hidden_act": "relu"}, {}, "`hidden_act`"), ({}, {"model_impl": "transformers"}, "--model-impl")],

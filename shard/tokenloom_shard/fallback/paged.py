@@ -71,10 +71,15 @@ class Paged(Fallback):
 
         AttentionInterface.register(NAME, attend)
         is_token, rows = batch.token_ids != NO_TOKEN, batch.output_rows.long()
-        inputs = {"input_ids": (batch.token_ids * is_token).long()[None]}
-        if not is_token.all():
-            embedded = self.model.get_input_embeddings()(inputs.pop("input_ids"))
-            inputs["inputs_embeds"] = embedded.where(is_token[:, None], batch.embeddings.to(embedded.dtype))
-        output = self.model(**inputs, position_ids=batch.positions.long()[None], use_cache=False, logits_to_keep=rows)
+        ids, positions = (batch.token_ids * is_token).long()[None], batch.positions.long()[None]
+
+        def stand_in(_table: Any, _ids: Any, embedded: Tensor) -> Tensor:
+            """Not as inputs_embeds, since some models need the ids too, and every sequence of the step would suffer."""
+            return (
+                embedded if is_token.all() else embedded.where(is_token[:, None], batch.embeddings.to(embedded.dtype))
+            )
+
+        with self.model.get_input_embeddings().register_forward_hook(stand_in):
+            output = self.model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=rows)
         logits: Tensor = output.logits[0].float().contiguous()
         return logits
