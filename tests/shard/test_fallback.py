@@ -128,6 +128,13 @@ def test_a_paused_sequence_goes_on_with_the_same_tokens(bloom):
     assert tokens == expected
 
 
+def test_the_padding_for_a_longer_neighbour_takes_none_of_the_context(tmp_path):
+    config = transformers.AutoConfig.for_model("mpt", max_seq_len=64, **SIZES)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    engine, short = engine_for(tmp_path), sequence(random_ids(34), 12)
+    assert ids_of(generate(engine, [sequence(random_ids(60), 4), short])[1]) == ids_of(generate(engine, [short])[0])
+
+
 def test_what_this_path_lacks_is_refused_by_name(bloom, tmp_path):
     states, embedded = sequence([5, 6]), sequence([5, 6])
     states.hidden_states = True

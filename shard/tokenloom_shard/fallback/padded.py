@@ -96,7 +96,8 @@ class Padded(Fallback):
             try:
                 cohort = self._go_on(key, sequences) if isinstance(key, Cohort) else self._start(sequences)
                 logits = self._run(cohort, kept)
-                self._cohorts |= dict.fromkeys(sequences if self.keeps_cache else [], cohort)
+                has_room = cohort.ids.shape[1] < self.config.max_position_embeddings  # or it starts anew, less padded
+                self._cohorts |= dict.fromkeys(sequences if self.keeps_cache and has_room else [], cohort)
             except Exception as error:  # such as too little memory; the other cohorts go on
                 log.error(f"The model failed on {len(group)} sequences: {error!r}")
                 logits = torch.tensor(math.nan, device=self.model.device).expand(
