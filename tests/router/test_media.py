@@ -38,10 +38,11 @@ class Host(http.server.BaseHTTPRequestHandler):
     seen = []
 
     def do_GET(self):
-        self.seen.append(self.headers["host"] + self.path)
+        self.seen.append(self.headers["host"] + self.path + self.headers.get("cookie", ""))
         targets = {"/moved": "/one", "/loop": "/loop", "/away": f"http://localhost:{self.server.server_port}/one"}
         self.send_response(302 if self.path in targets else 404 if self.path == "/gone" else 200)
         self.send_header("location", targets.get(self.path, ""))
+        self.send_header("set-cookie", "visitor=1")
         self.end_headers()
         time.sleep(2 * (self.path == "/slow"))
         self.wfile.write({"/one": FILES[0], "/large": bytes(MAX_BYTES + 1)}.get(self.path, b""))
@@ -277,6 +278,16 @@ def test_urls_and_paths_are_off_by_default(folder, host):
             asyncio.run(Sources(RouterSettings()).read(source, int))
 
 
+def test_no_cookie_passes_from_one_fetch_to_the_next(host):
+    async def fetch():
+        sources = Sources(RouterSettings(allowed_media_domains=[host]))
+        for path in ("one", "moved"):
+            await sources.read(f"http://{host}/{path}", lambda _: None)
+
+    asyncio.run(fetch())
+    assert not [path for path in Host.seen if "visitor" in path]
+
+
 def test_a_text_model_loads_neither_pillow_nor_transformers(seeing, server):
     def loaded(running):
         paths = "".join(mapped.path for child in running.children() for mapped in child.memory_maps())
@@ -292,8 +303,11 @@ def test_photos_as_people_have_them():
     upright, exif = m.picture(0), Image.Exif()
     grey, clear = upright.convert("L"), upright.convert("RGBA")
     exif[0x0112] = 6  # the camera was turned
+    exif[0x0131] = "abc"
+    mistyped = exif.tobytes().replace(b"\x01\x31", b"\x01\x1a")  # text where a resolution belongs
     for format, stored, options in [
         ("JPEG", upright.rotate(90, expand=True), {"exif": exif, "quality": 98, "subsampling": 0}),
+        ("JPEG", upright.rotate(90, expand=True), {"exif": mistyped, "quality": 98, "subsampling": 0}),
         ("JPEG", upright.convert("CMYK"), {"quality": 98}),
         ("WEBP", upright.rotate(90, expand=True), {"exif": exif, "lossless": True}),
         ("MPO", upright, {"save_all": True, "append_images": [m.picture(1)], "quality": 98, "subsampling": 0}),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.checks import check_against_peft, check_against_transformers, check_same_answer
 from tests.support.engines import (
@@ -21,6 +22,7 @@ from tests.support.engines import (
     with_adapters,
 )
 from tests.support.models import CASES, edit_json, oracle, oracle_logprobs, save_adapter, save_case
+from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import HARMLESS, read_config
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES
@@ -100,10 +102,30 @@ def test_older_spellings_of_windows_and_ropes(folders, tmp_path):
     assert read_config(tmp_path) == read_config(folders["gemma3"])
 
 
+@pytest.mark.parametrize("name", ["qwen3 yarn", "llama linear"])
+def test_a_scaled_rope_reaches_past_max_position_embeddings(tmp_path, name):
+    save_case(tmp_path, name, max_position_embeddings=64)
+    assert engine_for(tmp_path).info.limits.max_total_tokens == 64
+    check_against_transformers(engine_for(tmp_path, max_total_tokens=192), tmp_path, lengths=(150,))
+    with pytest.raises(StartupError, match="above the model's context"):
+        engine_for(tmp_path, max_total_tokens=513)
+
+
+@pytest.mark.parametrize("stored", ["a head of its own", "only the head"])
+def test_tied_tables_are_read_as_transformers_reads_them(tmp_path, stored):
+    weights = load_file(save_case(tmp_path, "llama") / "model.safetensors")
+    if stored == "only the head":
+        del weights["model.embed_tokens.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    check_against_transformers(engine_for(tmp_path), tmp_path, lengths=(20,))
+
+
 def test_a_key_without_effect_is_named_in_the_log(tmp_path, caplog):
     edit_json(save_case(tmp_path, "llama") / "config.json", sliding_window=5, attention_dropout=0.1)
+    edit_json(tmp_path / "config.json", rope_scaling={"rope_type": "yarn", "factor": 4, "attn_factor": 0.9})
     engine_for(tmp_path)
-    assert "no effect on a llama: sliding_window\n" in caplog.text
+    assert "no effect on a llama: sliding_window, attn_factor\n" in caplog.text
 
 
 def with_image(prompt, start, rows, **layout):
@@ -156,3 +178,7 @@ def test_tokens_of_an_image_are_placed_in_three_dimensions(tmp_path):
         assert [t.logprob for t in output.tokens] == pytest.approx(logits.log_softmax(1)[range(3), ids], abs=1e-3)
     [far] = generate(engine, [with_image(prompt, 10, rows, offsets=[2040] * 72)])
     assert "past the context" in far.finish.message
+    unbounded = with_image(prompt, 10, rows, offsets=[2016] * 72)
+    unbounded.stopping.ClearField("max_new_tokens")
+    [near] = generate(engine, [unbounded])
+    assert (len(near.tokens), near.finish.reason) == (5, pb.FINISH_REASON_LENGTH)
