@@ -49,4 +49,8 @@ def _stage(network: NativeNetwork, folder: Path) -> NativeNetwork:
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed * network.group.size)} meanwhile")
     scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
     packer = choose_kernels(kernels.name, kernels.dtype, scratch)
-    return type(network)(config, Checkpoint(folder), packer, network.group, network.context)
+    staged = type(network)(config, Checkpoint(folder), packer, network.group, network.context)
+    pairs = {(old.data_ptr(), new.data_ptr()) for old, new in zip(network.tensors(), staged.tensors(), strict=True)}
+    if len(dict(pairs)) < len(pairs):
+        raise StartupError("The new checkpoint has an lm_head of its own, and the served one is tied")
+    return staged

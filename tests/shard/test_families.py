@@ -22,7 +22,7 @@ from tests.support.engines import (
     with_adapters,
 )
 from tests.support.models import CASES, edit_json, oracle, oracle_logprobs, save_adapter, save_case
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import HARMLESS, read_config
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES
@@ -78,6 +78,12 @@ def test_new_weights_replace_every_old_one(folders, tmp_path, name):
     engine = engine_for(folders[name])
     engine.update_weights(str(save_case(tmp_path, name, seed=1)))
     check_against_transformers(engine, tmp_path, lengths=(50,))
+
+
+def test_tied_weights_are_not_replaced_by_two_tables(folders, tmp_path):
+    edit_json(save_case(tmp_path, "gemma2", tie_word_embeddings=False) / "config.json", tie_word_embeddings=True)
+    with pytest.raises(InvalidRequest, match="lm_head of its own"):
+        engine_for(folders["gemma2"]).update_weights(str(tmp_path))
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.is_encoder])
