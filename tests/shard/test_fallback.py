@@ -1,6 +1,7 @@
 """Models that transformers runs, each on the fastest way that suits it."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.support.models import edit_json, oracle, save_tiny
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.fallback.padded import MAX_COHORTS
+from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model.checkpoint import Checkpoint
 
 PAGED, PADDED = "with our paged cache", "in padded batches"
 SIZES = {"vocab_size": 301, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -24,6 +27,7 @@ DECODERS = {
     "opt": (PAGED, {"ffn_dim": 96, "word_embed_proj_dim": 32}),
     "falcon": (PAGED, {}),
     "starcoder2": (PAGED, GROUPED | {"sliding_window": 30}),
+    "olmo2 with a window that it ignores": (PAGED, GROUPED | {"sliding_window": 50}),
     "qwen2_moe": (PAGED, GROUPED | {"num_experts": 4, "moe_intermediate_size": 64}),
     "falcon with alibi": (PADDED, {"alibi": True}),
     "bloom": (PADDED, {}),
@@ -124,6 +128,13 @@ def test_a_paused_sequence_goes_on_with_the_same_tokens(bloom):
     assert tokens == expected
 
 
+def test_the_padding_for_a_longer_neighbour_takes_none_of_the_context(tmp_path):
+    config = transformers.AutoConfig.for_model("mpt", max_seq_len=64, **SIZES)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    engine, short = engine_for(tmp_path), sequence(random_ids(34), 12)
+    assert ids_of(generate(engine, [sequence(random_ids(60), 4), short])[1]) == ids_of(generate(engine, [short])[0])
+
+
 def test_what_this_path_lacks_is_refused_by_name(bloom, tmp_path):
     states, embedded = sequence([5, 6]), sequence([5, 6])
     states.hidden_states = True
@@ -143,6 +154,15 @@ def test_embeddings_stand_in_for_tokens_with_the_paged_cache(tmp_path):
     request.embeddings.add(start=5, values=rows.detach().numpy().tobytes())
     ours, plain = generate(engine, [request, sequence(prompt)])
     assert ids_of(ours) == ids_of(plain)
+
+
+def test_embeddings_harm_no_neighbour_where_layers_read_the_ids_too(tmp_path):
+    sizes = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8}
+    config = transformers.AutoConfig.for_model("gemma4_text", **SIZES | GROUPED | sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    engine, embedded, plain = engine_for(tmp_path), sequence(random_ids(9)), sequence(random_ids(20))
+    embedded.embeddings.add(start=2, values=torch.randn(3, 64).numpy().tobytes())
+    assert ids_of(generate(engine, [embedded, plain])[1]) == ids_of(generate(engine, [plain])[0])
 
 
 @pytest.mark.parametrize(
@@ -169,3 +189,27 @@ def test_a_config_cannot_name_attention_code_on_the_hub(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "config.json", attn_implementation="nobody/no-such-kernel")
     assert engine_for(folder, model_impl="transformers").info.model_impl == "transformers-paged"
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "qwen2_moe"])
+def test_loading_never_holds_the_weights_twice(tmp_path, monkeypatch, name):
+    """The memory check counts them once."""
+    experts, packed, most = weakref.WeakSet(), weakref.WeakSet(), [0]
+    read, pack = Checkpoint._read, Kernels.pack
+
+    def note(alive, tensor):
+        alive.add(tensor)
+        most.append(len(alive))
+        return tensor
+
+    save(tmp_path, name)
+    monkeypatch.setattr(Checkpoint, "_read", lambda *a: note(experts, read(*a)) if "experts" in a[1] else read(*a))
+    monkeypatch.setattr(Kernels, "pack", lambda k, w, b=None: pack(k, note(packed, w) if w.requires_grad else w, b))
+    engine_for(tmp_path)
+    assert 0 < max(most) <= {"gpt_neox": 2, "qwen2_moe": 12}[name]  # of 9 layers, or of 24 parts of experts
+
+
+def test_an_older_checkpoint_names_its_first_token_in_config_json(tmp_path):
+    (save(tmp_path, "bart") / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", forced_bos_token_id=7)
+    assert engine_for(tmp_path).runner.network.opening == [2, 7]
