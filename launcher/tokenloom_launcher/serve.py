@@ -16,7 +16,7 @@ from tokenloom_launcher.adapters import settle_adapters
 from tokenloom_launcher.download import find_model, find_model_without_weights
 from tokenloom_launcher.layout import lay_out, settle_devices
 from tokenloom_launcher.process import Process
-from tokenloom_launcher.settings import Settings, flag
+from tokenloom_launcher.settings import Settings
 from tokenloom_launcher.shards import Shards, watch
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import RouterSettings
@@ -35,12 +35,7 @@ def serve(settings: Settings) -> None:
     with contextlib.ExitStack() as cleanup:  # a busy port should not wait for a download
         listener = None
         if settings.command != "shard":
-            listener = cleanup.enter_context(_bind(settings.hostname, settings.port, "port"))
-        if not settings.torchrun or settings.torchrun.rank == 0:
-            with contextlib.ExitStack() as trial:
-                for name, ports in settings.grpc_ports().items():
-                    for port in ports:
-                        trial.enter_context(_bind(settings.hostname, port, name))
+            listener = cleanup.enter_context(_bind(settings.hostname, settings.port))
         cache, trusts = settings.huggingface_hub_cache, settings.trust_remote_code
         find = find_model_without_weights if settings.command == "router" else find_model
         folder = find(settings.model_id, settings.revision, cache, settings.task, trusts)
@@ -155,13 +150,13 @@ def _example(config: ModelConfig | Foreign) -> str:
     return f"{path} -d '{body}'"
 
 
-def _bind(hostname: str, port: int, setting: str) -> socket.socket:
+def _bind(hostname: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=hostname == "::")
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is in use on {hostname}; choose another with {flag(setting)}") from None
+            raise StartupError(f"Port {port} is in use on {hostname}; choose another with --port") from None
         raise StartupError(f"Cannot listen on {hostname} port {port}: {error}") from None
 
 

@@ -90,7 +90,6 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Grp
         """The settings that a command has, other servers' included."""
         router = {*RouterSettings.model_fields, "port", "task", "trust_remote_code"}
         shard = {*ShardSettings.model_fields, *GrpcSettings.model_fields, *GroupSettings.model_fields}
-        shard.add("graceful_termination_timeout")
         own = {"serve": router | shard, "router": router | {"shards"}, "shard": shard}[command]
         ours = [name for name in cls.model_fields if name in own or name in CommonSettings.model_fields]
         return ours + [name for name, foreign in FOREIGN.items() if foreign.sets.keys() <= own]

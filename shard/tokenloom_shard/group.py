@@ -14,14 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
-from tokenloom_shard import machine
 from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.hosts import TORCHRUN, interface_towards, meet, watch_other_ranks
 
 T = TypeVar("T")
 STEP_TIMEOUT = timedelta(minutes=5)  # a rank may be compiling
-MEETING_TIMEOUT = timedelta(hours=2)  # another host may be downloading
 IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
-TORCHRUN = "env://"
 MAX_TEXT_BYTES = 4096
 SCATTER_FROM_BYTES = 512 * 2**10
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
@@ -54,11 +52,11 @@ class Group:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # or they would listen on the host's network
                 os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
         elif not os.environ.get("GLOO_SOCKET_IFNAME"):  # gloo goes by the host's name, which often means loopback
-            os.environ["GLOO_SOCKET_IFNAME"] = machine.interface_towards(os.environ["MASTER_ADDR"])
+            os.environ["GLOO_SOCKET_IFNAME"] = interface_towards(os.environ["MASTER_ADDR"])
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its diagnostics would take a fixed port
         with _contact():
             if placement.rendezvous == TORCHRUN:
-                store, _, _ = next(dist.rendezvous(TORCHRUN, self.rank, self.size, timeout=MEETING_TIMEOUT))
+                store = meet(self.rank, self.size)
             else:
                 store = dist.FileStore(placement.rendezvous, self.size)  # type: ignore[attr-defined]
                 store.set_timeout(STEP_TIMEOUT)
@@ -66,6 +64,8 @@ class Group:
             # NCCL refuses two ranks on one card, and then no host can use it.
             has_nccl = all(self.collect(isinstance(device, Gpu) and not device.are_cards_shared))
             self._steps = dist.new_group(backend="nccl" if has_nccl else "gloo", timeout=STEP_TIMEOUT)
+            if placement.rendezvous == TORCHRUN:
+                watch_other_ranks()
         self._wire = device.torch if has_nccl else torch.device("cpu")
         if isinstance(device, Gpu):
             device.are_cards_shared = not has_nccl

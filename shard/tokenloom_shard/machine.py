@@ -1,15 +1,11 @@
-"""The memory, cores and network that this process may use, container limits included."""
+"""The memory and cores that this process may use, container limits included."""
 
-import ipaddress
 import math
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-
-from tokenloom_proto.errors import StartupError
 
 ROOT = Path("/")
 
@@ -43,18 +39,6 @@ def usable_cores(root: Path = ROOT) -> int:
 def share_left(share_bytes: int) -> int:
     """What this process has not yet taken of a share of memory."""
     return max(0, share_bytes - psutil.Process().memory_info().rss)
-
-
-def interface_towards(host: str) -> str:
-    """The network interface by which other hosts that reach `host` can reach us."""
-    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)  # sends nothing
-        ours = probe.getsockname()[0]
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == ours for entry in entries) and not ipaddress.ip_address(ours).is_loopback:
-            return name
-    raise StartupError(f"{host} is {ours} here, which other hosts cannot reach; set GLOO_SOCKET_IFNAME")
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -29,10 +29,10 @@ VALUES = {
 }
 
 
-def read(*arguments, **environment):
+def read(*arguments, command="serve", **environment):
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    Settings.add_flags(parser)
-    return Settings.read(vars(parser.parse_args([*sagemaker_flags(environment), *arguments])), environment)
+    Settings.add_flags(parser, command)
+    return Settings.read(vars(parser.parse_args([*sagemaker_flags(environment), *arguments])), environment, command)
 
 
 @pytest.mark.parametrize("as_variable", [False, True])
