@@ -2,7 +2,6 @@
 name: tokenloom
 
 x-service: &service
-  image: tokenloom:cpu
   build:
     context: .
     target: cpu
@@ -58,7 +57,6 @@ services:
   shard-gpu:
     <<: *shard
     profiles: [gpu]
-    image: tokenloom:cuda
     build:
       context: .
       target: cuda

@@ -168,6 +168,8 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Grp
                 raise StartupError(f"{sources[name]} is too high: {len(ports)} groups need ports up to {ports[-1]}")
         if self.torchrun:
             size = changes["num_shard"] = self.torchrun.size
+            if not 0 <= self.torchrun.rank - self.torchrun.local_rank <= size - self.torchrun.local_size:
+                raise StartupError("LOCAL_RANK and LOCAL_WORLD_SIZE do not fit RANK and WORLD_SIZE")
             if self.num_shard not in (None, size):
                 raise StartupError(f"{sources['num_shard']} is {self.num_shard}, but torchrun has started {size} ranks")
             if self.num_groups > 1 or "max_restarts" in sources:
