@@ -90,7 +90,6 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Grp
         """The settings that a command has, other servers' included."""
         router = {*RouterSettings.model_fields, "port", "task", "trust_remote_code"}
         shard = {*ShardSettings.model_fields, *GrpcSettings.model_fields, *GroupSettings.model_fields}
-        shard.add("graceful_termination_timeout")
         own = {"serve": router | shard, "router": router | {"shards"}, "shard": shard}[command]
         ours = [name for name in cls.model_fields if name in own or name in CommonSettings.model_fields]
         return ours + [name for name, foreign in FOREIGN.items() if foreign.sets.keys() <= own]
@@ -169,6 +168,8 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Grp
                 raise StartupError(f"{sources[name]} is too high: {len(ports)} groups need ports up to {ports[-1]}")
         if self.torchrun:
             size = changes["num_shard"] = self.torchrun.size
+            if not 0 <= self.torchrun.rank - self.torchrun.local_rank <= size - self.torchrun.local_size:
+                raise StartupError("LOCAL_RANK and LOCAL_WORLD_SIZE do not fit RANK and WORLD_SIZE")
             if self.num_shard not in (None, size):
                 raise StartupError(f"{sources['num_shard']} is {self.num_shard}, but torchrun has started {size} ranks")
             if self.num_groups > 1 or "max_restarts" in sources:
