@@ -18,7 +18,7 @@ from tokenloom_shard.fallback.linears import take_over_linears
 from tokenloom_shard.fallback.network import Fallback
 from tokenloom_shard.fallback.padded import Padded
 from tokenloom_shard.fallback.paged import Paged
-from tokenloom_shard.group import Group
+from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
@@ -45,7 +45,7 @@ def load_fallback(
     checkpoint: Checkpoint, settings: ShardSettings, dtype: torch.dtype, device: Device, group: Group
 ) -> Fallback:
     if isinstance(device, Gpu) and (dtype != checkpoint.dtype or read_quantization(checkpoint.folder)):
-        sizing.check_weights_fit([checkpoint.num_parameters * dtype.itemsize], 0, Device())  # the host converts them
+        sizing.check_weights_fit([checkpoint.num_parameters * dtype.itemsize], Placement(), Device())  # on the host
     try:
         model = _load_model(checkpoint, settings.trust_remote_code, dtype).to(device.torch)
         kernels = checked_kernels(settings.kernels, dtype, device, group, [], [])
