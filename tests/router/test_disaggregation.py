@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
 from tests.support.server import Server, sse_events, wait_for
+from tokenloom_shard.transfer import is_peer
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'
@@ -132,3 +133,19 @@ def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
         assert generate(engine, [request])[0].tokens != cold.tokens
         engine.write_pages([0, 1], data)
         assert generate(engine, [request])[0].tokens == cold.tokens
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("10.0.*:8998", "10.0.3.4:8998", "10.0.example.com:8998 10.0.com:8998 10.0.999.1:8998 10.0.3.4:80"),
+        ("10.0.0.5:*", "10.0.0.5:1", "10.0.0.5:1@example.com:1 10.0.0.5:1,10.9.9.9:1 10.0.0.55:1"),
+        ("prefill-*:8998", "prefill-0:8998", "prefill-0.example.com:8998"),
+        ("*.ours:8998", "a.ours:8998", "dns://example.com/a.ours:8998 a.hours:8998"),
+        ("[fd00::*]:*", "[fd00::1]:8998", "f:8998 [fd01::1]:8998"),
+        ("*:8998", "a.b:8998", "unix:/a:8998 a.b:80"),
+        ("unix:/a", "unix:/a", "unix:/ab"),
+    ],
+)
+def test_a_wildcard_allows_no_other_kind_of_address(pattern, allowed, refused):
+    assert [source for source in [allowed, *refused.split()] if is_peer(source, pattern)] == [allowed]
