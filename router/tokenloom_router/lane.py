@@ -1,6 +1,7 @@
 """What the router knows of one replica's load and cache, and which replica a sequence is best sent to."""
 
 import itertools
+import secrets
 from collections import OrderedDict
 from collections.abc import Hashable
 
@@ -22,6 +23,7 @@ class Lane:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
         self.is_prefill = replica.info.role == "prefill"
+        self.ids = itertools.count(1 + secrets.randbits(63))  # without gaps, as a stream needs, and no other lane's
         self.sent: dict[int, Ticket] = {}  # until their final output
         self.uncomputed: dict[int, int] = {}  # prompt tokens, until their first output
         self.num_uncomputed = 0

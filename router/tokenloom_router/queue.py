@@ -29,7 +29,6 @@ class Queue:
         self._waiting: list[Ticket] = []  # by rank: priority, then age
         self._lanes: dict[Replica, Lane] = {}
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
-        self._ids = itertools.count(1)
         self._arrivals = itertools.count()
         self._is_flush_due = False
 
@@ -182,7 +181,7 @@ class Queue:
             ticket.handover = None
         elif ticket.handover:
             sequence.transfer.CopyFrom(ticket.handover)
-        ticket.id = sequence.id = next(self._ids)
+        ticket.id = sequence.id = next(lane.ids)
         ticket.ids.append(ticket.id)
         ticket.sent_at, ticket.fingerprint = (
             ticket.sent_at or time.monotonic(),

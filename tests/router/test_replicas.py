@@ -143,9 +143,10 @@ def test_a_dns_name_is_followed_as_it_changes(tiny_chat, monkeypatch):
 class Scripted:
     """A replica whose outputs the test writes."""
 
-    def __init__(self, fingerprint):
+    def __init__(self, fingerprint, role="both"):
         limits = pb.Limits(max_batch_size=8, max_stream_sequences=64, max_total_tokens=99)
         self.info, self.address, self.got = pb.InfoResponse(fingerprint=fingerprint, limits=limits), str(id(self)), []
+        self.info.role = role
         self.prefill = self.got.extend
         self.fingerprint = lambda adapter: (fingerprint, adapter)
 
@@ -177,3 +178,20 @@ def test_a_sequence_resumes_once_on_the_same_fingerprint_and_repeats_nothing(fin
     fleet = SimpleNamespace(serving=list(map(Scripted, fingerprints)), replicas=fingerprints)
     queue, seen = Queue(fleet, 8), []
     asyncio.run(run())
+
+
+async def scripted(replicas, sequences, deliver=lambda _: None):
+    fleet = SimpleNamespace(serving=list(replicas), replicas=replicas)
+    queue = Queue(fleet, 64)
+    for replica in replicas:
+        queue.on_joined(replica)
+    for sequence in sequences:
+        queue.add(sequence, Route(), deliver)
+    await asyncio.sleep(0)
+    return fleet, queue
+
+
+def test_each_replica_gets_ids_without_gaps():
+    pair = [Scripted("a"), Scripted("a")]
+    asyncio.run(scripted(pair, [pb.Sequence(prompt_ids=[5]) for _ in range(6)]))
+    assert [[one.id - replica.got[0].id for one in replica.got] for replica in pair] == [[0, 1, 2]] * 2
