@@ -27,7 +27,7 @@ class Lane:
         self.sent: dict[int, Ticket] = {}  # until their final output
         self.uncomputed: dict[int, int] = {}  # prompt tokens, until their first output
         self.num_uncomputed = 0
-        self.paused: set[int] = set()
+        self.paused: set[int] = set()  # they wait for their reader, or for another server's half, and take no room
         self.releases: list[int] = []
         self.allowances: dict[int, int] = {}
         self.prefixes: OrderedDict[Hashable, None] = OrderedDict()  # a guess at its cache

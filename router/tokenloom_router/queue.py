@@ -84,9 +84,9 @@ class Queue:
             id_ = output.id
             ticket = lane.sent[id_]
             lane.num_uncomputed -= lane.uncomputed.pop(id_, 0)
+            lane.paused.discard(id_)
             if output.finish.reason:
                 del lane.sent[id_], self._lane_of[id_]
-                lane.paused.discard(id_)
             if ticket.id != id_ or ticket not in self.tickets:
                 continue
             if output.finish.reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
@@ -191,6 +191,8 @@ class Queue:
         lane.sent[ticket.id], self._lane_of[ticket.id] = ticket, lane
         lane.uncomputed[ticket.id] = 0 if sequence.transfer.source else len(sequence.prompt_ids)
         lane.num_uncomputed += lane.uncomputed[ticket.id]
+        if ticket.num_received >= ticket.allowance or ticket.sequence.transfer.source:
+            lane.paused.add(ticket.id)
         if len(self._fleet.replicas) > 1:
             lane.remember(ticket)
         return sequence

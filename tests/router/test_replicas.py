@@ -195,3 +195,19 @@ def test_each_replica_gets_ids_without_gaps():
     pair = [Scripted("a"), Scripted("a")]
     asyncio.run(scripted(pair, [pb.Sequence(prompt_ids=[5]) for _ in range(6)]))
     assert [[one.id - replica.got[0].id for one in replica.got] for replica in pair] == [[0, 1, 2]] * 2
+
+
+def test_sequences_that_wait_for_others_leave_room():
+    async def run():
+        first, second, decode = Scripted("a"), Scripted("a"), Scripted("a", "decode")
+        fleet, queue = await scripted([first], [pb.Sequence(prompt_ids=[5]) for _ in range(16)])
+        queue.on_outputs(first, [pb.Output(id=one.id, tokens=[pb.Token()] * 256) for one in first.got])  # never read
+        fleet.serving[:] = [second]
+        queue.on_joined(second)
+        queue.on_lost(first)
+        queue.add(pb.Sequence(prompt_ids=[5]), Route(), print)
+        half = pb.Transfer(room="r", source="prefill:1")
+        await scripted([decode], [pb.Sequence(prompt_ids=[5], transfer=half) for _ in range(17)])
+        assert (len(second.got), len(decode.got)) == (17, 17)
+
+    asyncio.run(run())
