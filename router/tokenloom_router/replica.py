@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -75,18 +76,24 @@ class Replica:
         self._send(self._stub.Release, pb.ReleaseRequest(handle=self._handle, ids=ids))
 
     def allow(self, allowances: dict[int, int]) -> None:
-        self._send(self._stub.Allow, pb.AllowRequest(handle=self._handle, allowances=allowances))
+        """After the calls under way: a shard would skip an allowance that overtook its resumed sequence."""
+        self._send(self._stub.Allow, pb.AllowRequest(handle=self._handle, allowances=allowances), set(self._calls))
 
-    def _send(self, method: Callable[..., Awaitable[object]], request: object) -> None:
+    def _send(
+        self, method: Callable[..., Awaitable[object]], request: object, after: Collection[asyncio.Task[None]] = ()
+    ) -> None:
         """Does not wait. After a failed call we cannot know what the shard holds, so the stream starts afresh."""
 
-        async def watch(call: Awaitable[object], stream: grpc.aio.Call | None) -> None:
+        async def watch(call: Awaitable[object] | None, stream: grpc.aio.Call | None) -> None:
+            if after:
+                await asyncio.wait(after)
             try:
-                await call
+                await (call or start())
             except grpc.aio.AioRpcError as error:
                 if stream and stream.cancel():
                     log.warning(f"A call to the shard at {self.address} failed: {error.details()}")
 
-        task = asyncio.create_task(watch(method(request, metadata=self._metadata), self._stream))
+        start = partial(method, request, metadata=self._metadata)
+        task = asyncio.create_task(watch(None if after else start(), self._stream))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router import fleet as fleet_module
 from tokenloom_router.fleet import Fleet
 from tokenloom_router.queue import Queue
+from tokenloom_router.replica import Replica
 from tokenloom_router.request import Route
 from tokenloom_router.settings import RouterSettings
 
@@ -210,4 +212,20 @@ def test_sequences_that_wait_for_others_leave_room():
         await scripted([decode], [pb.Sequence(prompt_ids=[5], transfer=half) for _ in range(17)])
         assert (len(second.got), len(decode.got)) == (17, 17)
 
+    asyncio.run(run())
+
+
+def test_an_allowance_does_not_overtake_its_sequence():
+    async def arrive(delay_s, request, metadata):
+        await asyncio.sleep(delay_s)
+        await arrived.put(type(request))
+
+    async def run():
+        replica = Replica("unix:unused", "", RouterSettings())
+        replica._stub = SimpleNamespace(Prefill=partial(arrive, 0.02), Allow=partial(arrive, 0))
+        replica.prefill([])
+        replica.allow({})
+        assert [await arrived.get(), await arrived.get()] == [pb.PrefillRequest, pb.AllowRequest]
+
+    arrived = asyncio.Queue()
     asyncio.run(run())
