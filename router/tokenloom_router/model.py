@@ -81,7 +81,8 @@ class Model:
         if name in (*self.names, *PLACEHOLDER_NAMES) or (name in self.fleet.adapters and not replaces):
             raise InvalidRequest(f"The name {name!r} is in use")
         with self._change(name):
-            await self.fleet.load_adapter(name, folder)
+            async with self.queue.unsplit(name):
+                await self.fleet.load_adapter(name, folder)
 
     async def unload_adapter(self, name: str) -> None:
         """New requests are refused at once. Those that are open may finish."""

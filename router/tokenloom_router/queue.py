@@ -2,11 +2,12 @@
 
 import asyncio
 import bisect
+import contextlib
 import itertools
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import GenerationFailed, Overloaded
@@ -30,6 +31,7 @@ class Queue:
         self._lanes: dict[Replica, Lane] = {}
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
         self._arrivals = itertools.count()
+        self._unsplit: set[str] = set()  # adapters
         self._is_flush_due = False
 
     @property
@@ -70,6 +72,22 @@ class Queue:
         for ticket in self.tickets:
             if not ticket.id or ticket.id in self._lane_of:
                 ticket.deliver(GenerationFailed(cause))
+
+    @contextlib.asynccontextmanager
+    async def unsplit(self, adapter: str) -> AsyncIterator[None]:
+        """Within this, none of the adapter's sequences is between two groups, where it would lose its weights."""
+
+        def is_between(ticket: Ticket) -> bool:
+            lane = self._lane_of.get(ticket.id)
+            return bool(ticket.handover) and (lane.is_prefill if lane else ticket in self._waiting)
+
+        self._unsplit.add(adapter)
+        try:
+            while any(is_between(one) for one in self.tickets if one.sequence.adapter == adapter):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            yield
+        finally:
+            self._unsplit.remove(adapter)
 
     def is_using(self, replica: Replica) -> bool:
         return replica in self._lanes and bool(self._lanes[replica].sent)
@@ -159,7 +177,7 @@ class Queue:
                 self._flush_soon()
                 break
             count += 1
-            eligible, is_split = _eligible(lanes, ticket)
+            eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
                 ticket.deliver(GenerationFailed(LOST))
             elif lane := best_lane(eligible, ticket):
@@ -198,14 +216,14 @@ class Queue:
         return sequence
 
 
-def _eligible(lanes: list[Lane], ticket: Ticket) -> tuple[list[Lane], bool]:
+def _eligible(lanes: list[Lane], ticket: Ticket, may_split: bool) -> tuple[list[Lane], bool]:
     """The lanes that it may take, and whether they are only to compute its prompt."""
     sequence, pinned = ticket.sequence, ticket.route.replica
     if ticket.fingerprint:
         lanes = [lane for lane in lanes if lane.replica.fingerprint(sequence.adapter) == ticket.fingerprint]
     whole = [lane for lane in lanes if not lane.is_prefill] or lanes
     whole = [lane for lane in whole if lane.replica.address == pinned] or whole
-    if ticket.ids or len(whole) == len(lanes) or sequence.transfer.room:
+    if ticket.ids or len(whole) == len(lanes) or sequence.transfer.room or not may_split:
         return whole, False
     fingerprints = {lane.replica.info.fingerprint for lane in whole if not lane.is_prefill}
     first = [lane for lane in lanes if lane.is_prefill and lane.replica.info.fingerprint in fingerprints]

@@ -2,10 +2,12 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.models import save_adapter
 from tests.support.server import Server, sse_events, wait_for
 from tokenloom_shard.transfer import is_peer
 
@@ -54,9 +56,9 @@ def meeting(prefill, room):
     return {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": room, "bootstrap_pair_key": "x"}
 
 
-def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves):
+def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves, tmp_path):
     asked = {"logprob_start_len": 0, "return_hidden_states": True}
-    with Server(tiny_chat, "--prefill-replicas", 1) as server:
+    with Server(tiny_chat, "--prefill-replicas", 1, "--admin-key", "boss", "--max-batch-prefill-tokens", 64) as server:
         ours = answers(server, BODIES)
         server.wait_until_idle()
         load = loads(server)
@@ -72,6 +74,21 @@ def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny
             wait_for(lambda: loads(server)["decode"]["used_pages"])
         server.wait_until_idle()
         assert "transfer from" not in server.log
+
+        def load_adapter(seed):
+            folder = save_adapter(tmp_path / str(seed), tiny_chat, seed=seed)
+            fields = {"lora_name": "a", "lora_path": str(folder), "load_inplace": True}
+            return partial(
+                server.http.post, "/v1/load_lora_adapter", json=fields, headers={"Authorization": "Bearer boss"}
+            )
+
+        old, new = map(load_adapter, (1, 2))
+        assert old().status_code == 200
+        with ThreadPoolExecutor() as pool:  # it is replaced while its prompts are on the prefill group
+            adapted = pool.submit(answers, server, [body(700 + i, 2) for i in range(12)], lora_path="a")
+            wait_for(lambda: loads(server)["prefill"]["used_pages"] or adapted.done())
+            assert new().status_code == 200
+            adapted.result()
 
         victim = server.children("tokenloom_shard")[0]  # either half can serve alone
         victim.kill()
