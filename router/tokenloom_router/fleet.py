@@ -21,6 +21,7 @@ DNS = "dns:///"
 LOOKUP_S = 2
 RETRY_S = 0.1
 REFUSED_RETRY_S = 5  # for a replica that answers, but cannot serve
+UNLOAD_S = 30  # a direct caller may use an adapter for ever; the shard drops it after that
 FIRST_VERSION = "default"
 _MUST_AGREE = ("tasks", "vocab_size", "hidden_size", "eos_token_ids")
 
@@ -139,7 +140,8 @@ class Fleet:
         await replica.ask("Info", pb.InfoRequest(), 5)
         async with self._changing:
             replica.info = info = await replica.ask("Info", pb.InfoRequest(), 5)
-            if self.serving and (other := [n for n in _MUST_AGREE if getattr(info, n) != getattr(self._info, n)]):
+            other = [name for name in _MUST_AGREE if getattr(info, name) != getattr(self._info, name)]
+            if other and self._info.tasks:  # even while they are all away
                 raise InvalidRequest(f"It has another model than the others: its {other[0]} differs")
             await self._restore_weights(replica)
             await self._restore_adapters(replica)
@@ -235,7 +237,7 @@ async def _load_adapter(replica: Replica, name: str, folder: str) -> None:
 
 async def _unload_adapter(replica: Replica, name: str) -> None:
     with contextlib.suppress(Unavailable):  # a shard that has been restarted does not have it
-        await replica.ask("UnloadAdapter", pb.UnloadAdapterRequest(name=name))
+        await replica.ask("UnloadAdapter", pb.UnloadAdapterRequest(name=name), UNLOAD_S)
         replica.adapters.pop(name, None)
 
 

@@ -4,13 +4,14 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from tests.support.engines import random_ids
 from tests.support.models import save_adapter, save_tiny
 from tests.support.server import ROUTER, SHARD, Server, is_gone, sse_events, wait_for
-from tokenloom_proto.errors import GenerationFailed
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router import fleet as fleet_module
 from tokenloom_router.fleet import Fleet
@@ -229,3 +230,19 @@ def test_an_allowance_does_not_overtake_its_sequence():
 
     arrived = asyncio.Queue()
     asyncio.run(run())
+
+
+def test_another_model_is_kept_out_while_the_others_are_away():
+    def replica(vocab_size):
+        info = pb.InfoResponse(tasks=[pb.TASK_GENERATE], vocab_size=vocab_size)
+        return SimpleNamespace(
+            address="a:1", adapters={}, is_leaving=False, ask=AsyncMock(return_value=info), open=AsyncMock()
+        )
+
+    fleet = Fleet([], {}, RouterSettings())
+    fleet.replicas = ours, other = [replica(300), replica(400)]
+    other.is_serving = False
+    asyncio.run(fleet._join(ours))
+    ours.is_serving = False
+    with pytest.raises(InvalidRequest, match="vocab_size"):
+        asyncio.run(fleet._join(other))
