@@ -145,7 +145,7 @@ class Engine:
 
     def allow(self, owner: Hashable, allowances: Mapping[int, int]) -> None:
         for id_, allowance in allowances.items():
-            if sequence := self._live.get((owner, id_)):
+            if (sequence := self._live.get((owner, id_))) and not sequence.is_exported:
                 sequence.allowance = max(sequence.allowance, allowance)
 
     def update_weights(self, folder: str) -> str:

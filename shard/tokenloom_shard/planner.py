@@ -93,6 +93,8 @@ class Planner:
                 if sequence.awaits_pages:
                     sequence.is_held, sequence.awaits_pages = True, False
                     self.admitted.append(sequence)
+                    if sequence.is_exported and (sequence.num_published + 1) * PAGE_SIZE <= len(sequence.tokens):
+                        coming.add(sequence.page_key(sequence.num_published))
                     continue
                 count = 1 if is_decoding else min(sequence.num_wanted, budget)
                 if (

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 MESSAGE_BYTES = 16 * 2**20
 MESSAGE_PAGES = 256  # their numbers must fit in a command
-MAX_ROOMS = 65536
+MAX_OFFERS = 65536
+KEY_BYTES = 64
 _ADDRESS = re.compile(r"([\w.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\]):(\d{1,5})", re.ASCII)
 
 Offer = tuple[weakref.ref[Sequence], pb.Output]  # it may outlive its sequence, whose prompt can be large
@@ -40,7 +41,8 @@ class Transfers:
 
     def __init__(self, engine: Engine, settings: ShardSettings, ports: GrpcSettings) -> None:
         self._engine, self._settings, self._ports = engine, settings, ports
-        self._rooms: dict[bytes, asyncio.Future[Offer]] = {}
+        self._offers: dict[bytes, Offer] = {}
+        self._takers: dict[bytes, asyncio.Future[Offer]] = {}
         self._pulls: dict[Sequence, tuple[asyncio.Task[None], asyncio.Event]] = {}
         page_bytes = engine.runner.network.page_bytes * engine.info.num_shards
         self._step = max(1, min(MESSAGE_PAGES, MESSAGE_BYTES // page_bytes))
@@ -79,35 +81,45 @@ class Transfers:
         timeout_s, opening = self._settings.transfer_timeout, await anext(requests, pb.ExportRequest())
         if self._settings.role != "prefill" or opening.fingerprint != self._engine.info.fingerprint:
             raise InvalidRequest("It is not a prefill group with the same weights, dtype, kernels and shard count")
-        if opening.is_computed and opening.key not in self._rooms:
+        if opening.is_computed and opening.key not in self._offers:
             raise InvalidRequest("The prefill group no longer has the prompt")
-        offered, first = await asyncio.wait_for(asyncio.shield(self._room(opening.key)), timeout_s)
-        self._rooms.pop(opening.key, None)
+        offered, first = await self._take(opening.key)
         try:
             yield pb.ExportResponse(first=first)
             if (asked := await asyncio.wait_for(anext(requests, None), timeout_s)) and (sequence := offered()):
                 for start in range(asked.first_page, pages_for(sequence.num_prompt), self._step):
-                    yield pb.ExportResponse(pages=await self._on_engine(partial(self._read, sequence, start)))
+                    yield pb.ExportResponse(
+                        pages=await self._on_engine(partial(self._read, sequence, opening.fingerprint, start))
+                    )
         finally:
             self._let_go(offered)
 
-    def _room(self, key: bytes) -> asyncio.Future[Offer]:
-        if key not in self._rooms:
-            room = self._rooms[key] = self._loop.create_future()
-            self._loop.call_later(
-                self._settings.transfer_timeout, lambda: self._rooms.get(key) is room and self._rooms.pop(key)
-            )
-            if len(self._rooms) > MAX_ROOMS:
-                del self._rooms[next(iter(self._rooms))]
-        return self._rooms[key]
+    async def _take(self, key: bytes) -> Offer:
+        """An offer has one taker, and a taker that goes leaves nothing behind."""
+        if key in self._offers:
+            return self._offers.pop(key)
+        if len(key) != KEY_BYTES or key in self._takers:
+            raise InvalidRequest(f"must have {KEY_BYTES} bytes, and not be awaited by another call", "key")
+        taker = self._takers[key] = self._loop.create_future()
+        try:
+            return await asyncio.wait_for(taker, self._settings.transfer_timeout)
+        finally:
+            del self._takers[key]
 
     def _offer(self, sequence: Sequence, first: pb.Output) -> None:
         if sequence.is_offered:
             return
         sequence.is_offered = True
-        if self._room(sequence.transfer_key).done():  # the room is used again
-            del self._rooms[sequence.transfer_key]
-        self._room(sequence.transfer_key).set_result((weakref.ref(sequence), first))
+        key, offer = sequence.transfer_key, (weakref.ref(sequence), first)
+        if (taker := self._takers.get(key)) and not taker.done():
+            taker.set_result(offer)
+        else:
+            self._offers[key] = offer
+            self._loop.call_later(
+                self._settings.transfer_timeout, lambda: self._offers.get(key) is offer and self._offers.pop(key)
+            )
+            if len(self._offers) > MAX_OFFERS:
+                del self._offers[next(iter(self._offers))]
         if not first.finish.reason:
             problem = f"No decode group took the prompt within {self._settings.transfer_timeout} s"
             self._loop.call_later(self._settings.transfer_timeout, self._let_go, weakref.ref(sequence), problem)
@@ -117,8 +129,8 @@ class Transfers:
         if sequence := offered():
             self._engine.inbox.put(partial(self._engine.end, sequence, reason, problem))
 
-    def _read(self, sequence: Sequence, start: int) -> bytes:
-        if sequence.num_planned < sequence.num_prompt:
+    def _read(self, sequence: Sequence, fingerprint: str, start: int) -> bytes:
+        if sequence.num_planned < sequence.num_prompt or fingerprint != self._engine.info.fingerprint:
             raise InvalidRequest("The prompt's pages have been given up")
         return self._engine.read_pages(sequence.pages[: pages_for(sequence.num_prompt)][start : start + self._step])
 
@@ -157,6 +169,8 @@ class Transfers:
         if await self._on_engine(partial(self._begin, sequence, _given(await call.read()).first)):
             await self._pulls[sequence][1].wait()
             epoch, start = await self._on_engine(lambda: (sequence.epoch, sequence.num_published))
+            if opening.fingerprint != self._engine.info.fingerprint:  # a later update changes the epoch
+                raise GenerationFailed("the weights here have been updated")
             await call.write(pb.ExportRequest(first_page=start))
             for page in range(start, pages_for(sequence.num_prompt), self._step):
                 await self._on_engine(partial(self._write, sequence, epoch, page, _given(await call.read()).pages))

@@ -1,5 +1,6 @@
 """Prefill on one group and decode on another."""
 
+import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,7 +10,10 @@ import pytest
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
 from tests.support.models import save_adapter
 from tests.support.server import Server, sse_events, wait_for
-from tokenloom_shard.transfer import is_peer
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.transfer import Transfers, is_peer
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'
@@ -166,3 +170,43 @@ def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
 )
 def test_a_wildcard_allows_no_other_kind_of_address(pattern, allowed, refused):
     assert [source for source in [allowed, *refused.split()] if is_peer(source, pattern)] == [allowed]
+
+
+def test_a_prefill_group_shares_prefixes_draws_one_token_and_has_one_taker(tiny):
+    async def steps():
+        for _ in range(8):
+            engine.step()
+            await asyncio.sleep(0)
+
+    def export(key):
+        async def requests():
+            yield pb.ExportRequest(key=key, fingerprint=engine.info.fingerprint)
+            yield pb.ExportRequest()
+
+        return transfers.export(requests())
+
+    async def run():
+        transfers.start()
+        requests = [sequence(random_ids(70)) for _ in range(3)]
+        for id_, request in enumerate(requests):
+            request.id, request.transfer.room = id_, str(id_)
+        engine.add("test", requests)
+        key = engine.planner.sequences[0].transfer_key
+        call, leaving = export(key), asyncio.ensure_future(anext(export(bytes(64))))
+        first = asyncio.ensure_future(anext(call))
+        await asyncio.sleep(0)
+        for refused in (key, bytes(65)):
+            with pytest.raises(InvalidRequest, match="`key`"):
+                await asyncio.wait_for(anext(export(refused)), 5)
+        leaving.cancel()
+        engine.allow("test", {0: 5})  # it would go on in pages that were never cleared, if it were preempted
+        await steps()
+        assert (engine.load().computed_tokens, transfers._takers) == (70 + 6 + 6, {})
+        assert len((await first).first.tokens) == 1
+        engine.info.fingerprint = "updated"
+        with pytest.raises(InvalidRequest, match="given up"):
+            await asyncio.gather(anext(call), steps())
+
+    engine = engine_for(tiny)
+    transfers = engine.transfers = Transfers(engine, ShardSettings(role="prefill"), GrpcSettings())
+    asyncio.run(run())
