@@ -100,9 +100,9 @@ class Transfers:
             return self._offers.pop(key)
         if len(key) != KEY_BYTES or key in self._takers:
             raise InvalidRequest(f"must have {KEY_BYTES} bytes, and not be awaited by another call", "key")
-        taker = self._takers[key] = self._loop.create_future()
+        self._takers[key] = self._loop.create_future()
         try:
-            return await asyncio.wait_for(taker, self._settings.transfer_timeout)
+            return await asyncio.wait_for(self._takers[key], self._settings.transfer_timeout)
         finally:
             del self._takers[key]
 
