@@ -2,11 +2,12 @@
 
 import asyncio
 import bisect
+import contextlib
 import itertools
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import GenerationFailed, Overloaded
@@ -29,8 +30,8 @@ class Queue:
         self._waiting: list[Ticket] = []  # by rank: priority, then age
         self._lanes: dict[Replica, Lane] = {}
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
-        self._ids = itertools.count(1)
         self._arrivals = itertools.count()
+        self._unsplit: set[str] = set()  # adapters
         self._is_flush_due = False
 
     @property
@@ -72,6 +73,22 @@ class Queue:
             if not ticket.id or ticket.id in self._lane_of:
                 ticket.deliver(GenerationFailed(cause))
 
+    @contextlib.asynccontextmanager
+    async def unsplit(self, adapter: str) -> AsyncIterator[None]:
+        """Within this, none of the adapter's sequences is between two groups, where it would lose its weights."""
+
+        def is_between(ticket: Ticket) -> bool:
+            lane = self._lane_of.get(ticket.id)
+            return bool(ticket.handover) and (lane.is_prefill if lane else ticket in self._waiting)
+
+        self._unsplit.add(adapter)
+        try:
+            while any(is_between(one) for one in self.tickets if one.sequence.adapter == adapter):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            yield
+        finally:
+            self._unsplit.remove(adapter)
+
     def is_using(self, replica: Replica) -> bool:
         return replica in self._lanes and bool(self._lanes[replica].sent)
 
@@ -85,9 +102,9 @@ class Queue:
             id_ = output.id
             ticket = lane.sent[id_]
             lane.num_uncomputed -= lane.uncomputed.pop(id_, 0)
+            lane.paused.discard(id_)
             if output.finish.reason:
                 del lane.sent[id_], self._lane_of[id_]
-                lane.paused.discard(id_)
             if ticket.id != id_ or ticket not in self.tickets:
                 continue
             if output.finish.reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
@@ -160,7 +177,7 @@ class Queue:
                 self._flush_soon()
                 break
             count += 1
-            eligible, is_split = _eligible(lanes, ticket)
+            eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
                 ticket.deliver(GenerationFailed(LOST))
             elif lane := best_lane(eligible, ticket):
@@ -182,7 +199,7 @@ class Queue:
             ticket.handover = None
         elif ticket.handover:
             sequence.transfer.CopyFrom(ticket.handover)
-        ticket.id = sequence.id = next(self._ids)
+        ticket.id = sequence.id = next(lane.ids)
         ticket.ids.append(ticket.id)
         ticket.sent_at, ticket.fingerprint = (
             ticket.sent_at or time.monotonic(),
@@ -192,19 +209,21 @@ class Queue:
         lane.sent[ticket.id], self._lane_of[ticket.id] = ticket, lane
         lane.uncomputed[ticket.id] = 0 if sequence.transfer.source else len(sequence.prompt_ids)
         lane.num_uncomputed += lane.uncomputed[ticket.id]
+        if ticket.num_received >= ticket.allowance or ticket.sequence.transfer.source:
+            lane.paused.add(ticket.id)
         if len(self._fleet.replicas) > 1:
             lane.remember(ticket)
         return sequence
 
 
-def _eligible(lanes: list[Lane], ticket: Ticket) -> tuple[list[Lane], bool]:
+def _eligible(lanes: list[Lane], ticket: Ticket, may_split: bool) -> tuple[list[Lane], bool]:
     """The lanes that it may take, and whether they are only to compute its prompt."""
     sequence, pinned = ticket.sequence, ticket.route.replica
     if ticket.fingerprint:
         lanes = [lane for lane in lanes if lane.replica.fingerprint(sequence.adapter) == ticket.fingerprint]
     whole = [lane for lane in lanes if not lane.is_prefill] or lanes
     whole = [lane for lane in whole if lane.replica.address == pinned] or whole
-    if ticket.ids or len(whole) == len(lanes) or sequence.transfer.room:
+    if ticket.ids or len(whole) == len(lanes) or sequence.transfer.room or not may_split:
         return whole, False
     fingerprints = {lane.replica.info.fingerprint for lane in whole if not lane.is_prefill}
     first = [lane for lane in lanes if lane.is_prefill and lane.replica.info.fingerprint in fingerprints]

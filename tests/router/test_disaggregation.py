@@ -1,12 +1,19 @@
 """Prefill on one group and decode on another."""
 
+import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.models import save_adapter
 from tests.support.server import Server, sse_events, wait_for
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.transfer import Transfers, is_peer
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'
@@ -53,9 +60,9 @@ def meeting(prefill, room):
     return {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": room, "bootstrap_pair_key": "x"}
 
 
-def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves):
+def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny_chat, halves, tmp_path):
     asked = {"logprob_start_len": 0, "return_hidden_states": True}
-    with Server(tiny_chat, "--prefill-replicas", 1) as server:
+    with Server(tiny_chat, "--prefill-replicas", 1, "--admin-key", "boss", "--max-batch-prefill-tokens", 64) as server:
         ours = answers(server, BODIES)
         server.wait_until_idle()
         load = loads(server)
@@ -71,6 +78,21 @@ def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny
             wait_for(lambda: loads(server)["decode"]["used_pages"])
         server.wait_until_idle()
         assert "transfer from" not in server.log
+
+        def load_adapter(seed):
+            folder = save_adapter(tmp_path / str(seed), tiny_chat, seed=seed)
+            fields = {"lora_name": "a", "lora_path": str(folder), "load_inplace": True}
+            return partial(
+                server.http.post, "/v1/load_lora_adapter", json=fields, headers={"Authorization": "Bearer boss"}
+            )
+
+        old, new = map(load_adapter, (1, 2))
+        assert old().status_code == 200
+        with ThreadPoolExecutor() as pool:  # it is replaced while its prompts are on the prefill group
+            adapted = pool.submit(answers, server, [body(700 + i, 2) for i in range(12)], lora_path="a")
+            wait_for(lambda: loads(server)["prefill"]["used_pages"] or adapted.done())
+            assert new().status_code == 200
+            adapted.result()
 
         victim = server.children("tokenloom_shard")[0]  # either half can serve alone
         victim.kill()
@@ -132,3 +154,59 @@ def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
         assert generate(engine, [request])[0].tokens != cold.tokens
         engine.write_pages([0, 1], data)
         assert generate(engine, [request])[0].tokens == cold.tokens
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("10.0.*:8998", "10.0.3.4:8998", "10.0.example.com:8998 10.0.com:8998 10.0.999.1:8998 10.0.3.4:80"),
+        ("10.0.0.5:*", "10.0.0.5:1", "10.0.0.5:1@example.com:1 10.0.0.5:1,10.9.9.9:1 10.0.0.55:1"),
+        ("prefill-*:8998", "prefill-0:8998", "prefill-0.example.com:8998"),
+        ("*.ours:8998", "a.ours:8998", "dns://example.com/a.ours:8998 a.hours:8998"),
+        ("[fd00::*]:*", "[fd00::1]:8998", "f:8998 [fd01::1]:8998"),
+        ("*:8998", "a.b:8998", "unix:/a:8998 a.b:80"),
+        ("unix:/a", "unix:/a", "unix:/ab"),
+    ],
+)
+def test_a_wildcard_allows_no_other_kind_of_address(pattern, allowed, refused):
+    assert [source for source in [allowed, *refused.split()] if is_peer(source, pattern)] == [allowed]
+
+
+def test_a_prefill_group_shares_prefixes_draws_one_token_and_has_one_taker(tiny):
+    async def steps():
+        for _ in range(8):
+            engine.step()
+            await asyncio.sleep(0)
+
+    def export(key):
+        async def requests():
+            yield pb.ExportRequest(key=key, fingerprint=engine.info.fingerprint)
+            yield pb.ExportRequest()
+
+        return transfers.export(requests())
+
+    async def run():
+        transfers.start()
+        requests = [sequence(random_ids(70)) for _ in range(3)]
+        for id_, request in enumerate(requests):
+            request.id, request.transfer.room = id_, str(id_)
+        engine.add("test", requests)
+        key = engine.planner.sequences[0].transfer_key
+        call, leaving = export(key), asyncio.ensure_future(anext(export(bytes(64))))
+        first = asyncio.ensure_future(anext(call))
+        await asyncio.sleep(0)
+        for refused in (key, bytes(65)):
+            with pytest.raises(InvalidRequest, match="`key`"):
+                await asyncio.wait_for(anext(export(refused)), 5)
+        leaving.cancel()
+        engine.allow("test", {0: 5})  # it would go on in pages that were never cleared, if it were preempted
+        await steps()
+        assert (engine.load().computed_tokens, transfers._takers) == (70 + 6 + 6, {})
+        assert len((await first).first.tokens) == 1
+        engine.info.fingerprint = "updated"
+        with pytest.raises(InvalidRequest, match="given up"):
+            await asyncio.gather(anext(call), steps())
+
+    engine = engine_for(tiny)
+    transfers = engine.transfers = Transfers(engine, ShardSettings(role="prefill"), GrpcSettings())
+    asyncio.run(run())

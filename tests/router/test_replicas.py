@@ -2,18 +2,21 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from tests.support.engines import random_ids
 from tests.support.models import save_adapter, save_tiny
 from tests.support.server import ROUTER, SHARD, Server, is_gone, sse_events, wait_for
-from tokenloom_proto.errors import GenerationFailed
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router import fleet as fleet_module
 from tokenloom_router.fleet import Fleet
 from tokenloom_router.queue import Queue
+from tokenloom_router.replica import Replica
 from tokenloom_router.request import Route
 from tokenloom_router.settings import RouterSettings
 
@@ -143,9 +146,10 @@ def test_a_dns_name_is_followed_as_it_changes(tiny_chat, monkeypatch):
 class Scripted:
     """A replica whose outputs the test writes."""
 
-    def __init__(self, fingerprint):
+    def __init__(self, fingerprint, role="both"):
         limits = pb.Limits(max_batch_size=8, max_stream_sequences=64, max_total_tokens=99)
         self.info, self.address, self.got = pb.InfoResponse(fingerprint=fingerprint, limits=limits), str(id(self)), []
+        self.info.role = role
         self.prefill = self.got.extend
         self.fingerprint = lambda adapter: (fingerprint, adapter)
 
@@ -177,3 +181,68 @@ def test_a_sequence_resumes_once_on_the_same_fingerprint_and_repeats_nothing(fin
     fleet = SimpleNamespace(serving=list(map(Scripted, fingerprints)), replicas=fingerprints)
     queue, seen = Queue(fleet, 8), []
     asyncio.run(run())
+
+
+async def scripted(replicas, sequences, deliver=lambda _: None):
+    fleet = SimpleNamespace(serving=list(replicas), replicas=replicas)
+    queue = Queue(fleet, 64)
+    for replica in replicas:
+        queue.on_joined(replica)
+    for sequence in sequences:
+        queue.add(sequence, Route(), deliver)
+    await asyncio.sleep(0)
+    return fleet, queue
+
+
+def test_each_replica_gets_ids_without_gaps():
+    pair = [Scripted("a"), Scripted("a")]
+    asyncio.run(scripted(pair, [pb.Sequence(prompt_ids=[5]) for _ in range(6)]))
+    assert [[one.id - replica.got[0].id for one in replica.got] for replica in pair] == [[0, 1, 2]] * 2
+
+
+def test_sequences_that_wait_for_others_leave_room():
+    async def run():
+        first, second, decode = Scripted("a"), Scripted("a"), Scripted("a", "decode")
+        fleet, queue = await scripted([first], [pb.Sequence(prompt_ids=[5]) for _ in range(16)])
+        queue.on_outputs(first, [pb.Output(id=one.id, tokens=[pb.Token()] * 256) for one in first.got])  # never read
+        fleet.serving[:] = [second]
+        queue.on_joined(second)
+        queue.on_lost(first)
+        queue.add(pb.Sequence(prompt_ids=[5]), Route(), print)
+        half = pb.Transfer(room="r", source="prefill:1")
+        await scripted([decode], [pb.Sequence(prompt_ids=[5], transfer=half) for _ in range(17)])
+        assert (len(second.got), len(decode.got)) == (17, 17)
+
+    asyncio.run(run())
+
+
+def test_an_allowance_does_not_overtake_its_sequence():
+    async def arrive(delay_s, request, metadata):
+        await asyncio.sleep(delay_s)
+        await arrived.put(type(request))
+
+    async def run():
+        replica = Replica("unix:unused", "", RouterSettings())
+        replica._stub = SimpleNamespace(Prefill=partial(arrive, 0.02), Allow=partial(arrive, 0))
+        replica.prefill([])
+        replica.allow({})
+        assert [await arrived.get(), await arrived.get()] == [pb.PrefillRequest, pb.AllowRequest]
+
+    arrived = asyncio.Queue()
+    asyncio.run(run())
+
+
+def test_another_model_is_kept_out_while_the_others_are_away():
+    def replica(vocab_size):
+        info = pb.InfoResponse(tasks=[pb.TASK_GENERATE], vocab_size=vocab_size)
+        return SimpleNamespace(
+            address="a:1", adapters={}, is_leaving=False, ask=AsyncMock(return_value=info), open=AsyncMock()
+        )
+
+    fleet = Fleet([], {}, RouterSettings())
+    fleet.replicas = ours, other = [replica(300), replica(400)]
+    other.is_serving = False
+    asyncio.run(fleet._join(ours))
+    ours.is_serving = False
+    with pytest.raises(InvalidRequest, match="vocab_size"):
+        asyncio.run(fleet._join(other))
