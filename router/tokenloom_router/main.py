@@ -62,4 +62,7 @@ def main(
     try:
         uvloop.run(serve())  # on SIGTERM uvicorn drains, then ends the process with the same signal
     except* StartupError as errors:
-        raise errors.exceptions[0] from None
+        first: BaseException = errors
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None

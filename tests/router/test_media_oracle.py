@@ -47,9 +47,9 @@ async def hosted(folder, **settings):
         await server.start()
         deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(streams.deliver, outputs)]
         threading.Thread(target=engine.run, args=deliver, daemon=True).start()
-        model = Model("test", folder, address, RouterSettings())
-        link = asyncio.create_task(model.queue.run())
-        await model.link.connected.wait()
+        model = Model("test", folder, [address], RouterSettings())
+        link = asyncio.create_task(model.fleet.run(model.queue))
+        await model.fleet.is_ready.wait()
         client = httpx.AsyncClient(transport=httpx.ASGITransport(make_app(model)), base_url="http://test")
         try:
             yield lambda *parts: client.post(
