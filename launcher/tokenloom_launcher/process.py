@@ -32,7 +32,7 @@ class Process:
         self.ready = asyncio.Event()
         self.ready_at: float | None = None
         self.failed_at = math.inf
-        self._error = ""
+        self.error = ""
         self._silent_s = 0
         ours, theirs = socket.socketpair()
         with theirs:
@@ -63,7 +63,7 @@ class Process:
             await asyncio.sleep(1)
             # Loading holds the GIL for long stretches, so until it is over only a stopped process counts.
             self._silent_s = self._silent_s + 1 if self.ready.is_set() or self._is_stopped() else 0
-        self._error = f"The {self.name} was frozen for {timeout_s} s"
+        self.error = f"The {self.name} was frozen for {timeout_s} s"
         self.failed_at = time.monotonic()
         self._process.kill()
 
@@ -95,14 +95,14 @@ class Process:
                 message, self._silent_s = json.loads(line), 0
                 if "error" in message:
                     self.failed_at = time.monotonic()
-                    self._error = f"The {self.name} failed: " * self.ready.is_set() + message["error"]
+                    self.error = f"The {self.name} failed: " * self.ready.is_set() + message["error"]
                 if message.get("ready"):
                     self.ready_at = time.monotonic()
                     self.ready.set()
         self.failed_at = min(self.failed_at, time.monotonic())
         status = await asyncio.to_thread(self._process.wait)
-        if self._error:
-            return self._error
+        if self.error:
+            return self.error
         if status == -signal.SIGKILL:
             return f"The {self.name} was killed; if nobody killed it, there is not enough memory"
         ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"

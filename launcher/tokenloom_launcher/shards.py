@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from pathlib import Path
 from typing import NoReturn
@@ -106,7 +107,9 @@ async def _run_until_one_fails(ranks: list[Process], timeout_s: int) -> str:
     watchdogs = [asyncio.create_task(rank.kill_if_frozen(timeout_s)) for rank in ranks]
     try:
         await asyncio.wait([rank.ended for rank in ranks], return_when=asyncio.FIRST_COMPLETED)
-        culprit = min(ranks, key=lambda rank: rank.failed_at)
+        # A rank's complaint about a death may be read before the death itself.
+        failed = [rank for rank in ranks if rank.failed_at < math.inf]
+        culprit = min(failed, key=lambda rank: (bool(rank.error), rank.failed_at))
     finally:
         for watchdog in watchdogs:
             watchdog.cancel()
