@@ -3,13 +3,16 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_shard/kernels/c/*)
 
-.PHONY: serve test lint stubs gpu-check
+.PHONY: serve test test-all lint stubs gpu-check
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: .venv/serve.stamp
 	@exec $(BIN)/tokenloom serve $(ARGS)
 
 test: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev.stamp

@@ -21,7 +21,8 @@ from tokenloom_shard.model.split import split
 @given(kv_heads=st.integers(1, 8), group_size=st.integers(1, 8), size=st.integers(64, 9000), data=st.data())
 def test_shares_cover_the_model_once(kv_heads, group_size, size, data):
     heads = {"num_attention_heads": kv_heads * group_size, "num_key_value_heads": kv_heads}
-    layers = {"layer_types": ["full_attention"] * 2, "no_rope_layers": [True] * 2, "ropes": {}}
+    layers = {"layer_types": ["full_attention"] * 2, "no_rope_layers": [True] * 2}
+    layers["ropes"] = {"full_attention": {"original_max_position_embeddings": 64}}
     config = ModelConfig(**TINY | heads | layers | {"vocab_size": size, "intermediate_size": size}, model_type="llama")
     shares = split(config, data.draw(st.integers(1, kv_heads * group_size)))
     for name, count in [("heads", kv_heads * group_size), ("inner", size), ("vocabulary", size)]:
