@@ -19,6 +19,7 @@ from tokenloom_launcher.foreign import (
     sagemaker_defaults,
 )
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.rules import PREFILL_PORT
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 
 Command = Literal["serve", "router", "shard"]
 SHARD_PORT = 3001
-PREFILL_PORT = 8998  # where SGLang's gateway expects it
 ADDRESS = re.compile(r"unix:.+|(dns:///)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})")
 TORCHRUN_VARIABLES = {
     "rank": "RANK",

@@ -137,7 +137,7 @@ class Fleet:
                 await asyncio.sleep(delay_s)
 
     async def _join(self, replica: Replica) -> None:
-        await replica.ask("Info", pb.InfoRequest(), 5)
+        await replica.ask("Info", pb.InfoRequest(), 5)  # so that one which does not answer never holds the lock
         async with self._changing:
             replica.info = info = await replica.ask("Info", pb.InfoRequest(), 5)
             other = [name for name in _MUST_AGREE if getattr(info, name) != getattr(self._info, name)]

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tokenloom_proto.errors import InvalidRequest, Unavailable
-from tokenloom_router.dialects.body import Body, Count, Many, Name
+from tokenloom_proto.rules import PREFILL_PORT
+from tokenloom_router.dialects.body import Body, Count, Many, Name, share_of
 from tokenloom_router.fleet import Fleet
 from tokenloom_router.request import Request, Route
-
-BOOTSTRAP_PORT = 8998
 
 Port = Annotated[int, Field(gt=0, le=65535)]
 Room = Annotated[int, Field(ge=0, lt=2**64)]
@@ -21,7 +20,7 @@ class RoutingBody(Body):
     data_parallel_rank: Count | None = Field(None, description="The replica to run on, from 0.")
     routed_dp_rank: Count | None = Field(None, description="The same.")
     bootstrap_host: Name | Many[Name] = Field("", description="Of the prefill server.")
-    bootstrap_port: Port | Many[Port | None] = Field(BOOTSTRAP_PORT, description="Its gRPC port.")
+    bootstrap_port: Port | Many[Port | None] = Field(PREFILL_PORT, description="Its gRPC port.")
     bootstrap_room: Room | Many[Room] | None = Field(None, description="Pairs the two servers' requests.")
     bootstrap_pair_key: Name | Many[Name | None] = Field("", description="Must be the same in both, too.")
 
@@ -43,22 +42,17 @@ def routed(requests: Sequence[Request], data: Mapping[str, Any], session: str, f
     if not is_decode and (rank is not None or is_paired):  # to a decode server, the rank is the prefill server's
         address = _address(fleet, rank or 0, field)
 
-    def pick(name: str, value: Any, index: int) -> Any:
-        if isinstance(value, list) and len(value) != len(requests):
-            raise InvalidRequest("may be a list only with one item for each prompt of a batch", name)
-        return value[index] if isinstance(value, list) else value
+    def pick(name: str, index: int) -> Any:
+        return share_of(name, getattr(body, name), index, len(requests))
 
     def route(index: int) -> Route:
         if body.bootstrap_room is None:
             return Route(address, session)
-        room = pick("bootstrap_room", body.bootstrap_room, index) + index * isinstance(body.bootstrap_room, int)
-        host, key = (
-            pick("bootstrap_host", body.bootstrap_host, index),
-            pick("bootstrap_pair_key", body.bootstrap_pair_key, index),
-        )
+        room = pick("bootstrap_room", index) + index * isinstance(body.bootstrap_room, int)
+        host, key = pick("bootstrap_host", index), pick("bootstrap_pair_key", index)
         if is_decode and not host:
             raise InvalidRequest("is required by a decode server", "bootstrap_host")
-        port = (pick("bootstrap_port", body.bootstrap_port, index) or BOOTSTRAP_PORT) + (rank or 0)
+        port = (pick("bootstrap_port", index) or PREFILL_PORT) + (rank or 0)
         source = f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
         return Route(address, session, f"{room} {key or ''}", source * is_decode)
 

@@ -134,6 +134,13 @@ class SamplingBody(Body):
 _SAMPLING_FIELDS = set(SamplingBody.model_fields) - {"seed", "stop"}
 
 
+def share_of(name: str, value: T | list[T], index: int, count: int | None) -> T:
+    """One prompt's value of a field that a batch of `count` may give as a list."""
+    if isinstance(value, list) and len(value) != count:
+        raise InvalidRequest("may be a list only with one item for each prompt of a batch", name)
+    return value[index] if isinstance(value, list) else value
+
+
 def _field_path(data: Any, location: tuple[int | str, ...], is_missing: bool) -> str:
     """Pydantic's location, without the names of a union's branches."""
     path = []

@@ -18,7 +18,6 @@ GPU_INPUTS = 2112  # enough for every tile's pipeline to fill; less serves a CPU
 GPU_VOCABULARY = 10_000
 ROW_COUNTS = (1025, 257, 129, 17, 1)  # each takes another tile
 CONTEXT = 270  # more than one block of keys
-EXTRAS = ("encoder", "adapters", "gelu gate", "post norm", "capped logits", "experts")  # what only some models use
 
 
 class Mismatch(Exception):

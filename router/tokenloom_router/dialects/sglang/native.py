@@ -22,6 +22,7 @@ from tokenloom_router.dialects.body import (
     Seed,
     Strings,
     TokenId,
+    share_of,
 )
 from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
 from tokenloom_router.dialects.openai.messages import Linked
@@ -135,9 +136,7 @@ class Item:
         """`count` is the size of the batch, if it is one."""
 
         def pick(name: str, value: T | list[T]) -> T:
-            if isinstance(value, list) and len(value) != count:
-                raise InvalidRequest("may be a list only with one item for each prompt of a batch", name)
-            return value[index] if isinstance(value, list) else value
+            return share_of(name, value, index, count)
 
         self.body, self._field, self._prompt = body, field, prompt
         self.params = pick("sampling_params", body.sampling_params)
