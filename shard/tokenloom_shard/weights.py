@@ -50,7 +50,11 @@ def _stage(network: NativeNetwork, folder: Path) -> NativeNetwork:
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")
     scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
     packer = choose_kernels(kernels.name, kernels.dtype, scratch)
-    staged = type(network)(config, Checkpoint(folder), packer, network.group, network.context)
+    checkpoint = Checkpoint(folder)
+    checkpoint.bits = network.bits
+    staged = type(network)(config, checkpoint, packer, network.group, network.context)
+    if [(t.shape, t.dtype) for t in staged.tensors()] != [(t.shape, t.dtype) for t in network.tensors()]:
+        raise StartupError("The new checkpoint is not quantised as the served one is")
     pairs = {(old.data_ptr(), new.data_ptr()) for old, new in zip(network.tensors(), staged.tensors(), strict=True)}
     if len(dict(pairs)) < len(pairs):
         raise StartupError("The new checkpoint has an lm_head of its own, and the served one is tied")

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
 from tokenloom_shard.device import Device
+from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.c_abi import built_library, open_library
 from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks, low_rank_of
 from tokenloom_shard.kernels.choice import choose_kernels
@@ -116,6 +117,58 @@ def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, tur
     close(ours, run(EXACT, x), TOLERANCE[dtype])
     beside_junk = run(make(dtype), torch.cat([x[-1:], torch.full_like(x[:1], math.nan)]))
     close(beside_junk[0], ours[-1].float(), TOLERANCE[dtype] * (make().name == "triton"))
+
+
+@settings(max_examples=20)
+@given(rows=st.integers(1, 20), inputs=st.integers(1, 300), bits=st.sampled_from([4, 8]), data=st.data())
+def test_quantised_products_match_their_meaning_and_ignore_other_rows(make, rows, inputs, bits, data):
+    torch.manual_seed(inputs)
+    kernels, x, groups = (
+        make(),
+        torch.randn(rows, inputs),
+        torch.arange(inputs) // data.draw(st.sampled_from([32, 128])),
+    )
+    groups = groups[torch.randperm(inputs)] if data.draw(st.booleans()) else groups
+    values, zeros = (torch.randint(2**bits, (70, width), dtype=torch.uint8) for width in (inputs, 10))
+    scales = (torch.randn(70, 10) / 2**bits / inputs**0.5).half().float()
+    meant, coded = (
+        (values - zeros[:, groups].float()) * scales[:, groups],
+        codes.encode(values, scales, zeros, groups, bits),
+    )
+    assert codes.decode(coded.words, coded.coding).equal(meant)
+    for is_gated, run in [(False, "linear"), (True, "gated")]:
+        packed = kernels.pack(coded, scales[:, 0], is_gated)
+        ours = getattr(kernels, run)(x, packed)
+        close(ours, getattr(EXACT, run)(x, EXACT.pack(meant, scales[:, 0], is_gated)), 1e-4)
+        if kernels.name != "triton":
+            assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantising_stays_within_a_step_and_keeps_zeros_and_junk(make, bits):
+    torch.manual_seed(0)
+    weight, x = torch.randn(40, 100), torch.zeros(3, 100)
+    weight[1], x[1, 70], x[2, 3] = 0, math.nan, math.inf
+    packed = make().pack(codes.quantize(weight, bits))
+    table = make().embed(torch.arange(40, dtype=torch.int32), packed, 0)
+    assert ((table - weight).abs().amax(1) <= (weight.amax(1) - weight.amin(1)) / 2**bits).all()
+    zeros, *junk = make().linear(x, packed)
+    assert not zeros.any() and not torch.stack(junk).isfinite().any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_adapters_and_experts_on_quantised_weights(make, dtype):
+    torch.manual_seed(0)
+    x, slots = torch.randn(9, 75).to(dtype), ints([0, 0, -1] * 3)
+    ups, downs = ([codes.quantize(torch.randn(shape) / 9, 8) for _ in range(3)] for shape in [(90, 75), (75, 45)])
+    adapter = ((torch.randn(7, 75) / 9).to(dtype), (torch.randn(90, 7) / 9).to(dtype), False)
+
+    def run(k):
+        weights = k.pack(torch.eye(3, 75)), k.pack_experts(ups, 3, True), k.pack_experts(downs, 3, False)
+        adapted = k.linear(x.to(k.activation_dtype), k.pack(ups[0]), low_rank_of(k, [adapter], slots))
+        return torch.cat([adapted, k.experts(x.to(k.activation_dtype), Experts(*weights, "silu", 2, True))], 1)
+
+    close(run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
 
 
 def test_scales_and_caps(make):

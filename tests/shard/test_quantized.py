@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
 from tests.support.models import edit_json, save_tiny
 from tests.support.packers import awq, compressed, compressed_config, fp8, gptq, gptq_config, quantize
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import machine, sizing
+from tokenloom_shard.kernels import codes
 from tokenloom_shard.model import quantized
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import read_config
@@ -45,6 +46,7 @@ MODELS = {
         ),
         lambda name, w: None if "o_proj" in name else gptq(w, *(8, 16) if "mlp" in name else (), lowered=False),
     ),
+    "gptq unlike": (gptq_config(), lambda name, w: gptq(w, reorder="k_proj" in name)),
     "awq": (AWQ, lambda name, w: None if "lm_head" in name else awq(w)),
     "fp8 tensor": ({"quant_method": "fp8"}, lambda _, w: adding(fp8(w), input_scale=ONE, kv_scale=ONE)),
     "fp8 block": (
@@ -88,6 +90,10 @@ def reply(engine):
     return generate(engine, [sequence(random_ids(20), 4, prompt_from=1)])[0]
 
 
+def logprobs(output):
+    return [token.logprob for token in [*output.prompt_tokens, *output.tokens]]
+
+
 def one_layer(folder, config, tensors, name="layer"):
     save_file({f"{name}.{key}": value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
@@ -102,22 +108,31 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     whole = read_whole(checkpoint)
     assert whole.keys() == meant.keys()
     assert all(whole[name].equal(meant[name]) for name in meant)
-    assert answer(reply(engine_for(folder))) == answer(reply(engine_for(twin(plain, meant, tmp_path))))
+    engines = engine_for(folder), engine_for(twin(plain, meant, tmp_path))
+    (ours, theirs), sizes = map(reply, engines), [engine.runner.network.layers[0].qkv.data.nbytes for engine in engines]
+    if "fp8" in kind or kind in ("fbgemm", "compressed mixed", "gptq unlike"):
+        assert sizes[0] == sizes[1]
+    else:
+        assert sizes[0] < sizes[1] / 3
+    assert [token.id for token in ours.tokens] == [token.id for token in theirs.tokens]
+    assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-3)
 
 
 def test_two_ranks_cut_through_reordered_groups(folder):
     quantize(folder, *MODELS["gptq"])
-    alone = [token.logprob for token in reply(engine_for(folder)).prompt_tokens]
+    alone = logprobs(reply(engine_for(folder)))
     with ranks_for(folder, 2) as engine:
-        assert [token.logprob for token in reply(engine).prompt_tokens] == pytest.approx(alone, abs=1e-4)
+        assert logprobs(reply(engine)) == pytest.approx(alone, abs=1e-3)
 
 
 @pytest.mark.parametrize(("source", "config"), sorted(safe_open(PINNED, "pt").metadata().items()), ids=lambda x: x[:32])
 def test_layers_that_the_libraries_wrote(tmp_path, source, config):
     tensors = {name.split("/")[1]: value for name, value in load_file(PINNED).items() if name.startswith(source)}
     expected = tensors.pop("expected")
-    ours = one_layer(tmp_path, json.loads(config), tensors).read("layer.weight", (32, 32))
-    assert ours.to(expected.dtype).equal(expected)
+    checkpoint = one_layer(tmp_path, json.loads(config), tensors)
+    assert checkpoint.read("layer.weight", (32, 32)).to(expected.dtype).equal(expected)
+    if isinstance(kept := checkpoint.read_linear([("layer.weight", (32, 32), range(32), range(32))]), codes.Coded):
+        assert codes.decode(kept.words, kept.coding).to(expected.dtype).equal(expected)
 
 
 @st.composite
@@ -157,6 +172,9 @@ def test_any_slice_of_any_layer(layer, data):
             for columns in (range(cuts[1]), range(cuts[1], meant.shape[1])):
                 ours = checkpoint.read("layer.weight", meant.shape, rows, columns)
                 assert ours.equal(meant[rows.start : rows.stop, columns.start : columns.stop])
+                kept = checkpoint.read_linear([("layer.weight", meant.shape, rows, columns)])
+                if isinstance(kept, codes.Coded):
+                    torch.testing.assert_close(codes.decode(kept.words, kept.coding), ours, rtol=2e-5, atol=0)
 
 
 def test_experts_and_fused_layers_of_a_wrapped_model_over_several_files(tmp_path):

@@ -18,7 +18,8 @@ def _round(weight, bits, block, symmetric=False, reorder=False):
     """`bits` is None for FP8. Integer codes and zero points are unsigned."""
     rows, groups = (torch.arange(n) // (span if span > 0 else n) for n, span in zip(weight.shape, block, strict=True))
     shape = (int(rows[-1]) + 1, int(groups[-1]) + 1)
-    groups = groups[torch.randperm(len(groups))] if reorder else groups
+    # The order comes from the inputs' statistics, so layers that read the same inputs share it.
+    groups = groups[torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))] if reorder else groups
     middle = 2 ** (bits - 1) if bits else 0
     scales = (weight.abs().max() / (middle or 400) * (1 + torch.rand(shape))).half().float()
     zeros = torch.full(shape, middle) + (0 if symmetric else torch.randint(-1, 2, shape))

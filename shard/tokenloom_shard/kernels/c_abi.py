@@ -9,6 +9,7 @@ import torch
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BF16_PAIRS = 3
+CODES = {4: 4, 8: 5}  # by bits
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -20,7 +21,7 @@ class Matrix(Structure):
 
 
 class PackedWeight(Structure):
-    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "format columns depth")
+    _fields_ = _fields(c_void_p, "data bias order") + _fields(c_int64, "format columns depth block panel_bytes")
 
 
 class PagedCache(Structure):
@@ -33,7 +34,7 @@ class PagedCache(Structure):
 
 
 class Adapters(Structure):
-    _fields_ = (*_fields(c_void_p, "pool table slots count"), ("narrow", Matrix))
+    _fields_ = (*_fields(c_void_p, "pool table slots count"), ("format", c_int64), *_fields(Matrix, "narrow pairs"))
 
 
 class Op(Structure):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.batch import Batch
+from tokenloom_shard.kernels.codes import quantize
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight, padded
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
@@ -127,6 +128,9 @@ def cases(fast: Kernels, attentions: list[Attention], extras: Collection[str]) -
     if "adapters" in extras:
         yield "linear with adapters", lambda k: adapted(k, False)
         yield "gated with adapters", lambda k: adapted(k, True)
+    for bits in (bits for bits in (4, 8) if f"int{bits}" in extras):
+        coded = quantize(weight.cpu(), bits)
+        yield f"int{bits} linear", lambda k, coded=coded: products(k.linear, k, k.pack(coded))  # type: ignore[misc]
     if "experts" in extras:
         yield "experts", mixed
     for a in attentions:

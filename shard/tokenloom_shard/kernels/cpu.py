@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
-from tokenloom_shard.kernels.c_abi import BF16_PAIRS, FORMATS, Adapters, Matrix, Op, PackedWeight, PagedCache
+from tokenloom_shard.kernels.c_abi import BF16_PAIRS, CODES, FORMATS, Adapters, Matrix, Op, PackedWeight, PagedCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.pages import PAGE_SIZE
 
@@ -83,10 +83,11 @@ class CpuKernels(Kernels):
 
     def lay_out(self, weight: Tensor) -> Tensor:
         lanes, weight = self._lanes, _pad_rows(weight, 2 * self._lanes)
-        if self._format == BF16_PAIRS:  # [panel][k / 2][column][k % 2]
+        is_bf16 = self.dtype == torch.bfloat16 and weight.is_floating_point()
+        if is_bf16 and self._format == BF16_PAIRS:  # [panel][k / 2][column][k % 2]
             weight = functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
             panels: Tensor = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
-        elif self.dtype == torch.bfloat16:  # [panel][k][column % lanes][column / lanes]
+        elif is_bf16:  # [panel][k][column % lanes][column / lanes]
             panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
         else:  # [panel][k][column]
             panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
@@ -132,7 +133,7 @@ class CpuKernels(Kernels):
     def experts(self, x: Tensor, experts: Experts) -> Tensor:
         scores, y, gathered = self.logits(x, experts.router), self._new(x, x.shape[1]), self._new(x, x.shape[1])
         first = [replace(weight, data=weight.data[0]) for weight in (experts.gate_up, experts.down)]
-        gated, inner, _pairs = self._product(getattr(self._set, f"{experts.gate}_gated"), gathered, first[0])
+        gated, inner, _rounded = self._product(getattr(self._set, f"{experts.gate}_gated"), gathered, first[0])
         down, *_buffers = self._product(self._set.linear, inner, first[1])
         products, rows = (Op * 2)(gated, down), self._new(x, 1)
         op = Op(self._set.experts, x=_matrix(x), y=_matrix(y), z=_matrix(scores), table=ctypes.addressof(products))
@@ -176,29 +177,37 @@ class CpuKernels(Kernels):
     def _pack_bias(self, bias: Tensor) -> Tensor:
         return _pad_rows(bias, 2 * self._lanes).float().clone()
 
-    def _product(self, kernel: int, x: Tensor, weight: Weight) -> tuple[Op, Tensor, Tensor]:
+    def _product(self, kernel: int, x: Tensor, weight: Weight) -> tuple[Op, Tensor, Tensor | None]:
         """An operation, its output and its scratch, both of which must be held until it has run or is recorded."""
         assert x.shape[1] == weight.inputs
-        y, pairs = self._new(x, weight.outputs), self._new(x, -(-weight.inputs // 2))
-        return Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight), z=_matrix(pairs)), y, pairs
+        y, coding = self._new(x, weight.outputs), weight.coding
+        op, rounded = Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight)), None
+        if coding or self._format == BF16_PAIRS:
+            width = coding.depth // 2 + coding.depth // coding.block if coding else -(-weight.inputs // 2)
+            op.z = _matrix(rounded := self._new(x, width))
+        return op, y, rounded
 
     def _multiply(
         self, kernel: int, x: Tensor, weight: Weight, low_rank: LowRank | None = None, cap: float = 0
     ) -> Tensor:
-        op, y, _pairs = self._product(kernel, x, weight)
+        op, y, rounded = self._product(kernel, x, weight)
         op.factor = cap
         if low_rank:
-            narrow, arrays = (
-                self._new(x, low_rank.max_rank),
-                (low_rank.pool, low_rank.table, low_rank.slots, low_rank.count),
-            )
-            op.adapters = Adapters(*(array.data_ptr() for array in arrays), _matrix(narrow))
+            narrow = self._new(x, low_rank.max_rank)
+            pairs = self._new(x, weight.inputs) if weight.coding or rounded is None else rounded
+            arrays = (low_rank.pool, low_rank.table, low_rank.slots, low_rank.count)
+            op.adapters = Adapters(*map(_address, arrays), self._format, _matrix(narrow), _matrix(pairs))
         self._run(y, op)
         return y
 
     def _describe(self, weight: Weight) -> PackedWeight:
-        columns = len(weight.data) * 2 * self._lanes
-        return PackedWeight(weight.data.data_ptr(), _address(weight.bias), self._format, columns, weight.inputs)
+        data, coding = weight.data, weight.coding
+        packed = PackedWeight(data.data_ptr(), _address(weight.bias), format=self._format, depth=weight.inputs)
+        packed.columns, packed.panel_bytes = len(data) * 2 * self._lanes, data.stride(0) * data.itemsize
+        if coding:
+            packed.format, packed.order = CODES[coding.bits], _address(coding.order)
+            packed.depth, packed.block = coding.depth, coding.block
+        return packed
 
     def _padded(self, width: int) -> int:
         return width + -width % (2 * self._lanes)

@@ -76,6 +76,8 @@ class TritonKernels(Kernels):
         return torch.stack(both.to(self.device.torch).chunk(2), 1).flatten(0, 1)
 
     def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
+        if weight.coding:
+            return super().embed(ids, weight, first_id, scale)
         y, shape = ids.new_empty((len(ids), weight.inputs), dtype=torch.float32), _row_shape(weight.inputs)
         self.launch(rows.embed, (len(ids),), ids, weight.data, y, first_id, weight.outputs, float(scale), **shape)
         return y
@@ -196,13 +198,17 @@ class TritonKernels(Kernels):
             adapting = (x.new_empty((len(x), low_rank.max_rank)), low_rank.pool, low_rank.table, low_rank.slots)
             grid = (cdiv(len(x), product.NARROW.value), len(low_rank.table), low_rank.max_rank // product.NARROW.value)
             self.launch(product.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
+        coding = weight.coding
+        x = x if not coding or coding.order is None else x.index_select(1, coding.order)
         self.launch(
             product.multiply,
             ((cdiv(len(x), tile.ROWS) + num_experts) * cdiv(columns, tile.COLUMNS),),
-            *(x, weight.data, weight.bias, y, len(x), columns, weight.inputs, weight.outputs),
+            *(x, weight.data, weight.bias, y, len(x), columns, x.shape[1], weight.outputs),
             *(*adapting, low_rank.max_rank if low_rank else 0, starts, num_experts, float(cap)),
             DEPTH=depth,
-            IS_RAGGED=weight.inputs % depth != 0,
+            IS_RAGGED=x.shape[1] % depth != 0,
+            BITS=coding.bits if coding else 0,
+            BLOCK=coding.block if coding else 0,
             ACTIVATION=activation,
             **tile._asdict(),
         )

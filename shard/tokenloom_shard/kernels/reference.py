@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
+from tokenloom_shard.kernels.codes import Coded, Coding, decode
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
 MAX_SCORES = 2**24  # that attention holds at once
@@ -30,6 +31,7 @@ class Weight:
     bias: Tensor | None
     outputs: int  # of a gated layer: after the gate
     inputs: int
+    coding: Coding | None = None  # if `data` is quantised
 
 
 @dataclass(frozen=True)
@@ -115,31 +117,34 @@ class Kernels:
         """From the gate's rows and then the up projection's, to the order of outputs that these kernels want."""
         return both
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, weight: Tensor | Coded, bias: Tensor | None = None, is_gated: bool = False) -> Weight:
         """`weight` is [outputs, inputs]."""
-        laid_out = self.lay_out(weight)
-        data = self.device.allocate(laid_out.shape, self.dtype).copy_(laid_out)
-        return Weight(data, None if bias is None else self._pack_bias(bias), *weight.shape)
+        packed = self.pack_experts([weight], 1, is_gated)
+        bias = None if bias is None else self._pack_bias(self.interleave(bias) if is_gated else bias)
+        return replace(packed, data=packed.data[0], bias=bias)
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack_gated(self, weight: Tensor | Coded, bias: Tensor | None = None) -> Weight:
         """`weight` is the gate's rows, then the up projection's."""
-        packed = self.pack(self.interleave(weight), None if bias is None else self.interleave(bias))
-        return Weight(packed.data, packed.bias, len(weight) // 2, packed.inputs)
+        return self.pack(weight, bias, is_gated=True)
 
-    def pack_experts(self, weights: Iterable[Tensor], count: int, is_gated: bool) -> Weight:
+    def pack_experts(self, weights: Iterable[Tensor | Coded], count: int, is_gated: bool) -> Weight:
+        """All have one shape and one coding."""
         for index, weight in enumerate(weights):
-            laid_out = self.lay_out(self.interleave(weight) if is_gated else weight)
+            rows, coding = (weight.words, weight.coding) if isinstance(weight, Coded) else (weight, None)
+            laid_out = self.lay_out(self.interleave(rows) if is_gated else rows)
             if not index:
-                data = self.device.allocate((count, *laid_out.shape), self.dtype)
+                data = self.device.allocate((count, *laid_out.shape), torch.int32 if coding else self.dtype)
             data[index] = laid_out
-        return Weight(data, None, len(weight) // (1 + is_gated), weight.shape[1])
+        if coding and coding.order is not None:
+            coding = replace(coding, order=coding.order.to(self.device.torch))
+        return Weight(data, None, len(rows) // (1 + is_gated), coding.inputs if coding else rows.shape[1], coding)
 
     def pack_low_rank(self, factors: list[tuple[Tensor, Tensor, bool]]) -> tuple[Tensor, Tensor]:
         """An adapter's data and its row of each `LowRank.table`, from each site's A, B and whether it is gated."""
         parts, ranks = [], [len(down) + -len(down) % RANK_MULTIPLE for down, _, _ in factors]
         for (down, up, is_gated), rank in zip(factors, ranks, strict=True):
             down, up = functional.pad(down, (0, 0, 0, rank - len(down))), functional.pad(up, (0, rank - len(down)))
-            pair = [self.pack(down).data, (self.pack_gated if is_gated else self.pack)(up).data] if rank else [down, up]
+            pair = [self.pack(down).data, self.pack(up, None, is_gated).data] if rank else [down, up]
             parts += [part.flatten().to(self.device.torch, self.dtype) for part in pair]
         starts = torch.tensor([0, *itertools.accumulate(map(len, parts[:-1]))]).view(-1, 2)
         return torch.cat(parts), torch.cat([starts, torch.tensor(ranks)[:, None]], 1)
@@ -154,7 +159,8 @@ class Kernels:
     def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
         """The weight's rows are the ids from `first_id` on. Other ids give zeros."""
         rows = (ids - first_id).clamp(0, weight.outputs - 1)
-        return weight.data[rows].float().where((rows == ids - first_id)[:, None], 0) * scale
+        values = decode(weight.data[rows], weight.coding) if weight.coding else weight.data[rows].float()
+        return values.where((rows == ids - first_id)[:, None], 0) * scale
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -170,8 +176,8 @@ class Kernels:
         return x.copy_(functional.layer_norm(x + update, weight.shape[1:], weight[0], weight[1], epsilon))
 
     def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        x = x.to(self.dtype)
-        y = functional.linear(x, weight.data, weight.bias).float()
+        x, data = x.to(self.dtype), decode(weight.data, weight.coding).to(self.dtype) if weight.coding else weight.data
+        y = functional.linear(x, data, weight.bias).float()
         for slot, (first, second, rank) in enumerate(low_rank.table.tolist() if low_rank else []):
             if low_rank and rank and (rows := low_rank.slots == slot).any():
                 down = low_rank.pool[first:second].view(rank, -1)
@@ -194,7 +200,7 @@ class Kernels:
         shares, y = shares / shares.sum(1, True) if experts.normalizes else shares, torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, turns = torch.where(chosen == index)
-            gate_up, down = (Weight(w.data[index], None, w.outputs, w.inputs) for w in (experts.gate_up, experts.down))
+            gate_up, down = (replace(w, data=w.data[index]) for w in (experts.gate_up, experts.down))
             y[rows] += shares[rows, turns, None] * self.linear(self.gated(x[rows], gate_up, None, experts.gate), down)
         return y
 

@@ -1,4 +1,4 @@
-"""Reads weights from safetensors files, one tensor at a time. A quantised layer appears as its plain `weight`."""
+"""Reads weights from safetensors files, one tensor at a time. A quantised layer appears as one `weight`."""
 
 import functools
 import logging
@@ -15,8 +15,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.kernels import codes
+from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.model.quantization import Quantization, read_quantization
-from tokenloom_shard.model.quantized import ROLES, Load, QuantizedLayer
+from tokenloom_shard.model.quantized import ROLES, Kind, Load, QuantizedLayer
 from tokenloom_text.files import weight_files
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,11 @@ _BASE = re.compile(r"^((model|language_model|text_model|bert|roberta|distilbert|
 # For rounding activations and the cache, which we keep at full width.
 _UNAPPLIED = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$")
 _QUANTIZED = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv)$")
+_TABLE = re.compile(r"embed_tokens|word_embeddings|lm_head")
+TABLE_BITS = 8  # every logit comes from one row of such a table, so its rounding costs the most
 
 Header = tuple[Path, list[int], str, str]  # file, shape, type and stored name
+Piece = tuple[str, tuple[int, int], range, range]  # a weight's name and shape, and some of its outputs and inputs
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Stored:
 
 
 class Checkpoint:
+    bits = 0  # to which `read_linear` quantises what is not stored as integers; 0: it does not
+
     def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.folder = folder
         self._headers: dict[str, Header] = {}
@@ -78,6 +85,16 @@ class Checkpoint:
     def num_parameters(self) -> int:
         return sum(math.prod(header[1]) for header in self._headers.values())
 
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        """On average, once `read_linear` has read them."""
+        total = 0.0
+        for name, (_, shape, *_) in self._headers.items():
+            kind = self._kind(name) if "embed_tokens" not in name else None
+            bits = max(self.bits, TABLE_BITS * bool(self.bits and _TABLE.search(name)))
+            coding = (kind.bits, kind.group) if kind else (bits, codes.OWN_BLOCKS[bits]) if bits else None
+            total += math.prod(shape) * (codes.bytes_per_weight(*coding) if coding else dtype.itemsize)
+        return total / self.num_parameters if self._headers else dtype.itemsize
+
     def state_dict(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Stored]:
         """Tensors under the names that they are stored with, for transformers to load."""
         wanted = [ours for ours in self._headers if is_wanted(ours) and ours not in self._idle]
@@ -88,7 +105,42 @@ class Checkpoint:
             raise StartupError(f"The checkpoint has tensors that config.json gives no place, such as {min(extra)}")
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        """Only `part` is read: a range for each leading dimension."""
+        """Only `part` is read: a range for each leading dimension. A quantised layer is expanded."""
+        self._check(name, shape)
+        return self._read(name, part)
+
+    def read_linear(self, pieces: list[Piece], may_repack: bool = True) -> Tensor | Coded:
+        """The pieces' outputs one after another, as the kernels are to hold them."""
+        if may_repack and self.are_alike([name for name, *_ in pieces]):
+            parts = [self._repack(*piece) for piece in pieces]
+            return Coded(torch.cat([part.words for part in parts]), parts[0].coding)
+        first, *rest = (self.read(*piece) for piece in pieces)
+        weight = torch.cat([first, *rest]) if rest else first
+        if not self.bits:
+            return weight
+        self.digest.update(bytes([self.bits]))
+        return codes.quantize(weight, TABLE_BITS if _TABLE.search(pieces[0][0]) else self.bits)
+
+    def are_alike(self, names: list[str]) -> bool:
+        """Whether these weights are all stored as integers in one way, so that they can stay so in one product."""
+        kinds = set(map(self._kind, names))
+        if len(kinds) > 1:
+            log.warning(f"Expanding {names[0]} and the layers that run with it, since they are not quantised alike")
+        return len(kinds) == 1 and None not in kinds
+
+    def _kind(self, name: str) -> Kind | None:
+        return self._quantized[name][0].kind if name in self._quantized else None
+
+    def _repack(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Coded:
+        self._check(name, shape)
+        self.unread.discard(name)
+        layer, headers = self._quantized[name]
+        coded = layer.repack(_loader(headers, _opener()), rows, columns)
+        for tensor in (coded.words, coded.coding.order):
+            self.digest.update(b"" if tensor is None else tensor.numpy().data)
+        return coded
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._headers:
             raise StartupError(f"The checkpoint has no tensor {name}")
         _, stored_shape, dtype, stored_name = self._headers[name]
@@ -96,7 +148,6 @@ class Checkpoint:
             raise StartupError(f"Tensor {stored_name} has shape {stored_shape}, but the config implies {list(shape)}")
         if dtype not in DTYPES:
             raise StartupError(f"Tensor {stored_name} has type {dtype}; supported are {', '.join(DTYPES)}")
-        return self._read(name, part)
 
     def _read(self, name: str, part: Sequence[range]) -> Tensor:
         self.unread.discard(name)
@@ -113,7 +164,6 @@ class Checkpoint:
     def _fold_quantized(self, quantization: Quantization) -> None:
         """Replace each quantised layer's headers by that of its weight, in the type of the tensors that remain."""
         modules = {_QUANTIZED.sub("", name) for name in self._headers if _QUANTIZED.search(name)}
-        stored_bytes = sum(path.stat().st_size for path in {header[0] for header in self._headers.values()})
         opened = _opener()
         for module in sorted(modules):
             names = {f"{module}.{suffix}": role for suffix, role in ROLES.items()}
@@ -132,13 +182,14 @@ class Checkpoint:
         for name, (layer, headers) in self._quantized.items():
             path, *_, stored_name = headers["codes"]
             self._headers[name] = (path, list(layer.shape), dtype, f"{stored_name.rpartition('.')[0]}.weight")
-        if modules:
-            log.info(
-                f"Expanding {len(modules)} {quantization.method} layers to {str(self.dtype).removeprefix('torch.')}, "
-                f"so no memory is saved: {stored_bytes / 1e9:.2f} GB of files become "
-                f"{self.num_parameters * self.dtype.itemsize / 1e9:.2f} GB"
-            )
-        log.info("Activations and the cache stay at full width; any scales for them are not applied")
+
+    def describe_quantized(self, is_native: bool) -> str:
+        """What becomes of the quantised layers, if there are any."""
+        kept = sum(is_native and layer.kind is not None for layer, _ in self._quantized.values())
+        fate = f"requantised to {self.bits} bits" if self.bits else "expanded, which saves no memory"
+        fates = {"kept compressed": kept, fate: len(self._quantized) - kept}
+        text = " and ".join(f"{count} quantised layers are {fate}" for fate, count in fates.items() if count)
+        return text and f"{text}. Activations and the cache stay at full width; any scales for them are not applied"
 
 
 def _opener() -> Callable[[Path], safe_open]:

@@ -105,9 +105,9 @@ class Decoder(NativeNetwork):
         if config.tie_word_embeddings or config.has_towers:  # with towers, two levels of the config may each say so
             names = [name for name in names if name in checkpoint.unread] or names
         first, *others = map(self._table, names)
-        self.head = self.embedding = self.kernels.pack(first)
-        if others and not (config.tie_word_embeddings and others[0].equal(first)):
-            self.head = self.kernels.pack(others[0])
+        self.head = self.embedding = self._embedding(names[0])
+        if others and not (config.tie_word_embeddings and checkpoint.read(*others[0]).equal(checkpoint.read(*first))):
+            self.head = self.kernels.pack(checkpoint.read_linear(others))
         checkpoint.check_all_read(
             lambda name: (
                 name.startswith(("lm_head.", "score."))
@@ -145,11 +145,16 @@ class Decoder(NativeNetwork):
         config, k, (block, gate, up, down) = self.config, self.kernels, self.config.family.expert_names
         count, inner = config.num_local_experts, (config.moe_intermediate_size, self._share.expert_inner)
         names = [f"{prefix}.{block}.experts.{i}" for i in range(count)]
-        gate_ups = (self._by_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}, False)[0] for name in names)
+        ups_alike, downs_alike = (
+            self._checkpoint.are_alike([f"{name}.{part}.weight" for name in names for part in parts])
+            for parts in ([gate, up], [down])
+        )
+        gate_ups = (self._by_outputs({f"{n}.{gate}": inner, f"{n}.{up}": inner}, False, ups_alike)[0] for n in names)
+        downs = (self._by_inputs(f"{name}.{down}", inner, False, downs_alike)[0] for name in names)
         return Experts(
             k.pack(self._checkpoint.read(f"{prefix}.{block}.gate.weight", (count, config.hidden_size))),
             k.pack_experts(gate_ups, count, is_gated=True),
-            k.pack_experts((self._by_inputs(f"{name}.{down}", inner, False)[0] for name in names), count, False),
+            k.pack_experts(downs, count, is_gated=False),
             self._gate,
             config.num_experts_per_tok,
             config.norm_topk_prob,

@@ -82,7 +82,7 @@ class Encoder(NativeNetwork):
         config, read = self.config, self._checkpoint.read
         names, hidden = NAMES.get(config.model_type, Names()), config.hidden_size
         self.layers = [self._load_layer(f"{names.layers}.{i}", names) for i in range(config.num_hidden_layers)]
-        self.embedding = self.kernels.pack(self._table("embeddings.word_embeddings.weight"))
+        self.embedding = self._embedding("embeddings.word_embeddings.weight")
         self.first_norm = self._load_norm("embeddings.LayerNorm")
         places = read("embeddings.position_embeddings.weight", (config.max_position_embeddings, hidden)).float()
         if config.type_vocab_size:

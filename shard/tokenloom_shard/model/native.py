@@ -11,15 +11,16 @@ from torch import Tensor
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Group
-from tokenloom_shard.kernels.reference import Attention, Features, Kernels
-from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.kernels.codes import Coded
+from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
+from tokenloom_shard.model.checkpoint import Checkpoint, Piece
 from tokenloom_shard.model.config import ModelConfig
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.rotary import rotary_table
 from tokenloom_shard.model.split import split
 
-Linear = tuple[Tensor, Tensor | None]  # weight and bias
+Linear = tuple[Tensor | Coded, Tensor | None]  # weight and bias
 
 
 class NativeNetwork(Network):
@@ -30,7 +31,7 @@ class NativeNetwork(Network):
 
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, group: Group, context: int):
         self.config, self.kernels, self.group, self.context = config, kernels, group, context
-        self._checkpoint = checkpoint
+        self._checkpoint, self.bits = checkpoint, checkpoint.bits
         share, dim = split(config, group.size)[group.rank], config.head_dim
         self._queries = (config.num_attention_heads * dim, range(share.heads.start * dim, share.heads.stop * dim))
         self._keys = (config.num_key_value_heads * dim, range(share.kv_heads.start * dim, share.kv_heads.stop * dim))
@@ -62,24 +63,29 @@ class NativeNetwork(Network):
             self.kernels.apply(self.group.add_up, partial)
         return partial
 
-    def _by_outputs(self, parts: dict[str, Features], has_bias: bool) -> Linear:
+    def _by_outputs(self, parts: dict[str, Features], has_bias: bool, may_repack: bool = True) -> Linear:
         """Several layers as one, each rank with some of their outputs."""
+        hidden, checkpoint = self.config.hidden_size, self._checkpoint
+        ours = [(name, count, rows) for name, (count, *ranges) in parts.items() for rows in ranges]
+        pieces = [(f"{name}.weight", (count, hidden), rows, range(hidden)) for name, count, rows in ours]
+        biases = [checkpoint.read(f"{name}.bias", (count,), rows) for name, count, rows in ours if has_bias]
+        return checkpoint.read_linear(pieces, may_repack), torch.cat(biases) if biases else None
 
-        def read(kind: str, *rest: int) -> Tensor:
-            pieces = [(f"{name}.{kind}", (n, *rest), part) for name, (n, *ours) in parts.items() for part in ours]
-            return torch.cat([self._checkpoint.read(*piece) for piece in pieces])
-
-        return read("weight", self.config.hidden_size), read("bias") if has_bias else None
-
-    def _by_inputs(self, name: str, inputs: tuple[int, range], has_bias: bool) -> Linear:
+    def _by_inputs(self, name: str, inputs: tuple[int, range], has_bias: bool, may_repack: bool = True) -> Linear:
         hidden = self.config.hidden_size
-        weight = self._checkpoint.read(f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
+        piece = (f"{name}.weight", (hidden, inputs[0]), range(hidden), inputs[1])
+        weight = self._checkpoint.read_linear([piece], may_repack)
         bias = self._checkpoint.read(f"{name}.bias", (hidden,)) if has_bias else None
         return weight, bias if self.group.rank == 0 else None  # the ranks' results are added up
 
-    def _table(self, name: str) -> Tensor:
+    def _table(self, name: str) -> Piece:
         """Our rows of a table with one for each token."""
-        return self._checkpoint.read(name, (self.config.vocab_size, self.config.hidden_size), self._share.vocabulary)
+        hidden = self.config.hidden_size
+        return name, (self.config.vocab_size, hidden), self._share.vocabulary, range(hidden)
+
+    def _embedding(self, name: str) -> Weight:
+        """Never repacked, which could change the order of its columns."""
+        return self.kernels.pack(self._checkpoint.read_linear([self._table(name)], may_repack=False))
 
     def _vector(self, name: str, size: int = 0) -> Tensor:
         vector = self._checkpoint.read(name, (size or self.config.hidden_size,))

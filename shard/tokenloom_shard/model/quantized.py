@@ -1,14 +1,15 @@
-"""One quantised layer: every format is unpacked to codes, scales and zero points, which are then expanded."""
+"""One quantised layer. Every format is unpacked to codes, scales and zero points, to be repacked or expanded."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.kernels.codes import CHUNK_WEIGHTS, RUN, Coded, encode
 from tokenloom_shard.model.quantization import Block, Quantization
 
 # Each library's names for a layer's tensors, and ours.
@@ -20,7 +21,6 @@ ROLES = {
     "weight_shape": "shape",
     "weight_global_scale": "divisor",
 }
-CHUNK_WEIGHTS = 2**18  # expanded at a time, so that the float32 intermediates stay in the CPU's cache
 FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 Headers = dict[str, tuple[list[int], str]]  # shape and type, by role
@@ -45,6 +45,14 @@ class Grid:
             return values.gather(1, self.groups[start : columns.stop].expand(len(rows), -1))
         values = values[:, start // width : -(-columns.stop // width), None]
         return values.expand(-1, -1, width).flatten(1)[:, start % width :][:, : len(columns)]
+
+
+class Kind(NamedTuple):
+    """Layers of one kind can be repacked as one."""
+
+    bits: int
+    group: int
+    groups: bytes  # as in `Grid`
 
 
 class QuantizedLayer:
@@ -74,6 +82,21 @@ class QuantizedLayer:
             self._expect("groups", [inputs])
         if self._is_fp4 and self._header("scales")[1] != "U8":
             self._expect("divisor", [1], [])
+        groups, self.kind = self._unpack_groups(load), None
+        # Small groups would take more room repacked, and all of a layer's experts must take their inputs in one order.
+        if dtype in ("I32", "I8") and self._block[1] >= RUN and (groups is None or ".experts." not in name):
+            order = b"" if groups is None else groups.numpy().tobytes()
+            self.kind = Kind(4 if self._bits <= 4 else 8, self._block[1], order)
+
+    def repack(self, load: Load, rows: range, columns: range) -> Coded:
+        """For a layer that has a `kind`."""
+        grid, codes = self.unpack_grid(load), self.unpack_codes(load("codes"), rows, columns)
+        assert self.kind
+        zeros = (torch.zeros_like(grid.scales) if grid.zeros is None else grid.zeros) + 128 * (not self._is_packed)
+        codes = codes.to(torch.uint8) if self._is_packed else codes.view(torch.uint8) ^ 128
+        groups = torch.arange(self.shape[1]) // grid.block[1] if grid.groups is None else grid.groups
+        ours = torch.arange(rows.start, rows.stop) // grid.block[0]
+        return encode(codes, grid.scales[ours], zeros[ours], groups[columns.start : columns.stop], self.kind.bits)
 
     def expand(self, load: Load, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
         grid, stored = self.unpack_grid(load), load("codes")
@@ -105,12 +128,15 @@ class QuantizedLayer:
             scales = scales / load("divisor").float()
         if not scales.isfinite().all():
             raise self._error("some of its scales are NaN or infinite")
+        return Grid(scales.contiguous(), self._unpack_zeros(load), self._block, self._unpack_groups(load))
+
+    def _unpack_groups(self, load: Load) -> Tensor | None:
         groups = load("groups").long() if "groups" in self._headers else None
         if groups is None or (groups == -1).all() or groups.equal(torch.arange(len(groups)) // self._block[1]):
-            groups = None  # compressed-tensors once wrote -1 for inputs in order
-        elif groups.min() < 0 or groups.max() >= scales.shape[1]:
-            raise self._error(f"its g_idx names a group outside the {scales.shape[1]} that it has")
-        return Grid(scales.contiguous(), self._unpack_zeros(load), self._block, groups)
+            return None  # compressed-tensors once wrote -1 for inputs in order
+        if groups.min() < 0 or groups.max() >= self._grid_shape[1]:
+            raise self._error(f"its g_idx names a group outside the {self._grid_shape[1]} that it has")
+        return groups
 
     def _unpack_zeros(self, load: Load) -> Tensor | None:
         bits, rows = self._bits, range(self._grid_shape[0])

@@ -6,7 +6,8 @@ enum { PAGE_SIZE_TOKENS = 32 };
 
 // How weights and cached keys and values are stored. Activations are always float32.
 // BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
-enum format { F32, BF16, F16, BF16_PAIRS };
+// CODES4 and CODES8 are for weights only: see `codes.h`.
+enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8 };
 
 typedef struct {
     float *data;
@@ -16,8 +17,9 @@ typedef struct {
 // A weight of `columns` outputs by `depth` inputs, as [panel][k][column in panel]. See `packed_index`.
 typedef struct {
     const char *data;
-    const float *bias;  // or NULL
-    int64_t format, columns, depth;
+    const float *bias;     // or NULL
+    const int32_t *order;  // this and `block` are as in `Coding`
+    int64_t format, columns, depth, block, panel_bytes;
 } packed_weight;
 
 // What adapters add to a linear layer. See `LowRank` in `reference.py`.
@@ -25,7 +27,8 @@ typedef struct {
     const char *pool;
     const struct factors { int64_t down, up, rank; } *table;
     const int32_t *slots, *count;  // NULL if there can be none
-    matrix narrow;                 // scratch, for x * A
+    int64_t format;
+    matrix narrow, pairs;          // scratch, for x * A and for x in BF16_PAIRS
 } adapters;
 
 // One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.

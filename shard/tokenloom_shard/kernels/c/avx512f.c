@@ -9,6 +9,7 @@
 #define FMA _mm512_fmadd_ps
 #define MAXIMUM _mm512_max_ps
 #define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
+#define DOT_SHORTS(a, b, c) ((c) + (ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 
 #include "kernels.h"
 #endif

@@ -60,7 +60,7 @@ FUNCTION void experts(const op *o) {
             packed_weight *w = &p->weight;
             p->rows = &count;
             if (count) p->run(p);
-            w->data += w->columns / PANEL * steps(w->format, w->depth) * step_bytes(w->format);
+            w->data += w->columns / PANEL * w->panel_bytes;
         }
         parallel_for(add_row, &job, count);
     }

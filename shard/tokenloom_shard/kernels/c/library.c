@@ -13,7 +13,7 @@ const kernel_set *tl_kernels(const char *name) {
 #else
     int avx512f = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512vl");
-    int avx512 = avx512f && __builtin_cpu_supports("avx512bf16");
+    int avx512 = avx512f && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
     if (avx512f && !strcmp(name, "avx512f")) return &avx512f_kernels;
 #endif
     if (avx512 && !strcmp(name, "avx512")) return &avx512_kernels;

@@ -16,7 +16,7 @@ enum activation { NO_ACTIVATION, CAP, GELU, SILU_GATE, GELU_GATE };
 typedef struct {
     const op *o;
     enum activation activation;
-    matrix x;  // its width counts steps of k
+    matrix x;  // as the weight's format takes it
     int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
     bool is_adapted;
 } linear_job;
@@ -67,7 +67,7 @@ INLINE int64_t end_of_run(const adapters *a, int64_t row, int64_t end) {
 
 // Runs `t` on some panels of an adapter's A or B, which starts at element `start` of the pool.
 INLINE void multiply_factor(const op *o, product t, int64_t start, int64_t panel, int64_t depth) {
-    const int64_t format = o->weight.format, panel_bytes = steps(format, depth) * step_bytes(format);
+    const int64_t format = o->adapters.format, panel_bytes = steps(format, depth) * step_bytes(format);
     const char *panels[TILE_PANELS], *first = o->adapters.pool + start * element_bytes(format) + panel * panel_bytes;
     for (int64_t p = 0; p < t.num_panels; p++) panels[p] = first + p * panel_bytes;
     t.panels = panels, t.end = steps(format, depth);
@@ -92,14 +92,15 @@ INLINE void add_adapters(const op *o, const product *tile, int64_t first, int64_
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
     const int64_t format = job->o->weight.format, rows = *job->o->rows, block = item / job->num_groups;
-    const int64_t panel = item % job->num_groups * job->group_panels, panel_bytes = job->x.width * step_bytes(format);
+    const int64_t panel = item % job->num_groups * job->group_panels, panel_bytes = job->o->weight.panel_bytes;
     const int64_t first = job->num_tiles * block / job->num_blocks;
     const int64_t count = job->num_tiles * (block + 1) / job->num_blocks - first;
 
     const char *panels[TILE_PANELS];
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
     product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
-                 .num_panels = min(job->group_panels, job->num_panels - panel), .end = job->x.width,
+                 .num_panels = min(job->group_panels, job->num_panels - panel), .block = job->o->weight.block,
+                 .end = (uint64_t)panel_bytes / step_bytes(format),
                  .ahead_step = count > 1 || STREAM_AHEAD ? ceil_div(step_bytes(format), count) : 0};
     for (int64_t p = 0; p < t.num_panels; p++) panels[p] = job->o->weight.data + (panel + p) * panel_bytes;
 
@@ -115,29 +116,32 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     }
 }
 
-FUNCTION void round_row_to_pairs(const void *context, int64_t row) {
+FUNCTION void round_row(const void *context, int64_t row) {
     const op *o = context;
-    to_pairs(o->z.data + row * o->z.stride, o->x.data + row * o->x.stride, o->x.width);
+    float *z = o->z.data + row * o->z.stride, *x = o->x.data + row * o->x.stride;
+    is_coded(o->weight.format) ? to_shorts(z, x, &o->weight) : to_pairs(z, x, o->x.width);
 }
 
 // If `first` begins a run of rows that share an adapter: readies their x, and computes their x * A.
 FUNCTION void narrow_task(const void *context, int64_t first) {
-    const linear_job *job = context;
-    const op *o = job->o;
+    const op *o = context;
     const adapters *a = &o->adapters;
     if (first % NARROW_ROWS && a->slots[first - 1] == a->slots[first]) return;
     const int64_t end = end_of_run(a, first, min(*o->rows, (first / NARROW_ROWS + 1) * NARROW_ROWS));
-    const bool is_paired = o->weight.format == BF16_PAIRS;
-    for (int64_t row = first; is_paired && row < end; row++) round_row_to_pairs(o, row);
+    for (int64_t row = first; o->z.data && row < end; row++) round_row(o, row);
     if (a->slots[first] < 0) return;
 
+    const bool is_paired = a->format == BF16_PAIRS;
+    const matrix x = is_paired ? a->pairs : o->x;
+    for (int64_t row = first; is_paired && is_coded(o->weight.format) && row < end; row++)
+        to_pairs(x.data + row * x.stride, o->x.data + row * o->x.stride, o->x.width);
     const struct factors factors = a->table[a->slots[first]];
     for (int64_t panel = 0; panel * PANEL < factors.rank; panel += 2)
         for (int64_t row = first; row < end; row += TILE_ROWS) {
-            product t = {.x = job->x.data + row * job->x.stride, .x_stride = job->x.stride,
+            product t = {.x = x.data + row * x.stride, .x_stride = x.stride,
                          .y = a->narrow.data + row * a->narrow.stride + panel * PANEL, .y_stride = a->narrow.stride,
                          .rows = min(TILE_ROWS, end - row), .num_panels = min(2, ceil_div(factors.rank, PANEL) - panel)};
-            multiply_factor(o, t, factors.down, panel, o->weight.depth);
+            multiply_factor(o, t, factors.down, panel, o->x.width);
         }
     for (int64_t row = first; is_paired && row < end; row++)
         to_pairs(a->narrow.data + row * a->narrow.stride, a->narrow.data + row * a->narrow.stride, factors.rank);
@@ -145,11 +149,10 @@ FUNCTION void narrow_task(const void *context, int64_t first) {
 
 FUNCTION void run_linear(const op *o, enum activation activation) {
     const int64_t rows = *o->rows;
-    linear_job job = {o, activation, o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
+    linear_job job = {o, activation, o->z.data ? o->z : o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
     job.is_adapted = o->adapters.count && *o->adapters.count;
-    if (o->weight.format == BF16_PAIRS) job.x = o->z;
-    if (job.is_adapted) parallel_for(narrow_task, &job, rows);
-    else if (o->weight.format == BF16_PAIRS) parallel_for(round_row_to_pairs, o, rows);
+    if (job.is_adapted) parallel_for(narrow_task, o, rows);
+    else if (o->z.data) parallel_for(round_row, o, rows);
     job.num_tiles = ceil_div(rows, TILE_ROWS);
     job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
     job.group_panels = min(STREAM_PANELS, tile_panels(min(rows, TILE_ROWS)));
@@ -158,7 +161,7 @@ FUNCTION void run_linear(const op *o, enum activation activation) {
 }
 
 // y = x * weight + bias, and what `adapters` add, capped by `factor` unless that is 0.
-// Rows of y have room for whole panels. BF16_PAIRS needs z, to hold x in bf16.
+// Rows of y have room for whole panels. BF16_PAIRS and codes need z, to hold x once it is rounded.
 FUNCTION void linear(const op *o) { run_linear(o, o->factor ? CAP : NO_ACTIVATION); }
 
 // y = activation(gate) * up, where the weight holds both.

@@ -1,7 +1,7 @@
 // The one matrix product, y = x * panels, behind linear layers, attention scores and attention values alike.
 // A lane is an output column and sums over k in order, so every tile shape gives the same bits.
 #pragma once
-#include "vector.h"
+#include "codes.h"
 
 enum { TILE_ROWS = 6, TILE_PANELS = 4, CACHE_LINE = 64 };
 
@@ -16,13 +16,15 @@ typedef struct {
     bool accumulate;              // add to y
     const char *ahead;            // where to prefetch from, in order,
     int64_t ahead_step;           // and how many bytes per panel and step of k
+    int64_t block;                // of codes
 } product;
 
 // Into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of memory's bandwidth.
 INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 // Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
-INLINE int64_t step_bytes(int format) { return PANEL * (format == F32 || format == BF16_PAIRS ? 4 : 2); }
+// With codes a step is a word.
+INLINE int64_t step_bytes(int format) { return PANEL * (format == BF16 || format == F16 ? 2 : 4); }
 
 // As many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
@@ -76,16 +78,65 @@ INLINE void tile(int format, int R, int P, const product *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c / 2][c % 2]);
 }
 
+// The same for codes: each block is summed exactly, in integers, and the blocks are added in order.
+INLINE void coded_tile(int format, int R, int P, const product *t) {
+    const int64_t size = code_bits(format), bytes = step_bytes(format), words = t->block * size / 32;
+    const int64_t x_stride = t->x_stride, ahead_step = P * t->ahead_step;
+    const char *ahead = t->ahead, *goal = ahead;
+    const char *panels[TILE_PANELS];
+    const float *x = t->x;
+    vec totals[TILE_ROWS][2 * TILE_PANELS];
+    UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2 * P; c++) totals[r][c] = splat(0);
+
+    for (int64_t head = 0; head < t->end * bytes; head += (1 + words) * bytes) {
+        const float *x_scales = x++;
+        bits zeros[2 * TILE_PANELS];
+        ints sums[TILE_ROWS][2 * TILE_PANELS];
+        UNROLL for (int c = 0; c < 2 * P; c++) {
+            zeros[c] = (bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & 255;
+            zeros[c] |= zeros[c] << 16;
+            UNROLL for (int r = 0; r < R; r++) sums[r][c] = (ints){0};
+        }
+        goal += ahead_step;
+        for (int64_t offset = head + bytes; offset <= head + words * bytes; offset += bytes) {
+            for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            UNROLL for (int shift = 0; shift < 16; shift += size, x++)
+                UNROLL for (int c = 0; c < 2 * P; c++) {
+                    shorts w = (shorts)load(panels[c / 2] + offset + c % 2 * sizeof(vec)) >> shift;
+                    w = (w & (uint16_t)((1 << size) - 1)) - (shorts)zeros[c];
+                    UNROLL for (int r = 0; r < R; r++)
+                        sums[r][c] = DOT_SHORTS((ints)splat(x[r * x_stride]), (ints)w, sums[r][c]);
+                }
+        }
+        UNROLL for (int c = 0; c < 2 * P; c++) {
+            const vec scales = (vec)((bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ~255u);
+            UNROLL for (int r = 0; r < R; r++) {
+                const vec sum = __builtin_convertvector(sums[r][c], vec);
+                totals[r][c] = FMA(sum, scales * x_scales[r * x_stride], totals[r][c]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, totals[r][c]);
+}
+
+INLINE void any_tile(int format, int R, int P, const product *t) {
+    is_coded(format) ? coded_tile(format, R, P, t) : tile(format, R, P, t);
+}
+
 // Each shape is a function of its own, so that each gets all the registers: one panel, or as many as fit.
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5) DO(F, 6)
 #if HAS_BF16_PAIRS
-#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, BF16) FOR_ROWS(DO, F16) FOR_ROWS(DO, BF16_PAIRS)
+#define FOR_BF16(DO) FOR_ROWS(DO, BF16_PAIRS)
 #else
-#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, BF16) FOR_ROWS(DO, F16)
+#define FOR_BF16(DO) FOR_ROWS(DO, BF16)
 #endif
-#define DEFINE_TILES(F, R)                                               \
-    FUNCTION void narrow_##F##_##R(const product *t) { tile(F, R, 1, t); } \
-    FUNCTION void wide_##F##_##R(const product *t) { tile(F, R, tile_panels(R), t); }
+#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_BF16(DO) FOR_ROWS(DO, F16) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
+#define DEFINE_TILES(F, R)                                                     \
+    FUNCTION void narrow_##F##_##R(const product *t) { any_tile(F, R, 1, t); } \
+    FUNCTION void wide_##F##_##R(const product *t) { any_tile(F, R, tile_panels(R), t); }
 #define LIST_TILES(F, R) [F][R] = {narrow_##F##_##R, wide_##F##_##R},
 FOR_SHAPES(DEFINE_TILES)
 static void (*const tiles[][TILE_ROWS + 1][2])(const product *) = {FOR_SHAPES(LIST_TILES)};

@@ -1,19 +1,23 @@
 // Operations that treat each row by itself.
 #pragma once
-#include "vector.h"
+#include "codes.h"
 
 FUNCTION void embed_row(const void *context, int64_t row) {
     const op *o = context;
     const packed_weight *w = &o->weight;
     const int64_t id = ((const int32_t *)o->table)[row] - (int64_t)o->scalar;
     float *y = o->y.data + row * o->y.stride;
-    for (int64_t k = 0; k < w->depth; k++)
-        y[k] = id < 0 || id >= w->columns ? 0 : read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
-    for (int64_t k = 0; k < w->depth; k++) y[k] *= (float)o->factor;
+    const uint32_t *words = (const uint32_t *)(w->data + id / PANEL * w->panel_bytes) + id % PANEL;
+    for (int64_t k = 0; k < o->y.width; k++) {
+        if (id < 0 || id >= w->columns) y[k] = 0;
+        else if (is_coded(w->format)) y[k] = read_code(w, words, k);
+        else y[k] = read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
+        y[k] *= (float)o->factor;
+    }
 }
 
 // y[row] = the weight's column table[row] - scalar, times factor, or zeros if it has none.
-// Reading it packed lets tied embeddings share the output layer's memory.
+// Reading it packed lets tied embeddings share the output layer's memory. Its inputs must be in order.
 FUNCTION void embed(const op *o) { parallel_for(embed_row, o, *o->rows); }
 
 // y[row] = x[table[row]]

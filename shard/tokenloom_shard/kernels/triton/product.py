@@ -16,6 +16,21 @@ def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
 
 
+@triton.jit
+def decode(
+    rows: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """DEPTH weights of each of these rows of words, from `start` on. `codes.py` has the layout."""
+    firsts = (start + 32 * tl.arange(0, DEPTH // 32))[None, :, None, None, None]  # [row, run, half, word, field]
+    blocks = rows[:, None, None, None, None] + firsts // BLOCK * (1 + BLOCK * BITS // 32)
+    heads = tl.load(blocks, firsts < depth, 0)
+    places = 1 + firsts % BLOCK // 32 * BITS + tl.arange(0, BITS)[None, None, None, :, None]
+    shifts = 16 * tl.arange(0, 2)[:, None, None] + BITS * tl.arange(0, 16 // BITS)[None, None, :]
+    codes = tl.load(blocks + places, firsts < depth, 0) >> shifts[None, None, :, :, :] & ((1 << BITS) - 1)
+    values = (codes - (heads & 255)).to(tl.float32) * (heads & -256).to(tl.float32, bitcast=True)
+    return tl.reshape(values, (rows.shape[0], DEPTH))
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def narrow(
     x: tl.tensor,
@@ -67,12 +82,16 @@ def multiply(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """y = x * weight.T + bias. With a gate, even columns are gates and odd ones inputs: y = activation(gate) * input.
 
     With experts, the rows from starts[e] on take weight[e], in the tiles from starts[e] // ROWS + e on.
+    With BITS, the weights are codes.
     """
+    row_size = num_inputs // BLOCK * (1 + BLOCK * BITS // 32) if BITS > 0 else num_inputs
     band_programs = BAND * tl.cdiv(num_columns, COLUMNS)
     first_tile, place = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
     height = tl.minimum(BAND, tl.cdiv(num_rows, ROWS) + EXPERTS - first_tile)
@@ -87,7 +106,7 @@ def multiply(
         first_row += (tile - first_row // ROWS - expert) * ROWS
         if first_row >= num_rows:
             return
-        weight += expert.to(tl.int64) * num_columns * num_inputs
+        weight += expert.to(tl.int64) * num_columns * row_size
     rows = first_row + tl.arange(0, ROWS)
     first_column = place // height * COLUMNS
     columns = tl.minimum(first_column + tl.arange(0, COLUMNS), num_columns - 1)  # repeating the last needs no mask
@@ -95,14 +114,17 @@ def multiply(
     k = tl.arange(0, DEPTH)
     is_row = rows[:, None] < num_rows
     x += rows.to(tl.int64)[:, None] * num_inputs + k[None, :]
-    weight += columns.to(tl.int64)[None, :] * num_inputs + k[:, None]
+    weight_rows = weight + columns.to(tl.int64) * row_size
+    rights = weight_rows[None, :] + k[:, None]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in tl.range(0, num_inputs, DEPTH, loop_unroll_factor=UNROLL):
-        if IS_RAGGED:
-            left = tl.load(x + start, is_row & (start + k[None, :] < num_inputs), 0.0)
-            right = tl.load(weight + start, start + k[:, None] < num_inputs, 0.0)
+        left = tl.load(x + start, is_row & (start + k[None, :] < num_inputs) if IS_RAGGED else is_row, 0.0)
+        if BITS > 0:
+            right = tl.trans(decode(weight_rows, start, num_inputs, DEPTH, BITS, BLOCK).to(left.dtype))
+        elif IS_RAGGED:
+            right = tl.load(rights + start, start + k[:, None] < num_inputs, 0.0)
         else:
-            left, right = tl.load(x + start, is_row, 0.0), tl.load(weight + start)
+            right = tl.load(rights + start)
         sums = tl.dot(left, right, sums, input_precision="ieee")
 
     if slots is not None:  # another adapter's turn adds exact zeros to a row
