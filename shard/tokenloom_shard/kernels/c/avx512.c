@@ -14,8 +14,10 @@
 #define MAXIMUM _mm512_max_ps
 #define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
 #define NARROW_BF16(p, v) _mm256_storeu_si256((__m256i *)(p), (__m256i)_mm512_cvtneps_pbh(v))
-#define DOT_PAIRS(a, b, c) _mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b))
-#define DOT_SHORTS(a, b, c) (ints) _mm512_dpwssd_epi32((__m512i)(c), (__m512i)(a), (__m512i)(b))
+// Given intrinsics, GCC reorders a tile's products until its sums no longer fit into the registers.
+#define DOT(name, a, b, c) ({ __auto_type s = c; __asm__ volatile(name " %2, %1, %0" : "+v"(s) : "v"(a), "v"(b)); s; })
+#define DOT_PAIRS(a, b, c) (__m512) DOT("vdpbf16ps", a, b, c)
+#define DOT_SHORTS(a, b, c) DOT("vpdpwssd", a, b, c)
 #endif
 
 #include "kernels.h"

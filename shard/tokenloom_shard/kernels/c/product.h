@@ -31,19 +31,20 @@ INLINE int tile_panels(int64_t rows) {
     return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows == 1 ? 4 : rows == 2 ? 2 : 1;
 }
 
-INLINE void tile_step(int format, int R, int P, vec sums[][TILE_PANELS][2], const float *x, int64_t x_stride,
+INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *x, int64_t x_stride,
                       const char *const *panels, int64_t offset) {
-    UNROLL for (int p = 0; p < P; p++) {
-        const char *at = panels[p] + offset;
-        vec w[2];
-        if (format == BF16) w[0] = low_bf16(load(at)), w[1] = high_bf16(load(at));
-        else if (format == F16) w[0] = WIDEN_F16(at), w[1] = WIDEN_F16(at + 2 * LANES);
-        else w[0] = load(at), w[1] = load(at + sizeof(vec));
+    const int held = P == 2 && REGISTERS == 32 ? 4 : 2;  // vectors of weights, which all rows use in turn
+    UNROLL for (int first = 0; first < 2 * P; first += held) {
+        vec w[4];
+        UNROLL for (int c = 0; c < held; c++) {
+            const char *at = panels[(first + c) / 2] + offset;
+            if (format == BF16) w[c] = c % 2 ? high_bf16(load(at)) : low_bf16(load(at));
+            else w[c] = format == F16 ? (vec)WIDEN_F16(at + c % 2 * 2 * LANES) : load(at + c % 2 * sizeof(vec));
+        }
         UNROLL for (int r = 0; r < R; r++) {
-            vec input = splat(x[r * x_stride]);
-            UNROLL for (int h = 0; h < 2; h++)
-                sums[r][p][h] =
-                    format == BF16_PAIRS ? DOT_PAIRS(input, w[h], sums[r][p][h]) : FMA(input, w[h], sums[r][p][h]);
+            vec input = splat(x[r * x_stride]), *sum = sums[r] + first;
+            UNROLL for (int c = 0; c < held; c++)
+                sum[c] = format == BF16_PAIRS ? DOT_PAIRS(input, w[c], sum[c]) : FMA(input, w[c], sum[c]);
         }
     }
 }
@@ -53,11 +54,11 @@ INLINE void tile(int format, int R, int P, const product *t) {
     const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = 2 * P * t->ahead_step;
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
-    vec sums[TILE_ROWS][TILE_PANELS][2];
+    vec sums[TILE_ROWS][2 * TILE_PANELS];
     UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int c = 0; c < 2 * P; c++)
-            sums[r][c / 2][c % 2] = t->accumulate ? load(t->y + r * t->y_stride + c * LANES) : splat(0);
+            sums[r][c] = t->accumulate ? load(t->y + r * t->y_stride + c * LANES) : splat(0);
 
     for (int64_t k = t->begin, end; k < t->end; k = end) {
         const int64_t page_steps = steps(format, PAGE_SIZE_TOKENS), page = k / page_steps;
@@ -75,7 +76,7 @@ INLINE void tile(int format, int R, int P, const product *t) {
     float *y = t->y;
     const int64_t y_stride = t->y_stride;
     UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c / 2][c % 2]);
+        UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c]);
 }
 
 // The same for codes: each block is summed exactly, in integers, and the blocks are added in order.
