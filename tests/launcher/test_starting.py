@@ -6,7 +6,6 @@ import socket
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import psutil
 import pytest
@@ -60,12 +59,9 @@ def hub(tiny_chat):
         server.shutdown()
 
 
-def test_the_readmes_curl_and_the_ready_lines_work(server):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    command, shown = re.search(r"^(curl .*?)\n# (.*?)$", readme, re.M | re.S).groups()
-    for line in (command.replace("http://127.0.0.1:3000", server.url), re.search("curl .*", server.log)[0]):
-        reply = subprocess.run(line, shell=True, capture_output=True, check=True).stdout
-        assert json.loads(reply) == json.loads(shown)
+def test_the_ready_lines_curl_works(server):
+    reply = subprocess.check_output(re.search("curl .*", server.log)[0], shell=True)
+    assert json.loads(reply) == {"generated_text": " Paris."}
 
 
 def test_a_model_on_disk_needs_no_network_and_little_memory(smol, hub, tmp_path):

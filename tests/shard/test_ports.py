@@ -17,6 +17,7 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.support import manual
 from tests.support.engines import random_ids, sequence
 from tests.support.server import Server, wait_for
 from tokenloom_proto.client import AsyncClient, Client
@@ -240,23 +241,16 @@ def test_callers_that_never_read_lose_their_pages(client, shard):
     assert len(shard.Decode(tgi.DecodeRequest(batches=[{"id": 1}])).generations) == 1
 
 
-def example(language, index, address):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/grpc.md").read_text(), re.DOTALL)
-    return blocks[index].replace("127.0.0.1:50051", address)
-
-
-@needs("grpcurl")
-def test_the_docs_grpcurl_commands(served):
-    printed = subprocess.check_output(["sh", "-ec", example("sh", 0, served.address)], text=True)
-    assert "tokenloom.v1.Shard\n" in printed
-    assert '"status": "SERVING"' in printed
-    texts = map(json.loads, re.findall(r'"text": (".*")', printed))
-    assert "".join(texts) == by_http(served, max_new_tokens=2)["generated_text"]
-
-
-def test_the_docs_python_example(served, capsys):
-    exec(example("python", 0, served.address))
-    assert capsys.readouterr().out.startswith(by_http(served, max_new_tokens=8)["generated_text"].split(".")[0])
+@pytest.mark.parametrize("example", [each for each in manual.RUNNABLE if each.is_grpc], ids=str)
+def test_the_manuals_examples(served, example):
+    printed = example.run(served.address)
+    if "grpcurl" in example.code and PROMPT in example.code:
+        assert "tokenloom.v1.Shard\n" in printed
+        assert '"status": "SERVING"' in printed
+        texts = map(json.loads, re.findall(r'"text": (".*")', printed))
+        assert "".join(texts) == by_http(served, max_new_tokens=2)["generated_text"]
+    elif PROMPT in example.code:
+        assert printed.startswith(by_http(served, max_new_tokens=8)["generated_text"].split(".")[0])
 
 
 @needs("npm")

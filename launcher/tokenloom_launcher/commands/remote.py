@@ -1,0 +1,114 @@
+"""What `chat` and `bench` share: an OpenAI-compatible server, its event streams, and text that is safe to print."""
+
+import argparse
+import json
+import os
+import re
+import ssl
+from typing import Any
+
+import httpx
+from pydantic_core import from_json
+
+from tokenloom_proto.errors import TokenloomError
+
+CONNECT_S = 10
+# Control characters but tab and newline, the marks that reorder a line, and halves of surrogate pairs.
+UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Works on each character alone, so a sequence that is split between two events cannot get through."""
+    return UNSAFE.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
+
+
+def decode(data: bytes, name: str) -> str:
+    """A user's file, with plain line ends."""
+    try:
+        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise TokenloomError(f"{name}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="The model or adapter to ask for. Default: the first that the server lists.")
+    parser.add_argument("--api-key", default=os.environ.get("API_KEY"), help="Default: the variable API_KEY.")
+
+
+class Remote:
+    """Fails at once if the server cannot be used."""
+
+    def __init__(self, url: str, key: str | None, model: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise TokenloomError("--api-key must be printable ASCII")
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.tls = ssl.create_default_context() if self.url.startswith("https:") else None
+        self.http = httpx.Client(headers=self.headers, verify=self.tls or True, timeout=CONNECT_S, trust_env=False)
+        try:
+            reply = self.http.get(f"{self.url}/v1/models")
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, OverflowError, UnicodeError) as error:
+            raise TokenloomError(f"{url} is not a server's URL: {error}") from None
+        except httpx.HTTPError as error:
+            raise TokenloomError(
+                f"No server answers at {self.url} ({error}). Start one with `tokenloom serve`, or give another URL"
+            ) from None
+        if reply.status_code in (401, 403):
+            raise TokenloomError(f"{self.url} {'refuses this' if key else 'needs an'} --api-key")
+        try:
+            self.model = model or str(reply.json()["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            said = refusal(reply.status_code, reply.content)
+            raise TokenloomError(f"{self.url}/v1/models lists no model, and there is no --model. {said}") from None
+
+
+def refusal(status: int, body: bytes) -> str:
+    try:
+        return f"HTTP {status}: {_message(from_json(body))}"
+    except ValueError:
+        return f"HTTP {status}: {_message(body.decode(errors='replace'))}"
+
+
+def _message(error: Any) -> str:
+    while isinstance(error, dict) and (inner := error.get("message") or error.get("error")):
+        error = inner
+    return printable(" ".join(str(error).split())[:300])
+
+
+class Reply:
+    """Reads a streamed completion or chat reply."""
+
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self.usage: dict[str, int] = {}
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[tuple[str, str]]:
+        """The reasoning and the text of each event that stands for tokens. Both are empty for part of a character."""
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        pieces = []
+        for line in lines:
+            if not line.startswith(b"data:") or line[5:].strip() in (b"[DONE]", b""):
+                continue
+            try:
+                event = from_json(line[5:])
+                if event.get("error"):
+                    raise TokenloomError(f"The stream failed: {_message(event)}")
+                if usage := event.get("usage"):
+                    self.usage = {name: int(usage[name]) for name in ("prompt_tokens", "completion_tokens")}
+                for choice in event.get("choices") or []:
+                    delta, finish = choice.get("delta") or {}, choice.get("finish_reason")
+                    reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+                    text = choice.get("text") or delta.get("content") or ""
+                    if reasoning or text or delta.get("tool_calls") or not (finish or delta.get("role")):
+                        pieces.append((str(reasoning), str(text)))
+                    self.finish_reason = finish or self.finish_reason
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise TokenloomError(f"An event is not in OpenAI's format: {line[:100]!r}") from None
+        return pieces
+
+    def check_whole(self) -> None:
+        if not self.finish_reason:
+            raise TokenloomError("The stream ended before the reply did")

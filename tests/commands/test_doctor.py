@@ -1,0 +1,115 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support import packers
+from tests.support.models import edit_json, save_tiny
+from tests.support.server import COMMAND
+from tokenloom_proto.errors import StartupError
+from tokenloom_shard import doctor, machine
+from tokenloom_shard.group import Placement
+from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.loading import load_engine
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.settings import ShardSettings
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    """The child's part, in this process, with 300 MB free."""
+    monkeypatch.setattr(machine, "free_bytes", lambda: 3 * 10**8)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(doctor.logging.getLogger("tokenloom_shard"), "setLevel", lambda _: None)
+
+    def check(folder, size=1, **settings):
+        doctor.main(folder, ShardSettings(device="cpu", **settings), Placement(size=size), lambda: None)
+        return capsys.readouterr().out
+
+    return check
+
+
+@pytest.fixture
+def hub(tmp_path, smol):
+    """A stand-in for the Hub, with one quantised model. It counts the bytes of weights that it sends."""
+    (folder := tmp_path / "model").mkdir()
+    save_tiny(folder, tokenizer_from=smol, hidden_size=64, intermediate_size=96, head_dim=16)
+    config = packers.compressed_config({"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32})
+    packers.quantize(folder, config, lambda _, weight: packers.compressed(weight))
+    files, commit = {path.name: path.read_bytes() for path in folder.iterdir()}, "a" * 40
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name, span = self.path.rpartition("/")[2], re.findall(r"\d+", self.headers.get("range", ""))
+            tree = [{"type": "file", "path": path, "size": len(data), "oid": commit} for path, data in files.items()]
+            about = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            body = files.get(name) or json.dumps(tree if "/tree/" in self.path else about).encode()
+            body = body[int(span[0]) : int(span[1]) + 1] if span else body
+            self.send_response(206 if span else 200)
+            for header in [("content-length", len(body)), ("etag", name.replace(".", "")), ("x-repo-commit", commit)]:
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                server.weight_bytes += len(body) * name.endswith(".safetensors")
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.weight_bytes = 0
+        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_model_is_judged_without_its_weights(hub):
+    command = [COMMAND, "doctor", "some/model", "--dtype", "bfloat16", "--num-shard", "2"]
+    printed = subprocess.check_output(command, env=os.environ | hub.env, text=True)
+    for words in ("torch 2.", "in bfloat16, which pass", "own decoder", "each of 2 shards", "It would serve"):
+        assert words in printed
+    assert 0 < hub.weight_bytes < 20_000
+
+
+def test_a_model_that_would_not_serve_exits_with_1(tiny_chat):
+    result = subprocess.run([COMMAND, "doctor", tiny_chat, "--num-shard", "7"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr == "tokenloom: It would not serve. --num-shard 7 is more than the model's 6 heads\n"
+
+
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"model_impl": "transformers", "kernels": "torch"}])
+def test_the_cache_is_the_one_that_a_start_gives(check, tiny, settings):
+    printed = check(tiny, **settings)
+    info = load_engine("", Checkpoint(tiny), ShardSettings(device="cpu", **settings), Placement()).info
+    assert f"Cache     {info.limits.num_pages * info.limits.page_size:,} tokens" in printed
+    assert f"Kernels   {info.kernels} in {info.dtype}" in printed
+    assert ("with our paged cache" in printed) == (info.model_impl == "transformers-paged")
+
+
+def test_what_does_not_fit_or_run_is_refused(check, tiny, tmp_path):
+    with pytest.raises(StartupError, match="the cache needs"):
+        check(tiny, max_batch_total_tokens=10**7)
+    with pytest.raises(StartupError, match="the model needs"):
+        check(tiny, size=2)
+    edit_json(save_tiny(tmp_path) / "config.json", model_type="unheard_of")
+    with pytest.raises(StartupError, match="transformers cannot run"):
+        check(tmp_path)
+
+
+def test_wrong_kernels_are_reported(check, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "attend", lambda *_, **__: 1 / 0)
+    assert re.search(r"Kernels +torch in bfloat16, since the \w+ kernels FAIL", check(None))
+
+
+def test_serve_imports_none_of_these_commands():
+    result = subprocess.run([sys.executable, "-X", "importtime", COMMAND, "serve", "--help"], capture_output=True)
+    assert b"tokenloom_launcher.serve" in result.stderr
+    assert not re.search(rb"tokenloom_launcher.commands|matplotlib| torch\b", result.stderr)
