@@ -141,7 +141,7 @@ def test_files_as_they_are_saved(tmp_path, encoding, text):
         (b'{"text": "a"}', "one of `prompt` and `messages`"),
         (b'{"prompt": 5}', "`prompt`"),
         (b'{"prompt": "a", "max_tokens": 0}', "`max_tokens`"),
-        (b'{"messages": [{"content": "a"}]}', "`role`"),
+        (b'{"messages": [{"content": "a"}]}', "`messages.0.role`"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, words):

@@ -38,7 +38,7 @@ def check(capsys, monkeypatch):
 def hub(tmp_path, smol):
     """A stand-in for the Hub, with one quantised model. It counts the bytes of weights that it sends."""
     (folder := tmp_path / "model").mkdir()
-    save_tiny(folder, tokenizer_from=smol, hidden_size=64, intermediate_size=96, head_dim=16)
+    save_tiny(folder, tokenizer_from=smol, hidden_size=96, intermediate_size=96, head_dim=16)
     config = packers.compressed_config({"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32})
     packers.quantize(folder, config, lambda _, weight: packers.compressed(weight))
     files, commit = {path.name: path.read_bytes() for path in folder.iterdir()}, "a" * 40

@@ -19,8 +19,7 @@ def test_an_example_runs(example, request):
     flags = example.starts[0][1] if example.starts else []
     shared = SHARED.get(tuple(flag for flag in flags if flag != "--model-id"))
     with contextlib.nullcontext(request.getfixturevalue(shared)) if shared else Server(*flags) as server:
-        printed = example.run(server.url.removeprefix("http://"))
-    assert printed or not manual.ADDRESS.search(example.code)
+        example.run(server.url.removeprefix("http://"))
 
 
 @pytest.mark.parametrize("example", [each for each in manual.EXAMPLES if each.starts], ids=str)

@@ -25,7 +25,7 @@ HEAD = """\
 
 The flags of `tokenloom serve`, [`router` and `shard`](deployment.md). [`doctor`](cli.md#doctor) takes those of `serve`.
 
-Each flag is also a variable: `--max-batch-size` is `MAX_BATCH_SIZE`. Flags beat variables, and an empty variable is unset.
+Each flag is also a variable: `--max-batch-size` is `MAX_BATCH_SIZE`. Flags beat variables; an empty one is unset.
 A switch has a `--no-` form. A list is several words after its flag, or has commas in its variable.
 """
 
@@ -74,7 +74,12 @@ def page():
         "One that has no effect is named in the log. One that is refused stops the start,",
     ]
     lines += ["unless its value changes nothing, such as `auto`.\n", "| Flags | Here |", "|---|---|"]
-    return "\n".join(lines + [row(quoted(fates[fate]), fate) for fate in sorted(fates, reverse=True)]) + "\n"
+    return (
+        "\n".join(
+            lines + [row(quoted(fates[fate]), fate) for fate in sorted(fates, key=lambda fate: fate.startswith("No"))]
+        )
+        + "\n"
+    )
 
 
 def test_the_page_is_up_to_date():

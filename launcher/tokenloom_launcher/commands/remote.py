@@ -5,6 +5,7 @@ import json
 import os
 import re
 import ssl
+from collections.abc import Iterator
 from typing import Any
 
 import httpx
@@ -85,10 +86,9 @@ class Reply:
         self.usage: dict[str, int] = {}
         self._rest = b""
 
-    def feed(self, data: bytes) -> list[tuple[str, str]]:
+    def feed(self, data: bytes) -> Iterator[tuple[str, str]]:
         """The reasoning and the text of each event that stands for tokens. Both are empty for part of a character."""
         *lines, self._rest = (self._rest + data).split(b"\n")
-        pieces = []
         for line in lines:
             if not line.startswith(b"data:") or line[5:].strip() in (b"[DONE]", b""):
                 continue
@@ -103,11 +103,10 @@ class Reply:
                     reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
                     text = choice.get("text") or delta.get("content") or ""
                     if reasoning or text or delta.get("tool_calls") or not (finish or delta.get("role")):
-                        pieces.append((str(reasoning), str(text)))
+                        yield str(reasoning), str(text)
                     self.finish_reason = finish or self.finish_reason
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise TokenloomError(f"An event is not in OpenAI's format: {line[:100]!r}") from None
-        return pieces
 
     def check_whole(self) -> None:
         if not self.finish_reason:

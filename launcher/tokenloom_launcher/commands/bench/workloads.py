@@ -10,7 +10,6 @@ from pydantic_core import from_json
 
 from tokenloom_launcher.commands.remote import decode
 from tokenloom_proto.errors import TokenloomError
-from tokenloom_text.files import describe_problem
 
 Body = dict[str, Any]
 Span = tuple[int, int]  # the least and the most
@@ -88,7 +87,9 @@ def read_prompts(path: Path) -> list[Body]:
                 raise ValueError("not an object")
             body = Line.model_validate(value if isinstance(value, dict) else {"prompt": value})
         except ValidationError as error:
-            raise TokenloomError(f"{path}, line {number}:{describe_problem(error)[:300]}") from None
+            first = error.errors()[0]
+            where = ".".join(str(part) for part in first["loc"] if part != "str")  # which names a side of a union
+            raise TokenloomError(f"{path}, line {number}: `{where}`: {first['msg']}") from None
         except ValueError as error:
             cause = str(error).replace("at line 1 ", "at ")
             raise TokenloomError(f'{path}, line {number}: {cause}; each line must be like {{"prompt": "Hi"}}') from None
