@@ -11,7 +11,7 @@ from tokenloom_launcher.commands.bench.results import TIMES, Results, number
 from tokenloom_proto.errors import TokenloomError
 
 STYLE = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left"}
-LEGEND = "Bars are medians. Marks are each round's rate, or a time's 90th and 99th percentiles."
+LEGEND = "Bars and their numbers are medians. Marks are each round's rate, or a time's 90th and 99th percentiles."
 
 
 def check_format(path: Path) -> None:

@@ -105,16 +105,18 @@ def show(name: str, race: Race, console: Console) -> None:
     """A column for each server."""
     servers = race.servers.values()
     columns = [Column(printable(server), justify="right", overflow="fold") for server in race.servers]
-    table = Table(printable(name), *columns, box=box.SIMPLE_HEAD)
+    table = Table(printable(name), *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_row("Finished / 429 / failed", *(f"{one.finished} / {one.refused} / {one.failed}" for one in servers))
     for label in ("Requests", "Prompt tokens", "New tokens"):
         key = f"{label.lower().replace(' ', '_')}_per_s"
         table.add_row(f"{label} a second", *(number(getattr(one, key)) for one in servers))
     if len(servers) > 1:
-        table.add_row("First server's rate over this", *(f"{one.ratio:.2f}" if one.ratio else "" for one in servers))
+        table.add_row("First's rate over this", *(f"{one.ratio:.2f}" if one.ratio else "" for one in servers))
+    table.add_row("Milliseconds", *["p50 / p90 / p99"] * len(servers), style="dim")
     for key, label in TIMES.items():
         cells = [" / ".join(number(value) for _, value in getattr(one, key) or []) or "-" for one in servers]
-        table.add_row(f"{label}, ms: p50 / p90 / p99", *cells)
+        table.add_row(f"  {label}", *cells)
+    console.line()
     console.print(table)
     for server, one in race.servers.items():
         notes = [(count, error) for error, count in one.errors.items()][:5]
