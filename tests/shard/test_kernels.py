@@ -171,6 +171,19 @@ def test_adapters_and_experts_on_quantised_weights(make, dtype):
     close(run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
 
 
+@settings(max_examples=20)
+@given(rows=st.integers(1, 20), spread=st.sampled_from([0, 2, 3, 12]), outputs=st.integers(1, 100))
+def test_compressing_changes_no_bit(make, rows, spread, outputs):
+    torch.manual_seed(outputs)
+    kernels, plain, x = make(torch.bfloat16), make(torch.bfloat16), torch.randn(rows, 72)
+    plain.compress = lambda laid_out: laid_out
+    weight = (torch.randn(outputs, 72) * (torch.randn(outputs, 72) * spread).exp2()).bfloat16()
+    packed = kernels.pack(weight)
+    assert (packed.data.dtype == torch.int16) == (kernels.name == "avx512")
+    assert kernels.embed(torch.arange(outputs, dtype=torch.int32), packed, 0).equal(weight.float())
+    assert kernels.linear(x, packed).equal(plain.linear(x, plain.pack(weight)))
+
+
 def test_scales_and_caps(make):
     kernels, x, weight = make(), torch.randn(3, 40) * 9, torch.randn(50, 40)
     close(kernels.logits(x, kernels.pack(weight), 30), (x @ weight.T / 30).tanh() * 30, 1e-4)

@@ -10,6 +10,7 @@ import torch
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BF16_PAIRS = 3
 CODES = {4: 4, 8: 5}  # by bits
+FOLDED = 6
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -53,7 +54,7 @@ class KernelSet(Structure):
     _fields_ = (
         _fields(c_int64, "lanes has_bf16_pairs")
         + _fields(c_void_p, "embed take_rows norm layer_norm linear silu_gated gelu_gated gelu experts")
-        + _fields(c_void_p, "rotate_and_store attend logsumexp draw")
+        + _fields(c_void_p, "rotate_and_store attend logsumexp draw fold")
     )
 
 

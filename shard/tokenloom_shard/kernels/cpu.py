@@ -1,6 +1,7 @@
 """The C kernels. Each method describes an operation, which runs at once or is recorded, to be replayed at each step."""
 
 import ctypes
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +14,17 @@ from torch.nn import functional
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
-from tokenloom_shard.kernels.c_abi import BF16_PAIRS, CODES, FORMATS, Adapters, Matrix, Op, PackedWeight, PagedCache
+from tokenloom_shard.kernels.c_abi import (
+    BF16_PAIRS,
+    CODES,
+    FOLDED,
+    FORMATS,
+    Adapters,
+    Matrix,
+    Op,
+    PackedWeight,
+    PagedCache,
+)
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.pages import PAGE_SIZE
 
@@ -92,6 +103,17 @@ class CpuKernels(Kernels):
         else:  # [panel][k][column]
             panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
         return panels
+
+    def compress(self, laid_out: Tensor) -> Tensor:
+        """See `fold.h`. Without bf16 instructions, unfolding costs a batch more than it saves one row."""
+        laid_out = laid_out.to(self.dtype)
+        groups, rest = divmod(math.prod(laid_out.shape[1:]), 8 * self._lanes)
+        if self._format != BF16_PAIRS or rest or not laid_out.numel():
+            return laid_out
+        panels = laid_out.flatten(1).contiguous().view(torch.float32)
+        folded = torch.zeros(len(panels), 16 * (1 + -(-groups // 32)) + panels.shape[1])
+        self._run(folded, Op(self._set.fold, x=_matrix(panels), y=_matrix(folded)))
+        return folded.view(torch.int16)
 
     def interleave(self, both: Tensor) -> Tensor:
         halves = [_pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in both.chunk(2)]
@@ -204,7 +226,9 @@ class CpuKernels(Kernels):
         data, coding = weight.data, weight.coding
         packed = PackedWeight(data.data_ptr(), _address(weight.bias), format=self._format, depth=weight.inputs)
         packed.columns, packed.panel_bytes = len(data) * 2 * self._lanes, data.stride(0) * data.itemsize
-        if coding:
+        if data.dtype == torch.int16:
+            packed.format = FOLDED
+        elif coding:
             packed.format, packed.order = CODES[coding.bits], _address(coding.order)
             packed.depth, packed.block = coding.depth, coding.block
         return packed

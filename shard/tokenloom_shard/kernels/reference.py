@@ -113,6 +113,10 @@ class Kernels:
         """From [outputs, inputs] to the order in memory that these kernels want."""
         return weight
 
+    def compress(self, laid_out: Tensor) -> Tensor:
+        """The form in which to keep a weight that is not quantised. Nothing is lost."""
+        return laid_out.to(self.dtype)
+
     def interleave(self, both: Tensor) -> Tensor:
         """From the gate's rows and then the up projection's, to the order of outputs that these kernels want."""
         return both
@@ -132,8 +136,9 @@ class Kernels:
         for index, weight in enumerate(weights):
             rows, coding = (weight.words, weight.coding) if isinstance(weight, Coded) else (weight, None)
             laid_out = self.lay_out(self.interleave(rows) if is_gated else rows)
+            laid_out = laid_out if coding else self.compress(laid_out)
             if not index:
-                data = self.device.allocate((count, *laid_out.shape), torch.int32 if coding else self.dtype)
+                data = self.device.allocate((count, *laid_out.shape), laid_out.dtype)
             data[index] = laid_out
         if coding and coding.order is not None:
             coding = replace(coding, order=coding.order.to(self.device.torch))
@@ -144,7 +149,7 @@ class Kernels:
         parts, ranks = [], [len(down) + -len(down) % RANK_MULTIPLE for down, _, _ in factors]
         for (down, up, is_gated), rank in zip(factors, ranks, strict=True):
             down, up = functional.pad(down, (0, 0, 0, rank - len(down))), functional.pad(up, (0, rank - len(down)))
-            pair = [self.pack(down).data, self.pack(up, None, is_gated).data] if rank else [down, up]
+            pair = map(self.lay_out, [down, self.interleave(up) if is_gated else up]) if rank else [down, up]
             parts += [part.flatten().to(self.device.torch, self.dtype) for part in pair]
         starts = torch.tensor([0, *itertools.accumulate(map(len, parts[:-1]))]).view(-1, 2)
         return torch.cat(parts), torch.cat([starts, torch.tensor(ranks)[:, None]], 1)

@@ -2,12 +2,12 @@
 #pragma once
 #include <stdint.h>
 
-enum { PAGE_SIZE_TOKENS = 32 };
+enum { PAGE_SIZE_TOKENS = 32, CACHE_LINE = 64 };
 
 // How weights and cached keys and values are stored. Activations are always float32.
 // BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
-// CODES4 and CODES8 are for weights only: see `codes.h`.
-enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8 };
+// The rest are for weights only: see `codes.h` and `fold.h`.
+enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED };
 
 typedef struct {
     float *data;
@@ -60,7 +60,7 @@ typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;
     kernel *embed, *take_rows, *norm, *layer_norm, *linear, *silu_gated, *gelu_gated, *gelu, *experts;
-    kernel *rotate_and_store, *attend, *logsumexp, *draw;
+    kernel *rotate_and_store, *attend, *logsumexp, *draw, *fold;
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.

@@ -4,10 +4,8 @@
 
 enum {
     BLOCK_BYTES = 192 << 10,  // of input rows, which stay in the L2 cache while the weights stream past
-    // With one tile of rows, each weight is used once and memory sets the pace. It is fastest with few streams, and
-    // the widest loads do best when prefetching is left to the CPU.
-    STREAM_PANELS = LANES == 8 ? 1 : 2,
-    STREAM_AHEAD = LANES == 8 ? 4096 : 0,
+    GROUP_PANELS = LANES == 8 ? 1 : 2,  // that one task takes
+    FETCHES_STREAM = LANES == 8,        // the widest loads do best when a stream's prefetching is left to the CPU
     NARROW_ROWS = 4 * TILE_ROWS,  // that one task multiplies by an adapter's A
 };
 
@@ -91,26 +89,38 @@ INLINE void add_adapters(const op *o, const product *tile, int64_t first, int64_
 // One block of rows by one group of panels.
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
-    const int64_t format = job->o->weight.format, rows = *job->o->rows, block = item / job->num_groups;
-    const int64_t panel = item % job->num_groups * job->group_panels, panel_bytes = job->o->weight.panel_bytes;
+    const packed_weight *w = &job->o->weight;
+    const int64_t rows = *job->o->rows, block = item / job->num_groups;
+    const int64_t panel = item % job->num_groups * job->group_panels;
     const int64_t first = job->num_tiles * block / job->num_blocks;
     const int64_t count = job->num_tiles * (block + 1) / job->num_blocks - first;
+    const bool unfolds = w->format == FOLDED && count > 1;  // the first tile does, for the rest
+    int64_t format = w->format, bytes = step_bytes(format);
 
     const char *panels[TILE_PANELS];
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
     product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
-                 .num_panels = min(job->group_panels, job->num_panels - panel), .block = job->o->weight.block,
-                 .end = (uint64_t)panel_bytes / step_bytes(format),
-                 .ahead_step = count > 1 || STREAM_AHEAD ? ceil_div(step_bytes(format), count) : 0};
-    for (int64_t p = 0; p < t.num_panels; p++) panels[p] = job->o->weight.data + (panel + p) * panel_bytes;
+                 .num_panels = min(job->group_panels, job->num_panels - panel), .block = w->block,
+                 .is_streamed = count == 1,
+                 .end = is_coded(format) ? w->panel_bytes / bytes : job->x.width};
+    const char *stored = find_panel(w, panel), *next = find_panel(w, panel + t.num_panels);
+    const int64_t stored_bytes = w->format == FOLDED ? bytes * 25 / 32 : bytes;  // of a step, about
+    t.ahead_step = count > 1 || FETCHES_STREAM ? ceil_div(stored_bytes, count) : 0;
+    vec plain[t.num_panels][unfolds ? 4 * count_groups(t.end) : 1];
+    t.unfolded = unfolds ? plain[0] : NULL;
+    for (int64_t p = 0; p < t.num_panels; p++) panels[p] = find_panel(w, panel + p);
 
     for (int64_t i = 0; i < count; i++) {
         int64_t row = rows * (first + i) / job->num_tiles;
         t.rows = rows * (first + i + 1) / job->num_tiles - row;
         t.x = job->x.data + row * job->x.stride;
         // The tiles share out the fetching of the next group, so that memory is busy for as long as they are.
-        t.ahead = panels[0] + (count > 1 ? job->group_panels * panel_bytes * (count + i) / count : STREAM_AHEAD);
+        t.ahead = count > 1 ? next + (next - stored) * i / count : stored + STREAM_AHEAD;
         multiply(format, t);
+        if (t.unfolded) {
+            for (int64_t p = 0; p < t.num_panels; p++) panels[p] = (const char *)plain[p];
+            t.unfolded = NULL, format = BF16_PAIRS;
+        }
         if (job->is_adapted) add_adapters(job->o, &t, row, panel);
         finish_tile(job, &t, row, panel);
     }
@@ -155,7 +165,7 @@ FUNCTION void run_linear(const op *o, enum activation activation) {
     else if (o->z.data) parallel_for(round_row, o, rows);
     job.num_tiles = ceil_div(rows, TILE_ROWS);
     job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
-    job.group_panels = min(STREAM_PANELS, tile_panels(min(rows, TILE_ROWS)));
+    job.group_panels = min(GROUP_PANELS, tile_panels(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }

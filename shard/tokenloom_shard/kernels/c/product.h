@@ -2,8 +2,9 @@
 // A lane is an output column and sums over k in order, so every tile shape gives the same bits.
 #pragma once
 #include "codes.h"
+#include "fold.h"
 
-enum { TILE_ROWS = 6, TILE_PANELS = 4, CACHE_LINE = 64 };
+enum { TILE_ROWS = 6, TILE_PANELS = 4, STREAM_AHEAD = 4096 };
 
 typedef struct {
     const float *x;
@@ -16,15 +17,18 @@ typedef struct {
     bool accumulate;              // add to y
     const char *ahead;            // where to prefetch from, in order,
     int64_t ahead_step;           // and how many bytes per panel and step of k
+    bool is_streamed;             // each weight is used once, so memory sets the pace; it is fastest as one stream
     int64_t block;                // of codes
+    vec *unfolded;                // if set, receives folded panels
 } product;
 
 // Into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of memory's bandwidth.
 INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
-// Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
-// With codes a step is a word.
-INLINE int64_t step_bytes(int format) { return PANEL * (format == BF16 || format == F16 ? 2 : 4); }
+// Where unpacking fills the CPU's window of instructions, its own fetching does not run far enough ahead.
+INLINE void fetch_stream(const char *at, int64_t bytes) {
+    UNROLL for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + STREAM_AHEAD + i);
+}
 
 // As many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
@@ -102,7 +106,8 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
         }
         goal += ahead_step;
         for (int64_t offset = head + bytes; offset <= head + words * bytes; offset += bytes) {
-            for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            if (P == 1 && t->is_streamed) fetch_stream(panels[0] + offset, bytes);
+            else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
             UNROLL for (int shift = 0; shift < 16; shift += size, x++)
                 UNROLL for (int c = 0; c < 2 * P; c++) {
                     shorts w = (shorts)load(panels[c / 2] + offset + c % 2 * sizeof(vec)) >> shift;
@@ -123,14 +128,37 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, totals[r][c]);
 }
 
+// The same bits as `tile` gives on a panel once it is unfolded, over the whole of k.
+INLINE void folded_tile(int R, const product *t) {
+    const int64_t num_groups = count_groups(t->end), x_stride = t->x_stride, ahead_step = GROUP_STEPS * t->ahead_step;
+    const uint16_t *header = (const uint16_t *)t->panels[0];
+    const char *from = t->panels[0] + header_bytes(num_groups), *ahead = t->ahead, *goal = ahead;
+    const float *x = t->x;
+    vec sums[TILE_ROWS][2 * TILE_PANELS], *unfolded = t->unfolded;
+    UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = splat(0);
+    for (int64_t g = 0; g < num_groups; g++, x += GROUP_STEPS) {
+        vec w[4];
+        if (unfolded) for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+        else fetch_stream(from, 3 * sizeof(vec));
+        from = unfold_group(w, from, header[g]);
+        if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
+        UNROLL for (int k = 0; k < GROUP_STEPS; k++)
+            tile_step(BF16_PAIRS, R, 1, sums, x + k, x_stride, &(const char *){(const char *)w}, k * GROUP_BYTES / 2);
+    }
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2; c++) store(t->y + r * t->y_stride + c * LANES, sums[r][c]);
+}
+
 INLINE void any_tile(int format, int R, int P, const product *t) {
-    is_coded(format) ? coded_tile(format, R, P, t) : tile(format, R, P, t);
+    if (format == FOLDED) folded_tile(R, t);
+    else if (is_coded(format)) coded_tile(format, R, P, t);
+    else tile(format, R, P, t);
 }
 
 // Each shape is a function of its own, so that each gets all the registers: one panel, or as many as fit.
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5) DO(F, 6)
 #if HAS_BF16_PAIRS
-#define FOR_BF16(DO) FOR_ROWS(DO, BF16_PAIRS)
+#define FOR_BF16(DO) FOR_ROWS(DO, BF16_PAIRS) FOR_ROWS(DO, FOLDED)
 #else
 #define FOR_BF16(DO) FOR_ROWS(DO, BF16)
 #endif
@@ -144,10 +172,11 @@ static void (*const tiles[][TILE_ROWS + 1][2])(const product *) = {FOR_SHAPES(LI
 
 // For at most TILE_ROWS rows.
 INLINE void multiply(int format, product t) {
-    int64_t width = tile_panels(t.rows);
+    int64_t width = format == FOLDED || t.is_streamed ? 1 : tile_panels(t.rows);
     for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
         taken = left >= width ? width : 1;
         tiles[format][t.rows][taken > 1](&t);
         t.ahead += taken * (t.end - t.begin) * t.ahead_step;
+        if (t.unfolded) t.unfolded += 4 * count_groups(t.end);
     }
 }

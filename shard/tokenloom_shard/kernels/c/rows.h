@@ -1,17 +1,23 @@
 // Operations that treat each row by itself.
 #pragma once
 #include "codes.h"
+#include "fold.h"
 
 FUNCTION void embed_row(const void *context, int64_t row) {
     const op *o = context;
     const packed_weight *w = &o->weight;
     const int64_t id = ((const int32_t *)o->table)[row] - (int64_t)o->scalar;
     float *y = o->y.data + row * o->y.stride;
-    const uint32_t *words = (const uint32_t *)(w->data + id / PANEL * w->panel_bytes) + id % PANEL;
+    if (id < 0 || id >= w->columns) return (void)memset(y, 0, o->y.width * sizeof(float));
+
+    const char *panel = find_panel(w, id / PANEL);
+    const int64_t format = w->format == FOLDED ? BF16_PAIRS : w->format;
+    const int64_t num_groups = w->format == FOLDED ? count_groups(steps(format, w->depth)) : 0;
+    vec plain[4 * num_groups + 1];
+    if (num_groups) unfold_panel(plain, panel, num_groups), panel = (const char *)plain;
     for (int64_t k = 0; k < o->y.width; k++) {
-        if (id < 0 || id >= w->columns) y[k] = 0;
-        else if (is_coded(w->format)) y[k] = read_code(w, words, k);
-        else y[k] = read_element(w->format, w->data, packed_index(w->format, w->depth, k, id));
+        if (is_coded(format)) y[k] = read_code(w, (const uint32_t *)panel + id % PANEL, k);
+        else y[k] = read_element(format, panel, packed_index(format, w->depth, k, id % PANEL));
         y[k] *= (float)o->factor;
     }
 }

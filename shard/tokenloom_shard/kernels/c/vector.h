@@ -135,6 +135,10 @@ INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : 2; }
 // Steps of k that `count` inputs take.
 INLINE int64_t steps(int format, int64_t count) { return format == BF16_PAIRS ? (count + 1) >> 1 : count; }
 
+// Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
+// With codes a step is a word.
+INLINE int64_t step_bytes(int format) { return PANEL * (format == BF16 || format == F16 ? 2 : 4); }
+
 // Where an element lies in panels of this depth. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift
 // and a mask widen a whole row of the panel.
 INLINE int64_t packed_index(int format, int64_t depth, uint64_t k, uint64_t column) {
@@ -145,7 +149,8 @@ INLINE int64_t packed_index(int format, int64_t depth, uint64_t k, uint64_t colu
 
 INLINE float read_element(int format, const char *data, int64_t i) {
     if (format == F32) return ((const float *)data)[i];
-    uint16_t half = ((const uint16_t *)data)[i];
+    uint16_t half;
+    memcpy(&half, data + 2 * i, 2);
     return format == F16 ? from_f16(half) : float_of((uint32_t)half << 16);
 }
 
