@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import importlib
 import json
+import logging
 import os
 import select
 import shutil
@@ -16,9 +17,9 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 
 from tokenloom_launcher.logs import set_up_logging
+from tokenloom_proto import tracing
 from tokenloom_proto.errors import TokenloomError
 
 HEARTBEAT_S = 0.5
@@ -31,24 +32,37 @@ def run(module: str, control: socket.socket) -> int:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     start = json.loads(control.makefile("rb").readline() or sys.exit(1))
     threading.Thread(target=_watch_launcher, args=[control, start["run_folder"]], daemon=True).start()
-    set_up_logging()
+    process = module.removeprefix("tokenloom_").partition(".")[0]
+    set_up_logging(process)
 
     def report(**message: object) -> None:
         with contextlib.suppress(OSError):
             control.sendall(json.dumps(message).encode() + b"\n")
 
     try:
+        if endpoint := os.environ.get("OTLP_ENDPOINT", "").strip():
+            tracing.start(endpoint, os.environ.get("OTLP_SERVICE_NAME", "").strip() or "tokenloom", process)
+            signal.signal(signal.SIGTERM, _flush_and_die)
         importlib.import_module(module).main(**start["arguments"], on_ready=lambda: report(ready=True))
     except (TokenloomError, OSError) as error:
         report(error=str(error)[:MAX_ERROR_CHARACTERS])
     except MemoryError:
         report(error="Not enough memory")
     except Exception as error:
-        traceback.print_exc()
+        logging.exception(f"The {process} has failed")
         report(error=f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
     else:
         return 0
+    finally:
+        tracing.flush()
     return 1
+
+
+def _flush_and_die(number: int, _: object) -> None:
+    """For a signal that the module does not handle, or raises again once it has drained."""
+    tracing.flush()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def _watch_launcher(control: socket.socket, run_folder: str) -> None:

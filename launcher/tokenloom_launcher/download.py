@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import sys
 from functools import partial
@@ -12,12 +13,16 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
+from tokenloom_launcher.logs import wants_json
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, tokenizer_file, weight_files
 from tokenloom_text.recipe import Task
 
 log = logging.getLogger(__name__)
+
+constants.HF_HUB_DISABLE_TELEMETRY = True
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for the other processes
 
 WANTED = ["*config*.json", "modules.json", "*token*.json", "*.jinja", "model*.safetensors*", *TOKENIZER_SOURCES]
 WANTED += ["[0-9]*/model.safetensors", "gptq_model*.safetensors*", "chat_template.json"]
@@ -31,7 +36,7 @@ class _Progress(tqdm):
     is_hidden = False
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options |= {"disable": self.is_hidden, "mininterval": 0.1 if sys.stderr.isatty() else 5}
+        options |= {"disable": self.is_hidden or wants_json(), "mininterval": 0.1 if sys.stderr.isatty() else 5}
         super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 

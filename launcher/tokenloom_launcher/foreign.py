@@ -24,6 +24,7 @@ ALIASES = {
     "graceful_termination_timeout": ["-g"],
     "log_requests": ["--enable-log-requests"],
     "custom_labels": ["--tokenizer-metrics-allowed-custom-labels"],
+    "otlp_endpoint": ["--otlp-traces-endpoint"],
     "admin_key": ["--admin-api-key"],
     "task": ["--convert"],
     "quantize": ["--quantization"],
@@ -106,9 +107,8 @@ FOREIGN = {
     **_table("prometheus_port", "metrics are at /metrics on the main port"),
     **_table("shard_uds_path master_addr master_port", "shards meet in a private folder, or where torchrun says"),
     **_table("cuda_graphs attention", "kernels and graphs are chosen automatically"),
-    **_table("json_output", "logs are plain text", is_switch=True),
     **_table("log_level", "the level is always info"),
-    **_table("otlp_endpoint otlp_service_name", "there is no tracing"),
+    **_table("enable_trace", "--otlp-endpoint turns tracing on", is_switch=True, has_variable=False),
     **_table("usage_stats", "there is no telemetry"),
     **_table("compute_type", "that header names the device"),
     **_table("env", "the log always names the device and kernels", is_switch=True, has_variable=False),
@@ -117,7 +117,7 @@ FOREIGN = {
     **_table(
         "enable_chunked_prefill enable_metrics enable_prompt_tokens_details enable_return_hidden_states "
         "enable_priority_scheduling enable_deterministic_inference enable_tokenizer_info_endpoint "
-        "enable_custom_logit_processor",
+        "enable_custom_logit_processor enable_request_id_headers",
         _ALWAYS,
         is_switch=True,
         has_variable=False,

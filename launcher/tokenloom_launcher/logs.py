@@ -1,9 +1,76 @@
-"""One log format for all processes."""
+"""One log format for all processes: text, or JSON. In neither can a message start a line of its own."""
 
+import io
 import logging
+import os
+import re
+import sys
+from typing import TextIO
+
+from tokenloom_proto import tracing
+
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("tokenloom_launcher", "tokenloom_router", "tokenloom_shard"):
+def wants_json() -> bool:
+    return os.environ.get("JSON_OUTPUT", "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+def set_up_logging(process: str = "launcher") -> None:
+    handler = logging.StreamHandler()
+    handler.addFilter(_add_ids)
+    handler.setFormatter(TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    for package in ("tokenloom_launcher", "tokenloom_router", "tokenloom_shard", "stdout"):
         logging.getLogger(package).setLevel(logging.INFO)
+    if wants_json():
+        from pythonjsonlogger.json import JsonFormatter
+
+        names = {"levelname": "level", "name": "logger", "process": "pid", "exc_info": "exception"}
+        fields = ["levelname", "message", "name", "process"]
+        handler.setFormatter(
+            JsonFormatter(fields, rename_fields=names, static_fields={"source": process}, timestamp=True)
+        )
+        logging.raiseExceptions = False  # a failure to log would be printed, and so logged
+        sys.stdout = _Printed(sys.stdout, "stdout", logging.INFO)
+        sys.stderr = _Printed(sys.stderr, "stderr", logging.WARNING)
+
+
+def _add_ids(record: logging.LogRecord) -> bool:
+    ids = tracing.current_carrier()
+    if tracing.REQUEST_ID in ids:
+        record.request_id = ids[tracing.REQUEST_ID]
+    if "traceparent" in ids:
+        record.trace_id = ids["traceparent"].split("-")[1]
+    return True
+
+
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        ids = [f" {name}={value!a}" for name in ("request_id", "trace_id") if (value := getattr(record, name, ""))]
+        return super().formatMessage(record).replace("\n", r"\n") + "".join(ids)
+
+    def format(self, record: logging.LogRecord) -> str:
+        """A traceback is indented."""
+        return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], super().format(record)).replace("\n", "\n  ")
+
+
+class _Printed(io.TextIOBase):
+    """Makes records of what is printed: libraries' warnings, and the launcher's first and last words."""
+
+    def __init__(self, stream: TextIO, name: str, level: int) -> None:
+        self._stream, self._log, self._level, self._text = stream, logging.getLogger(name), level, ""
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+    def write(self, text: str) -> int:
+        self._text += text
+        if text.endswith("\n"):
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self._text = self._text.strip(), ""
+        if text:
+            self._log.log(self._level, text)

@@ -52,6 +52,25 @@ class CommonSettings(BaseModel):
     hostname: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
 
 
+class MonitoringSettings(BaseModel):
+    """Every process reads these from its variables, before anything else."""
+
+    json_output: bool = Field(False, description="Log one JSON object to a line.")
+    otlp_endpoint: str | None = Field(
+        None,
+        pattern=r"^((https?|grpc)://)?[\w.:\[\]-]+/?$",
+        description="Send traces to this OpenTelemetry collector, by gRPC: http://host:4317, or https:// for TLS.",
+    )
+    otlp_service_name: str = Field("tokenloom", description="The service's name in traces.")
+
+    @staticmethod
+    def variables(flags: Mapping[str, Any]) -> dict[str, str]:
+        """The flags that were given, as variables."""
+        return {
+            name.upper(): str(flags[name]) for name in MonitoringSettings.model_fields if flags.get(name) is not None
+        }
+
+
 class GroupSettings(BaseModel):
     quantize: Literal["gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
         None, description="Insist that the checkpoint is quantised by this method. Default: as its files say."
@@ -66,7 +85,7 @@ class GroupSettings(BaseModel):
     shard_timeout: PositiveInt = Field(10, description="Seconds that a shard may be frozen before it counts as dead.")
 
 
-class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, GrpcSettings):
+class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, MonitoringSettings, GrpcSettings):
     port: int = Field(3000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
     shards: list[str] = Field([], description="The groups: host:port, unix:/path, or dns:///name:port for each IP.")
     command: Command = "serve"
@@ -91,7 +110,8 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Grp
         router = {*RouterSettings.model_fields, "port", "task", "trust_remote_code"}
         shard = {*ShardSettings.model_fields, *GrpcSettings.model_fields, *GroupSettings.model_fields}
         own = {"serve": router | shard, "router": router | {"shards"}, "shard": shard}[command]
-        ours = [name for name in cls.model_fields if name in own or name in CommonSettings.model_fields]
+        common = {*CommonSettings.model_fields, *MonitoringSettings.model_fields}
+        ours = [name for name in cls.model_fields if name in own | common]
         return ours + [name for name, foreign in FOREIGN.items() if foreign.sets.keys() <= own]
 
     @classmethod

@@ -11,6 +11,7 @@ from typing import NoReturn
 from tokenloom_launcher.layout import Replica
 from tokenloom_launcher.process import Process
 from tokenloom_proto.errors import StartupError, TokenloomError
+from tokenloom_proto.tracing import FLUSH_S
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,14 @@ class Shards:
             await asyncio.wait([first.ended], timeout=deadline - time.monotonic())
 
     async def stop(self) -> None:
-        self.ended.cancel()
-        for rank in self.ranks:
-            rank.kill()
-        await asyncio.gather(self.ended, *(rank.ended for rank in self.ranks), return_exceptions=True)
+        try:
+            if self.settings.otlp_endpoint and not self._is_stopping:  # so that it sends its last spans
+                await self.drain(time.monotonic() + FLUSH_S + 1)
+        finally:
+            self.ended.cancel()
+            for rank in self.ranks:
+                rank.kill()
+            await asyncio.gather(self.ended, *(rank.ended for rank in self.ranks), return_exceptions=True)
 
     def _start(self, attempt: int) -> list[Process]:
         settings, replica, size = self.settings, self._replica, self.settings.num_shard or 1

@@ -13,14 +13,26 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.tracing import REQUEST_ID
 from tokenloom_router.dialects import adapters, anthropic, openai, pooling, responses, sagemaker, sglang, shared, tgi
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.model import Model
+from tokenloom_router.observer import Observed
 from tokenloom_router.openapi import describe
+from tokenloom_router.playground import playground
+from tokenloom_router.readings import Readings
 from tokenloom_router.replies import Json
 
 
 def make_app(model: Model) -> Starlette:
+    readings = Readings(model.names[0], model.fleet, model.queue)
+    model.observer.registry.register(readings)
+
+    async def metrics(exchange: Exchange) -> ASGIApp:
+        """Prometheus metrics."""
+        await readings.refresh()
+        return Response(generate_latest(model.observer.registry), media_type="text/plain; version=0.0.4")
+
     endpoints = [
         *shared.ENDPOINTS,
         *tgi.ENDPOINTS,
@@ -44,18 +56,21 @@ def make_app(model: Model) -> Starlette:
     about = [
         *(Endpoint("GET", path, document, tgi.ERRORS) for path in ("/openapi.json", "/api-doc/openapi.json")),
         Endpoint("GET", "/docs", page, tgi.ERRORS),
+        Endpoint("GET", "/playground", playground, tgi.ERRORS, access="anyone"),
     ]
     app = Starlette(routes=[Route(e.path, e, methods=e.methods.split()) for e in endpoints + about])
     app.add_exception_handler(HTTPException, _no_such_route)
     if origins := model.settings.cors_allow_origin:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID, "retry-after"],
+        )
+    app.add_middleware(Observed, model.observer)
     app.state.model = model
     return app
-
-
-async def metrics(exchange: Exchange) -> ASGIApp:
-    """Prometheus metrics."""
-    return Response(generate_latest(exchange.model.observer.registry), media_type="text/plain; version=0.0.4")
 
 
 def _no_such_route(http: HttpRequest, error: Exception) -> Json:

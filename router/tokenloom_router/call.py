@@ -6,12 +6,16 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
+from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, TokenloomError
 from tokenloom_router.choice import Choice, Event
+from tokenloom_router.pace import Pace
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import ValidRequest
 from tokenloom_router.ticket import Delivery, Ticket
 from tokenloom_text.tokenizer import Tokenizer
+
+MAX_TRACED_SEQUENCES = 16  # of one call
 
 
 class Call:
@@ -23,6 +27,8 @@ class Call:
         self.choices = [Choice(index, valid, sample, tokenizer) for index, (valid, sample) in enumerate(samples)]
         self.error: TokenloomError | None = None
         self.received_at, self.validated_at = received_at, time.monotonic()
+        parent = tracing.current_carrier()
+        self.span = tracing.Span("call" if "traceparent" in parent else "", parent, at=received_at)
         self._queue = queue
         self._unfed = deque(self.choices)
         self._tickets: dict[Choice, Ticket] = {}
@@ -96,8 +102,11 @@ class Call:
         while self._unfed and (not self._tickets or (self._queue.room > 0 and len(self._tickets) < share)):
             choice = self._unfed.popleft()
             if not choice.finish:
-                deliver = partial(self._deliver, choice)
-                self._tickets[choice] = self._queue.add(choice.sequence(), choice.request.route, deliver)
+                deliver, sequence = partial(self._deliver, choice), choice.sequence()
+                if self.span.name and choice.index < MAX_TRACED_SEQUENCES:
+                    tracing.write_trace(self.span.carrier, sequence.trace)
+                self._tickets[choice] = self._queue.add(sequence, choice.request.route, deliver)
+                self._tickets[choice].pace = Pace(self.received_at) if choice.request.tag.is_counted else None
 
     def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
         self._inbox.append((choice, delivery))

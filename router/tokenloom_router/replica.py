@@ -1,6 +1,7 @@
 """The router's connection to one shard group."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from tokenloom_proto import tracing
 from tokenloom_proto.errors import InvalidRequest, Unavailable
 from tokenloom_proto.transport import bearer, open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -38,12 +40,19 @@ class Replica:
         return self.info.fingerprint, self.adapters.get(adapter, "")
 
     async def ask(self, method: str, request: object, timeout_s: float | None = None) -> Any:
+        parent = tracing.current_carrier()
+        span = tracing.Span(f"tokenloom.v1.Shard/{method}" if "traceparent" in parent else "", parent, "CLIENT")
+        span.attributes |= {"rpc.system": "grpc", "server.address": self.address}
+        metadata = (*self._metadata, *span.carrier.items())
         try:
-            return await getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout_s)
+            return await getattr(self._stub, method)(request, metadata=metadata, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
+            span.error = error.code().name
             if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT):
                 raise InvalidRequest.from_message(error.details() or "") from None
             raise Unavailable(f"The shard does not answer: {error.details()}") from None
+        finally:
+            span.end()
 
     async def open(self) -> None:
         stream = self._stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata)
@@ -94,6 +103,7 @@ class Replica:
                     log.warning(f"A call to the shard at {self.address} failed: {error.details()}")
 
         start = partial(method, request, metadata=self._metadata)
-        task = asyncio.create_task(watch(None if after else start(), self._stream))
+        nobodys = contextvars.Context()  # a batch does not belong to the request that happened to set it off
+        task = asyncio.create_task(watch(None if after else start(), self._stream), context=nobodys)
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.pace import Pace
 from tokenloom_router.request import Route
 
 ALLOWANCE_TOKENS = 256  # how far a sequence may run ahead of its reader
@@ -29,6 +30,7 @@ class Ticket:
     has_failed_over: bool = False
     outputs: list[pb.Output] = field(default_factory=list)
     num_received: int = 0
+    pace: Pace | None = None  # if its tokens are timed
     _repeats: dict[str, int] = field(default_factory=dict)  # how much of each field a second run gives again
     _prefixes: list[int] | None = None
 
@@ -70,4 +72,6 @@ class Ticket:
                 output.ClearField(name)
                 output.MergeFrom(pb.Output(**{name: rest}))
         self.outputs.append(output)
-        self.num_received += len(output.tokens)
+        self.num_received += (count := len(output.tokens))
+        if count and self.pace:
+            self.pace.add(count, self.num_received >= self.allowance)

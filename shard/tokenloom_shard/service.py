@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
@@ -32,10 +33,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._generator = generator
         self._media = media
         self._settings = settings
+        self._instance = secrets.token_hex(8)
         self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        response = pb.InfoResponse(load=self._engine.load())
+        response = pb.InfoResponse(load=self._engine.load(), instance=self._instance)
         response.MergeFrom(self._engine.info)
         if self._media:
             response.MergeFrom(self._media.info)

@@ -6,9 +6,11 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
+from tokenloom_proto import tracing
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine, Outputs
+from tokenloom_shard.rpc.spans import SequenceSpan
 from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
 
 MAX_ID_RANGES = 100_000
@@ -51,14 +53,32 @@ class Stream:
         self.is_awaited = False
         self.may_go_unread = False  # its allowances are small, and no call holds it open
         self.quiet_s = 0  # since `read` was last entered or left
+        self._spans: dict[int, SequenceSpan] = {}
         self._messages: asyncio.Queue[tuple[list[pb.Output], int] | TokenloomError] = asyncio.Queue()
 
+    def trace(self, sequence: pb.Sequence) -> None:
+        """A router decides which of its sequences are traced. The engine does not hear of it."""
+        if tracing.is_on():
+            parent = tracing.read_trace(sequence.trace)
+            if "traceparent" not in parent:
+                parent = tracing.current_carrier() | parent
+            if self.is_direct or "traceparent" in parent:
+                self._spans[sequence.id] = SequenceSpan(sequence, parent)
+        sequence.ClearField("trace")
+
     def put(self, outputs: list[pb.Output]) -> None:
+        for output in outputs if self._spans else ():
+            if span := self._spans.get(output.id):
+                span.add(output)
+                if output.finish.reason:
+                    self._spans.pop(output.id).finish(output.finish.reason)
         size = sum(output.ByteSize() for output in outputs) if self.is_direct else 0
         self.unread_bytes += size
         self._messages.put_nowait((outputs, size))
 
     def fail(self, error: TokenloomError) -> None:
+        while self._spans:
+            self._spans.popitem()[1].finish(pb.FINISH_REASON_RELEASED)
         while not self._messages.empty():
             self._messages.get_nowait()
         self._messages.put_nowait(error)
@@ -136,6 +156,7 @@ class Streams:
         ended = []
         for sequence in sequences:
             stream.seen.add(sequence.id)
+            stream.trace(sequence)
             if sequence.id in stream.released_early:
                 ended.append(pb.Output(id=sequence.id, finish=pb.Finish(reason=pb.FINISH_REASON_RELEASED)))
             elif stream.is_direct and (refusal := self._refusal(sequence, limits, room - len(accepted))):

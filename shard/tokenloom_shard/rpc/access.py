@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import grpc
 
-from tokenloom_proto import errors
+from tokenloom_proto import errors, tracing
 from tokenloom_shard.settings import GrpcSettings
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -31,6 +31,8 @@ STATUS = {
 
 async def abort(context: Context, error: errors.TokenloomError, code: grpc.StatusCode | None = None) -> NoReturn:
     code = code or next(code for kind, code in STATUS.items() if isinstance(error, kind))
+    if span := tracing.current.get():
+        span.error = code.name
     await context.abort(code, str(error).encode()[:MAX_DETAILS_BYTES].decode(errors="ignore"))
 
 

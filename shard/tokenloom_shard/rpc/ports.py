@@ -18,7 +18,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tokenloom_proto import transport
+from tokenloom_proto import tracing, transport
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
@@ -26,6 +26,7 @@ from tokenloom_shard.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Keys
 from tokenloom_shard.rpc.generation import Generator
+from tokenloom_shard.rpc.spans import CallSpans
 from tokenloom_shard.rpc.tgi import TgiService
 from tokenloom_shard.service import ShardService
 from tokenloom_shard.settings import GrpcSettings
@@ -124,15 +125,16 @@ class Ports:
         self.addresses: dict[str, str] = {}  # of the public ones, by label
         self._settings = settings
         self._services: set[str] = set()
+        self._spans = [CallSpans()] if tracing.is_on() else []
 
     def private(self, address: str) -> grpc.aio.Server:
-        server = self._add(grpc.aio.server(options=transport.OPTIONS), SHARD)
+        server = self._add(grpc.aio.server(options=transport.OPTIONS, interceptors=self._spans), SHARD)
         server.add_insecure_port(address)
         return server
 
     def public(self, label: str, port: int, service: str) -> grpc.aio.Server:
         settings = self._settings
-        server = self._add(grpc.aio.server(options=PORT_OPTIONS, interceptors=[Keys(settings)]), service)
+        server = self._add(grpc.aio.server(options=PORT_OPTIONS, interceptors=[Keys(settings), *self._spans]), service)
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         try:
             if settings.grpc_tls_cert and settings.grpc_tls_key:
