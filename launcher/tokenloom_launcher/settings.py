@@ -177,6 +177,9 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Mon
                 raise StartupError(
                     f"{sources['shards']} has {address!r}: not host:port, unix:/path or dns:///name:port"
                 )
+        key = "admin_key" if self.admin_key else "api_key"  # the one that the router sends to shards
+        if not re.fullmatch("[ -~]*", getattr(self, key) or ""):
+            raise StartupError(f"{sources[key]} may have only printable ASCII characters, as gRPC metadata does")
         if self.prefill_replicas and self.role != "both":
             raise StartupError(
                 f"{sources['role']} cannot be used with --prefill-replicas, which sets each group's role"

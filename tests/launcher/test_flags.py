@@ -80,5 +80,12 @@ def test_sharded_must_agree_with_the_count():
         settle_devices(read("--sharded", "true", "--device", "cpu"))
 
 
+def test_a_key_or_a_collector_that_cannot_work_is_refused():
+    with pytest.raises(StartupError, match="API_KEY may have only printable ASCII"):
+        read(API_KEY="sésame")
+    with pytest.raises(StartupError, match="--otlp-endpoint is 'http://c:4318/v1/traces'"):
+        read("--otlp-traces-endpoint", "http://c:4318/v1/traces")
+
+
 def test_an_unknown_flag_is_named():
     assert "--warp-speed is not a flag" in failure("--warp-speed=4")

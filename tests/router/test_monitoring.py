@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -105,8 +106,8 @@ def test_preemptions_are_counted_and_gauges_return_to_zero(watched):
     assert not any(
         now[f"vllm:{name}"] for name in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc")
     )
-    assert now["tokenloom_cache_pages cached"] + now["tokenloom_cache_pages free"] == 1024 / 16
-    assert now["vllm:cache_config_info 16 64"] == 1
+    assert now["tokenloom_cache_pages cached"] + now["tokenloom_cache_pages free"] == 1024 / 32
+    assert now["vllm:cache_config_info 32 32"] == 1
 
 
 def test_gauges_show_a_sequence_that_is_under_way(watched):
@@ -208,8 +209,8 @@ def test_request_ids_are_bounded_and_a_bad_context_is_ignored(watched, sent, pat
     headers = {"x-request-id": sent, "traceparent": b"00-\xff", "tracestate": b"\xff"}
     for body, status in (ASK | {"guided_regex": "a+"}, 200), ({}, 400):
         reply = watched.http.post("/v1/completions", json=body, headers=headers)
-        assert reply.status_code == status and re.fullmatch(pattern, id_ := reply.headers["x-request-id"])
-        wait_for(lambda: records(watched, request_id=id_))
+        assert reply.status_code == status and re.fullmatch(pattern, reply.headers["x-request-id"])
+        wait_for(partial(records, watched, request_id=reply.headers["x-request-id"]))
 
 
 def test_a_stuck_shard_does_not_stop_scrapes_and_its_totals_outlast_it(watched, collector):
@@ -271,7 +272,8 @@ def test_the_flags_reach_the_logs_even_of_a_failed_start():
 def test_nothing_is_loaded_or_sent_unasked():
     code = """
 import sys, tokenloom_launcher.child, tokenloom_launcher.serve, tokenloom_router.main, huggingface_hub.utils as hub
-print([name for name in sys.modules if name.startswith(("opentelemetry", "pythonjsonlogger"))], hub.build_hf_headers()["user-agent"])
+print([name for name in sys.modules if name.startswith(("opentelemetry", "pythonjsonlogger"))])
+print(hub.build_hf_headers()["user-agent"])
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.startswith("[] ") and "torch" not in printed  # with telemetry, the Hub is told what is installed
+    assert printed.startswith("[]") and "torch" not in printed  # with telemetry, the Hub is told what is installed

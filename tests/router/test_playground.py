@@ -96,8 +96,9 @@ def test_live_figures_stop_errors_and_a_new_chat(server, page):
     expect(page.locator("article")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_the_key_is_asked_for(tiny_chat, page):
-    with Server(tiny_chat, "--api-key", "sésame") as guarded:
+    with Server(tiny_chat, "--api-key", "sésame", "--admin-key", "root") as guarded:
         page.goto(f"{guarded.url}/playground")
         assert "sésame" not in page.content()
         page.fill("#key", "wrong")
