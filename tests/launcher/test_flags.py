@@ -26,6 +26,7 @@ VALUES = {
     "hostname": "::1",
     "quantize": "awq",
     "trust-remote-code": "true",
+    "json-output": "true",
 }
 
 
