@@ -9,10 +9,10 @@ from functools import partial
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, TokenloomError
 from tokenloom_router.choice import Choice, Event
-from tokenloom_router.pace import Pace
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import ValidRequest
 from tokenloom_router.ticket import Delivery, Ticket
+from tokenloom_router.token_times import Pace
 from tokenloom_text.tokenizer import Tokenizer
 
 MAX_TRACED_SEQUENCES = 16  # of one call

@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError
 from tokenloom_router.call import Call
-from tokenloom_router.pace import SECONDS
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, Tag
 from tokenloom_router.settings import RouterSettings
+from tokenloom_router.token_times import SECONDS
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.fleet import Fleet, total_load
-from tokenloom_router.pace import SECONDS, TOTALS
 from tokenloom_router.queue import Queue
 from tokenloom_router.replica import Replica
+from tokenloom_router.token_times import SECONDS, TOTALS
 
 ASK_S = 0.5  # the longest that a shard may hold up a scrape
 SHARD_TOTALS = {  # fields of Load; each is exported as tokenloom_NAME_total

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.pace import Pace
 from tokenloom_router.request import Route
+from tokenloom_router.token_times import Pace
 
 ALLOWANCE_TOKENS = 256  # how far a sequence may run ahead of its reader
 PREFIX_BLOCK = 32  # tokens

@@ -22,8 +22,8 @@ from tokenloom_launcher.logs import TextFormatter
 from tokenloom_proto.client import Client
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
-from tokenloom_router.pace import TOTALS, Pace
 from tokenloom_router.readings import SHARD_TOTALS
+from tokenloom_router.token_times import TOTALS, Pace
 
 ROOT = Path(__file__).parents[2]
 SECRET = "Zanzibar"
