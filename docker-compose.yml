@@ -46,7 +46,7 @@ services:
         - |
           import http.client, sys
           connection = http.client.HTTPConnection("127.0.0.1:8080", timeout=5)
-          connection.request("GET", "/health")
+          connection.request("GET", "/readyz")
           sys.exit(connection.getresponse().status != 200)
       interval: 10s
       timeout: 10s

@@ -52,12 +52,16 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # not /health: a restart would not bring the shards back
-            tcpSocket: {port: http}
-            initialDelaySeconds: 30
+          startupProbe: # 10 minutes to download the tokenizer and any adapters
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 2
+            failureThreshold: 300
+          livenessProbe: # not /readyz: a restart would not bring the shards back
+            httpGet: {path: /livez, port: http}
+            timeoutSeconds: 5
           lifecycle:
             preStop: # until the Service sends no more connections
               exec: {command: [sleep, "5"]}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import resource
 import signal
 import socket
 import tempfile
@@ -19,7 +20,7 @@ from tokenloom_launcher.process import Process
 from tokenloom_launcher.settings import Settings
 from tokenloom_launcher.shards import Shards, watch
 from tokenloom_proto.errors import StartupError
-from tokenloom_router.settings import RouterSettings
+from tokenloom_router.settings import BACKLOG, RouterSettings
 from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
 from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_shard.model.split import split
@@ -28,10 +29,14 @@ from tokenloom_text.files import tokenizer_file
 log = logging.getLogger(__name__)
 
 EXIT_S = 2  # for a process to end once it has drained
+OPEN_FILES = 10_240  # where there is no hard limit; macOS takes no more
 MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 
 def serve(settings: Settings) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # often 1,024, and each connection is a file
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES) if hard < 0 else hard, hard))
     with contextlib.ExitStack() as cleanup:  # a busy port should not wait for a download
         listener = None
         if settings.command != "shard":
@@ -108,7 +113,7 @@ async def _supervise(
             arguments |= {"listener": descriptor, "settings": settings.part(RouterSettings)}
             router = Process("router", "tokenloom_router.main", run_folder, [descriptor], {}, **arguments)
             cleanup.push_async_callback(router.stop)
-            listener.close()  # or the port would stay open while the router drains
+            listener.close()  # or the port would outlast the router
             hint = f" at {url}. Try:\n  curl {url}{example}"
             if settings.shards:
                 log.info(f"Listening at {url}, and waiting for {', '.join(addresses)}")
@@ -153,7 +158,7 @@ def _example(config: ModelConfig | Foreign) -> str:
 def _bind(hostname: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=hostname == "::")
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=hostname == "::")
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is in use on {hostname}; choose another with --port") from None

@@ -58,3 +58,7 @@ class Unavailable(TokenloomError):
 
 class GenerationFailed(TokenloomError):
     """The request was valid and was started, but could not be finished."""
+
+
+class TimedOut(TokenloomError):
+    pass

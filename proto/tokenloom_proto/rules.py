@@ -11,6 +11,7 @@ MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
 MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
+LOWEST_ROUTER_PRIORITY = -(2**63) + 2**32 + 1  # a shard keeps those below for its direct callers
 PREFILL_PORT = 8998  # a prefill group's by default, where SGLang's gateway expects it
 MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # by default
 

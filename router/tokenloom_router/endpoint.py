@@ -14,18 +14,23 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenloom_proto.errors import InvalidRequest, TokenloomError, TooLarge
+from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_router.access import Access, check_access
 from tokenloom_router.call import Call
 from tokenloom_router.model import Model
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
 from tokenloom_router.routing import routed
+from tokenloom_router.timeouts import time_left, timed_out
 
 log = logging.getLogger(__name__)
 
+MAX_BRACKETS = 1_000_000  # each can become an object of thirty times its size
+RETRY_AFTER_S = 1
+STOPPING = "The server is shutting down"
 
-@dataclass
+
+@dataclass(eq=False)
 class Exchange:
     """One HTTP request, for its handler. Close it in the end."""
 
@@ -39,11 +44,29 @@ class Exchange:
     session: str = ""
     _received_at: float = field(default_factory=time.monotonic)
     _calls: list[Call] = field(default_factory=list)
+    _num_bytes: int = 0
+
+    async def read_body(self) -> None:
+        model, limit, chunks = self.model, self.model.settings.payload_limit, []
+        too_large = f"The body is over the limit of {limit} bytes"
+        if int(self.http.headers.get("content-length", 0)) > limit:
+            raise TooLarge(too_large)
+        async for chunk in self.http.stream():
+            chunks.append(chunk)
+            self._num_bytes += len(chunk)
+            model.body_bytes += len(chunk)
+            if self._num_bytes > limit:
+                raise TooLarge(too_large)
+            if chunk and model.body_bytes > max(limit, model.settings.max_body_memory):
+                raise Overloaded("Model is overloaded: the bodies of open requests fill --max-body-memory")
+        self.body, self._received_at = b"".join(chunks).removeprefix(codecs.BOM_UTF8), time.monotonic()
 
     @cached_property
     def json(self) -> dict[str, Any]:
+        if len(self.body) > MAX_BRACKETS and self.body.count(b"[") + self.body.count(b"{") > MAX_BRACKETS:
+            raise TooLarge(f"The body is over the limit of {MAX_BRACKETS} opening brackets and braces")
         try:
-            data = pydantic_core.from_json(self.body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+            data = pydantic_core.from_json(self.body, allow_inf_nan=False)
         except ValueError as error:
             raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}") from None
         if not isinstance(data, dict):
@@ -54,21 +77,36 @@ class Exchange:
         """Whether the body sets any of these."""
         return any(self.json.get(key) is not None for key in keys)
 
+    def reserve(self) -> None:
+        """Refuse now if the queue is full. For a handler that has costly work to do before `submit`."""
+        self.model.reserve(self, [])
+
     async def submit(self, requests: Sequence[Request]) -> Call:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         requests = routed(requests, vars(self).get("json", {}), self.session, self.model.fleet)  # if the body is JSON
-        self._calls.append(await self.model.submit(requests, self._received_at))
+        try:
+            async with asyncio.timeout(time_left(self.model.settings.request_timeout, self._received_at)):
+                self._calls.append(await self.model.submit(requests, self._received_at, self))
+        except TimeoutError:
+            raise timed_out(self.model.settings) from None
         return self._calls[-1]
 
     def refusal(self, error: TokenloomError) -> ASGIApp:
         async def events() -> AsyncIterator[list[object]]:
             yield [self.errors.body(error)]
 
-        if self.error_stream_end is not None:
-            return EventStream(events(), self.error_stream_end)
-        return Json(self.errors.body(error), self.errors.status(error))
+        headers = {"retry-after": str(RETRY_AFTER_S)} if isinstance(error, Overloaded | Unavailable) else {}
+        if self.model.is_stopping:
+            headers["connection"] = "close"
+        if self.error_stream_end is None:
+            return Json(self.errors.body(error), self.errors.status(error), headers)
+        stream = EventStream(events(), self.error_stream_end)
+        stream.headers |= headers
+        return stream
 
     def close(self) -> None:
+        self.model.queue.reserved.discard(self)
+        self.model.body_bytes, self._num_bytes = self.model.body_bytes - self._num_bytes, 0
         while self._calls:
             self.model.close(self._calls.pop())
 
@@ -93,10 +131,16 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        exchange = Exchange(http.app.state.model, http, self.errors)
+        model: Model = http.app.state.model
+        exchange = Exchange(model, http, self.errors)
         try:
-            check_access(http, self.access, exchange.model.settings)
-            exchange.body = await _read_body(http, exchange.model.settings.payload_limit)
+            if self.access != "anyone":
+                if model.is_stopping and self.body is not None:
+                    raise Unavailable(STOPPING)
+                async with model.turnstile:  # a burst takes many short turns of the loop, and probes go between them
+                    await asyncio.sleep(0)
+            check_access(http, self.access, model.settings)
+            await exchange.read_body()
             await _until_disconnect(self._answer(exchange, scope, receive, send), receive, exchange)
         except ClientDisconnect:
             pass
@@ -116,18 +160,6 @@ class Endpoint:
         if isinstance(reply, EventStream):
             reply.errors = exchange.errors
         await reply(scope, receive, send)
-
-
-async def _read_body(http: HttpRequest, limit: int) -> bytes:
-    too_large = TooLarge(f"The body is over the limit of {limit} bytes")
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive, exchange: Exchange) -> None:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 DNS = "dns:///"
 LOOKUP_S = 2
 RETRY_S = 0.1
+PULSE_S = 1
 REFUSED_RETRY_S = 5  # for a replica that answers, but cannot serve
 UNLOAD_S = 30  # a direct caller may use an adapter for ever; the shard drops it after that
 FIRST_VERSION = "default"
@@ -39,6 +40,7 @@ class Fleet:
         self.weight_version = FIRST_VERSION
         self.weights_folder: str | None = None  # if they were updated
         self.replicas: list[Replica] = []  # as listed; those of one DNS name by address
+        self.stuck: set[Replica] = set()  # connected, but their engines do not answer
         self.is_ready = asyncio.Event()  # once all on this machine, and one at least, have served
         self._found: dict[str, list[Replica]] = {address: [] for address in addresses}
         self._settings = settings
@@ -119,6 +121,7 @@ class Fleet:
         complaint, is_local = "", replica.address.startswith("unix:")
         async with replica.channel:
             while True:
+                pulse = asyncio.create_task(self._take_pulse(replica))
                 delay_s, cause = RETRY_S, "its stream has ended"
                 try:
                     await self._join(replica)
@@ -129,12 +132,32 @@ class Fleet:
                 except InvalidRequest as error:
                     delay_s, cause = REFUSED_RETRY_S, str(error)
                 finally:
+                    pulse.cancel()
                     replica.drop()
                     listener.on_lost(replica)
                 if cause != complaint and (self.is_ready.is_set() or not is_local):
                     log.warning(f"The shard at {replica.address} does not serve. {cause}")
                 complaint = cause
                 await asyncio.sleep(delay_s)
+
+    async def _take_pulse(self, replica: Replica) -> None:
+        """An empty input costs nothing, but only the engine's own thread can refuse it, at the end of a step."""
+
+        def mark() -> None:
+            self.stuck.add(replica)
+            log.warning(f"The shard at {replica.address} has not ended a step for {timeout_s:g} s")
+
+        timeout_s = self._settings.readiness_timeout
+        while True:
+            await asyncio.sleep(PULSE_S)
+            if replica.is_serving and not self._changing.locked():
+                timer = asyncio.get_running_loop().call_later(timeout_s, mark)
+                try:
+                    with contextlib.suppress(TokenloomError):
+                        await replica.ask("Pool", pb.PoolRequest(sequences=[pb.Sequence()]))
+                finally:
+                    timer.cancel()
+                    self.stuck.discard(replica)
 
     async def _join(self, replica: Replica) -> None:
         await replica.ask("Info", pb.InfoRequest(), 5)  # so that one which does not answer never holds the lock

@@ -4,10 +4,10 @@ import asyncio
 import base64
 from collections.abc import Callable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
+from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.settings import RouterSettings
 
@@ -75,7 +75,7 @@ class Sources:
             async with asyncio.timeout(self._settings.media_fetch_timeout):
                 for _ in range(MAX_REDIRECTS + 1):
                     host = request.url.netloc.decode()  # with the port, unless that is the scheme's own
-                    if not any(fnmatchcase(host, pattern.lower()) for pattern in allowed):
+                    if not any(is_allowed(host, pattern.lower()) for pattern in allowed):
                         raise InvalidRequest(f"{host[:200]} is not among --allowed-media-domains")
                     response = await self._client.send(request, stream=True)
                     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, NotFound, StartupError, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import task_name
 from tokenloom_router.call import Call
@@ -23,11 +23,13 @@ from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, ValidRequest, validate
 from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
+from tokenloom_router.timeouts import TimedCall
 from tokenloom_text.files import read_json
 from tokenloom_text.recipe import Recipe, Task, read_recipe
 from tokenloom_text.tokenizer import Tokenizer
 
 DRAIN_TIMEOUT_S = 300
+REQUESTS_PER_TURN = 4  # of the event loop
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 
 
@@ -49,12 +51,19 @@ class Model:
         self.queue = Queue(self.fleet, settings.max_concurrent_requests)
         self.observer = Observer(settings, self.queue)
         self.sessions = Sessions()
+        self.turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
+        self.body_bytes = 0  # of open requests
+        self.is_stopping = False
         self.num_held = 0  # calls that wait for `drained` to end
         self._media = MediaRoom(self.fleet, self.tokenizer, settings)
         self._calls: dict[Call, MediaJob] = {}
         self._changing: set[str] = set()  # adapters that are being loaded or unloaded
         self._is_open = asyncio.Event()
         self._is_open.set()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_stopping and not self.fleet.stuck.issuperset(self.fleet.serving)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -99,11 +108,21 @@ class Model:
             self.abort(is_user)
             await self.fleet.unload_adapter(name)
 
-    async def submit(self, requests: Sequence[Request], received_at: float) -> Call:
+    def reserve(self, holder: object, requests: Sequence[Request]) -> None:
+        """A place in the queue, so that no request is prepared only to be refused. The holder must give it up."""
+        if holder not in self.queue.reserved:
+            try:
+                self.queue.check_room()
+            except TokenloomError as error:
+                self.observer.refused(requests or [Request(prompt="")], error)
+                raise
+            self.queue.reserved.add(holder)
+
+    async def submit(self, requests: Sequence[Request], received_at: float, holder: object) -> Call:
         """Pass the call to `close` in the end."""
+        self.reserve(holder, requests)
         media, call = MediaJob(self._media), None
         try:
-            self.queue.check_room()  # before the work of tokenizing
             requests = [await media.expand(request) for request in requests]
             valid = await asyncio.to_thread(validate, requests, self.tokenizer, self.fleet.info, self.settings)
             await self._prepare(valid)
@@ -117,7 +136,9 @@ class Model:
                 if request.adapter and request.adapter not in self.fleet.adapters:
                     problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
                     raise InvalidRequest(problem, "adapter").renamed(request.names)
-            call = Call(valid, self.tokenizer, self.queue, received_at)
+            self.queue.reserved.remove(holder)
+            call = TimedCall(valid, self.tokenizer, self.queue, received_at)
+            call.start_timers(self.settings)
         except TokenloomError as error:
             self.observer.refused(requests, error)
             raise
@@ -185,8 +206,6 @@ class Model:
 
     async def _wait_until_open(self) -> None:
         while not self._is_open.is_set():
-            if self.num_held >= self.queue.capacity:
-                raise Overloaded("Model is overloaded: its weights are being updated")
             self.num_held += 1
             try:
                 await self._is_open.wait()

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import heapq
 import itertools
 import secrets
 import time
@@ -20,23 +21,26 @@ from tokenloom_router.request import Route
 from tokenloom_router.ticket import ALLOWANCE_TOKENS, Delivery, Ticket
 
 LOST = "The model's shard stopped"
+OLDEST_EVERY = 8  # one in so many sequences that leave the queue is its oldest, whatever its priority
 
 
 class Queue:
     def __init__(self, fleet: Fleet, capacity: int) -> None:
         self.capacity = capacity
         self.tickets: set[Ticket] = set()  # every one that was added and not yet removed
+        self.reserved: set[object] = set()  # a place for each request that is being prepared
         self._fleet = fleet
         self._waiting: list[Ticket] = []  # by rank: priority, then age
         self._lanes: dict[Replica, Lane] = {}
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
         self._arrivals = itertools.count()
+        self._turn = 0
         self._unsplit: set[str] = set()  # adapters
         self._is_flush_due = False
 
     @property
     def room(self) -> int:
-        return self.capacity - len(self.tickets)
+        return self.capacity - len(self.tickets) - len(self.reserved)
 
     @property
     def num_waiting(self) -> int:
@@ -47,6 +51,7 @@ class Queue:
             raise Overloaded(f"Model is overloaded: {self.capacity} sequences are queued or running")
 
     def add(self, sequence: pb.Sequence, route: Route, deliver: Callable[[Delivery], None]) -> Ticket:
+        sequence.priority = max(sequence.priority, rules.LOWEST_ROUTER_PRIORITY)
         ticket = Ticket(sequence, route, deliver, (-sequence.priority, next(self._arrivals)))
         self.tickets.add(ticket)
         self._wait(ticket)
@@ -169,6 +174,7 @@ class Queue:
 
     def _next_batches(self) -> dict[Lane, list[pb.Sequence]]:
         lanes = [self._lanes[replica] for replica in self._fleet.serving if replica in self._lanes]
+        stuck = self._fleet.stuck
         batches, passed_over, size, count = defaultdict[Lane, list[pb.Sequence]](list), [], 0, 0
         for ticket in self._waiting:
             if lanes and not any(lane.has_room for lane in lanes):
@@ -180,13 +186,22 @@ class Queue:
             eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
                 ticket.deliver(GenerationFailed(LOST))
-            elif lane := best_lane(eligible, ticket):
+            elif lane := best_lane([one for one in eligible if one.replica not in stuck] or eligible, ticket):
                 batches[lane].append(sequence := self._send(ticket, lane, is_split))
                 size += sequence.ByteSize()
             else:
                 passed_over.append(ticket)
         self._waiting[:count] = passed_over
+        self._age(count - len(passed_over))
         return batches
+
+    def _age(self, num_sent: int) -> None:
+        """By turns and not by the clock, or a long queue would be all old, and priorities would mean nothing."""
+        due, self._turn = divmod(self._turn + num_sent, OLDEST_EVERY) if self._waiting else (0, 0)
+        if due:
+            for ticket in heapq.nsmallest(due, self._waiting, key=lambda t: t.rank[1]):
+                ticket.rank = (-(2**63), ticket.rank[1])
+            self._waiting.sort(key=lambda t: t.rank)
 
     def _send(self, ticket: Ticket, lane: Lane, is_split: bool) -> pb.Sequence:
         sequence = ticket.remainder()

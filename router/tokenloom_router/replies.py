@@ -13,6 +13,7 @@ from tokenloom_proto.errors import (
     InvalidRequest,
     NotFound,
     Overloaded,
+    TimedOut,
     TokenloomError,
     TooLarge,
     Unauthorized,
@@ -30,6 +31,7 @@ _STATUSES = {
     TooLarge: 413,
     Overloaded: 429,
     Unavailable: 503,
+    TimedOut: 504,
 }
 
 

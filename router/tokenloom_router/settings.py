@@ -6,8 +6,10 @@ from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, FilePath, Posi
 
 from tokenloom_proto.rules import MEDIA_LIMITS
 
+BACKLOG = 65535  # connections not yet accepted; the kernel may allow fewer
 MAX_ITEMS = 32768  # in a body's list of anything but numbers
 Limit = Annotated[int, Field(gt=0, lt=2**31)]
+Seconds = Annotated[float, Field(gt=0, lt=2**31)]
 LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
@@ -48,6 +50,16 @@ class RouterSettings(BaseModel):
     max_concurrent_requests: PositiveInt = Field(
         1024, description="Most sequences queued or running. Further requests get 429."
     )
+    queue_timeout: Seconds | None = Field(
+        None, description="Seconds that a request may wait for its first token before it gets 429. Default: no limit."
+    )
+    request_timeout: Seconds | None = Field(
+        None, description="Seconds that a request may take in all before it gets 504. Default: no limit."
+    )
+    upload_timeout: Seconds = Field(60, description="Seconds that a request's headers or body may stall.")
+    readiness_timeout: Seconds = Field(
+        60, description="Seconds that a shard may go without ending a step before it counts as not ready."
+    )
     max_input_tokens: PositiveInt | None = Field(
         None, description="Most tokens in a prompt. Default: as many as leave room for the reply."
     )
@@ -59,6 +71,9 @@ class RouterSettings(BaseModel):
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
     max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")
     payload_limit: PositiveInt = Field(16_000_000, description="Most bytes in a request's body.")
+    max_body_memory: PositiveInt = Field(
+        2**30, description="Most bytes in the bodies of open requests. Further ones get 429."
+    )
     allowed_media_domains: list[str] = Field(
         [], description="Hosts that media may be fetched from: example.com, *.example.com or host:port."
     )

@@ -6,9 +6,7 @@ must get first. Its cache is written, and the prefill group's read, between step
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
-import re
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -16,6 +14,7 @@ from typing import Any
 
 import grpc
 
+from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.transport import bearer, open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -31,7 +30,6 @@ MESSAGE_BYTES = 16 * 2**20
 MESSAGE_PAGES = 256  # their numbers must fit in a command
 MAX_OFFERS = 65536
 KEY_BYTES = 64
-_ADDRESS = re.compile(r"([\w.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\]):(\d{1,5})", re.ASCII)
 
 Offer = tuple[weakref.ref[Sequence], pb.Output]  # it may outlive its sequence, whose prompt can be large
 
@@ -52,7 +50,7 @@ class Transfers:
 
     def on_added(self, sequence: Sequence) -> None:
         source = sequence.request.transfer.source
-        if source and not any(is_peer(source, peer) for peer in self._settings.prefill_peers):
+        if source and not any(is_allowed(source, peer) for peer in self._settings.prefill_peers):  # it gets our key
             raise InvalidRequest(f"gives {source[:300]}, which --prefill-peers does not allow", "transfer.source")
         if not source and self._settings.role != "prefill":
             raise InvalidRequest("needs a group with --role prefill", "transfer")
@@ -203,26 +201,6 @@ class Transfers:
 
     def _on_engine(self, work: Callable[[], Any]) -> Awaitable[Any]:
         return asyncio.wrap_future(self._engine.between_steps(work))
-
-
-def is_peer(source: str, pattern: str) -> bool:
-    """A client chooses `source`, and it gets our key. So 10.0.* must not match a name such as 10.0.example.com."""
-    if not (parts := _ADDRESS.fullmatch(source)):
-        return source == pattern
-    host, port = parts.groups()
-    hosts, _, ports = pattern.rpartition(":")
-    if hosts == "*":
-        return _matches(port, ports)
-    try:
-        ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        is_for_names = re.search("[A-Za-z]", hosts) and not hosts.startswith("[")
-        return bool(is_for_names) and _matches(host, hosts, "[^.]*") and _matches(port, ports)
-    return _matches(host, hosts) and _matches(port, ports)
-
-
-def _matches(text: str, pattern: str, star: str = ".*") -> bool:
-    return bool(re.fullmatch(star.join(map(re.escape, pattern.split("*"))), text))
 
 
 def _given(message: pb.ExportResponse | object) -> pb.ExportResponse:

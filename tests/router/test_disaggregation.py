@@ -10,10 +10,11 @@ import pytest
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
 from tests.support.models import save_adapter
 from tests.support.server import Server, sse_events, wait_for
+from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
-from tokenloom_shard.transfer import Transfers, is_peer
+from tokenloom_shard.transfer import Transfers
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'
@@ -165,11 +166,15 @@ def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
         ("*.ours:8998", "a.ours:8998", "dns://example.com/a.ours:8998 a.hours:8998"),
         ("[fd00::*]:*", "[fd00::1]:8998", "f:8998 [fd01::1]:8998"),
         ("*:8998", "a.b:8998", "unix:/a:8998 a.b:80"),
+        ("10.0.*", "10.0.3.4", "10.0.example.com 10.0.3.4:81"),
+        ("*.example.com", "a.example.com", "example.com a.b.example.com a.example.com.org a.example.com:81"),
+        ("[::1]", "[::1]", "[::1]:81 [::11]"),
+        ("*", "a.b:81", "unix:/a"),
         ("unix:/a", "unix:/a", "unix:/ab"),
     ],
 )
 def test_a_wildcard_allows_no_other_kind_of_address(pattern, allowed, refused):
-    assert [source for source in [allowed, *refused.split()] if is_peer(source, pattern)] == [allowed]
+    assert [source for source in [allowed, *refused.split()] if is_allowed(source, pattern)] == [allowed]
 
 
 def test_a_prefill_group_shares_prefixes_draws_one_token_and_has_one_taker(tiny):

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_router.choice import Choice
-from tokenloom_router.dialects.body import Many, Positive
+from tokenloom_router.dialects.body import Fields, Many, Positive
 from tokenloom_router.dialects.guidance import as_text
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import Parameters, ToolName, Tools, only
@@ -33,6 +33,7 @@ _ERROR_TYPES = {
     405: "invalid_request_error",
     413: "request_too_large",
     429: "rate_limit_error",
+    504: "timeout_error",
 }
 
 
@@ -117,13 +118,13 @@ class CustomTool(BaseModel):
         return {"function": {"name": self.name} | about}
 
 
-class ToolChoice(BaseModel):
+class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(BaseModel):
+class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: Positive | None = Field(None, description="A hint: the template gets it as `thinking_budget`.")
     display: str | None = None
@@ -143,7 +144,7 @@ class ContextEdit(BaseModel):
     keep: Literal["all"]  # the one edit that changes nothing
 
 
-class ContextManagement(BaseModel):
+class ContextManagement(Fields):
     edits: Many[ContextEdit] = []
 
 
@@ -227,6 +228,7 @@ class AnthropicError(TypedDict):
 
 async def messages(exchange: Exchange) -> ASGIApp:
     """Continue a conversation, Anthropic's way."""
+    exchange.reserve()
     body, id_ = MessagesBody.parse(exchange.json), f"msg_{secrets.token_hex(16)}"
     request = await body.request(exchange.model, id_, NAMES)
     # Agents ask for far more than they use, so the maximum shrinks to the room that is left.

@@ -72,20 +72,29 @@ def _check_size(value: object) -> object:
     return value
 
 
-class Body(BaseModel):
+class Fields(BaseModel):
     """Null means unset."""
 
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     meaningful_nulls: ClassVar[set[str]] = set()
-    aliases: ClassVar[set[str]] = set()  # other names for its fields
-    example: ClassVar[dict[str, Any]] = {}  # for the OpenAPI document
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        data = {name: value for name, value in data.items() if value is not None or name in cls.meaningful_nulls}
+        return cls.screened(data) if isinstance(data, dict) else data
+
+    @classmethod
+    def screened(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in data.items() if value is not None or name in cls.meaningful_nulls}
+
+
+class Body(Fields):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    aliases: ClassVar[set[str]] = set()  # other names for its fields
+    example: ClassVar[dict[str, Any]] = {}  # for the OpenAPI document
+
+    @classmethod
+    def screened(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().screened(data)
         for name, value in data.items():  # before an object is made of each
             if isinstance(value, list) and len(value) > MAX_ITEMS and not isinstance(value[0], int | float):
                 raise InvalidRequest(f"may have {MAX_ITEMS} items, got {len(value)}", name[:100])

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_router.choice import Choice
-from tokenloom_router.dialects.body import Many, Positive
+from tokenloom_router.dialects.body import Fields, Many, Positive
 from tokenloom_router.dialects.openai import ERRORS
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import FunctionTool, Tools, only
@@ -69,7 +69,9 @@ class ResultItem(BaseModel):
 
 def _with_types(items: object) -> object:
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    return [{"type": "message"} | i if isinstance(i, dict) else i for i in items] if isinstance(items, list) else items
+    if not isinstance(items, list):
+        return items
+    return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type")]
@@ -81,7 +83,7 @@ class NamedFunction(BaseModel):
     name: str
 
 
-class TextFormat(BaseModel):
+class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     json_schema: Object | None = Field(None, alias="schema")
@@ -172,6 +174,7 @@ class ResponseEvent(TypedDict):
 
 async def responses(exchange: Exchange) -> ASGIApp:
     """Continue a conversation that is sent whole, as a list of items."""
+    exchange.reserve()
     body, id_ = ResponsesBody.parse(exchange.json), f"resp_{secrets.token_hex(16)}"
     call = await exchange.submit([await body.request(exchange.model, id_, NAMES)])
     choice, numbers = call.choices[0], itertools.count()

@@ -247,6 +247,7 @@ def _constrained(request: Request, layout: Layout, tools: list[FunctionTool], bo
 
 async def chat(exchange: Exchange) -> ASGIApp:
     """Continue a conversation."""
+    exchange.reserve()
     body = ChatBody.parse(exchange.json)
     call = await exchange.submit([await chat_request(body, exchange.model, body.reply_id(exchange, "chatcmpl-"))])
     renderer, kind = ChatRenderer(body, exchange.model.tokenizer), "chat.completion" + ".chunk" * body.stream

@@ -113,6 +113,7 @@ class TextRenderer:
 
 async def completions(exchange: Exchange) -> ASGIApp:
     """Continue a text or a list of token ids, or several."""
+    exchange.reserve()
     body = CompletionBody.parse(exchange.json)
     check_count(len(body.prompts), exchange.model.settings, "prompt")
     request = body.request(

@@ -243,7 +243,7 @@ def _probabilities(exchange: Exchange, scores: Values) -> Values:
 
 
 def _error_body(error: TokenloomError, status: int) -> TeiError:
-    kinds = {424: "Backend", 429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
+    kinds = {424: "Backend", 429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Backend"}
     return TeiError(error=str(error), error_type=kinds.get(status, "Validation"))
 
 

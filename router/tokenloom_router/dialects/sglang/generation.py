@@ -158,6 +158,8 @@ async def score(exchange: Exchange) -> ASGIApp:
 
 async def health_generate(exchange: Exchange) -> ASGIApp:
     """200 if the model can run a token within 20 s, and otherwise 503."""
+    if not exchange.model.is_ready:
+        raise Unavailable("The model is not ready")
     tag, one = Tag(is_logged=False, is_counted=False), pb.Stopping(max_new_tokens=1)
     try:
         task = exchange.model.fleet.info.tasks[0]

@@ -97,6 +97,7 @@ async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = 
 
 async def vertex(exchange: Exchange) -> ASGIApp:
     """Vertex AI's prediction route."""
+    exchange.reserve()
     model, requests, instances = exchange.model, [], VertexBody.parse(exchange.json).instances
     check_count(len(instances), model.settings, "instances")
     echoes = [""] * len(instances)
@@ -134,10 +135,15 @@ async def chat_tokenize(exchange: Exchange) -> ASGIApp:
 
 
 async def health(exchange: Exchange) -> ASGIApp:
-    """200 if the model is ready, and otherwise 503."""
-    if exchange.model.fleet.serving:
+    """200 if the model is ready. 503 while it is starting or stuck, or the server is stopping."""
+    if exchange.model.is_ready:
         return Response()
     return Json(TgiError(error="unhealthy", error_type="healthcheck"), 503)
+
+
+async def alive(exchange: Exchange) -> ASGIApp:
+    """200 for as long as the router runs."""
+    return Response()
 
 
 async def info(exchange: Exchange) -> ASGIApp:
@@ -201,6 +207,7 @@ def _error_body(error: TokenloomError, status: int) -> TgiError:
         429: ("overloaded", ""),
         500: ("incomplete_generation", "Incomplete generation: "),
         503: ("healthcheck", ""),
+        504: ("incomplete_generation", "Incomplete generation: "),
     }.get(status, ("validation", "Input validation error: "))
     if isinstance(error, TemplateRefused):
         kind, prefix = "template_error", "Template error: "
@@ -215,7 +222,7 @@ ENDPOINTS = [
     Endpoint("POST", "/generate_stream", generate_stream, ERRORS, GenerateBody, event=StreamEvent),
     Endpoint("POST", "/vertex", vertex, VERTEX_ERRORS, VertexBody, Predictions),
     Endpoint("POST", "/chat_tokenize", chat_tokenize, ERRORS, ChatBody, ChatSpans),
-    Endpoint("GET", "/", health, ERRORS, access="anyone"),
-    Endpoint("GET", "/health", health, ERRORS, access="anyone"),
+    *(Endpoint("GET", path, health, ERRORS, access="anyone") for path in ("/", "/health", "/readyz")),
+    Endpoint("GET", "/livez", alive, ERRORS, access="anyone"),
     Endpoint("GET", "/info", info, ERRORS, reply=dict[str, Any]),
 ]

@@ -1,0 +1,203 @@
+"""200 clients in every dialect, some of them rude, slow or wrong, on a cache small enough to preempt.
+
+usage: python -m benchmarks.soak [--seconds 600]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import uvloop
+from rich.console import Console
+from rich.progress import track
+
+from benchmarks.traffic import Report
+from tests.support.server import Server, sse_events, wait_for
+
+CLIENTS, CASES, CACHE_TOKENS, HANG_S = 200, 36, 2048, 120
+ROLES = {"leaves": 20, "is wrong": 10, "reads slowly": 10, "is plain": 60}
+ANSWERS_A_MINUTE, PREEMPTIONS_A_MINUTE, MAX_GROWTH = 100, 5, 0.05
+TOPICS = ["the sea", "a red fox", "Zürich", "東京", "tea and rain", "old maps", "a long winter in the hills"]
+
+Json = Any
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    body: Callable[[str, int, Json], Json]  # from a prompt, a length and the sampling fields
+    whole: Callable[[Json], str]
+    streamed: Callable[[list[Json]], str]
+
+
+def turns(prompt: str) -> Json:
+    return [{"role": "user", "content": prompt}]
+
+
+DIALECTS = [
+    Dialect(
+        "/",
+        lambda prompt, length, rest: {"inputs": prompt, "parameters": {"max_new_tokens": length, **rest}},
+        lambda reply: reply[0]["generated_text"],
+        lambda events: events[-1]["generated_text"],
+    ),
+    Dialect(
+        "/generate",
+        lambda prompt, length, rest: {"text": prompt, "sampling_params": {"max_new_tokens": length, **rest}},
+        lambda reply: reply["text"],
+        lambda events: events[-1]["text"],
+    ),
+    Dialect(
+        "/v1/completions",
+        lambda prompt, length, rest: {"prompt": prompt, "max_tokens": length, **rest},
+        lambda reply: reply["choices"][0]["text"],
+        lambda events: "".join(event["choices"][0]["text"] for event in events),
+    ),
+    Dialect(
+        "/v1/chat/completions",
+        lambda prompt, length, rest: {"messages": turns(prompt), "max_tokens": length, **rest},
+        lambda reply: reply["choices"][0]["message"]["content"],
+        lambda events: "".join(event["choices"][0]["delta"]["content"] for event in events),
+    ),
+    Dialect(
+        "/v1/messages",
+        lambda prompt, length, rest: {"messages": turns(prompt), "max_tokens": length, **rest},
+        lambda reply: reply["content"][0]["text"],
+        lambda events: "".join(event.get("delta", {}).get("text", "") for event in events),
+    ),
+    Dialect(
+        "/v1/responses",
+        lambda prompt, length, rest: {"input": prompt, "max_output_tokens": length, **rest},
+        lambda reply: reply["output"][0]["content"][0]["text"],
+        lambda events: "".join(event.get("delta", "") for event in events),
+    ),
+]
+
+
+def wrong_body(dialect: Dialect, rng: random.Random) -> bytes:
+    bodies = [
+        dialect.body("Hi", -1, {}),
+        dialect.body("Hi", 4, {"temperature": "hot"}),
+        dialect.body("Hi", 4, {"top_p": 7}),
+        dialect.body("Hi", 4, {"stop": ["x"] * 1000}),
+        dialect.body("word " * 2 * CACHE_TOKENS, 4, {}),
+        {},
+    ]
+    return rng.choice([b'{"prompt": "Hi', b"\xff\xfe{", b"[" * 10_000, *(json.dumps(one).encode() for one in bodies)])
+
+
+class Soak:
+    def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
+        self.counts: Counter[str] = Counter()
+        self.cases: list[tuple[Dialect, Json, str]] = []
+        self._server, self._http, self._rng = server, http, random.Random(0)
+
+    async def learn_answers(self) -> None:
+        for i in shown(CASES, "Answers alone"):
+            sampling = {"temperature": self._rng.choice([0, 0.8]), "seed": i}
+            dialect, prompt = DIALECTS[i % len(DIALECTS)], f"Write a story about {TOPICS[i % len(TOPICS)]}. Once"
+            body = dialect.body(prompt, self._rng.randint(8, 48), sampling)
+            self._server.post("/flush_cache").raise_for_status()
+            self.cases.append((dialect, body, await self._answer(dialect, body, False)))
+
+    async def client(self, end: float) -> None:
+        while time.monotonic() < end:
+            try:
+                async with asyncio.timeout(HANG_S):
+                    self.counts[await self._act(self._rng.choices([*ROLES], [*ROLES.values()])[0])] += 1
+            except TimeoutError:
+                self.counts["hangs"] += 1
+            except (aiohttp.ClientError, LookupError, AssertionError) as error:
+                print(repr(error))
+                self.counts["failures"] += 1
+
+    async def _act(self, role: str) -> str:
+        (dialect, body, expected), is_stream = self._rng.choice(self.cases), self._rng.random() < 0.5
+        if role == "is wrong":
+            async with self._http.post(dialect.path, data=wrong_body(dialect, self._rng)) as response:
+                assert 400 <= response.status < 500, await response.text()
+            return "refusals"
+        if role == "leaves":  # while it waits, or in the middle of its stream
+            with contextlib.suppress(TimeoutError):
+                async with (
+                    asyncio.timeout(None if is_stream else self._rng.expovariate(1)),
+                    self._http.post(dialect.path, json=body | {"stream": is_stream}) as response,
+                ):
+                    assert response.status == 200, await response.text()
+                    for _ in range(self._rng.randrange(12)):
+                        await response.content.readline()
+                    response.close()
+            return "disconnects"
+        is_slow = role == "reads slowly"
+        return "answers" if await self._answer(dialect, body, is_stream or is_slow, is_slow) == expected else "others"
+
+    async def _answer(self, dialect: Dialect, body: Json, is_stream: bool, is_slow: bool = False) -> str:
+        data, pace = b"", {"read_bufsize": 256} if is_slow else {}
+        async with self._http.post(dialect.path, json=body | {"stream": is_stream}, **pace) as response:
+            while chunk := await response.content.read(256 if is_slow else -1):
+                data += chunk
+                await asyncio.sleep(0.2 * is_slow)
+        assert response.status == 200, data
+        events = [event for event in sse_events(data.decode()) if event != "[DONE]"]
+        assert not any("error" in event or event.get("type") == "response.failed" for event in events), events[-1]
+        return dialect.streamed(events) if is_stream else dialect.whole(json.loads(data))
+
+
+def shown(count: int, description: str) -> Any:
+    return track(range(count), description, console=Console(stderr=True), transient=True, refresh_per_second=1)
+
+
+async def run(server: Server, seconds: int, report: Report) -> None:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
+        soak, processes = Soak(server, http), {n: server.children(f"tokenloom_{n}.")[0] for n in ("router", "shard")}
+        await soak.learn_answers()
+        sizes: dict[str, list[float]] = {name: [] for name in processes}
+        clients = asyncio.gather(*(soak.client(time.monotonic() + seconds) for _ in range(CLIENTS)))
+        for _ in shown(seconds, "Soaking"):
+            await asyncio.sleep(1)
+            for name, process in processes.items():
+                sizes[name].append(process.memory_info().rss / 2**20)
+        await clients
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not server.load()["used_pages"], 10)
+    counts, load, minutes = soak.counts, server.load(), seconds / 60
+    report.add("Finished answers", counts["answers"], counts["answers"] >= ANSWERS_A_MINUTE * minutes)
+    report.add("Preemptions", load["preemptions"], load["preemptions"] >= PREEMPTIONS_A_MINUTE * minutes)
+    report.add("Disconnects", counts["disconnects"])
+    report.add("Bad requests refused", counts["refusals"])
+    for name, count in {
+        "5xx, error events and other failures": counts["failures"],
+        "Tracebacks in the log": server.log.count("Traceback"),
+        f"Hangs, of {HANG_S} s": counts["hangs"],
+        "Answers unlike their answer alone": counts["others"],
+        "Pages in use at the end": load["used_pages"],
+        "Sequences open at the end": load["open_sequences"] + load["running_sequences"] + load["waiting_sequences"],
+    }.items():
+        report.add(name, count, not count)
+    for name, values in sizes.items():  # the first quarter is the warm-up
+        warm, most = statistics.median(values[seconds // 4 :][:5]), max(values[seconds // 4 :])
+        figure = f"{warm:.1f} MiB, {most:.1f} MiB, {most / warm - 1:+.1%}"
+        report.add(f"The {name}'s memory when warm, and its most since", figure, most <= warm * (1 + MAX_GROWTH))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=600)
+    seconds, report = parser.parse_args().seconds, Report()
+    with Server("--max-batch-total-tokens", CACHE_TOKENS) as server:
+        uvloop.run(run(server, seconds, report))
+    report.exit()
+
+
+if __name__ == "__main__":
+    main()

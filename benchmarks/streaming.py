@@ -1,0 +1,67 @@
+"""How many streamed tokens the router and gRPC carry, with a model so small that compute all but vanishes.
+
+usage: python -m benchmarks.streaming [--streams 256] [--tokens 400]
+"""
+
+import argparse
+import asyncio
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import tokenizers
+import uvloop
+
+from benchmarks.traffic import Report, allow_many_connections, encode, send
+from tests.support.models import TINY, save_tiny
+from tests.support.server import Server
+
+TARGET = 10_000  # tokens a second
+
+
+def save_model(folder: Path) -> Path:
+    """Each token is a word, so that each makes an event."""
+    words = {f"w{i}": i for i in range(TINY["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
+    return save_tiny(folder, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+
+
+def requests_for(count: int) -> dict[str, bytes]:
+    openai = {"max_tokens": count, "ignore_eos": True, "stream": True}
+    tgi = {"max_new_tokens": count, "logit_bias": {TINY["eos_token_id"]: -100}}
+    return {
+        "/v1/completions": encode("/v1/completions", prompt="w5", **openai),
+        "/v1/chat/completions": encode("/v1/chat/completions", messages=[{"role": "user", "content": "w5"}], **openai),
+        "/generate_stream": encode("/generate_stream", inputs="w5", parameters=tgi),
+    }
+
+
+async def stream(url: str, request: bytes, streams: int, tokens: int) -> None:
+    replies = await asyncio.gather(*(send(url, request) for _ in range(streams)))
+    assert all(reply.num_events >= tokens for reply in replies)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=400, help="in each stream")
+    flags, report = parser.parse_args(), Report()
+    total = flags.streams * flags.tokens
+    allow_many_connections()
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_model(Path(folder))
+        with Server(model, "--max-batch-size", flags.streams, "--num-threads", 1) as server:
+            processes = {name: server.children(f"tokenloom_{name}.main")[0] for name in ("router", "shard")}
+            for path, request in requests_for(flags.tokens).items():
+                before, start = {name: sum(one.cpu_times()[:2]) for name, one in processes.items()}, time.perf_counter()
+                uvloop.run(stream(server.url, request, flags.streams, flags.tokens))
+                rate = total / (time.perf_counter() - start)
+                costs = [f"{n} {1e6 * (sum(p.cpu_times()[:2]) - before[n]) / total:.1f}" for n, p in processes.items()]
+                report.add(path, f"{rate:,.0f} tokens/s; CPU µs a token: {', '.join(costs)}", rate >= TARGET)
+    report.exit()
+
+
+if __name__ == "__main__":
+    main()

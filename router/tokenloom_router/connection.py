@@ -1,0 +1,77 @@
+"""uvicorn's connection, which by itself would wait for a request for ever, and keep headers of any size."""
+
+import asyncio
+import json
+from http import HTTPStatus
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEADER_BYTES = 2**17
+MIN_BYTES_PER_S = 1000
+
+
+class Connection(HttpToolsProtocol):
+    """An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too."""
+
+    timeout_s: float
+    _timer: asyncio.TimerHandle | None = None
+    _deadline = 0.0
+    _header_bytes: int | None = 0  # None within a body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._timer:
+            self._start_timer()
+        self._deadline = min(self._deadline + len(data) / MIN_BYTES_PER_S, self.loop.time() + self.timeout_s)
+        cycle, before = self.cycle, self._header_bytes
+        super().data_received(data)
+        if before is not None and self.cycle is cycle:  # all of it was headers
+            self._header_bytes = before + len(data)
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self._refuse(HTTPStatus(431), f"The headers are over the limit of {MAX_HEADER_BYTES} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        self._stop_timer()
+        super().on_message_complete()
+        if self.cycle.response_complete and not self.timeout_keep_alive_task:  # refused before its body had come
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _start_timer(self) -> None:
+        self._deadline = self.loop.time() + self.timeout_s
+        self._timer = self.loop.call_later(self.timeout_s, self._check)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _check(self) -> None:
+        is_answering = self._header_bytes is not None and self.cycle and not self.cycle.response_complete
+        if is_answering or self.pipeline:  # the request before this one; the wait is ours
+            self._start_timer()
+        elif (left_s := self._deadline - self.loop.time()) > 0.01:
+            self._timer = self.loop.call_later(left_s, self._check)
+        else:
+            self._refuse(HTTPStatus(408), f"The upload has stalled: --upload-timeout is {self.timeout_s:g} s")
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        """In no dialect, since the route may not be known yet."""
+        is_in_body, cycle = self._header_bytes is None, self.cycle
+        may_reply = not cycle.response_started if is_in_body else not cycle or cycle.response_complete
+        if may_reply and not self.transport.is_closing():
+            body = json.dumps({"error": message})
+            headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
+            self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
+        self.transport.close()
