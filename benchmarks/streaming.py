@@ -21,16 +21,15 @@ TARGET = 10_000  # tokens a second
 
 
 def save_model(folder: Path) -> Path:
-    """Each token is a word, so that each makes an event."""
+    """Each token is a word, so that each makes an event, and none ends a text."""
     words = {f"w{i}": i for i in range(TINY["vocab_size"])}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
-    return save_tiny(folder, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    return save_tiny(folder, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, eos_token_id=None)
 
 
 def requests_for(count: int) -> dict[str, bytes]:
-    openai = {"max_tokens": count, "ignore_eos": True, "stream": True}
-    tgi = {"max_new_tokens": count, "logit_bias": {TINY["eos_token_id"]: -100}}
+    openai, tgi = {"max_tokens": count, "stream": True}, {"max_new_tokens": count}
     return {
         "/v1/completions": encode("/v1/completions", prompt="w5", **openai),
         "/v1/chat/completions": encode("/v1/chat/completions", messages=[{"role": "user", "content": "w5"}], **openai),

@@ -30,9 +30,8 @@ class Reply(asyncio.Protocol):
 
 def encode(path: str, **body: object) -> bytes:
     data = json.dumps(body).encode()
-    return (
-        f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-    )
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
 
 
 async def send(url: str, request: bytes) -> Reply:

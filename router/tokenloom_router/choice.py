@@ -98,16 +98,17 @@ class Choice:
 
     def add(self, output: pb.Output) -> list[Event]:
         """The new events. Tokens that ran ahead of a stop string are dropped."""
-        reason = _REASONS.get(output.finish.reason)
-        if output.finish.reason == pb.FINISH_REASON_INVALID:
+        reason = _REASONS.get(code := output.finish.reason)
+        if code == pb.FINISH_REASON_INVALID:
             raise InvalidRequest.from_message(output.finish.message).renamed(self.request.names)
-        if output.finish.reason and not reason:
+        if code and not reason:
             raise GenerationFailed(output.finish.message or "The shard ended the sequence")
         self.cached_tokens = output.cached_tokens
-        self.prompt_tokens += output.prompt_tokens
+        if not self.events:  # a list that is not there is slow to look at
+            self.prompt_tokens += output.prompt_tokens
         self.hidden_states += output.hidden_states
         self.pooled += output.pooled
-        first, tokens = len(self.events), list(output.tokens)
+        first, tokens = len(self.events), output.tokens[:]
         if self.request.scores_only and tokens:
             self.next_token = tokens.pop()
         for i, token in enumerate(tokens):

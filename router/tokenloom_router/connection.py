@@ -1,4 +1,4 @@
-"""uvicorn's connection, which by itself would wait for a request for ever, and keep headers of any size."""
+"""uvicorn's connection, which by itself would take any burst at once, headers of any size, and uploads for ever."""
 
 import asyncio
 import json
@@ -6,14 +6,19 @@ from http import HTTPStatus
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tokenloom_router.pacing import Turnstile
+
 MAX_HEADER_BYTES = 2**17
 MIN_BYTES_PER_S = 1000
+PROBES = (b"GET ", b"POST /ping ")
 
 
 class Connection(HttpToolsProtocol):
     """An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too."""
 
     timeout_s: float
+    _turnstile = Turnstile()
+    _unread = b""  # while it waits there
     _timer: asyncio.TimerHandle | None = None
     _deadline = 0.0
     _header_bytes: int | None = 0  # None within a body
@@ -27,6 +32,22 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._unread:
+            self._unread += data
+            self.flow.pause_reading()
+        elif self._header_bytes == 0 and not data.startswith(PROBES):
+            self._unread = data
+            self._turnstile.enter(self._admit)
+        else:
+            self._read(data)
+
+    def _admit(self) -> None:
+        data, self._unread = self._unread, b""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._read(data)
+
+    def _read(self, data: bytes) -> None:
         if not self._timer:
             self._start_timer()
         self._deadline = min(self._deadline + len(data) / MIN_BYTES_PER_S, self.loop.time() + self.timeout_s)
@@ -59,7 +80,7 @@ class Connection(HttpToolsProtocol):
 
     def _check(self) -> None:
         is_answering = self._header_bytes is not None and self.cycle and not self.cycle.response_complete
-        if is_answering or self.pipeline:  # the request before this one; the wait is ours
+        if is_answering or self.pipeline or self._unread:  # the wait is ours
             self._start_timer()
         elif (left_s := self._deadline - self.loop.time()) > 0.01:
             self._timer = self.loop.call_later(left_s, self._check)

@@ -134,12 +134,9 @@ class Endpoint:
         model: Model = http.app.state.model
         exchange = Exchange(model, http, self.errors)
         try:
-            if self.access != "anyone":
-                if model.is_stopping and self.body is not None:
-                    raise Unavailable(STOPPING)
-                async with model.turnstile:  # a burst takes many short turns of the loop, and probes go between them
-                    await asyncio.sleep(0)
             check_access(http, self.access, model.settings)
+            if model.is_stopping and self.body is not None:
+                raise Unavailable(STOPPING)
             await exchange.read_body()
             await _until_disconnect(self._answer(exchange, scope, receive, send), receive, exchange)
         except ClientDisconnect:

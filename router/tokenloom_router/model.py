@@ -29,7 +29,6 @@ from tokenloom_text.recipe import Recipe, Task, read_recipe
 from tokenloom_text.tokenizer import Tokenizer
 
 DRAIN_TIMEOUT_S = 300
-REQUESTS_PER_TURN = 4  # of the event loop
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 
 
@@ -51,7 +50,6 @@ class Model:
         self.queue = Queue(self.fleet, settings.max_concurrent_requests)
         self.observer = Observer(settings, self.queue)
         self.sessions = Sessions()
-        self.turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
         self.body_bytes = 0  # of open requests
         self.is_stopping = False
         self.num_held = 0  # calls that wait for `drained` to end

@@ -16,6 +16,7 @@ from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.fleet import Fleet
 from tokenloom_router.lane import Lane, best_lane
+from tokenloom_router.pacing import Courier
 from tokenloom_router.replica import Replica
 from tokenloom_router.request import Route
 from tokenloom_router.ticket import ALLOWANCE_TOKENS, Delivery, Ticket
@@ -35,6 +36,7 @@ class Queue:
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
         self._arrivals = itertools.count()
         self._turn = 0
+        self._courier = Courier()
         self._unsplit: set[str] = set()  # adapters
         self._is_flush_due = False
 
@@ -76,7 +78,7 @@ class Queue:
     def fail_all(self, cause: str) -> None:
         for ticket in self.tickets:
             if not ticket.id or ticket.id in self._lane_of:
-                ticket.deliver(GenerationFailed(cause))
+                self._courier.send(ticket, GenerationFailed(cause))
 
     @contextlib.asynccontextmanager
     async def unsplit(self, adapter: str) -> AsyncIterator[None]:
@@ -104,27 +106,27 @@ class Queue:
     def on_outputs(self, replica: Replica, outputs: Iterable[pb.Output]) -> None:
         lane = self._lanes[replica]
         for output in outputs:
-            id_ = output.id
+            id_, reason = output.id, output.finish.reason
             ticket = lane.sent[id_]
             lane.num_uncomputed -= lane.uncomputed.pop(id_, 0)
             lane.paused.discard(id_)
-            if output.finish.reason:
+            if reason:
                 del lane.sent[id_], self._lane_of[id_]
             if ticket.id != id_ or ticket not in self.tickets:
                 continue
-            if output.finish.reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
+            if reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
                 replica.is_serving = False
                 ticket.fingerprint = ticket.fingerprint if ticket.outputs else None
                 ticket.handover = None if lane.is_prefill else ticket.handover
                 self._wait(ticket)
-            elif output.finish.reason == pb.FINISH_REASON_OVERLOADED:
-                ticket.deliver(Overloaded(f"Model is overloaded: {output.finish.message}"))
+            elif reason == pb.FINISH_REASON_OVERLOADED:
+                self._courier.send(ticket, Overloaded(f"Model is overloaded: {output.finish.message}"))
             else:
                 ticket.receive(output)
-                ticket.deliver(output)
-                if ticket.handover and lane.is_prefill and output.tokens and not output.finish.reason:
+                self._courier.send(ticket, output)
+                if ticket.handover and lane.is_prefill and output.tokens and not reason:
                     self._wait(ticket)
-                elif ticket.num_received >= ticket.allowance and not output.finish.reason:
+                elif ticket.num_received >= ticket.allowance and not reason:
                     lane.paused.add(id_)
         if self._waiting:
             self._flush_soon()
@@ -136,7 +138,7 @@ class Queue:
             del self._lane_of[id_]
             if ticket.id == id_ and ticket in self.tickets:
                 if ticket.has_failed_over or ticket.sequence.transfer.room:
-                    ticket.deliver(GenerationFailed(LOST))
+                    self._courier.send(ticket, GenerationFailed(LOST))
                 else:
                     self._release(ticket)
                     ticket.has_failed_over, ticket.handover = True, None
@@ -185,7 +187,7 @@ class Queue:
             count += 1
             eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
-                ticket.deliver(GenerationFailed(LOST))
+                self._courier.send(ticket, GenerationFailed(LOST))
             elif lane := best_lane([one for one in eligible if one.replica not in stuck] or eligible, ticket):
                 batches[lane].append(sequence := self._send(ticket, lane, is_split))
                 size += sequence.ByteSize()
