@@ -122,6 +122,13 @@ class Choice:
         self._add_event(None, "abort")
         return self.events[-1]
 
+    def close(self) -> None:
+        """Without cycles it is freed at once, and not in a collection that holds up every stream."""
+        for event in self.events:
+            del event.choice
+        if self._parser:
+            self._parser.close()
+
     def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
         position, piece = self.num_tokens + (token is not None), ""
         if token is not None:

@@ -143,6 +143,7 @@ class Endpoint:
             pass
         except TokenloomError as error:
             await exchange.refusal(error)(scope, receive, send)
+            _forget_frames(error)
         finally:
             exchange.close()
 
@@ -157,6 +158,13 @@ class Endpoint:
         if isinstance(reply, EventStream):
             reply.errors = exchange.errors
         await reply(scope, receive, send)
+
+
+def _forget_frames(error: BaseException) -> None:
+    """They are in cycles with the error, and would keep a refused body until the next collection."""
+    cause: BaseException | None = error
+    while cause:
+        cause.__traceback__, cause = None, cause.__context__
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive, exchange: Exchange) -> None:

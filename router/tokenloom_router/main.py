@@ -62,7 +62,7 @@ def main(
         )
         _ = model.tokenizer.longest_token  # now, while nobody waits: it holds the GIL for long
         gc.freeze()
-        gc.set_threshold(50_000)  # few objects are in cycles, and a full collection holds up every stream
+        gc.set_threshold(5000, 4, 50)  # few objects are in cycles, and a full collection holds up every stream
         sys.setswitchinterval(0.0005)  # the loop waits this long for the GIL, at each callback, while a thread has it
         port = socket.socket(fileno=listener)
         async with asyncio.TaskGroup() as tasks:  # if the fleet's task fails, so does the process

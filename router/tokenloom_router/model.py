@@ -155,6 +155,8 @@ class Model:
         call.close()
         self._calls.pop(call).close()
         self.observer.ended(call)
+        for choice in call.choices:
+            choice.close()
 
     def abort(self, is_meant: Callable[[Choice], bool] = lambda _: True) -> None:
         for call in self._calls:

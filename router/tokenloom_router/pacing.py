@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tokenloom_router.ticket import Delivery, Ticket
+from tokenloom_router.ticket import Delivery
 
 REQUESTS_PER_TURN = 8
 SHORTEST_HOLD_S, LONGEST_HOLD_S = 0.002, 0.01
@@ -37,19 +37,19 @@ class Courier:
     """
 
     def __init__(self) -> None:
-        self._held: list[tuple[Ticket, Delivery]] = []
+        self._held: list[tuple[Callable[[Delivery], None], Delivery]] = []
         self._is_busy = False
 
-    def send(self, ticket: Ticket, delivery: Delivery) -> None:
-        self._held.append((ticket, delivery))
+    def send(self, deliver: Callable[[Delivery], None], delivery: Delivery) -> None:
+        self._held.append((deliver, delivery))
         if not self._is_busy:
             self._is_busy = True
             asyncio.get_running_loop().call_soon(self._round)
 
     def _round(self) -> None:
         held, self._held, self._is_busy, start = self._held, [], bool(self._held), time.monotonic()
-        for ticket, delivery in held:
-            ticket.deliver(delivery)
+        for deliver, delivery in held:
+            deliver(delivery)
         if held:
             asyncio.get_running_loop().call_soon(self._hold, start)  # after the tasks that were just woken
 

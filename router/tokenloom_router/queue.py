@@ -63,6 +63,7 @@ class Queue:
         """The one way out, whether the sequence has finished, is running or still waits."""
         if ticket in self.tickets:
             self.tickets.remove(ticket)
+            ticket.deliver = lambda _: None  # or it and its call would be a cycle, and await the collector
             self._release(ticket)
             if not ticket.id and ticket in self._waiting:
                 self._waiting.remove(ticket)
@@ -78,7 +79,7 @@ class Queue:
     def fail_all(self, cause: str) -> None:
         for ticket in self.tickets:
             if not ticket.id or ticket.id in self._lane_of:
-                self._courier.send(ticket, GenerationFailed(cause))
+                self._courier.send(ticket.deliver, GenerationFailed(cause))
 
     @contextlib.asynccontextmanager
     async def unsplit(self, adapter: str) -> AsyncIterator[None]:
@@ -120,10 +121,10 @@ class Queue:
                 ticket.handover = None if lane.is_prefill else ticket.handover
                 self._wait(ticket)
             elif reason == pb.FINISH_REASON_OVERLOADED:
-                self._courier.send(ticket, Overloaded(f"Model is overloaded: {output.finish.message}"))
+                self._courier.send(ticket.deliver, Overloaded(f"Model is overloaded: {output.finish.message}"))
             else:
                 ticket.receive(output)
-                self._courier.send(ticket, output)
+                self._courier.send(ticket.deliver, output)
                 if ticket.handover and lane.is_prefill and output.tokens and not reason:
                     self._wait(ticket)
                 elif ticket.num_received >= ticket.allowance and not reason:
@@ -138,7 +139,7 @@ class Queue:
             del self._lane_of[id_]
             if ticket.id == id_ and ticket in self.tickets:
                 if ticket.has_failed_over or ticket.sequence.transfer.room:
-                    self._courier.send(ticket, GenerationFailed(LOST))
+                    self._courier.send(ticket.deliver, GenerationFailed(LOST))
                 else:
                     self._release(ticket)
                     ticket.has_failed_over, ticket.handover = True, None
@@ -187,7 +188,7 @@ class Queue:
             count += 1
             eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
-                self._courier.send(ticket, GenerationFailed(LOST))
+                self._courier.send(ticket.deliver, GenerationFailed(LOST))
             elif lane := best_lane([one for one in eligible if one.replica not in stuck] or eligible, ticket):
                 batches[lane].append(sequence := self._send(ticket, lane, is_split))
                 size += sequence.ByteSize()

@@ -64,6 +64,9 @@ class Parser:
         next(self._reader, None)
         return self._pieces
 
+    def close(self) -> None:
+        self._reader.close()
+
     def _read(self) -> Generator[None, None, None]:
         layout, calls = self._layout, self._layout.calls
         if layout.reasoning == "begun" or (layout.reasoning == "possible" and (yield from self._take([THINK], "\n"))):
