@@ -15,7 +15,14 @@ def test_a_signal_lets_streams_finish_and_leaves_nothing(tiny_chat, tmp_path_fac
     folder = tmp_path_factory.mktemp("t")
     with Server("--model-id", tiny_chat, env={"TMPDIR": str(folder)}) as server, open_stream(server, 1500) as stream:
         children = server.children()
+        (shard,) = server.children("tokenloom_shard")
+        shard.suspend()  # so that the stream is still open while we look
         server.process.send_signal(number)
+        wait_for(lambda: server.http.get("/readyz").status_code == 503)
+        assert [server.http.get(path).status_code for path in ("/health", "/livez")] == [503, 200]
+        late = server.post("/v1/completions", prompt="Hi")
+        assert (late.status_code, "shutting down" in late.text) == (503, True)
+        shard.resume()
         events = sse_events(stream.read().decode())
         assert (len(events), events[-1]) == (1501, "[DONE]")
         assert server.process.wait(30) == 0

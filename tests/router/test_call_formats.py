@@ -1,20 +1,17 @@
 """Finding a template's call format, and the grammar and the parser that follow from it."""
 
-import itertools
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.tools import CLOCK, IDS, QUESTION, TEMPLATES, TOOLS, WEATHER, save_tool_model
+from tests.support.tools import CLOCK, IDS, QUESTION, TEMPLATES, TOOLS, WEATHER, save_tool_model, written
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call_formats import FORMATS, GENERIC, call_format
 from tokenloom_router.chat_template import ChatTemplate, load_chat_template
 from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool, reply_grammar
-from tokenloom_router.sections import Layout, Parser
+from tokenloom_router.sections import Layout
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -55,49 +52,6 @@ def test_a_template_for_tools_is_used_only_with_tools(tmp_path, as_file):
     template = load_chat_template(tmp_path)
     assert template.render(QUESTION, {}) == "plain" and template.render(QUESTION, {"tools": TOOLS}).startswith("Tools")
     assert call_format(template, "auto") is HERMES
-
-
-def written(form, *calls):
-    return form.write([{"function": {"name": name, "arguments": arguments}} for name, arguments in calls])
-
-
-def parse(layout, chunks):
-    parser = Parser(layout)
-    pieces = [piece for i, chunk in enumerate(chunks) for piece in parser.add(chunk, i == len(chunks) - 1)]
-    streamed = [(s, "".join(text for _, text in group)) for s, group in itertools.groupby(pieces, lambda p: p[0])]
-    assert streamed == [(section, section.text) for section in parser.sections]
-    return [(section.name or section.kind, section.text) for section in parser.sections]
-
-
-WORDS = st.text(' a\n<>/"\\{}[]é').map(lambda text: text.strip("\n"))
-VALUES = st.recursive(
-    WORDS | st.integers() | st.just("}\n</tool_call>[TOOL_CALLS]"), lambda v: st.dictionaries(WORDS, v)
-)
-CALLS = st.lists(st.tuples(st.sampled_from(["f", "get.x"]), st.dictionaries(WORDS, VALUES, max_size=3)), max_size=3)
-
-
-@given(st.sampled_from(FORMATS), st.sampled_from(["none", "possible", "begun"]), WORDS, WORDS, CALLS, st.data())
-def test_parsing_does_not_depend_on_chunk_borders(form, reasoning, thought, text, calls, data):
-    calls, thought = calls if form.separator else calls[:1], thought * (reasoning != "none")
-    text = "" if calls and not form.marker else text
-    reply = "<think>" * (reasoning == "possible") + f"\n{thought}\n</think>\n\n" * (reasoning != "none") + text
-    reply += "\n" * bool(text) + written(form, *calls) if calls else ""
-    layout = Layout(reasoning, calls=form, text="before_calls" if form.marker else "or_calls")
-    expected = [(kind, said) for kind, said in [("reasoning", thought), ("text", text)] if said]
-    expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
-    assert parse(layout, [reply]) == parse(layout, [*reply, ""]) == expected
-    cut = reply[: data.draw(st.integers(0, len(reply)))]  # as by `max_tokens`
-    borders = [0, *sorted(data.draw(st.lists(st.integers(0, len(cut))))), len(cut)]
-    assert parse(layout, [cut[a:b] for a, b in itertools.pairwise(borders)]) == parse(layout, [cut])
-
-
-def test_text_is_not_held_back_or_changed():
-    assert [text for _, text in Parser(Layout("possible", calls=HERMES)).add("\nHi <b> <too", False)] == [
-        "",
-        "\nHi <b> ",
-    ]
-    assert parse(Layout(), ["\n<think>a</think>\n"]) == [("text", "\n<think>a</think>\n")]
-    assert parse(Layout("begun", hides_reasoning=True), ["a</think>b"]) == [("text", "b")]
 
 
 @pytest.fixture(scope="module", params=["special", "added", "text"])

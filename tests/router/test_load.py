@@ -27,8 +27,15 @@ def test_a_full_queue_refuses_and_every_slot_returns(small):
         with ThreadPoolExecutor(10) as pool:
             refusals = list(pool.map(lambda _: small.post("/generate", inputs="Hi"), range(50)))
         assert {(r.status_code, r.json()["error_type"]) for r in refusals} == {(429, "overloaded")}
-        assert small.post("/v1/completions", prompt="Hi", stream=True).status_code == 429
-        assert small.http.get("/health").status_code == 200
+        for path, body, status in [
+            ("/v1/completions", {"prompt": "Hi", "stream": True}, 429),
+            *((path, {"never": "parsed"}, 429) for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses")),
+            ("/generate", {"text": "Hi"}, 503),  # as SGLang answers
+            ("/generate_stream", {"inputs": "Hi"}, 200),  # as TGI does
+        ]:
+            reply = small.post(path, **body)
+            assert (reply.status_code, reply.headers["retry-after"], "overloaded" in reply.text) == (status, "1", True)
+        assert {small.http.get(path).status_code for path in ("/health", "/readyz", "/livez", "/ping")} == {200}
         before = small.load()["steps"]
     small.wait_until_idle()
     assert small.load()["steps"] < before + 2000

@@ -38,14 +38,31 @@ def test_keys(guarded):
         return guarded.http.get(path, headers={"authorization": key}).status_code
 
     assert [status("/v1/models", key) for key in ("", "Bearer no", "Bearer key", "bearer root")] == [401, 401, 200, 200]
-    assert {status(path, "") for path in ("/health", "/ping", "/metrics", "/health_generate")} == {200}
+    assert {status(path, "") for path in ("/health", "/ping", "/metrics", "/health_generate", "/livez", "/readyz")} == {
+        200
+    }
     assert guarded.post("/update_weight_version", new_version="x").status_code == 401
+
+
+def test_every_route_but_the_probes_and_metrics_needs_a_key(guarded):
+    def status(method, path, key):
+        return guarded.http.request(method, path, headers={"authorization": key}).status_code
+
+    routes = [
+        (method, path) for path, entry in guarded.http.get("/openapi.json").json()["paths"].items() for method in entry
+    ]
+    probes = {"/", "/health", "/health_generate", "/livez", "/readyz", "/ping", "/metrics", "/execution-parameters"}
+    assert {path for method, path in routes if status(method, path, "Bearer ke") != 401} == probes
+    assert {path for method, path in routes if method != "get" and status(method, path, "") != 401} == {"/ping"}
+    changes = [(method, path) for method, path in routes if "adapter" in path or "update_weight" in path]
+    assert (len(changes), {status(*route, "Bearer key") for route in changes}) == (8, {401})
 
 
 def test_cors(guarded):
     asks = {"origin": "http://ok", "access-control-request-method": "POST"}
     assert guarded.http.options("/generate", headers=asks).headers["access-control-allow-origin"] == "http://ok"
     assert guarded.http.post("/generate", json=ASK, headers={"origin": "http://ok"}).status_code == 200
+    assert guarded.http.options("/generate", headers=asks | {"origin": "http://no"}).status_code == 400
 
 
 def test_names_template_and_generation_config(guarded):

@@ -44,3 +44,7 @@ def save_tool_model(folder, smol, template, special=True):
 
 def bias(**weights):
     return {str(IDS[marker]): weight for marker, weight in weights.items()}
+
+
+def written(form, *calls):
+    return form.write([{"function": {"name": name, "arguments": arguments}} for name, arguments in calls])

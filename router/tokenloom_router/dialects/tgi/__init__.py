@@ -15,7 +15,7 @@ from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomEr
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import task_name
 from tokenloom_router.chat_template import TemplateRefused
-from tokenloom_router.dialects.body import Body, Many
+from tokenloom_router.dialects.body import Body, Fields, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.dialects.tgi.generation import (
@@ -101,9 +101,10 @@ async def vertex(exchange: Exchange) -> ASGIApp:
     model, requests, instances = exchange.model, [], VertexBody.parse(exchange.json).instances
     check_count(len(instances), model.settings, "instances")
     echoes = [""] * len(instances)
-    for index, instance in enumerate(instances):
+    for index, instance in enumerate(map(Fields.screened, instances)):
         if "messages" in instance:
-            flat = instance | instance["parameters"] if isinstance(instance.get("parameters"), dict) else instance
+            extra = instance.get("parameters")
+            flat = instance | Fields.screened(extra) if isinstance(extra, dict) else instance
             if (chat := ChatBody.parse(flat)).tools or not chat.include_reasoning:
                 field = "tools" if chat.tools else "include_reasoning"
                 raise InvalidRequest("is not supported here, where a prediction is the reply's whole text", field)

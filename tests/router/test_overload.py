@@ -1,0 +1,234 @@
+"""Timeouts, probes, limits and untidy bodies, on one tiny server whose shard can be held still."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+import uvloop
+
+from tests.support.engines import engine_for, random_ids, sequence
+from tests.support.server import SERVE, Server, sse_events, wait_for
+from tokenloom_proto.errors import Overloaded
+from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.queue import OLDEST_EVERY, Queue
+from tokenloom_router.request import Route
+from tokenloom_router.sessions import Sessions
+from tokenloom_shard.settings import DIRECT_PRIORITIES
+
+TURNS = [{"role": "user", "content": "Hi"}]
+COLD = {"temperature": 0}
+BODIES = {
+    "/generate_stream": {"inputs": "Hi", "parameters": {"max_new_tokens": 3}},
+    "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 3, **COLD}},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 3, **COLD},
+    "/v1/chat/completions": {"messages": TURNS, "max_tokens": 3, **COLD},
+    "/v1/messages": {"messages": TURNS, "max_tokens": 3, "thinking": {}, "tool_choice": {}, **COLD},
+    "/v1/responses": {"input": TURNS, "max_output_tokens": 3, "text": {"format": {}}, **COLD},
+    "/vertex": {"instances": [{"inputs": "Hi", "parameters": {"do_sample": False}}]},
+    "/invocations": {"prompt": "Hi", "max_tokens": 3, **COLD},
+}
+
+
+@pytest.fixture(scope="module")
+def strict(tiny_chat):
+    flags = ["--queue-timeout", 2, "--request-timeout", 3, "--upload-timeout", 1, "--readiness-timeout", 1]
+    flags += ["--shard-timeout", 60, "--payload-limit", 3_000_000, "--max-body-memory", 3_000_000]
+    with Server(tiny_chat, *flags, command=("bash", "-c", 'ulimit -Sn 256; exec "$0" "$@"', *SERVE)) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+def connect(server):
+    url = httpx.URL(server.url)
+    return socket.create_connection((url.host, url.port), timeout=20)
+
+
+def test_a_stuck_shard_fails_readiness_but_not_liveness_and_requests_time_out(strict):
+    (shard,) = strict.children("tokenloom_shard")
+    long = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with ThreadPoolExecutor() as pool, strict.http.stream("POST", "/v1/completions", json=long) as begun:
+        chunks = begun.iter_text()
+        first = next(chunks)
+        shard.suspend()
+        try:
+            waiting = pool.submit(strict.post, "/v1/completions", prompt="Hi")
+            wait_for(lambda: strict.http.get("/readyz").status_code == 503, 20)
+            assert strict.http.get("/livez").status_code == 200
+            assert (waiting.result().status_code, waiting.result().headers["retry-after"]) == (429, "1")
+            error = sse_events(first + "".join(chunks))[-2]["error"]
+            assert (error["code"], "--request-timeout of 3 s" in error["message"]) == (504, True)
+        finally:
+            shard.resume()
+    wait_for(lambda: strict.http.get("/readyz").status_code == 200)
+    strict.wait_until_idle()
+
+
+def test_stalled_and_trickling_uploads_time_out(strict):
+    head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 1000\r\n"
+
+    def upload(start, trickle=b""):
+        with connect(strict) as connection:
+            connection.sendall(start)
+            connection.settimeout(0.1)
+            for _ in range(200):
+                with contextlib.suppress(TimeoutError):
+                    return connection.recv(1000)
+                connection.sendall(trickle)
+        return b""
+
+    with ThreadPoolExecutor(5) as pool:
+        starts = [(b"",), (head,), (head + b"X: ", b"x"), (head + b"\r\n{",), (head + b"\r\n{", b" ")]
+        for reply in pool.map(lambda start: upload(*start), starts):
+            assert reply.startswith(b"HTTP/1.1 408") and b"--upload-timeout" in reply
+
+
+def test_a_slow_but_steady_upload_does_not(strict):
+    def parts():
+        for _ in range(15):
+            time.sleep(0.1)
+            yield b" " * 2000
+        yield b'{"inputs": "Hi"}'
+
+    assert strict.http.post("/generate", content=parts()).status_code == 200
+
+
+def test_endless_headers_are_refused(strict):
+    with connect(strict) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 2**17)
+        assert connection.recv(1000).startswith(b"HTTP/1.1 431")
+
+
+def test_bodies_share_a_bounded_memory(strict):
+    def status():
+        return strict.http.post("/generate", content=b" " * 1_500_000).status_code
+
+    with connect(strict) as hog:
+        hog.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + b" " * 2_000_000)
+        wait_for(lambda: hog.sendall(b" " * 500) or status() == 429, 20)
+    wait_for(lambda: status() == 422, 20)
+
+
+def test_the_inherited_limit_on_open_files_is_raised(strict):
+    soft, hard = strict.children("tokenloom_router")[0].rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard == resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "named"),
+    [
+        ("/v1/completions", {"prompt": "Hi", "n": 2**31 - 1}, 400, "`n` makes 2147483647 sequences; the limit is 4096"),
+        ("/v1/completions", {"prompt": ["Hi"] * 4097}, 400, "`prompt` makes 4097"),
+        ("/generate", {"text": "Hi", "sampling_params": {"n": 10**9}}, 400, "the limit is 4096"),
+        ("/generate", {"inputs": "Hi", "parameters": {"best_of": 10**9}}, 422, "`best_of` must be at most 16"),
+        ("/v1/completions", {"prompt": "Hi", "stop": ["x"] * 65}, 400, "`stop` may have 64"),
+        ("/v1/completions", {"prompt": "Hi", "stop": "x" * 1001}, 400, "1 to 1000 characters"),
+        ("/v1/completions", {"prompt": "x" * 2_000_000}, 400, "maximum context length"),
+        ("/v1/completions", {"prompt": "Hi", "extra": "{" * 1_000_001}, 413, "1000000 opening brackets"),
+        ("/generate", {"text": "Hi", "custom_labels": {"a": "x" * 257}}, 400, "custom_labels.a"),
+        ("/open_session", {"capacity_of_str_len": 1, "session_id": "x" * 257}, 400, "session_id"),
+        ("/v1/load_lora_adapter", {}, 403, "--admin-key"),
+        ("/update_weights_from_disk", {}, 403, "--admin-key"),
+    ],
+    ids=range(12),
+)
+def test_limits(strict, path, body, status, named):
+    reply = strict.post(path, **body)
+    assert (reply.status_code, named in reply.text) == (status, True), reply.text
+
+
+def test_refused_bodies_are_not_kept(strict):
+    (router,), body = strict.children("tokenloom_router"), json.dumps({"prompt": "x" * 2_000_000})
+
+    def size_after(count):
+        assert {strict.http.post("/v1/completions", content=body).status_code for _ in range(count)} == {400}
+        return router.memory_info().rss
+
+    before = size_after(5)
+    assert size_after(25) < before + 20_000_000
+
+
+def test_sessions_are_limited(monkeypatch):
+    monkeypatch.setattr("tokenloom_router.sessions.MAX_SESSIONS", 2)
+    sessions = Sessions()
+    sessions.open("expired", 0), sessions.open("a"), sessions.open("b")
+    with pytest.raises(Overloaded, match="2 sessions are open"):
+        sessions.open("c")
+
+
+def with_nulls(value, names):
+    if isinstance(value, list):
+        return [with_nulls(item, names) for item in value]
+    if isinstance(value, dict):
+        return dict.fromkeys(names) | {name: with_nulls(item, names) for name, item in value.items()}
+    return value
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_bodies_as_people_save_them(strict, path):
+    def answer(content):
+        reply = strict.http.post(path, content=content)
+        assert reply.status_code == 200, reply.text
+        data = sse_events(reply.text)[-1] if path == "/generate_stream" else reply.json()
+        text = next(filter(None, map(data.get, ["generated_text", "text", "choices", "content", "predictions"])), None)
+        return data["output"][0]["content"] if "output" in data else text
+
+    schemas = strict.http.get("/openapi.json").json()["components"]["schemas"].values()
+    names = {name for schema in schemas for name in schema.get("properties", [])}
+    text = "\r\n\r\n" + json.dumps(BODIES[path], indent=1).replace("\n", "\r\n\r\n") + "\r\n"
+    assert (clean := answer(json.dumps(BODIES[path])))
+    assert answer(text.encode("utf-8-sig")) == answer(json.dumps(with_nulls(BODIES[path], names))) == clean
+    for content in (text.encode("utf-16"), text.encode("utf-16-le"), text.replace("Hi", "Hé").encode("cp1252")):
+        reply = strict.http.post(path, content=content)
+        assert (reply.status_code in (400, 422), "UTF-8" in reply.text) == (True, True)
+
+
+def test_json_lines_as_people_save_them(strict):
+    line = json.dumps(BODIES["/invocations"])
+    content = f"\r\n{line}\r\n \r\n{line}\r\n\r\n".encode("utf-8-sig")
+    reply = strict.http.post("/invocations", content=content, headers={"content-type": "application/jsonlines"})
+    clean = strict.post("/invocations", **BODIES["/invocations"]).json()["choices"]
+    assert [json.loads(one)["choices"] for one in reply.text.splitlines()] == [clean] * 2
+
+
+def test_streams_get_a_token_in_every_step_of_a_long_prefill(tiny):
+    engine = engine_for(tiny, max_batch_prefill_tokens=64)
+    requests = [sequence(random_ids(8, seed), new=100) for seed in range(3)] + [sequence(random_ids(1500, 9))]
+    for id_, request in enumerate(requests):
+        request.id = id_
+    requests[-1].priority = 5
+    engine.add("test", requests[:-1])
+    engine.step()
+    engine.add("test", requests[-1:])
+    steps = [{output.id for output in engine.step()["test"] if output.tokens} for _ in range(24)]
+    assert steps == [{0, 1, 2}] * 23 + [{0, 1, 2, 3}]
+
+
+def test_urgent_requests_go_first_but_starve_no_other():
+    limits = pb.Limits(max_batch_size=1, max_stream_sequences=1, max_total_tokens=9)
+    sent = []
+
+    class Replica:
+        address, info, fingerprint, prefill = "a", pb.InfoResponse(limits=limits), str, sent.extend
+
+    async def run():
+        replica = Replica()
+        queue = Queue(SimpleNamespace(serving=[replica], replicas=[replica], stuck=set()), 100)
+        queue.on_joined(replica)
+        queue.add(pb.Sequence(priority=-(2**63) + 1), Route(), lambda _: None)
+        for _ in range(OLDEST_EVERY + 2):
+            queue.add(pb.Sequence(priority=2**63 - 1), Route(), lambda _: None)
+            await asyncio.sleep(0)
+            queue.on_outputs(replica, [pb.Output(id=sent[-1].id, finish={"reason": pb.FINISH_REASON_LENGTH})])
+
+    uvloop.run(run())
+    assert [one.priority for one in sent[: OLDEST_EVERY + 1]] == [2**63 - 1] * OLDEST_EVERY + [LOWEST_ROUTER_PRIORITY]
+    assert DIRECT_PRIORITIES.stop == LOWEST_ROUTER_PRIORITY
