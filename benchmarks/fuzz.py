@@ -4,7 +4,6 @@ usage: python -m benchmarks.fuzz [--seconds 600]
 """
 
 import argparse
-import itertools
 import time
 from collections import Counter
 
@@ -22,9 +21,11 @@ def main() -> None:
     from tests.router import test_chunking  # a property takes its settings as it is defined
 
     rounds: Counter[str] = Counter()
-    properties = [test for test in vars(test_chunking).values() if hasattr(test, "is_hypothesis_test")]
-    for test in itertools.takewhile(lambda _: time.monotonic() < end, itertools.cycle(properties)):
+    spent_s = {test: 0.0 for test in vars(test_chunking).values() if hasattr(test, "is_hypothesis_test")}
+    while (start := time.monotonic()) < end:
+        test = min(spent_s, key=spent_s.__getitem__)
         test()  # a failure raises, with the smallest input that shows it
+        spent_s[test] += time.monotonic() - start
         rounds[test.__name__] += 1
     for name, count in rounds.items():
         print(f"{count * EXAMPLES:9,} inputs passed {name}")

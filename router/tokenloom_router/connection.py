@@ -25,6 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._turnstile.num_accepted += 1
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -21,7 +21,7 @@ from tokenloom_router.model import Model
 from tokenloom_router.settings import BACKLOG, RouterSettings
 
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
-ACCEPTS_PER_TURN = 32  # libuv takes one connection from each copy of the socket in a turn of the loop
+ACCEPTS_PER_TURN = 64  # libuv takes one connection from each copy of the socket in a turn of the loop
 
 
 class Server(uvicorn.Server):

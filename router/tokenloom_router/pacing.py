@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from tokenloom_router.ticket import Delivery
 
-REQUESTS_PER_TURN = 8
+REQUESTS_PER_TURN = 4
+CROWD = 16  # connections in one turn; more are then waiting to be accepted, and a probe may be among them
 SHORTEST_HOLD_S, LONGEST_HOLD_S = 0.002, 0.01
 
 
@@ -15,6 +16,7 @@ class Turnstile:
     """Spreads a burst of requests over many short turns of the loop, so that probes and streams go on between them."""
 
     def __init__(self) -> None:
+        self.num_accepted = 0  # since the last turn
         self._waiting: deque[Callable[[], None]] = deque()
 
     def enter(self, start: Callable[[], None]) -> None:
@@ -24,7 +26,8 @@ class Turnstile:
 
     def _turn(self) -> None:
         loop = asyncio.get_running_loop()
-        for _ in range(min(REQUESTS_PER_TURN, len(self._waiting))):
+        count, self.num_accepted = 1 if self.num_accepted >= CROWD else REQUESTS_PER_TURN, 0
+        for _ in range(min(count, len(self._waiting))):
             loop.call_soon(self._waiting.popleft())
         if self._waiting:
             loop.call_soon(self._turn)

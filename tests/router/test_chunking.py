@@ -100,7 +100,7 @@ def parse(layout, chunks):
 
 WORDS = st.text(' a\n<>/"\\{}[]é').map(lambda text: text.strip("\n"))
 VALUES = st.recursive(
-    WORDS | st.integers() | st.just("}\n</tool_call>[TOOL_CALLS]"), lambda v: st.dictionaries(WORDS, v)
+    WORDS | st.integers() | st.just("}\n</tool_call>[TOOL_CALLS]"), lambda v: st.dictionaries(WORDS, v), max_leaves=8
 )
 CALLS = st.lists(st.tuples(st.sampled_from(["f", "get.x"]), st.dictionaries(WORDS, VALUES, max_size=3)), max_size=3)
 

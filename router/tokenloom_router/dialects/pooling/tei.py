@@ -121,7 +121,7 @@ async def root(exchange: Exchange) -> ASGIApp:
     if exchange.has("texts"):
         return await rerank(exchange)
     if isinstance(inputs := exchange.json.get("inputs"), dict):
-        if "text_pair" not in inputs:
+        if inputs.get("text_pair") is None:
             return await similarity(exchange)
         exchange.json["inputs"] = [inputs.get("text"), inputs["text_pair"]]
         return await predict(exchange)
