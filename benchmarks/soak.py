@@ -184,10 +184,10 @@ async def run(server: Server, seconds: int, report: Report) -> None:
         "Sequences open at the end": load["open_sequences"] + load["running_sequences"] + load["waiting_sequences"],
     }.items():
         report.add(name, count, not count)
-    for name, values in sizes.items():  # the first quarter is the warm-up
-        warm, most = statistics.median(values[seconds // 4 :][:5]), max(values[seconds // 4 :])
-        figure = f"{warm:.1f} MiB, {most:.1f} MiB, {most / warm - 1:+.1%}"
-        report.add(f"The {name}'s memory when warm, and its most since", figure, most <= warm * (1 + MAX_GROWTH))
+    for name, values in sizes.items():  # the first quarter is the warm-up; a step's temporaries come and go
+        warm, last = statistics.median(values[seconds // 4 : seconds // 2]), statistics.median(values[-seconds // 4 :])
+        figure = f"{warm:.1f} MiB, {last:.1f} MiB, {last / warm - 1:+.1%}; at most {max(values):.1f} MiB"
+        report.add(f"The {name}'s median memory, 2nd and 4th quarter", figure, last <= warm * (1 + MAX_GROWTH))
 
 
 def main() -> None:

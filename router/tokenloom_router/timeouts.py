@@ -29,7 +29,7 @@ class TimedCall(Call):
             (settings.queue_timeout, end_wait),
             (time_left(settings.request_timeout, self.received_at), lambda: self._expire(timed_out(settings))),
         ]
-        self._timers = [asyncio.get_running_loop().call_later(*limit) for limit in limits if limit[0] is not None]
+        self._timers = [asyncio.get_running_loop().call_later(s, end) for s, end in limits if s is not None]
 
     def close(self) -> None:
         for timer in self._timers:
