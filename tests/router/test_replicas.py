@@ -159,7 +159,7 @@ def test_a_sequence_resumes_once_on_the_same_fingerprint_and_repeats_nothing(fin
     async def lose(replica):
         fleet.serving.remove(replica)
         queue.on_lost(replica)
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.05)
 
     async def run():
         for replica in fleet.serving:
@@ -173,18 +173,19 @@ def test_a_sequence_resumes_once_on_the_same_fingerprint_and_repeats_nothing(fin
             [second] = [replica for replica in fleet.serving if replica.got]
             assert second.info.fingerprint == "a"
             queue.on_outputs(second, [pb.Output(id=second.got[0].id, prompt_tokens=scored, hidden_states=b"abc")])
+            await asyncio.sleep(0.05)
             assert (list(seen[1].prompt_tokens), seen[1].hidden_states) == (scored[2:], b"c")
             await lose(second)
         assert isinstance(seen[-1], GenerationFailed)
         assert not any(replica.got for replica in fleet.serving)
 
-    fleet = SimpleNamespace(serving=list(map(Scripted, fingerprints)), replicas=fingerprints)
+    fleet = SimpleNamespace(serving=list(map(Scripted, fingerprints)), replicas=fingerprints, stuck=set())
     queue, seen = Queue(fleet, 8), []
     asyncio.run(run())
 
 
-async def scripted(replicas, sequences, deliver=lambda _: None):
-    fleet = SimpleNamespace(serving=list(replicas), replicas=replicas)
+async def scripted(replicas, sequences, deliver=lambda _: None, stuck=()):
+    fleet = SimpleNamespace(serving=list(replicas), replicas=replicas, stuck=set(stuck))
     queue = Queue(fleet, 64)
     for replica in replicas:
         queue.on_joined(replica)
@@ -198,6 +199,13 @@ def test_each_replica_gets_ids_without_gaps():
     pair = [Scripted("a"), Scripted("a")]
     asyncio.run(scripted(pair, [pb.Sequence(prompt_ids=[5]) for _ in range(6)]))
     assert [[one.id - replica.got[0].id for one in replica.got] for replica in pair] == [[0, 1, 2]] * 2
+
+
+def test_a_stuck_replica_gets_work_only_if_there_is_no_other():
+    stuck, sound = Scripted("a"), Scripted("a")
+    for replicas in ([stuck, sound], [stuck]):
+        asyncio.run(scripted(replicas, [pb.Sequence(prompt_ids=[5]) for _ in range(3)], stuck=[stuck]))
+    assert (len(stuck.got), len(sound.got)) == (3, 3)
 
 
 def test_sequences_that_wait_for_others_leave_room():
