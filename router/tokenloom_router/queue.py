@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import heapq
 import itertools
 import secrets
 import time
@@ -15,28 +16,33 @@ from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.fleet import Fleet
 from tokenloom_router.lane import Lane, best_lane
+from tokenloom_router.pacing import Courier
 from tokenloom_router.replica import Replica
 from tokenloom_router.request import Route
 from tokenloom_router.ticket import ALLOWANCE_TOKENS, Delivery, Ticket
 
 LOST = "The model's shard stopped"
+OLDEST_EVERY = 8  # one in so many sequences that leave the queue is its oldest, whatever its priority
 
 
 class Queue:
     def __init__(self, fleet: Fleet, capacity: int) -> None:
         self.capacity = capacity
         self.tickets: set[Ticket] = set()  # every one that was added and not yet removed
+        self.reserved: set[object] = set()  # a place for each request that is being prepared
         self._fleet = fleet
         self._waiting: list[Ticket] = []  # by rank: priority, then age
         self._lanes: dict[Replica, Lane] = {}
         self._lane_of: dict[int, Lane] = {}  # by id, until its final output
         self._arrivals = itertools.count()
+        self._turn = 0
+        self._courier = Courier()
         self._unsplit: set[str] = set()  # adapters
         self._is_flush_due = False
 
     @property
     def room(self) -> int:
-        return self.capacity - len(self.tickets)
+        return self.capacity - len(self.tickets) - len(self.reserved)
 
     @property
     def num_waiting(self) -> int:
@@ -47,6 +53,7 @@ class Queue:
             raise Overloaded(f"Model is overloaded: {self.capacity} sequences are queued or running")
 
     def add(self, sequence: pb.Sequence, route: Route, deliver: Callable[[Delivery], None]) -> Ticket:
+        sequence.priority = max(sequence.priority, rules.LOWEST_ROUTER_PRIORITY)
         ticket = Ticket(sequence, route, deliver, (-sequence.priority, next(self._arrivals)))
         self.tickets.add(ticket)
         self._wait(ticket)
@@ -56,6 +63,7 @@ class Queue:
         """The one way out, whether the sequence has finished, is running or still waits."""
         if ticket in self.tickets:
             self.tickets.remove(ticket)
+            ticket.deliver = lambda _: None  # or it and its call would be a cycle, and await the collector
             self._release(ticket)
             if not ticket.id and ticket in self._waiting:
                 self._waiting.remove(ticket)
@@ -71,7 +79,7 @@ class Queue:
     def fail_all(self, cause: str) -> None:
         for ticket in self.tickets:
             if not ticket.id or ticket.id in self._lane_of:
-                ticket.deliver(GenerationFailed(cause))
+                self._courier.send(ticket.deliver, GenerationFailed(cause))
 
     @contextlib.asynccontextmanager
     async def unsplit(self, adapter: str) -> AsyncIterator[None]:
@@ -99,27 +107,27 @@ class Queue:
     def on_outputs(self, replica: Replica, outputs: Iterable[pb.Output]) -> None:
         lane = self._lanes[replica]
         for output in outputs:
-            id_ = output.id
+            id_, reason = output.id, output.finish.reason
             ticket = lane.sent[id_]
             lane.num_uncomputed -= lane.uncomputed.pop(id_, 0)
             lane.paused.discard(id_)
-            if output.finish.reason:
+            if reason:
                 del lane.sent[id_], self._lane_of[id_]
             if ticket.id != id_ or ticket not in self.tickets:
                 continue
-            if output.finish.reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
+            if reason == pb.FINISH_REASON_UNAVAILABLE:  # it never started there
                 replica.is_serving = False
                 ticket.fingerprint = ticket.fingerprint if ticket.outputs else None
                 ticket.handover = None if lane.is_prefill else ticket.handover
                 self._wait(ticket)
-            elif output.finish.reason == pb.FINISH_REASON_OVERLOADED:
-                ticket.deliver(Overloaded(f"Model is overloaded: {output.finish.message}"))
+            elif reason == pb.FINISH_REASON_OVERLOADED:
+                self._courier.send(ticket.deliver, Overloaded(f"Model is overloaded: {output.finish.message}"))
             else:
                 ticket.receive(output)
-                ticket.deliver(output)
-                if ticket.handover and lane.is_prefill and output.tokens and not output.finish.reason:
+                self._courier.send(ticket.deliver, output)
+                if ticket.handover and lane.is_prefill and output.tokens and not reason:
                     self._wait(ticket)
-                elif ticket.num_received >= ticket.allowance and not output.finish.reason:
+                elif ticket.num_received >= ticket.allowance and not reason:
                     lane.paused.add(id_)
         if self._waiting:
             self._flush_soon()
@@ -131,7 +139,7 @@ class Queue:
             del self._lane_of[id_]
             if ticket.id == id_ and ticket in self.tickets:
                 if ticket.has_failed_over or ticket.sequence.transfer.room:
-                    ticket.deliver(GenerationFailed(LOST))
+                    self._courier.send(ticket.deliver, GenerationFailed(LOST))
                 else:
                     self._release(ticket)
                     ticket.has_failed_over, ticket.handover = True, None
@@ -169,6 +177,7 @@ class Queue:
 
     def _next_batches(self) -> dict[Lane, list[pb.Sequence]]:
         lanes = [self._lanes[replica] for replica in self._fleet.serving if replica in self._lanes]
+        stuck = self._fleet.stuck
         batches, passed_over, size, count = defaultdict[Lane, list[pb.Sequence]](list), [], 0, 0
         for ticket in self._waiting:
             if lanes and not any(lane.has_room for lane in lanes):
@@ -179,14 +188,23 @@ class Queue:
             count += 1
             eligible, is_split = _eligible(lanes, ticket, ticket.sequence.adapter not in self._unsplit)
             if not eligible:
-                ticket.deliver(GenerationFailed(LOST))
-            elif lane := best_lane(eligible, ticket):
+                self._courier.send(ticket.deliver, GenerationFailed(LOST))
+            elif lane := best_lane([one for one in eligible if one.replica not in stuck] or eligible, ticket):
                 batches[lane].append(sequence := self._send(ticket, lane, is_split))
                 size += sequence.ByteSize()
             else:
                 passed_over.append(ticket)
         self._waiting[:count] = passed_over
+        self._age(count - len(passed_over))
         return batches
+
+    def _age(self, num_sent: int) -> None:
+        """By turns and not by the clock, or a long queue would be all old, and priorities would mean nothing."""
+        due, self._turn = divmod(self._turn + num_sent, OLDEST_EVERY) if self._waiting else (0, 0)
+        if due:
+            for ticket in heapq.nsmallest(due, self._waiting, key=lambda t: t.rank[1]):
+                ticket.rank = (-(2**63), ticket.rank[1])
+            self._waiting.sort(key=lambda t: t.rank)
 
     def _send(self, ticket: Ticket, lane: Lane, is_split: bool) -> pb.Sequence:
         sequence = ticket.remainder()

@@ -121,7 +121,7 @@ async def root(exchange: Exchange) -> ASGIApp:
     if exchange.has("texts"):
         return await rerank(exchange)
     if isinstance(inputs := exchange.json.get("inputs"), dict):
-        if "text_pair" not in inputs:
+        if inputs.get("text_pair") is None:
             return await similarity(exchange)
         exchange.json["inputs"] = [inputs.get("text"), inputs["text_pair"]]
         return await predict(exchange)
@@ -243,7 +243,7 @@ def _probabilities(exchange: Exchange, scores: Values) -> Values:
 
 
 def _error_body(error: TokenloomError, status: int) -> TeiError:
-    kinds = {424: "Backend", 429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
+    kinds = {424: "Backend", 429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Backend"}
     return TeiError(error=str(error), error_type=kinds.get(status, "Validation"))
 
 

@@ -15,7 +15,7 @@ from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomEr
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import task_name
 from tokenloom_router.chat_template import TemplateRefused
-from tokenloom_router.dialects.body import Body, Many
+from tokenloom_router.dialects.body import Body, Fields, Many
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.dialects.tgi.generation import (
@@ -97,12 +97,14 @@ async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = 
 
 async def vertex(exchange: Exchange) -> ASGIApp:
     """Vertex AI's prediction route."""
+    exchange.reserve()
     model, requests, instances = exchange.model, [], VertexBody.parse(exchange.json).instances
     check_count(len(instances), model.settings, "instances")
     echoes = [""] * len(instances)
-    for index, instance in enumerate(instances):
+    for index, instance in enumerate(map(Fields.screened, instances)):
         if "messages" in instance:
-            flat = instance | instance["parameters"] if isinstance(instance.get("parameters"), dict) else instance
+            extra = instance.get("parameters")
+            flat = instance | Fields.screened(extra) if isinstance(extra, dict) else instance
             if (chat := ChatBody.parse(flat)).tools or not chat.include_reasoning:
                 field = "tools" if chat.tools else "include_reasoning"
                 raise InvalidRequest("is not supported here, where a prediction is the reply's whole text", field)
@@ -134,10 +136,15 @@ async def chat_tokenize(exchange: Exchange) -> ASGIApp:
 
 
 async def health(exchange: Exchange) -> ASGIApp:
-    """200 if the model is ready, and otherwise 503."""
-    if exchange.model.fleet.serving:
+    """200 if the model is ready. 503 while it is starting or stuck, or the server is stopping."""
+    if exchange.model.is_ready:
         return Response()
     return Json(TgiError(error="unhealthy", error_type="healthcheck"), 503)
+
+
+async def alive(exchange: Exchange) -> ASGIApp:
+    """200 for as long as the router runs."""
+    return Response()
 
 
 async def info(exchange: Exchange) -> ASGIApp:
@@ -201,6 +208,7 @@ def _error_body(error: TokenloomError, status: int) -> TgiError:
         429: ("overloaded", ""),
         500: ("incomplete_generation", "Incomplete generation: "),
         503: ("healthcheck", ""),
+        504: ("incomplete_generation", "Incomplete generation: "),
     }.get(status, ("validation", "Input validation error: "))
     if isinstance(error, TemplateRefused):
         kind, prefix = "template_error", "Template error: "
@@ -215,7 +223,7 @@ ENDPOINTS = [
     Endpoint("POST", "/generate_stream", generate_stream, ERRORS, GenerateBody, event=StreamEvent),
     Endpoint("POST", "/vertex", vertex, VERTEX_ERRORS, VertexBody, Predictions),
     Endpoint("POST", "/chat_tokenize", chat_tokenize, ERRORS, ChatBody, ChatSpans),
-    Endpoint("GET", "/", health, ERRORS, access="anyone"),
-    Endpoint("GET", "/health", health, ERRORS, access="anyone"),
+    *(Endpoint("GET", path, health, ERRORS, access="anyone") for path in ("/", "/health", "/readyz")),
+    Endpoint("GET", "/livez", alive, ERRORS, access="anyone"),
     Endpoint("GET", "/info", info, ERRORS, reply=dict[str, Any]),
 ]
