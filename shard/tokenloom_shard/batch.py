@@ -95,7 +95,8 @@ class BatchBuffer:
         for chunk in chunks:
             sequence, span = chunk.sequence, range(chunk.start, chunk.end)
             shift = len(token_ids) - chunk.start  # from a position to its row
-            scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
+            if chunk.scored:
+                scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
             if chunk.hidden:
                 rest = range(chunk.hidden.start, chunk.hidden.stop - chunk.draws)
                 hidden.extend([i + shift for i in rest if i + 1 not in chunk.scored])
@@ -105,15 +106,16 @@ class BatchBuffer:
                 if first < end:
                     token_ids[first + shift : end + shift] = array("i", [NO_TOKEN]) * (end - first)
                     self._embedded.append((first + shift, torch.tensor(rows[first - start : end - start])))
-            if chunk.end > len(sequence.tokens):
+            if chunk.drafts:
+                token_ids += chunk.drafts
+            elif chunk.end > len(sequence.tokens):
                 token_ids.append(-1 - last_draws[sequence])
             positions.extend(span)
             slots.extend([sequence.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in span])
             pages += sequence.pages[: pages_for(chunk.end)]
             query_starts.append(len(token_ids))
             page_starts.append(len(pages))
-            if chunk.draws:
-                drawn.append(len(token_ids) - 1)
+            drawn.extend(range(len(token_ids) - chunk.draws, len(token_ids)))
         outputs = self.output_rows = drawn + scored + hidden
         adapters = array("i")
         for chunk in chunks if serials else ():

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from tokenloom_shard.guidance.guide import Guides
 from tokenloom_shard.planner import Chunk, Planner, Result
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from tokenloom_shard.transfer import Transfers
@@ -28,11 +29,19 @@ Outputs = Mapping[Hashable, list[pb.Output]]  # by owner
 
 
 class Engine:
-    def __init__(self, info: pb.InfoResponse, planner: Planner, runner: Runner, guides: Guides) -> None:
+    def __init__(
+        self,
+        info: pb.InfoResponse,
+        planner: Planner,
+        runner: Runner,
+        guides: Guides,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.info = info
         self.guides = guides
         self.planner = planner
         self.runner = runner
+        self.speculator = speculator
         self.adapters = Registry(runner.network, info, self.command)
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.step_started_at: float | None = None
@@ -41,7 +50,6 @@ class Engine:
         self._launched: tuple[list[Chunk], Callable[[], list[Result]]] | None = None
         self._is_idle = True
         self.transfers: Transfers | None = None
-        self._page_data = b""
 
     def run(self, deliver: Callable[[Outputs], object]) -> None:
         while True:
@@ -56,12 +64,15 @@ class Engine:
             self.inbox.get()()
         self.step_started_at = time.monotonic()
         self.runner.network.hold_back(self.planner.sequences)
+        may_overlap = self.runner.kernels.overlaps
         if chunks := self.planner.plan():
+            if self.speculator and self.speculator.draft(self.planner, chunks):
+                may_overlap = False  # the next drafts follow from this step's tokens
             hidden = self.runner.forward(chunks)
             self._commit()  # the step before, while the device is busy; sampling needs its tokens
             self._launched = (chunks, self.runner.sample(chunks, hidden))
         self._is_idle = not self._launched
-        if not chunks or not self.runner.kernels.overlaps:
+        if not chunks or not may_overlap:
             self._commit()
         while self.planner.admitted and self.transfers:
             if (sequence := self.planner.admitted.pop()).pages:
@@ -129,14 +140,12 @@ class Engine:
             self._emit(sequence.owner, output)
 
     def read_pages(self, pages: Iterable[int]) -> bytes:
-        self.command("read_pages", " ".join(map(str, pages)))
-        data, self._page_data = self._page_data, b""
+        data: bytes = self.command("read_pages", " ".join(map(str, pages)))
         return data
 
     def write_pages(self, pages: Iterable[int], data: bytes) -> None:
         """With no data, zeros."""
-        self._page_data = data
-        self.command("write_pages", " ".join(map(str, pages)))
+        self.command("write_pages", " ".join(map(str, pages)), data)
 
     def release(self, owner: Hashable, ids: Iterable[int]) -> None:
         for id_ in ids:
@@ -153,26 +162,21 @@ class Engine:
         self.planner.start_afresh()
         return self.info.fingerprint
 
-    def command(self, name: str = "", argument: str = "") -> str:
+    def command(self, name: str = "", argument: str = "", data: bytes = b"") -> Any:
         """Work that all ranks do together, between steps. Rank 0 says which; the others call this when interrupted."""
         network = self.runner.network
         if name:
             self._commit()
             self.runner.interrupt()
         name, _, argument = network.group.collect_texts(f"{name} {argument}")[0].partition(" ")
-        commands: dict[str, Callable[[str], str]] = {
+        commands: dict[str, Callable[[str], object]] = {
             "update_weights": partial(weights.update, network),
             "read_adapter": self.adapters.read_adapter,
             "drop_adapter": self.adapters.drop_adapter,
-            "read_pages": partial(self._move_pages, self.runner.read_pages),
-            "write_pages": partial(self._move_pages, self.runner.write_pages),
+            "read_pages": lambda pages: self.runner.read_pages(list(map(int, pages.split()))),
+            "write_pages": lambda pages: self.runner.write_pages(list(map(int, pages.split())), data),
         }
         return commands[name](argument)
-
-    def _move_pages(self, move: Callable[[list[int], bytes], bytes], pages: str) -> str:
-        data, self._page_data = self._page_data, b""
-        self._page_data = move(list(map(int, pages.split())), data)
-        return ""
 
     def load(self) -> pb.Load:
         """Safe to call from another thread."""

@@ -27,6 +27,10 @@ from tokenloom_shard.planner import Planner
 from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation.fitness import check_can_speculate, check_vocabulary, draft_config
+from tokenloom_shard.speculation.model import ModelDrafter
+from tokenloom_shard.speculation.ngrams import NgramDrafter
+from tokenloom_shard.speculation.speculator import STEP_TOKENS, Speculator
 from tokenloom_shard.weights import fingerprint
 from tokenloom_text.tokenizer import eos_token_ids
 
@@ -54,9 +58,14 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     else:
         counts = [checkpoint.num_parameters]
     weight_bytes = [count * dtype.itemsize for count in counts]
-    spare_bytes = sizing.check_weights_fit(weight_bytes, placement, device)
+    drafts = None  # rank 0 runs the draft model alone
+    if settings.most_drafts and settings.draft_model and placement.rank == 0:
+        drafts = draft_config(Path(settings.draft_model))
+    draft_bytes = split(drafts, 1)[0].num_parameters(drafts) * dtype.itemsize if drafts else 0
+    spare_bytes = sizing.check_weights_fit([weight_bytes[0] + draft_bytes, *weight_bytes[1:]], placement, device)
     group = Group(placement, device)
     flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in SAME_ON_ALL_RANKS}
+    flags["--speculate"] = settings.most_drafts
     group.check_same({"the model's size": sum(counts), "dtype": dtype, "device": device.torch.type, **flags})
 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // len(here))
@@ -72,10 +81,23 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     if settings.role != "both" and (not network.attentions or network.config.recipe):
         raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
     kernels, outline = network.kernels, network.config
-    limits = sizing.choose_limits(network, settings, spare_bytes)
+    draft = speculator = None
+    if settings.most_drafts:
+        check_can_speculate(network)
+    if drafts and settings.draft_model:
+        folder = Path(settings.draft_model)
+        check_vocabulary(folder, drafts, checkpoint.folder, outline)
+        context = min(sizing.context_length(outline, settings), drafts.max_position_embeddings)
+        plain = settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
+        draft = _load_native(drafts, Checkpoint(folder), plain, dtype, device, Group(Placement(), device))
+    limits = sizing.choose_limits(network, settings, spare_bytes, draft)
     runner = Runner(network, limits)
-    if is_gpu:
-        rehearse(runner, limits)  # if memory is short after all, better now than later
+    if is_gpu:  # if memory is short after all, better now than later
+        rehearse(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
+    if settings.most_drafts and group.rank == 0:
+        drafter = ModelDrafter(draft, network, limits, draft_bytes / weight_bytes[0]) if draft else NgramDrafter()
+        speculator = Speculator(drafter, settings.most_drafts, limits, device.torch.type)
+        log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
 
     info = pb.InfoResponse(
         model_id=model_id,
@@ -109,7 +131,7 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     )
     guides = Guides(checkpoint.folder, info)
     info.processors.extend(sorted(guides.processors.factories))
-    return Engine(info, Planner(limits, settings.prefix_caching, outline.is_causal), runner, guides)
+    return Engine(info, Planner(limits, settings.prefix_caching and outline.is_causal), runner, guides, speculator)
 
 
 def _load_native(

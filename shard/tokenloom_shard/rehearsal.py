@@ -9,7 +9,7 @@ from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
 
 
-def rehearse(runner: Runner, limits: pb.Limits) -> None:
+def rehearse(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
     """Every rank calls this. It leaves junk in page 0."""
     most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
     sizes = [most_tokens, *(4**i for i in range(6) if 4**i < most_tokens)]
@@ -20,6 +20,15 @@ def rehearse(runner: Runner, limits: pb.Limits) -> None:
         count = min(tokens, most_sequences)
         lengths = [min(tokens * (i + 1) // count - tokens * i // count, limits.max_total_tokens) for i in range(count)]
         chunks = [_costliest_chunk(runner, length, limits) for length in lengths]
+        runner.sample(chunks, runner.forward(chunks))()
+    if most_draws > most_sequences and runner.network.group.rank:
+        runner.follow()
+    elif most_draws > most_sequences:  # with drafts, a step can have more rows of logits than sequences
+        count = min(-(-min(most_draws, most_tokens) // most_sequences), limits.max_total_tokens)
+        chunks = [_costliest_chunk(runner, 1, limits) for _ in range(min(most_sequences, most_tokens // count))]
+        for chunk in chunks:
+            chunk.drafts, chunk.draws, chunk.end = array("i", [0] * (count - 1)), count, count
+            chunk.sequence.pages *= pages_for(count)
         runner.sample(chunks, runner.forward(chunks))()
 
 

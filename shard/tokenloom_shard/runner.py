@@ -1,7 +1,7 @@
 """Runs planned steps on the model: rank 0 with `forward` and `sample`, the others with `follow`."""
 
-import itertools
 from collections.abc import Callable
+from itertools import accumulate, islice, takewhile
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tokenloom_shard.batch import BatchBuffer
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.planner import Chunk, Result
 from tokenloom_shard.pooling import Pooler
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.sequence import Draw, Sequence
 
 # Prompts are scored this many logits at a time, so that a long one takes no more memory.
 SCORED_LOGITS = {"cpu": 2**21, "cuda": 2**25}
@@ -48,18 +48,25 @@ class Runner:
         """Start the rest of the step. The function returned waits for it."""
         if self._pooler:
             return self._pooler.pool(chunks, hidden)
-        drawing = [chunk.sequence for chunk in chunks if chunk.draws]
+        draws: list[Draw] = []
+        self._last_rows = {}
+        for chunk in chunks:
+            if chunk.draws:
+                self._last_rows[chunk.sequence] = len(draws)
+                draws.append(Draw(chunk.sequence))
+                if chunk.drafts:
+                    draws += [Draw(chunk.sequence, chunk.drafts[:count]) for count in range(1, chunk.draws)]
         drawn: scoring.Later = list
-        if drawing:
-            self._last_ids, drawn = sampler.sample(self.kernels, self.network.logits(hidden[: len(drawing)]), drawing)
-        self._last_rows = {sequence: row for row, sequence in enumerate(drawing)}
-        scores = self._score_prompts(chunks, hidden[len(drawing) :][: self._buffer.counts.scored])
+        if draws:
+            self._last_ids, drawn = sampler.sample(self.kernels, self.network.logits(hidden[: len(draws)]), draws)
+        counts = self._buffer.counts
+        scores = self._score_prompts(chunks, hidden[len(draws) :][: counts.scored]) if counts.scored else []
         states = self._hidden_states(chunks, hidden)
 
         def read() -> list[Result]:
             tokens, prompt_tokens = iter(drawn()), (token for part in scores for token in part())
             results = [
-                _result(list(itertools.islice(prompt_tokens, len(chunk.scored))), [next(tokens)] if chunk.draws else [])
+                _result(list(islice(prompt_tokens, len(chunk.scored))), list(islice(tokens, chunk.draws)))
                 for chunk in chunks
             ]
             for index, wait in states.items():
@@ -84,13 +91,13 @@ class Runner:
         self._buffer.fill([], {}, [])
         self._share_plan()
 
-    def read_pages(self, pages: list[int], _: bytes) -> bytes:
+    def read_pages(self, pages: list[int]) -> bytes:
         """Every rank calls this. Rank 0 gets them all: by rank, then by layer."""
         ours = torch.cat([cache[pages].view(1, -1).view(torch.uint8) for cache in self.caches], 1)
         whole = self._group.join_columns(ours, self._group.collect(ours.numel()))
         return b"" if self._group.rank else whole.cpu().numpy().tobytes()
 
-    def write_pages(self, pages: list[int], data: bytes) -> bytes:
+    def write_pages(self, pages: list[int], data: bytes) -> None:
         """Every rank calls this, and rank 0 has the data."""
         sizes = [len(pages) * cache[0].nbytes for cache in self.caches]
         shares, given = self._group.collect(sum(sizes)), self._group.collect(len(data))[0]
@@ -100,7 +107,6 @@ class Runner:
         self._group.share(whole)
         for cache, part in zip(self.caches, whole.split(shares)[self._group.rank].split(sizes), strict=True):
             cache[pages] = part.view(cache.dtype).view(len(pages), *cache.shape[1:])
-        return b""
 
     def _share_plan(self) -> None:
         if not self._group.is_alone:
@@ -127,7 +133,7 @@ class Runner:
         if not any(chunk.hidden for chunk in chunks):
             return {}
         device, places = self.kernels.device, {row: place for place, row in enumerate(self._buffer.output_rows)}
-        ends = itertools.accumulate(chunk.end - chunk.start for chunk in chunks)
+        ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         wanted = {
             index: torch.tensor([places[row] for row in range(end - len(chunk.hidden), end)])
             for index, (chunk, end) in enumerate(zip(chunks, ends, strict=True))
@@ -136,8 +142,6 @@ class Runner:
         return {index: device.download([hidden[device.upload(rows)].float()]) for index, rows in wanted.items()}
 
     def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> list[scoring.Later]:
-        if not len(hidden):
-            return []
         ids = self.kernels.device.upload(torch.tensor([c.sequence.tokens[i] for c in chunks for i in c.scored]))
         asks = [chunk.sequence.request.logprobs for chunk in chunks for _ in chunk.scored]
         parts = [slice(start, start + self._scored_rows) for start in range(0, len(hidden), self._scored_rows)]
@@ -145,7 +149,7 @@ class Runner:
 
 
 def _result(prompt_tokens: list[pb.Token | None], tokens: list[pb.Token | None]) -> Result:
-    result = Result(list(filter(None, prompt_tokens)), list(filter(None, tokens)))
+    result = Result(list(filter(None, prompt_tokens)), list(takewhile(bool, tokens)))
     if len(result.prompt_tokens) + len(result.tokens) < len(prompt_tokens) + len(tokens):
         result.error = BROKEN_LOGITS
     return result

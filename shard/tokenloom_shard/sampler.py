@@ -1,8 +1,8 @@
 """From logits to tokens, without waiting for the device."""
 
 import math
+from array import array
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +12,34 @@ from tokenloom_shard.guidance.guide import apply_guides
 from tokenloom_shard.kernels.reference import WEIGHT_ONE, Kernels
 from tokenloom_shard.penalties import apply_penalties
 from tokenloom_shard.scoring import Later, entropy, score
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.sequence import Draw, Sequence
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, Later]:
+class DrawSettings:
+    """What a request says of its draws, read once."""
+
+    def __init__(self, request: pb.Sequence) -> None:
+        sampling = request.sampling
+        self.is_greedy = sampling.temperature < GREEDY_BELOW
+        self.is_typical = 0 < sampling.typical_p < 1 and not self.is_greedy
+        self.ask = request.logprobs if request.HasField("logprobs") else None
+        self.state = _mix(sampling.seed)
+        filters = (sampling.temperature, sampling.top_k, sampling.top_p or 1, sampling.min_p)
+        self.filters = array("d", (0, 0, 1, 0) if self.is_greedy else filters)
+
+
+def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], is_scored: bool = True) -> tuple[Tensor, Later]:
     """Draw a token per row, overwriting `logits`. Gives their ids on the device too."""
-    upload, requests = kernels.device.upload, [sequence.request for sequence in sequences]
-    asks = {row: request.logprobs for row, request in enumerate(requests) if request.HasField("logprobs")}
+    upload, values, asks, typical_rows = kernels.device.upload, array("d"), {}, []
+    for row, draw in enumerate(draws):
+        own = draw.sequence.draw_settings or _read_settings(draw.sequence)
+        values += own.filters
+        values.append(0 if own.is_greedy else (_mix(own.state + draw.position) >> 11) / 2**53)
+        if own.ask is not None and is_scored:
+            asks[row] = own.ask
+        if own.is_typical:
+            typical_rows.append(row)
+    settings = upload(torch.frombuffer(values, dtype=torch.float64).view(-1, 5))
     if asks:
         rows = upload(torch.tensor(list(asks)))
         kept = logits[rows]
@@ -33,16 +54,14 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> tuple
             current -= current.amax(1, keepdim=True)
             kept[places] = current.div_(temperatures + (temperatures == 0))
 
-    apply_guides(kernels.device, logits, sequences)
-    apply_penalties(kernels.device, logits, sequences)
-    settings = upload(torch.from_numpy(np.array(list(map(_draw_settings, sequences)), dtype=np.float64)))
+    apply_guides(kernels.device, logits, [draw.sequence for draw in draws])
+    apply_penalties(kernels.device, logits, draws)
     keep(pb.LOGPROB_STAGE_SCALED)
     ids, floors = kernels.draw(logits, settings)
-    for row, request in enumerate(requests):
-        if 0 < request.sampling.typical_p < 1 and request.sampling.temperature >= GREEDY_BELOW:
-            _keep_typical(logits[row], floors[row], request.sampling)
-            unfiltered = upload(torch.tensor([_draw_settings(sequences[row], False)], dtype=torch.float64))
-            ids[row : row + 1] = kernels.draw(logits[row : row + 1], unfiltered)[0].where(ids[row] >= 0, -1)
+    for row in typical_rows:
+        _keep_typical(logits[row], floors[row], draws[row].sequence.request.sampling)
+        unfiltered = upload(torch.tensor([[values[5 * row], 0, 1, 0, values[5 * row + 4]]], dtype=torch.float64))
+        ids[row : row + 1] = kernels.draw(logits[row : row + 1], unfiltered)[0].where(ids[row] >= 0, -1)
     keep(pb.LOGPROB_STAGE_SAMPLED, floors)
     wait = kernels.device.download([ids])
     scores = score(kernels, kept, ids[rows].clamp(min=0), list(asks.values()), has_entropy=True) if asks else list
@@ -67,13 +86,9 @@ def _keep_typical(logits: Tensor, floor: Tensor, sampling: pb.Sampling) -> None:
     logits.masked_fill_(distances > ordered[last], -math.inf)
 
 
-def _draw_settings(sequence: Sequence, has_filters: bool = True) -> tuple[float, ...]:
-    sampling = sequence.request.sampling
-    if sampling.temperature < GREEDY_BELOW:
-        return (0, 0, 1, 0, 0)
-    uniform = (_mix(_mix(sampling.seed) + len(sequence.tokens)) >> 11) / 2**53
-    filters = (sampling.top_k, sampling.top_p or 1, sampling.min_p) if has_filters else (0, 1, 0)
-    return (sampling.temperature, *filters, uniform)
+def _read_settings(sequence: Sequence) -> DrawSettings:
+    settings = sequence.draw_settings = DrawSettings(sequence.request)
+    return settings
 
 
 def _mix(x: int) -> int:

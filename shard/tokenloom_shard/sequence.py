@@ -3,8 +3,9 @@
 import math
 from array import array
 from collections.abc import Hashable
+from functools import cached_property
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tokenloom_shard.adapters.adapter import Adapter
 
 DRAW_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
+NO_TOKENS = array("i")
 
 
 class Sequence:
@@ -48,6 +50,11 @@ class Sequence:
         set_fields = {field.name for field, _ in request.sampling.ListFields()}
         # Whether no single logit is changed.
         self.is_plain = set_fields <= DRAW_FIELDS and not request.stopping.min_new_tokens and not self.shunned
+        self.draw_settings: Any = None  # the sampler's
+        self.tallies: dict[bool, Any] = {}  # the penalties'
+        # A guide cannot take a token back, and hidden states are given as they are computed.
+        self.may_draft = not self.is_preparing and not request.hidden_states
+        self.drafting: Any = None  # the drafter's
         # Last tokens, by the rest's length and the rest.
         self.bad_words: dict[int, dict[tuple[int, ...], set[int]]] = {}
         for *rest, last in (word.ids for word in request.sampling.bad_words):
@@ -81,6 +88,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # set when it first gets pages
 
         self.rank = (0, 0)  # lower runs first
+        self.served_at = 0  # the step at which it arrived, or last drew a token
+        self.num_awaited = 0  # leading pages that the prefix cache knew when it last waited for the next
         self.pages = array("i")  # empty while it waits
         self.num_published = 0  # leading pages that the prefix cache knows
         self.num_planned = 0  # tokens that are computed, or will be by a step that was planned
@@ -114,10 +123,26 @@ class Sequence:
     @property
     def num_wanted(self) -> int:
         """Tokens to compute before the next can be drawn; none if there is no next for now."""
-        length = self.length
-        if self.max_new_tokens and length - self.num_prompt >= min(self.max_new_tokens, self.allowance):
+        length = len(self.tokens) + self.num_pending
+        made = length - self.num_prompt
+        if self.is_preparing or self.is_held or length < self.num_planned:  # the last: drafts are under way
             return 0
-        return 0 if self.is_preparing or self.is_held else length - self.num_planned
+        if self.max_new_tokens and (made >= self.max_new_tokens or made >= self.allowance):
+            return 0
+        return length - self.num_planned
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether only other sequences can keep it from running."""
+        return self.num_wanted > 0 or (self.is_held and not self.transfer_key and not self.is_paused)
+
+    @property
+    def draft_room(self) -> int:
+        """Drafts that may follow its tokens. If all are accepted, it has one token more than that."""
+        room = min(self.max_new_tokens, self.allowance) - self.num_generated - 1
+        if len(self.tokens) <= self.long_after:
+            room = min(room, self.long_after - len(self.tokens))
+        return int(room)
 
     @property
     def num_reusable_pages(self) -> int:
@@ -149,14 +174,17 @@ class Sequence:
 
     def last_cut(self, end: int) -> int:
         """Where a chunk may end, at `end` or before."""
+        if end >= self.length:
+            return end
         return next((whole.start for whole in self.wholes if whole.start < end < whole.stop), end)
 
-    def real_tokens(self) -> NDArray[np.int32]:
-        """Those that the decoder has read, without the placeholders of embeddings."""
-        if self.opening:
-            return np.array([*self.opening, *self.tokens[self.num_prompt :]], np.int32)
-        places = [start + i for start, rows in self.embeddings for i in range(len(rows))]
-        return np.delete(np.array(self.tokens, np.int32), places)
+    @cached_property
+    def real_prompt(self) -> "array[int]":
+        """What the decoder reads before the generated tokens, without the placeholders of embeddings."""
+        real = array("i", self.opening) or self.tokens[: self.num_prompt]
+        for start, rows in reversed(self.embeddings):
+            del real[start : start + len(rows)]
+        return real
 
     def page_key(self, index: int) -> bytes:
         """Names a full page by the salt, the adapter's weights, and all tokens and embeddings begun up to its end."""
@@ -174,3 +202,18 @@ class Sequence:
             problem = "allows only tokens that bad words, allowed token ids or a minimum length rule out"
             return pb.FINISH_REASON_INVALID, f"`grammar` {problem}"
         return self.fault or (pb.FINISH_REASON_FAILED, error)
+
+
+class Draw(NamedTuple):
+    """A token to be drawn for a sequence, as if it already had the drafts."""
+
+    sequence: Sequence
+    drafts: "array[int]" = NO_TOKENS
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.tokens) + len(self.drafts)
+
+    def last(self, count: int) -> "array[int]":
+        """The tokens just before it."""
+        return (self.sequence.tokens[-count:] + self.drafts)[-count:] if count else NO_TOKENS

@@ -53,6 +53,21 @@ class ShardSettings(BaseModel):
         300, description="Seconds that a prefill and a decode group wait for each other."
     )
     prefix_caching: bool = Field(True, description="Reuse the keys and values of prefixes that were seen before.")
+    speculate: int | None = Field(
+        None,
+        ge=0,
+        le=64,
+        description="Most draft tokens that a step checks for a sequence. Default: 4 with --draft-model.",
+    )
+    draft_model: str | None = Field(
+        None, description="A small model with the same vocabulary, to draft with. Default: n-grams in the context."
+    )
+
+    @property
+    def most_drafts(self) -> int:
+        """A prefill group draws a single token."""
+        usual = 4 if self.draft_model else 0
+        return 0 if self.role == "prefill" else usual if self.speculate is None else self.speculate
 
 
 class GrpcSettings(BaseModel):

@@ -13,6 +13,8 @@ from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation.model import ModelDrafter
+from tokenloom_shard.speculation.speculator import STEP_TOKENS
 
 WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
 CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
@@ -44,8 +46,10 @@ def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Dev
     return free - needed
 
 
-def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -> pb.Limits:
-    """The same on every rank."""
+def choose_limits(
+    network: Network, settings: ShardSettings, spare_bytes: int, draft: Network | None = None
+) -> pb.Limits:
+    """The same on every rank. A draft model has a page of its own beside each of the network's."""
     context, device, group = context_length(network.config, settings), network.kernels.device, network.group
     usual_tokens = (POOLING_TOKENS if network.config.recipe else PREFILL_TOKENS)[device.torch.type]
     step_tokens = settings.max_batch_prefill_tokens or usual_tokens
@@ -59,11 +63,12 @@ def choose_limits(network: Network, settings: ShardSettings, spare_bytes: int) -
         num_pages=1,
         max_batch_adapters=len(network.slots.serials) if network.slots else 0,
     )
+    our_page_bytes = network.page_bytes + (draft.page_bytes if draft else 0)
     if isinstance(device, Gpu):
-        spare_bytes = _measure_spare_bytes(network, limits, device, settings.cuda_memory_fraction)
-        usual = fitting = min(group.collect(spare_bytes // network.page_bytes))
+        spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
+        usual = fitting = min(group.collect(spare_bytes // our_page_bytes))
     else:
-        page_bytes = group.collect(network.page_bytes)
+        page_bytes = group.collect(our_page_bytes)
         fitting = min(group.collect(spare_bytes // sum(page_bytes[rank] for rank in group.neighbours)))
         usual = int(fitting * CPU_CACHE_SHARE)
 
@@ -87,16 +92,19 @@ def gigabytes(num_bytes: int) -> str:
     return f"{num_bytes / 1e9:.2f} GB"
 
 
-def _measure_spare_bytes(network: Network, limits: pb.Limits, gpu: Gpu, fraction: float) -> int:
+def _measure_spare_bytes(
+    network: Network, draft: Network | None, limits: pb.Limits, gpu: Gpu, settings: ShardSettings
+) -> int:
     """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
     network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(network, limits)
-    rehearse(trial, limits)
+    rehearse(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
+    drafter = draft and ModelDrafter(draft, network, limits)
     network.group.collect(0)  # ranks that share a card have all taken theirs
-    spare = gpu.spare_bytes(fraction)
+    spare = gpu.spare_bytes(settings.cuda_memory_fraction)
     network.group.collect(0)
-    del trial
+    del trial, drafter
     gc.collect()
     gpu.forget_graphs()
     return spare

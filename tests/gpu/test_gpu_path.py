@@ -110,6 +110,17 @@ def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecke
     assert engine.planner.load().used_pages == 0
 
 
+@pytest.mark.parametrize("has_draft_model", [False, True])
+def test_drafts_change_no_answer_of_overlapped_steps(folder, unchecked, has_draft_model):
+    def requests():
+        return [sequence([7, 8, 9] * 2, 90 if HAS_GPU else 7, top=1, allowed_token_ids=[7], temperature=1)]
+
+    engine = engine_for(folder, speculate=3, draft_model=str(folder) if has_draft_model else None, **SETTINGS)
+    ours, engine.speculator = generate(engine, requests()), None
+    assert engine.planner.load().accepted_tokens > 0
+    assert answer(ours[0]) == answer(generate(engine, requests())[0])
+
+
 @pytest.mark.skipif(HAS_GPU, reason="a graph is not called")
 def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, monkeypatch, unchecked):
     replayed = []

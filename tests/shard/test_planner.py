@@ -1,15 +1,21 @@
 """The planner and the page pool, with a make-believe model that checks what each page holds."""
 
-from collections import Counter, deque
+import itertools
+from array import array
+from collections import Counter, defaultdict, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.pages import PAGE_SIZE
-from tokenloom_shard.planner import Planner, Result
+from tokenloom_shard.planner import PATIENCE_STEPS, TURN_TOKENS, Planner, Result
 from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.settings import DIRECT_PRIORITIES
+
+STOP, WRONG = 998, 999
 
 
 def info_for(pages, batch=4, prefill=48):
@@ -30,6 +36,7 @@ class Simulation(RuleBasedStateMachine):
         self.in_flight = deque()
         self.truth = {}  # each sequence's prompt and whole reply
         self.scored = Counter()
+        self.sent = defaultdict(list)
         self.finals = Counter()
 
     @rule(
@@ -40,12 +47,13 @@ class Simulation(RuleBasedStateMachine):
         allowance=st.sampled_from([None, None, 0, 2]),
         prompt_from=st.sampled_from([None, None, 1, 40]),
         salt=st.sampled_from([b"", b"", b"x"]),
+        stops=st.booleans(),
     )
-    def arrive(self, family, length, new, priority, allowance, prompt_from, salt):
+    def arrive(self, family, length, new, priority, allowance, prompt_from, salt, stops):
         request = pb.Sequence(
             id=len(self.truth),
             prompt_ids=[family] * length,
-            stopping=pb.Stopping(max_new_tokens=new),
+            stopping=pb.Stopping(max_new_tokens=new + 9 * stops if new else 0, stop_token_ids=[STOP]),
             logprobs=pb.Logprobs(prompt_from=prompt_from and min(prompt_from, length)),
             priority=priority,
             allowance=allowance,
@@ -53,14 +61,24 @@ class Simulation(RuleBasedStateMachine):
         )
         sequence = Sequence("owner", request, self.info)
         self.truth[sequence] = [family] * length + [3 + length] * new
+        if stops and new:
+            self.truth[sequence][-1] = STOP
         self.planner.add(sequence)
 
-    @rule(count=st.sampled_from([1, 1, 4, 35]), overlaps=st.booleans())
-    def step(self, count, overlaps):
+    @rule(
+        count=st.sampled_from([1, 1, 4, 35]), overlaps=st.booleans(), right=st.integers(0, 9), wrong=st.integers(0, 3)
+    )
+    def step(self, count, overlaps, right=0, wrong=0):
+        """With that many drafts that the model will draw too, and then that many that it will not."""
         for _ in range(count):
             chunks = self.planner.plan()
             assert len(chunks) <= self.info.limits.max_batch_size
             assert sum(c.end - c.start for c in chunks if c.end - c.start > 1) <= 48
+            for chunk in chunks:
+                if chunk.draws and chunk.end - chunk.start == 1:
+                    drafts = (self.truth[chunk.sequence] + [STOP] * 20)[chunk.end :][:right] + [WRONG] * wrong
+                    if room := self.planner.make_room(chunk, len(drafts)):
+                        self.planner.add_drafts(chunk, array("i", drafts[:room]))
             self.in_flight.append((chunks, list(map(self.compute, chunks))))
             while len(self.in_flight) > overlaps:
                 for sequence, output in self.planner.commit(*self.in_flight.popleft()):
@@ -92,14 +110,17 @@ class Simulation(RuleBasedStateMachine):
 
     def compute(self, chunk):
         sequence, truth = chunk.sequence, self.truth[chunk.sequence]
+        read = truth[: chunk.end - len(chunk.drafts)] + list(chunk.drafts)
         for position in range(chunk.end):
             slot = (sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE)
-            content = (sequence.request.cache_salt, truth[: position + 1])
+            content = (sequence.request.cache_salt, read[: position + 1])
             if position >= chunk.start:
                 assert self.planner.pool.holders[slot[0]] == 1
                 self.slots[slot] = content
             assert self.slots[slot] == content
-        return Result([pb.Token(rank=i) for i in chunk.scored], [pb.Token(id=truth[chunk.end])] if chunk.draws else [])
+        ends = range(chunk.end + 1 - chunk.draws, chunk.end + 1)
+        drawn = [truth[end] if end < len(truth) and read[:end] == truth[:end] else WRONG for end in ends]
+        return Result([pb.Token(rank=i) for i in chunk.scored], [pb.Token(id=id_) for id_ in drawn])
 
     def record(self, sequence, output):
         assert not self.finals[sequence]
@@ -107,10 +128,12 @@ class Simulation(RuleBasedStateMachine):
         for token in output.prompt_tokens:
             assert token.rank == first + self.scored[sequence]
             self.scored[sequence] += 1
+        self.sent[sequence] += [token.id for token in output.tokens]
+        assert self.sent[sequence] == list(sequence.tokens[sequence.num_prompt :])
         assert sequence.num_generated <= sequence.allowance
         if output.finish.reason:
             self.finals[sequence] += 1
-        if output.finish.reason == pb.FINISH_REASON_LENGTH:
+        if output.finish.reason in (pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_STOP_TOKEN):
             assert list(sequence.tokens) == self.truth[sequence]
             assert first + self.scored[sequence] == sequence.num_prompt
 
@@ -158,12 +181,44 @@ def test_a_paused_sequence_gives_way_first():
     assert not first.pages
 
 
+@pytest.mark.parametrize("low", [-1, DIRECT_PRIORITIES[0]])
+@pytest.mark.parametrize(("batch", "pages"), [(1, 99), (4, 6)], ids=["slots", "pages"])
+def test_a_flood_of_higher_priority_starves_nobody_and_keeps_most_steps(low, batch, pages):
+    info, new = info_for(pages, batch), TURN_TOKENS + 20
+    lowly = [{"prompt_ids": [i] * 9, "priority": low, "stopping": {"max_new_tokens": new}} for i in (1, 2)]
+    planner, (first, second) = planner_with(info, *lowly)
+    steps, firsts = [], itertools.count(3)
+    while second.num_generated < new:
+        while len(planner.sequences) < 9:
+            request = pb.Sequence(prompt_ids=[next(firsts)] + [3] * 69, stopping={"max_new_tokens": 20})
+            planner.add(Sequence("owner", request, info))
+        steps.append([sequence for sequence, _ in step(planner)])
+        assert len(steps) < 5 * (PATIENCE_STEPS + TURN_TOKENS)
+    assert first.num_generated == new
+    assert not any(first in members or second in members for members in steps[:PATIENCE_STEPS])
+    assert sum(first in members or second in members for members in steps) < len(steps) / 4
+
+
+def test_waiting_behind_older_equals_earns_no_turn():
+    planner, (old, _) = planner_with(info_for(99, batch=1), {"prompt_ids": [1]}, {"prompt_ids": [2]})
+    assert all(step(planner) == [(old, 1)] for _ in range(2 * PATIENCE_STEPS))
+
+
+def test_a_step_does_not_look_at_all_that_wait(monkeypatch):
+    planner, _ = planner_with(info_for(99), *({"prompt_ids": [i + 1] * 40} for i in range(900)))
+    looks, wanted = [], Sequence.num_wanted.fget
+    monkeypatch.setattr(Sequence, "num_wanted", property(lambda self: looks.append(self) or wanted(self)))
+    assert len(step(planner)) == len(set(looks)) == 2
+
+
 @given(st.lists(st.integers(1, 48), min_size=1, max_size=30), st.integers(2, 6))
 def test_an_encoder_gets_every_input_whole_and_once_and_the_oldest_never_waits(lengths, pages):
     info = info_for(pages)
-    planner, seen = Planner(info.limits, is_causal=False), []
+    planner, seen = Planner(info.limits, prefix_caching=False), []
     for length in lengths:
-        planner.add(Sequence("owner", pb.Sequence(prompt_ids=[1] * length, stopping={"max_new_tokens": 0}), info))
+        sequence = Sequence("owner", pb.Sequence(prompt_ids=[1] * length, stopping={"max_new_tokens": 0}), info)
+        sequence.wholes = [range(length)]
+        planner.add(sequence)
     while planner.sequences:
         oldest, chunks = planner.sequences[0], step(planner)
         assert chunks[0][0] is oldest and sum(count for _, count in chunks) <= 48

@@ -10,7 +10,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.sampler import sample
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.sequence import Draw, Sequence
 
 VOCABULARY = 60
 INFO = pb.InfoResponse(vocab_size=VOCABULARY, eos_token_ids=[2], limits=pb.Limits(max_total_tokens=999))
@@ -33,7 +33,7 @@ def make(stopping=None, **sampling):
     request = pb.Sequence(
         prompt_ids=PROMPT, generated_ids=GENERATED, sampling=sampling, stopping=stopping, logprobs=logprobs
     )
-    return Sequence("owner", request, INFO)
+    return Draw(Sequence("owner", request, INFO))
 
 
 def distribution(kernels, logits, stopping=None, **sampling):
@@ -97,7 +97,9 @@ def test_tgis_frequency_penalty_counts_shares_of_all_tokens(kernels, logits):
 
 def test_scaled_logprobs_listed_tokens_and_entropy(kernels, logits):
     scaled = make(temperature=2, top_k=1)
-    scaled.request.logprobs.CopyFrom(pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True))
+    scaled.sequence.request.logprobs.CopyFrom(
+        pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True)
+    )
     token, _ = sample(kernels, logits.repeat(2, 1), [scaled, make()])[1]()
     expected = torch.distributions.Categorical(logits=logits[0] / 2)
     assert list(token.token_logprobs) == pytest.approx(expected.logits[[9, 3]].tolist(), abs=1e-5)

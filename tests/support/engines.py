@@ -87,8 +87,8 @@ def replanned(engine, prefix_caching=True, **limits):
     info = pb.InfoResponse()
     info.CopyFrom(engine.info)
     info.limits.MergeFrom(pb.Limits(**limits))
-    planner = Planner(info.limits, prefix_caching, engine.runner.network.config.is_causal)
-    new = Engine(info, planner, engine.runner, engine.guides)
+    planner = Planner(info.limits, prefix_caching and engine.runner.network.config.is_causal)
+    new = Engine(info, planner, engine.runner, engine.guides, engine.speculator)
     new.adapters = engine.adapters
     return new
 

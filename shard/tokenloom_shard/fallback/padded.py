@@ -63,6 +63,7 @@ class Padded(Fallback):
         super().prepare(sequence)
         if sequence.embeddings:
             raise InvalidRequest("cannot be given to this model", "embeddings")
+        sequence.wholes = [range(sequence.num_prompt + sequence.max_new_tokens)]
         if self.config.is_encoder_decoder:
             most = self.config.max_position_embeddings // 2
             if sequence.next_scored < sequence.num_prompt:
@@ -78,9 +79,9 @@ class Padded(Fallback):
 
     def hold_back(self, sequences: list[Sequence]) -> None:
         self._cohorts = {s: self._cohorts[s] for s in sequences if s in self._cohorts and s.pages}
-        running = {cohort: s.request.priority for s, cohort in reversed(self._cohorts.items()) if not s.is_paused}
+        running = {cohort: s.rank[0] for s, cohort in reversed(self._cohorts.items()) if not s.is_paused}
         for sequence in sequences:
-            ahead = sum(priority >= sequence.request.priority for priority in running.values())
+            ahead = sum(place <= sequence.rank[0] for place in running.values())
             sequence.is_held = not sequence.pages and ahead >= MAX_COHORTS
 
     def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:

@@ -1,0 +1,1 @@
+"""Guesses the next tokens, so that one step can check several."""
