@@ -1,4 +1,6 @@
-"""Times one engine with and without drafts, in alternating rounds, and checks that the answers are equal.
+"""Times a model with and without drafts, and checks that the answers are equal.
+
+Two engines share the weights and take steps by turns, so that a machine whose speed drifts treats both alike.
 
 usage: python -m benchmarks.speculation [--model ID] [--draft-model ID] [--speculate N] [--rounds N]
 """
@@ -16,6 +18,8 @@ from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine
 from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.planner import Planner
+from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -49,17 +53,24 @@ def workloads(tokenizer: Tokenizer, vocab_size: int) -> dict[str, list[pb.Sequen
     }
 
 
-def run(engine: Engine, requests: list[pb.Sequence]) -> tuple[float, list[list[int]]]:
-    """Seconds from the prompts to the last token, and the answers."""
-    answers: list[list[int]] = [[] for _ in requests]
+def race(engines: list[Engine], requests: list[pb.Sequence]) -> tuple[list[float], int]:
+    """Each engine's seconds from the prompts to the last token, and how many tokens that was."""
+    seconds, made = [0.0 for _ in engines], [0 for _ in engines]
+    answers: list[list[list[int]]] = [[[] for _ in requests] for _ in engines]
     for id_, request in enumerate(requests):
         request.id, request.cache_salt = id_, str(next(SALTS)).encode()
-    start = time.perf_counter()
-    engine.add("benchmark", requests)
-    while engine.planner.sequences:
-        for output in engine.step().get("benchmark", []):
-            answers[output.id] += [token.id for token in output.tokens]
-    return time.perf_counter() - start, answers
+    for engine in engines:
+        engine.add("benchmark", requests)
+    while running := [i for i, engine in enumerate(engines) if engine.planner.sequences]:
+        behind, start = min(running, key=made.__getitem__), time.perf_counter()
+        outputs = engines[behind].step()
+        seconds[behind] += time.perf_counter() - start
+        for output in outputs.get("benchmark", []):
+            answers[behind][output.id] += [token.id for token in output.tokens]
+            made[behind] += len(output.tokens)
+    if answers[0] != answers[1]:
+        raise SystemExit(f"The answers differ: {answers}")
+    return seconds, made[0]
 
 
 def main() -> None:
@@ -67,28 +78,23 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one that speaks ChatML")
     parser.add_argument("--draft-model")
     parser.add_argument("--speculate", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     folder, draft = find_model(flags.model, None), flags.draft_model and str(find_model(flags.draft_model, None))
-    settings = ShardSettings.model_validate({"speculate": flags.speculate, "draft_model": draft})
+    settings = ShardSettings.model_validate(
+        {"speculate": flags.speculate, "draft_model": draft, "max_batch_total_tokens": 16384}
+    )
     engine = load_engine(flags.model, Checkpoint(folder), settings, Placement())
-    speculator = engine.speculator
+    limits = engine.info.limits
+    plain = Engine(engine.info, Planner(limits), Runner(engine.runner.network, limits), engine.guides)
     gc.freeze()
     print(f"{flags.model}, {engine.info.kernels} kernels, up to {flags.speculate} drafts; medians, prompts included")
 
     for name, requests in workloads(Tokenizer(folder), engine.info.vocab_size).items():
-        plain_s: list[float] = []
-        drafting_s: list[float] = []
-        before, answers = engine.load(), []
-        for round_ in range(flags.rounds):
-            for engine.speculator in [None, speculator][:: -1 if round_ % 2 else 1]:
-                seconds, answer = run(engine, requests)
-                (drafting_s if engine.speculator else plain_s).append(seconds)
-                answers.append(answer)
-        if any(answer != answers[0] for answer in answers):
-            raise SystemExit(f"The answers differ on {name}")
-        after, tokens = engine.load(), sum(map(len, answers[0]))
-        gains = sorted(plain / drafting for plain, drafting in zip(plain_s, drafting_s, strict=True))
+        before = engine.load()
+        times, counts = zip(*(race([plain, engine], requests) for _ in range(flags.rounds)), strict=True)
+        (plain_s, drafting_s), tokens, after = zip(*times, strict=True), counts[0], engine.load()
+        gains = sorted(without / with_drafts for without, with_drafts in times)
         print(
             f"{name:20} {tokens / statistics.median(plain_s):6.0f} -> {tokens / statistics.median(drafting_s):6.0f} "
             f"tokens/s, {statistics.median(gains):.2f} times ({gains[0]:.2f} to {gains[-1]:.2f}); "

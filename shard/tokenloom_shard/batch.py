@@ -1,6 +1,5 @@
 """A step's input to the model: all its sequences end to end, in one flat buffer that never moves."""
 
-import itertools
 from array import array
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from tokenloom_shard.planner import Chunk
 from tokenloom_shard.sequence import Sequence
 
 NO_TOKEN = 2**31 - 1
+PADDINGS = (None, *[0] * 6, -1, 0, None, 0, -1, -1, None, None)  # of the fields of `Batch`
 
 
 class Counts(NamedTuple):
@@ -63,7 +63,9 @@ class BatchBuffer:
         sizes = [len(Counts._fields), *[tokens] * 8, sequences + 1, sequences + 1, tokens, tokens, slots, pages]
         self._device = device
         self._host = torch.zeros(sum(sizes), dtype=torch.int32)
-        self._fields = [field.numpy() for field in self._host.split(sizes)]
+        self._fields = [field.numpy().data for field in self._host.split(sizes)]  # numpy takes longer to slice
+        self._paddings = {value: memoryview(array("i", [value]) * tokens) for value in (0, -1)}
+        self._used = sizes  # of each field, by the last step; what follows is padding already
         self.head, self._pages = self._host[:-pages], self._host[-pages:]
         self._data = self._host.to(device.torch)
         self._embedded: list[tuple[int, Tensor]] = []  # by first row
@@ -80,7 +82,7 @@ class BatchBuffer:
 
     @property
     def serials(self) -> list[int]:
-        return list(map(int, self._fields[-2]))
+        return list(self._fields[-2])
 
     @property
     def tail(self) -> Tensor:
@@ -89,33 +91,34 @@ class BatchBuffer:
 
     def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int], serials: list[int]) -> None:
         """A token that is still on the device is written as -1 - its row in the last step's draws."""
-        token_ids, positions, slots, drawn, scored, hidden, pages = (array("i") for _ in range(7))
+        token_ids, positions, slots, drawn, scored, hidden, pages = [array("i") for _ in range(7)]
         self.chunks, self._embedded = chunks, []
-        query_starts, page_starts = array("i", [0]), array("i", [0])
+        query_starts, page_starts, row = array("i", [0]), array("i", [0]), 0
         for chunk in chunks:
-            sequence, span = chunk.sequence, range(chunk.start, chunk.end)
-            shift = len(token_ids) - chunk.start  # from a position to its row
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
+            own_pages, shift = sequence.pages, row - start  # from a position to its row
+            row = end + shift
             if chunk.scored:
                 scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
             if chunk.hidden:
                 rest = range(chunk.hidden.start, chunk.hidden.stop - chunk.draws)
                 hidden.extend([i + shift for i in rest if i + 1 not in chunk.scored])
-            token_ids += sequence.tokens[chunk.start : chunk.end]
-            for start, rows in sequence.embeddings:
-                first, end = max(start, chunk.start), min(start + len(rows), chunk.end)
-                if first < end:
-                    token_ids[first + shift : end + shift] = array("i", [NO_TOKEN]) * (end - first)
-                    self._embedded.append((first + shift, torch.tensor(rows[first - start : end - start])))
-            if chunk.drafts:
-                token_ids += chunk.drafts
-            elif chunk.end > len(sequence.tokens):
-                token_ids.append(-1 - last_draws[sequence])
-            positions.extend(span)
-            slots.extend([sequence.pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in span])
-            pages += sequence.pages[: pages_for(chunk.end)]
-            query_starts.append(len(token_ids))
+            token_ids += sequence.tokens[start:end]
+            if end > len(sequence.tokens):
+                token_ids.extend(chunk.drafts or [-1 - last_draws[sequence]])
+            for first, rows in sequence.embeddings:
+                low, high = max(first, start), min(first + len(rows), end)
+                if low < high:
+                    token_ids[low + shift : high + shift] = array("i", [NO_TOKEN]) * (high - low)
+                    self._embedded.append((low + shift, torch.tensor(rows[low - first : high - first])))
+            for position in range(start, end):
+                positions.append(position)
+                slots.append(own_pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+                if position >= end - chunk.draws:
+                    drawn.append(position + shift)
+            pages += own_pages[: pages_for(end)]
+            query_starts.append(row)
             page_starts.append(len(pages))
-            drawn.extend(range(len(token_ids) - chunk.draws, len(token_ids)))
         outputs = self.output_rows = drawn + scored + hidden
         adapters = array("i")
         for chunk in chunks if serials else ():
@@ -123,19 +126,21 @@ class BatchBuffer:
             adapters.extend([serials.index(serial) if serial else -1] * (chunk.end - chunk.start))
         counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
         counts = array("i", [*map(len, counted), len(adapters) - adapters.count(-1)])
-        adapting = (adapters, [adapters[row] for row in outputs] if adapters else [], serials)
+        adapting = (adapters, array("i", [adapters[row] for row in outputs] if adapters else []), array("i", serials))
+        query_starts += array("i", [row]) * (len(self._fields[9]) - len(query_starts))
         values = (counts, token_ids, *[positions] * 5, slots, outputs, query_starts, page_starts, *adapting, pages)
-        paddings = (None, *[0] * 6, -1, 0, len(token_ids), 0, -1, -1)
-        for field, used, padding in itertools.zip_longest(self._fields, values, paddings):
-            field[: len(used)] = used
-            if padding is not None:
-                field[len(used) :] = padding
+        sizes = list(map(len, values))
+        for field, used, size, old_size, padding in zip(self._fields, values, sizes, self._used, PADDINGS, strict=True):
+            field[:size] = used
+            if size < old_size and padding is not None:
+                field[size:old_size] = self._paddings[padding][: old_size - size]
+        self._used = sizes
         for chunk, row in zip(chunks, query_starts, strict=False):
             if chunk.sequence.layout is not None:
                 for field, used in zip(
                     self._fields[3:7], chunk.sequence.layout_of(chunk.start, chunk.end), strict=True
                 ):
-                    field[row : row + len(used)] = used
+                    field[row : row + len(used)] = used.copy().data
 
     def upload(self) -> None:
         if self._data is not self._host:

@@ -51,15 +51,20 @@ class Engine:
         self._is_idle = True
         self.transfers: Transfers | None = None
 
+    @torch.inference_mode()
     def run(self, deliver: Callable[[Outputs], object]) -> None:
         while True:
             if self._is_idle:
                 self.inbox.get()()
-            if outputs := self.step():
+            if outputs := self._step():
                 deliver(outputs)
 
     @torch.inference_mode()
     def step(self) -> Outputs:
+        """For a caller that drives the engine itself. `run` spares each step the change of mode."""
+        return self._step()
+
+    def _step(self) -> Outputs:
         for _ in range(self.inbox.qsize()):
             self.inbox.get()()
         self.step_started_at = time.monotonic()
@@ -160,7 +165,7 @@ class Engine:
     def update_weights(self, folder: str) -> str:
         self.info.fingerprint = self.command("update_weights", folder)
         self.planner.start_afresh()
-        return self.info.fingerprint
+        return str(self.info.fingerprint)
 
     def command(self, name: str = "", argument: str = "", data: bytes = b"") -> Any:
         """Work that all ranks do together, between steps. Rank 0 says which; the others call this when interrupted."""

@@ -19,7 +19,7 @@ from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import ModelConfig, read_config
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
-from tokenloom_shard.model.native import attentions_for, extras_for
+from tokenloom_shard.model.native import NativeNetwork, attentions_for, extras_for
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE
@@ -71,7 +71,7 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // len(here))
     torch.set_num_threads(threads)  # for packing
     if isinstance(config, ModelConfig):
-        network = _load_native(config, checkpoint, settings, dtype, device, group)
+        network: Network = _load_native(config, checkpoint, settings, dtype, device, group)
         network.kernels.use_threads(threads)
     else:
         from tokenloom_shard.fallback.loader import load_fallback  # transformers takes seconds to import
@@ -141,7 +141,7 @@ def _load_native(
     dtype: torch.dtype,
     device: Device,
     group: Group,
-) -> Network:
+) -> NativeNetwork:
     context, num_slots = sizing.context_length(config, settings), 0 if config.recipe else settings.max_loras or 0
     kinds = list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
     extras = extras_for(config) + ["adapters"] * (num_slots > 0)

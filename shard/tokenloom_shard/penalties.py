@@ -1,12 +1,14 @@
 """Changes to single logits: bias, the watermark, penalties and bans. All are read off the sequence's tokens."""
 
+import itertools
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tokenloom_shard.device import Device
@@ -15,36 +17,47 @@ from tokenloom_shard.sequence import Draw
 WATERMARK_KEY = 15485863  # the published one, which detectors expect
 
 # Token ids, and an amount for each or one for all. An id that repeats is changed once.
-Amounts = tuple[ArrayLike, ArrayLike]
+Amounts = tuple["array[int]", ArrayLike]
 
 
 class Tally:
     """How often each token has come, kept up as a sequence grows."""
 
-    def __init__(self, num_read: int) -> None:
-        self.num_read = num_read
-        self.ids, self.counts = array("i"), array("i")
-        self._places: dict[int, int] = {}
+    def __init__(self, tokens: Iterable[int], num_read: int) -> None:
+        counts = Counter(tokens)
+        self._num_read = num_read
+        self._ids, self._counts = array("i", counts), array("d", counts.values())
+        self._places = dict(zip(counts, itertools.count()))
 
-    def add(self, tokens: Iterable[int], amount: int = 1) -> None:
-        for token in tokens:
-            if (place := self._places.setdefault(token, len(self.ids))) == len(self.ids):
-                self.ids.append(token)
-                self.counts.append(0)
-            self.counts[place] += amount
+    def before(self, draw: Draw) -> "tuple[array[int], array[float]]":
+        tokens = draw.sequence.tokens
+        _count(tokens[self._num_read :], self._ids, self._counts, self._places, self._places)
+        ids, counts, self._num_read = self._ids[:], self._counts[:], len(tokens)
+        _count(draw.drafts, ids, counts, self._places, {})
+        return ids, counts
+
+
+def _count(
+    tokens: Iterable[int], ids: "array[int]", counts: "array[float]", known: dict[int, int], new: dict[int, int]
+) -> None:
+    for token in tokens:
+        if (place := known[token] if token in known else new.setdefault(token, len(ids))) == len(ids):
+            ids.append(token)
+            counts.append(0)
+        counts[place] += 1
 
 
 def apply_penalties(device: Device, logits: Tensor, draws: list[Draw]) -> None:
     rows_to_change = [(row, draw) for row, draw in enumerate(draws) if not draw.sequence.is_plain]
     for find, change in _RULES if rows_to_change else []:
-        found = [(row, *entry) for row, draw in rows_to_change if (entry := find(draw))]
+        found = [(row, *entry) for row, draw in rows_to_change if (entry := find(draw)) and entry[0]]
         if found:
-            rows, ids, amounts = (
-                device.upload(torch.from_numpy(np.concatenate(column)))
-                for column in zip(*(np.broadcast_arrays(*entry) for entry in found), strict=True)
-            )
-            where = (rows, ids.long())
-            logits[where] = change(logits[where], amounts.float())
+            rows, id_lists, amounts = zip(*found, strict=True)
+            sizes = list(map(len, id_lists))
+            each = np.array(amounts).repeat(sizes) if isinstance(amounts[0], float) else np.concatenate(amounts)
+            places = np.array([np.array(rows).repeat(sizes), np.frombuffer(b"".join(id_lists), np.int32)])
+            where = device.upload(torch.from_numpy(places)).unbind()
+            logits[where] = change(logits[where], device.upload(torch.from_numpy(each.astype(np.float32))))
     for row, (sequence, _) in rows_to_change:
         if allowed := sequence.request.sampling.allowed_token_ids:
             ids = device.upload(torch.tensor(list(allowed)))
@@ -52,16 +65,13 @@ def apply_penalties(device: Device, logits: Tensor, draws: list[Draw]) -> None:
             logits[row].fill_(-math.inf).index_copy_(0, ids, kept)
 
 
-def _counted(draw: Draw, with_prompt: bool) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def _counted(draw: Draw, with_prompt: bool) -> "tuple[array[int], array[float]]":
     """The tokens that have come before the draw, and how often."""
     sequence = draw.sequence
-    if not (tally := sequence.tallies.get(with_prompt)):
-        tally = sequence.tallies[with_prompt] = Tally(sequence.num_prompt)
-        tally.add(sequence.real_prompt if with_prompt else ())
-    tally.add(sequence.tokens[tally.num_read :] + draw.drafts)
-    ids, counts, tally.num_read = np.array(tally.ids), np.array(tally.counts), len(sequence.tokens)
-    tally.add(draw.drafts, -1)
-    return ids[counts > 0], counts[counts > 0]
+    if with_prompt not in sequence.tallies:
+        sequence.tallies[with_prompt] = Tally(sequence.real_prompt if with_prompt else (), sequence.num_prompt)
+    tally: Tally = sequence.tallies[with_prompt]
+    return tally.before(draw)
 
 
 def _watermark(draw: Draw) -> Amounts | None:
@@ -69,7 +79,7 @@ def _watermark(draw: Draw) -> Amounts | None:
     if not watermark.delta:
         return None
     order = torch.randperm(size, generator=torch.Generator().manual_seed(WATERMARK_KEY * draw.last(1)[0]))
-    return order[: int(size * watermark.gamma)].numpy(), watermark.delta
+    return array("i", order[: int(size * watermark.gamma)].int().numpy().tobytes()), watermark.delta
 
 
 def _repetition(draw: Draw) -> Amounts | None:
@@ -87,13 +97,14 @@ def _share(draw: Draw) -> Amounts | None:
     if not (penalty := draw.sequence.request.sampling.share_penalty):
         return None
     ids, counts = _counted(draw, with_prompt=True)
-    return ids, counts / draw.position * penalty
+    return ids, np.frombuffer(counts) / draw.position * penalty
 
 
 def _bad_words(draw: Draw) -> Amounts | None:
     if not (words := draw.sequence.bad_words):
         return None
-    return list(set().union(*(lasts.get(tuple(draw.last(length)), ()) for length, lasts in words.items()))), -math.inf
+    endings = (lasts.get(tuple(draw.last(length)), ()) for length, lasts in words.items())
+    return array("i", set().union(*endings)), -math.inf
 
 
 def _frequency_and_presence(draw: Draw) -> Amounts | None:
@@ -101,7 +112,7 @@ def _frequency_and_presence(draw: Draw) -> Amounts | None:
     if not (sampling.frequency_penalty or sampling.presence_penalty):
         return None
     ids, counts = _counted(draw, with_prompt=False)
-    return ids, counts * sampling.frequency_penalty + sampling.presence_penalty
+    return ids, np.frombuffer(counts) * sampling.frequency_penalty + sampling.presence_penalty
 
 
 def _early_stops(draw: Draw) -> Amounts | None:
@@ -110,7 +121,7 @@ def _early_stops(draw: Draw) -> Amounts | None:
         return None
     is_early = draw.position - sequence.num_prompt < sequence.request.stopping.min_new_tokens
     banned = list(sequence.stop_reasons) if is_early else sequence.shunned
-    return (banned, -math.inf) if banned else None
+    return (array("i", banned), -math.inf) if banned else None
 
 
 _RULES: list[tuple[Callable[[Draw], Amounts | None], Callable[[Tensor, Tensor], Tensor]]] = [

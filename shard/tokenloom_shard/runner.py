@@ -1,7 +1,7 @@
 """Runs planned steps on the model: rank 0 with `forward` and `sample`, the others with `follow`."""
 
-from collections.abc import Callable
-from itertools import accumulate, islice, takewhile
+from collections.abc import Callable, Iterable
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -57,18 +57,20 @@ class Runner:
                 if chunk.drafts:
                     draws += [Draw(chunk.sequence, chunk.drafts[:count]) for count in range(1, chunk.draws)]
         drawn: scoring.Later = list
-        if draws:
-            self._last_ids, drawn = sampler.sample(self.kernels, self.network.logits(hidden[: len(draws)]), draws)
         counts = self._buffer.counts
+        if draws:
+            rows = hidden if counts.draws == counts.outputs else hidden[: counts.draws]
+            self._last_ids, drawn = sampler.sample(self.kernels, self.network.logits(rows), draws)
         scores = self._score_prompts(chunks, hidden[len(draws) :][: counts.scored]) if counts.scored else []
         states = self._hidden_states(chunks, hidden)
 
         def read() -> list[Result]:
-            tokens, prompt_tokens = iter(drawn()), (token for part in scores for token in part())
-            results = [
-                _result(list(islice(prompt_tokens, len(chunk.scored))), list(islice(tokens, chunk.draws)))
-                for chunk in chunks
-            ]
+            tokens, prompt_tokens, results = iter(drawn()), (token for part in scores for token in part()), []
+            for chunk in chunks:
+                results.append(result := Result([], []))
+                _fill(result, result.tokens, islice(tokens, chunk.draws))
+                if chunk.scored:
+                    _fill(result, result.prompt_tokens, islice(prompt_tokens, len(chunk.scored)))
             for index, wait in states.items():
                 results[index].hidden_states = wait()[0].numpy().tobytes()
             return results
@@ -148,8 +150,10 @@ class Runner:
         return [scoring.score(self.kernels, self.network.logits(hidden[part]), ids[part], asks[part]) for part in parts]
 
 
-def _result(prompt_tokens: list[pb.Token | None], tokens: list[pb.Token | None]) -> Result:
-    result = Result(list(filter(None, prompt_tokens)), list(takewhile(bool, tokens)))
-    if len(result.prompt_tokens) + len(result.tokens) < len(prompt_tokens) + len(tokens):
-        result.error = BROKEN_LOGITS
-    return result
+def _fill(result: Result, kept: list[pb.Token], tokens: Iterable[pb.Token | None]) -> None:
+    """Up to the first that is broken."""
+    for token in tokens:
+        if token is None:
+            result.error = BROKEN_LOGITS
+        elif not result.error:
+            kept.append(token)

@@ -3,6 +3,7 @@
 import math
 from array import array
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,10 +40,10 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], is_scored: bool 
             asks[row] = own.ask
         if own.is_typical:
             typical_rows.append(row)
-    settings = upload(torch.frombuffer(values, dtype=torch.float64).view(-1, 5))
+    settings = upload(torch.from_numpy(np.ndarray((len(draws), 5), np.float64, values)))
     if asks:
-        rows = upload(torch.tensor(list(asks)))
-        kept = logits[rows]
+        rows = upload(torch.from_numpy(np.array(list(asks))))
+        kept = logits.index_select(0, rows)
 
     def keep(stage: int, floors: Tensor | None = None) -> None:
         """Rows that are scored at this stage take the logits as they are now."""
@@ -56,15 +57,18 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], is_scored: bool 
 
     apply_guides(kernels.device, logits, [draw.sequence for draw in draws])
     apply_penalties(kernels.device, logits, draws)
-    keep(pb.LOGPROB_STAGE_SCALED)
+    if asks:
+        keep(pb.LOGPROB_STAGE_SCALED)
     ids, floors = kernels.draw(logits, settings)
     for row in typical_rows:
         _keep_typical(logits[row], floors[row], draws[row].sequence.request.sampling)
         unfiltered = upload(torch.tensor([[values[5 * row], 0, 1, 0, values[5 * row + 4]]], dtype=torch.float64))
         ids[row : row + 1] = kernels.draw(logits[row : row + 1], unfiltered)[0].where(ids[row] >= 0, -1)
-    keep(pb.LOGPROB_STAGE_SAMPLED, floors)
     wait = kernels.device.download([ids])
-    scores = score(kernels, kept, ids[rows].clamp(min=0), list(asks.values()), has_entropy=True) if asks else list
+    scores: Later = list
+    if asks:
+        keep(pb.LOGPROB_STAGE_SAMPLED, floors)
+        scores = score(kernels, kept, ids.index_select(0, rows).clamp_(min=0), list(asks.values()), has_entropy=True)
 
     def read() -> list[pb.Token | None]:
         tokens = [pb.Token(id=id_) if id_ >= 0 else None for id_ in wait()[0].tolist()]

@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels.reference import Kernels
+
+BLOCK = 128  # logits
 
 Later = Callable[[], list[pb.Token | None]]  # waits for the device; None stands for a row whose logits are broken
 
@@ -47,10 +50,20 @@ def _token(ask: pb.Logprobs, *row: Any) -> pb.Token | None:
 
 
 def _likeliest(logits: Tensor, top: int) -> Tensor:
-    """Ties go to the lower id. Left to `topk`, their order would depend on the largest `top` in the batch."""
+    """They lie within as many blocks, those with the highest peaks, so the others need no sorting."""
     if not top:
         return logits.new_empty((len(logits), 0), dtype=torch.int64)
-    bits = logits.view(torch.int32)
+    if logits.shape[1] < max(32, 2 * top) * BLOCK:
+        return _highest(logits, top)
+    blocks = functional.pad(logits, (0, -logits.shape[1] % BLOCK), value=-math.inf).unflatten(1, (-1, BLOCK))
+    best = _highest(blocks.amax(2), top).sort().values
+    places = _highest(blocks.gather(1, best[:, :, None].expand(-1, -1, BLOCK)).flatten(1), top)
+    return best.gather(1, places // BLOCK) * BLOCK + places % BLOCK
+
+
+def _highest(logits: Tensor, top: int) -> Tensor:
+    """Ties go to the lower id. Left to `topk`, their order would depend on the largest `top` in the batch."""
+    bits = (logits + 0).view(torch.int32)  # no negative zeros
     keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()  # integers that sort as the floats do
     keys <<= 32
     keys -= torch.arange(logits.shape[1], device=logits.device)

@@ -31,7 +31,7 @@ class Sequence:
         self.adapter, self.adapter_serial = adapter, adapter.serial if adapter else 0
         self.owner = owner
         self.request = request
-        self.tokens = array("i", request.prompt_ids)
+        self.tokens = array("i", request.prompt_ids[:])  # a list is read much faster
         self.tokens.extend(request.generated_ids)
         self.num_prompt = len(request.prompt_ids)
         self.max_new_tokens = rules.max_new_tokens(request, info.limits)

@@ -8,6 +8,7 @@ from tokenloom_shard import machine
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Placement
 from tokenloom_shard.model.config import Outline
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rehearsal import rehearse
@@ -47,7 +48,7 @@ def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Dev
 
 
 def choose_limits(
-    network: Network, settings: ShardSettings, spare_bytes: int, draft: Network | None = None
+    network: Network, settings: ShardSettings, spare_bytes: int, draft: NativeNetwork | None = None
 ) -> pb.Limits:
     """The same on every rank. A draft model has a page of its own beside each of the network's."""
     context, device, group = context_length(network.config, settings), network.kernels.device, network.group
@@ -93,7 +94,7 @@ def gigabytes(num_bytes: int) -> str:
 
 
 def _measure_spare_bytes(
-    network: Network, draft: Network | None, limits: pb.Limits, gpu: Gpu, settings: ShardSettings
+    network: Network, draft: NativeNetwork | None, limits: pb.Limits, gpu: Gpu, settings: ShardSettings
 ) -> int:
     """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
     network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait

@@ -10,6 +10,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.sampler import sample
+from tokenloom_shard.scoring import score
 from tokenloom_shard.sequence import Draw, Sequence
 
 VOCABULARY = 60
@@ -104,6 +105,17 @@ def test_scaled_logprobs_listed_tokens_and_entropy(kernels, logits):
     expected = torch.distributions.Categorical(logits=logits[0] / 2)
     assert list(token.token_logprobs) == pytest.approx(expected.logits[[9, 3]].tolist(), abs=1e-5)
     assert (token.entropy, len(token.top_ids)) == (pytest.approx(expected.entropy().item(), abs=1e-5), 1)
+
+
+@pytest.mark.parametrize("size", [300, 5001, 49152])
+@pytest.mark.parametrize("top", [1, 7, 100])
+def test_the_likeliest_tokens_come_in_order_and_ties_go_to_the_lower_id(kernels, size, top):
+    torch.manual_seed(0)
+    logits = torch.stack([torch.randn(size), torch.randn(size).round(), torch.randn(size) * 0, torch.arange(size) / 99])
+    tokens = score(kernels, logits, torch.zeros(4, dtype=torch.int64), [pb.Logprobs(top=top)] * 4)()
+    assert [list(token.top_ids) for token in tokens] == logits.argsort(dim=1, descending=True, stable=True)[
+        :, :top
+    ].tolist()
 
 
 def test_draws_follow_the_distribution(kernels, logits):
