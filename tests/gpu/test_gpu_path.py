@@ -110,6 +110,7 @@ def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecke
     assert engine.planner.load().used_pages == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_draft_model", [False, True])
 def test_drafts_change_no_answer_of_overlapped_steps(folder, unchecked, has_draft_model):
     def requests():
