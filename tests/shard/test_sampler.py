@@ -10,7 +10,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.sampler import sample
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scoring import score
+from tokenloom_shard.sequence import Draw, Sequence
 
 VOCABULARY = 60
 INFO = pb.InfoResponse(vocab_size=VOCABULARY, eos_token_ids=[2], limits=pb.Limits(max_total_tokens=999))
@@ -33,7 +34,7 @@ def make(stopping=None, **sampling):
     request = pb.Sequence(
         prompt_ids=PROMPT, generated_ids=GENERATED, sampling=sampling, stopping=stopping, logprobs=logprobs
     )
-    return Sequence("owner", request, INFO)
+    return Draw(Sequence("owner", request, INFO))
 
 
 def distribution(kernels, logits, stopping=None, **sampling):
@@ -97,11 +98,24 @@ def test_tgis_frequency_penalty_counts_shares_of_all_tokens(kernels, logits):
 
 def test_scaled_logprobs_listed_tokens_and_entropy(kernels, logits):
     scaled = make(temperature=2, top_k=1)
-    scaled.request.logprobs.CopyFrom(pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True))
+    scaled.sequence.request.logprobs.CopyFrom(
+        pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True)
+    )
     token, _ = sample(kernels, logits.repeat(2, 1), [scaled, make()])[1]()
     expected = torch.distributions.Categorical(logits=logits[0] / 2)
     assert list(token.token_logprobs) == pytest.approx(expected.logits[[9, 3]].tolist(), abs=1e-5)
     assert (token.entropy, len(token.top_ids)) == (pytest.approx(expected.entropy().item(), abs=1e-5), 1)
+
+
+@pytest.mark.parametrize("size", [300, 5001, 49152])
+@pytest.mark.parametrize("top", [1, 7, 100])
+def test_the_likeliest_tokens_come_in_order_and_ties_go_to_the_lower_id(kernels, size, top):
+    torch.manual_seed(0)
+    logits = torch.stack([torch.randn(size), torch.randn(size).round(), torch.randn(size) * 0, torch.arange(size) / 99])
+    tokens = score(kernels, logits, torch.zeros(4, dtype=torch.int64), [pb.Logprobs(top=top)] * 4)()
+    assert [list(token.top_ids) for token in tokens] == logits.argsort(dim=1, descending=True, stable=True)[
+        :, :top
+    ].tolist()
 
 
 def test_draws_follow_the_distribution(kernels, logits):
