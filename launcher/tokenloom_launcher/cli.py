@@ -26,7 +26,7 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1] in TOOLS:
         sys.exit(_run_tool(sys.argv[1], sys.argv[2:]))
     from tokenloom_launcher.serve import serve
-    from tokenloom_launcher.settings import Command, Settings
+    from tokenloom_launcher.settings import Command, MonitoringSettings, Settings
 
     purposes: dict[Command, str] = {
         "serve": "Serve a model over HTTP",
@@ -50,6 +50,7 @@ def main() -> None:
     if unknown:
         name = unknown[0].partition("=")[0]
         sys.exit(f"tokenloom: {name} is not a flag here; `tokenloom {known.command} --help` lists them")
+    os.environ |= MonitoringSettings.variables(vars(known))
     set_up_logging()
     try:
         serve(Settings.read(vars(known), os.environ, known.command))

@@ -59,7 +59,7 @@ def find_model(
     except StartupError:
         raise
     except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
-        raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
+        raise StartupError(f"Cannot get {model_id}: {explain(error, revision)}") from None
 
 
 def find_model_without_weights(
@@ -76,7 +76,7 @@ def find_model_without_weights(
             return _checked(Path(str(fetch(ignore_patterns=unwanted, local_files_only=True))), task, trusts)
         folder = Path(str(fetch(ignore_patterns=unwanted, tqdm_class=_NoProgress)))
     except Exception as error:
-        raise StartupError(f"Cannot get {model_id}: {_explain(error, revision)}") from None
+        raise StartupError(f"Cannot get {model_id}: {explain(error, revision)}") from None
     return _checked(folder, task, trusts, False)
 
 
@@ -95,7 +95,7 @@ def find_adapter(source: str, cache: str | None) -> Path:
     except errors.RemoteEntryNotFoundError:
         raise StartupError(f"The adapter {source} must have {' and '.join(ADAPTER_FILES)}") from None
     except Exception as error:
-        raise StartupError(f"Cannot get the adapter {source}: {_explain(error, revision)}") from None
+        raise StartupError(f"Cannot get the adapter {source}: {explain(error, revision)}") from None
 
 
 def _download(model_id: str, revision: str | None, cache: Path, task: Task, trusts: bool) -> Path:
@@ -159,7 +159,7 @@ def _checked(folder: Path, task: Task, trusts: bool, has_weights: bool = True) -
     return folder
 
 
-def _explain(error: Exception, revision: str | None) -> str:
+def explain(error: Exception, revision: str | None) -> str:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     if isinstance(cause, errors.GatedRepoError):
         return "it is gated; accept its terms on the Hub, and set HF_TOKEN"

@@ -28,6 +28,8 @@ ALIASES = {
     "admin_key": ["--admin-api-key"],
     "task": ["--convert"],
     "quantize": ["--quantization"],
+    "speculate": ["--num-speculative-tokens", "--speculative-num-draft-tokens"],
+    "draft_model": ["--speculative-draft-model-path"],
     "lora_adapters": ["--lora-modules", "--lora-paths"],
     "max_loras": ["--max-loras-per-batch"],
     "auto_truncate": ["--allow-auto-truncate"],
@@ -98,7 +100,11 @@ FOREIGN = {
         "disable_log_requests disable_log_stats", "neither is logged by default", is_switch=True, has_variable=False
     ),
     **_table("ngrok_authtoken ngrok_edge", "there is no tunnel"),
-    **_table("speculate", "there is no speculation"),
+    **_table(
+        "speculative_config speculative_algorithm",
+        "use --speculate, and --draft-model for drafts other than n-grams",
+        has_variable=False,
+    ),
     **_table("waiting_served_ratio max_waiting_tokens", "prompts are computed in chunks beside decoding"),
     **_table("validation_workers", "tokenizer threads are sized automatically"),
     **_table("enable_prefill_logprobs", _ALWAYS, is_switch=True),

@@ -48,15 +48,18 @@ def serve(settings: Settings) -> None:
         if settings.command == "router":
             settings = settle_adapters(settings)
         else:
-            settings = _settle_shards(settings, folder, config)
+            settings = settle_shards(settings, folder, config)
+        if settings.draft_model and settings.most_drafts:
+            draft = find_model(settings.draft_model, None, cache, "generate")
+            settings = settings.model_copy(update={"draft_model": str(draft)})
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
         private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent))  # to our user
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_supervise(settings, folder, Path(private), listener, _example(config)))
 
 
-def _settle_shards(settings: Settings, folder: Path, config: ModelConfig | Foreign) -> Settings:
-    _check_quantized(folder, settings.quantize)
+def settle_shards(settings: Settings, folder: Path, config: ModelConfig | Foreign) -> Settings:
+    _check_quantized(folder, None if settings.bits else settings.quantize)
     if isinstance(config, Foreign):
         settings = _settle_fallback(settings, config)
     settings = settle_devices(settle_adapters(settings))
@@ -69,14 +72,18 @@ def _check_quantized(folder: Path, asked: str | None) -> None:
     found = (quantization := read_quantization(folder)) and quantization.method
     if asked not in (None, found) and not (asked == "fp8" and found in ("fbgemm_fp8", "compressed-tensors")):
         raise StartupError(
-            f"--quantize is {asked}, but the checkpoint is {found or 'not quantised'}; nothing is quantised at load"
+            f"--quantize is {asked}, but the checkpoint is {found or 'not quantised'}; int8 and int4 quantise at load"
         )
 
 
 def _settle_fallback(settings: Settings, config: Foreign) -> Settings:
     is_split = settings.sharded or (settings.num_shard or 1) > 1
-    if is_split or settings.lora_adapters or settings.max_loras:
-        lacks = "runs on one shard only" if is_split else "takes no adapters"
+    asked = {
+        "runs on one shard only": is_split,
+        "takes no adapters": settings.lora_adapters or settings.max_loras,
+        f"cannot take --quantize {settings.quantize}": settings.bits,
+    }
+    if lacks := next(filter(asked.get, asked), None):
         raise StartupError(f"This model {lacks}: transformers runs it, since {config.reason}")
     return settings.model_copy(update={"num_shard": 1, "max_loras": 0})
 

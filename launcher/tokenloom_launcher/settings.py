@@ -72,9 +72,6 @@ class MonitoringSettings(BaseModel):
 
 
 class GroupSettings(BaseModel):
-    quantize: Literal["gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
-        None, description="Insist that the checkpoint is quantised by this method. Default: as its files say."
-    )
     replicas: PositiveInt = Field(1, le=256, description="Groups of shards, each with the whole model.")
     prefill_replicas: int = Field(0, ge=0, le=256, description="Further groups, which compute the others' prompts.")
     num_shard: PositiveInt | None = Field(

@@ -18,10 +18,9 @@ from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import available_kernels, checked_kernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
 from tokenloom_shard.model.checkpoint import Checkpoint, Stored
-from tokenloom_shard.model.config import Foreign, ModelConfig, Outline, read_config
+from tokenloom_shard.model.config import ModelConfig, Outline, read_config
 from tokenloom_shard.model.native import attentions_for, extras_for
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
 
@@ -99,19 +98,20 @@ def _check_kernels(
 
 def _check_model(folder: Path, settings: ShardSettings, placement: Placement, device: Device) -> None:
     config, checkpoint = read_config(folder, settings.task, settings.pooling, settings.model_impl), Weightless(folder)
+    checkpoint.bits = settings.bits
     dtype, group = _dtype(settings, checkpoint.dtype), Alike(placement, device)
     if isinstance(config, ModelConfig):
         ranks = [Alike(Placement(rank, group.size), device) for rank in range(group.size)]
         layers = [attentions_for(config, rank, device, check.CONTEXT) for rank in ranks]
         kinds = list({id(each): each for each in layers[0]}.values())
-        kernels = _check_kernels(settings, dtype, device, kinds, extras_for(config))
+        kernels = _check_kernels(settings, dtype, device, kinds, extras_for(config, checkpoint))
         task = config.recipe.task if config.recipe else "generate"
         say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task}")
     else:
         _check_kernels(settings, dtype, device, [], [])
         say("Path", f"transformers, since {config.reason}")
 
-    weight_bytes = estimate_weight_bytes(config, checkpoint, settings, dtype, group.size)
+    weight_bytes = sizing.weight_bytes(config, checkpoint, dtype, group.size)
     shares = f", at most {sizing.gigabytes(max(weight_bytes))} in each of {group.size} shards" * (group.size > 1)
     say("Weights", f"{sizing.gigabytes(sum(weight_bytes))} in memory{shares}")
     spare_bytes = sizing.check_weights_fit(weight_bytes, placement, device)
@@ -132,14 +132,6 @@ def _check_model(folder: Path, settings: ShardSettings, placement: Placement, de
     limits = sizing.choose_limits(network, settings, room * group.size * network.page_bytes)
     say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {room * PAGE_SIZE:,}")
     say("Context", f"{limits.max_total_tokens:,} tokens")
-
-
-def estimate_weight_bytes(
-    config: ModelConfig | Foreign, checkpoint: Checkpoint, settings: ShardSettings, dtype: torch.dtype, size: int
-) -> list[int]:
-    if isinstance(config, ModelConfig):
-        return [share.num_parameters(config) * dtype.itemsize for share in split(config, size)]
-    return [checkpoint.num_parameters * dtype.itemsize]
 
 
 @torch.inference_mode()

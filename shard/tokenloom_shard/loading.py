@@ -21,7 +21,6 @@ from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
 from tokenloom_shard.model.native import NativeNetwork, attentions_for, extras_for
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
 from tokenloom_shard.rehearsal import rehearse
@@ -36,7 +35,7 @@ from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
 
-SAME_ON_ALL_RANKS = ["task", "pooling", "max_loras", "max_lora_rank", "max_total_tokens"]
+SAME_ON_ALL_RANKS = ["task", "pooling", "max_loras", "max_lora_rank", "max_total_tokens", "quantize"]
 SAME_ON_ALL_RANKS += ["max_batch_size", "max_batch_prefill_tokens", "max_batch_total_tokens"]
 TASKS = {
     "generate": [pb.TASK_GENERATE],
@@ -53,20 +52,20 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     here = placement.neighbours
     device = Gpu(here.index(placement.rank), len(here)) if is_gpu else Device()
-    if isinstance(config, ModelConfig):
-        counts = [share.num_parameters(config) for share in split(config, placement.size)]
-    else:
-        counts = [checkpoint.num_parameters]
-    weight_bytes = [count * dtype.itemsize for count in counts]
-    drafts = None  # rank 0 runs the draft model alone
+    checkpoint.bits = settings.bits
+    if placement.rank == 0 and (fate := checkpoint.describe_quantized(isinstance(config, ModelConfig))):
+        log.info(fate)
+    weight_bytes = sizing.weight_bytes(config, checkpoint, dtype, placement.size)
+    drafts, draft_bytes = None, 0  # rank 0 runs the draft model alone
     if settings.most_drafts and settings.draft_model and placement.rank == 0:
-        drafts = draft_config(Path(settings.draft_model))
-    draft_bytes = split(drafts, 1)[0].num_parameters(drafts) * dtype.itemsize if drafts else 0
+        drafts, draft_checkpoint = draft_config(Path(settings.draft_model)), Checkpoint(Path(settings.draft_model))
+        draft_checkpoint.bits = settings.bits
+        (draft_bytes,) = sizing.weight_bytes(drafts, draft_checkpoint, dtype, 1)
     spare_bytes = sizing.check_weights_fit([weight_bytes[0] + draft_bytes, *weight_bytes[1:]], placement, device)
     group = Group(placement, device)
     flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in SAME_ON_ALL_RANKS}
     flags["--speculate"] = settings.most_drafts
-    group.check_same({"the model's size": sum(counts), "dtype": dtype, "device": device.torch.type, **flags})
+    group.check_same({"dtype": dtype, **flags, "the model's size": sum(weight_bytes), "device": device.torch.type})
 
     threads = max(1, (settings.num_threads or machine.usable_cores()) // len(here))
     torch.set_num_threads(threads)  # for packing
@@ -84,12 +83,11 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     draft = speculator = None
     if settings.most_drafts:
         check_can_speculate(network)
-    if drafts and settings.draft_model:
-        folder = Path(settings.draft_model)
-        check_vocabulary(folder, drafts, checkpoint.folder, outline)
+    if drafts:
+        check_vocabulary(draft_checkpoint.folder, drafts, checkpoint.folder, outline)
         context = min(sizing.context_length(outline, settings), drafts.max_position_embeddings)
         plain = settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
-        draft = _load_native(drafts, Checkpoint(folder), plain, dtype, device, Group(Placement(), device))
+        draft = _load_native(drafts, draft_checkpoint, plain, dtype, device, Group(Placement(), device))
     limits = sizing.choose_limits(network, settings, spare_bytes, draft)
     runner = Runner(network, limits)
     if is_gpu:  # if memory is short after all, better now than later
@@ -124,8 +122,8 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
             how = f", by {' and '.join(recipe.pooling_mode)} pooling" * (recipe.task == "embed")
             log.info(f"The task is {recipe.task}{how}")
     log.info(
-        f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of {info.dtype} on "
-        f"{device.torch}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "
+        f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of weights on "
+        f"{device.torch}, {info.dtype}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "
         f"{limits.max_total_tokens} tokens, cache of up to {limits.num_pages * PAGE_SIZE} "
         f"({sizing.gigabytes(limits.num_pages * network.page_bytes)})"
     )
@@ -144,7 +142,7 @@ def _load_native(
 ) -> NativeNetwork:
     context, num_slots = sizing.context_length(config, settings), 0 if config.recipe else settings.max_loras or 0
     kinds = list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
-    extras = extras_for(config) + ["adapters"] * (num_slots > 0)
+    extras = extras_for(config, checkpoint) + ["adapters"] * (num_slots > 0)
     kernels = checked_kernels(settings.kernels, dtype, device, group, kinds, extras)
     if group.rank == 0:
         log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")

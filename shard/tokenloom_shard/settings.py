@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
-from tokenloom_proto.rules import MEDIA_LIMITS
+from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY, MEDIA_LIMITS
 from tokenloom_text.recipe import Mode, Task
 
-DIRECT_PRIORITIES = range(-(2**63), -(2**63) + 2**32 + 1)  # where the sequences of callers other than routers are put
+DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
 
 
 class ShardSettings(BaseModel):
@@ -22,6 +22,9 @@ class ShardSettings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."
+    )
+    quantize: Literal["int8", "int4", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
+        None, description="int8 or int4: quantise the weights at load. The others insist on such a checkpoint."
     )
     kernels: Literal["auto", "avx512", "avx512f", "avx2", "portable", "triton", "torch"] = Field(
         "auto", description="Which kernels to run. auto: the fastest that this machine has."
@@ -62,6 +65,11 @@ class ShardSettings(BaseModel):
     draft_model: str | None = Field(
         None, description="A small model with the same vocabulary, to draft with. Default: n-grams in the context."
     )
+
+    @property
+    def bits(self) -> int:
+        """To which weights are quantised at load; 0 if they are not."""
+        return {"int8": 8, "int4": 4}.get(self.quantize or "", 0)
 
     @property
     def most_drafts(self) -> int:

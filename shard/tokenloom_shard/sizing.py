@@ -2,14 +2,18 @@
 
 import gc
 
+import torch
+
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Placement
-from tokenloom_shard.model.config import Outline
+from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.model.config import Foreign, ModelConfig, Outline
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
+from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
@@ -30,6 +34,16 @@ def context_length(config: Outline, settings: ShardSettings) -> int:
     if settings.max_total_tokens and settings.max_total_tokens > context:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
     return settings.max_total_tokens or min(context, config.usual_context or context)
+
+
+def weight_bytes(
+    config: ModelConfig | Foreign, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
+) -> list[int]:
+    """For each rank."""
+    if isinstance(config, Foreign):
+        return [checkpoint.num_parameters * dtype.itemsize]
+    each = checkpoint.bytes_per_weight(dtype)
+    return [round(share.num_parameters(config) * each) for share in split(config, num_ranks)]
 
 
 def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:

@@ -52,7 +52,11 @@ def main(dtype, capability, shared_bytes):
     small = replace(small, rotary=torch.zeros(check.CONTEXT, 48), axes=torch.zeros(24, dtype=torch.int32))
     gemma = replace(wide, cap=50, head_norm=torch.ones(2, 256))
     encoder = Attention(12, 12, 64, 1.0, 0, torch.zeros(check.CONTEXT, 0), torch.zeros(12, 2 * check.CONTEXT))
-    models = [([llama, small], ["adapters"]), ([gemma], ["post norm", "experts"]), ([encoder], ["encoder"])]
+    models = [
+        ([llama, small], ["adapters", "int4", "int8"]),
+        ([gemma], ["post norm", "experts"]),
+        ([encoder], ["encoder"]),
+    ]
     kernels.logits(x := torch.zeros(1, 64, dtype=kernels.dtype), weight := kernels.pack_gated(torch.zeros(64, 64)), 30)
     kernels.gated(x, weight, gate="gelu")
     for attentions, extras in models:

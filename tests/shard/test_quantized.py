@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,10 +13,11 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from tests.support.checks import check_same_answer
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
 from tests.support.models import edit_json, save_tiny
 from tests.support.packers import awq, compressed, compressed_config, fp8, gptq, gptq_config, quantize
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_shard import machine, sizing
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.model import quantized
@@ -231,15 +233,57 @@ def test_scales_for_the_cache_alone_change_nothing(folder, plain):
     assert engine_for(folder).info.fingerprint == engine_for(plain).info.fingerprint
 
 
-def test_memory_is_counted_as_expanded(folder, monkeypatch, caplog):
-    needed = 4 * sum(weight.numel() for weight in quantize(folder, *MODELS["gptq"]).values() if weight.ndim == 2)
-    assert (folder / "model.safetensors").stat().st_size < needed / 2
-    monkeypatch.setattr(sizing, "gigabytes", lambda size: f"{size} bytes")
-    monkeypatch.setattr(machine, "free_bytes", lambda: sizing.WORKING_BYTES + needed - 1)
-    with caplog.at_level(logging.INFO), pytest.raises(StartupError, match=f"needs {sizing.WORKING_BYTES + needed} b"):
-        engine_for(folder)
-    assert "15 gptq layers to float32, so no memory is saved" in caplog.text
-    assert "scales for them are not applied" in caplog.text
+@pytest.mark.parametrize(
+    ("kind", "asked", "fate"),
+    [
+        ("gptq", None, "15 quantised layers are kept compressed"),
+        ("fp8 tensor", None, "15 quantised layers are expanded, which saves no memory"),
+        ("fp8 tensor", "int4", "15 quantised layers are requantised to 4 bits"),
+    ],
+)
+def test_memory_is_counted_as_it_is_held(folder, monkeypatch, caplog, kind, asked, fate):
+    quantize(folder, *MODELS[kind])
+    network = engine_for(folder, quantize=asked, kernels="torch").runner.network
+    held = sum(tensor.nbytes for tensor in network.tensors() if tensor.ndim == 2)
+    monkeypatch.setattr(sizing, "gigabytes", lambda size: f"{size - sizing.WORKING_BYTES} bytes")
+    monkeypatch.setattr(machine, "free_bytes", lambda: sizing.WORKING_BYTES + held // 2)
+    with caplog.at_level(logging.INFO), pytest.raises(StartupError, match="Not enough memory") as refusal:
+        engine_for(folder, quantize=asked)
+    assert int(re.search(r"needs (\d+)", str(refusal.value))[1]) == pytest.approx(held, rel=0.1)
+    assert fate in caplog.text and "scales for them are not applied" in caplog.text
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_model_quantised_at_load_answers_as_its_rounded_twin_in_any_batch(plain, tmp_path, bits):
+    weights = load_file(plain / "model.safetensors")
+    for name in [name for name in weights if weights[name].ndim == 2]:
+        coded = codes.quantize(weights[name], bits if ".layers." in name else 8)
+        weights[name] = codes.decode(coded.words, coded.coding)
+    engine, rounded = engine_for(plain, quantize=f"int{bits}"), engine_for(twin(plain, weights, tmp_path))
+    assert logprobs(reply(engine)) == pytest.approx(logprobs(reply(rounded)), abs=2e-3)
+    assert engine.info.batch_invariant and engine.info.fingerprint != engine_for(plain).info.fingerprint
+    check_same_answer(engine)
+
+
+def test_new_weights_are_quantised_too_and_must_be_stored_alike(plain, folder):
+    engine = engine_for(plain, quantize="int8")
+    before = engine.info.fingerprint
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: weight.flip(0) for name, weight in weights.items()}, folder / "model.safetensors")
+    assert engine.update_weights(str(folder)) != before
+    assert reply(engine) == reply(engine_for(folder, quantize="int8"))
+    quantize(folder, *MODELS["awq"])
+    with pytest.raises(InvalidRequest, match="not quantised as the served one"):
+        engine.update_weights(str(folder))
+
+
+def test_quantised_experts_stay_compressed(tmp_path):
+    folder = save_tiny(tmp_path / "model", "mixtral", hidden_size=64, intermediate_size=96, head_dim=16)
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    meant = quantize(folder, gptq_config(), lambda name, w: gptq(w) if ".experts." in name else None)
+    engine = engine_for(folder)
+    assert engine.runner.network.layers[0].mlp.down.coding.bits == 4
+    assert logprobs(reply(engine)) == pytest.approx(logprobs(reply(engine_for(twin(plain, meant, tmp_path)))), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from tokenloom_launcher.commands.remote import printable
-from tokenloom_launcher.download import _explain, find_model, find_model_without_weights
+from tokenloom_launcher.download import explain, find_model, find_model_without_weights
 from tokenloom_launcher.layout import lay_out, settle_devices
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_launcher.process import Process
-from tokenloom_launcher.serve import _settle_shards
+from tokenloom_launcher.serve import settle_shards
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import machine
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> None:
         try:
             folder = _find(settings, Path(private) / "model")
             config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
-            asyncio.run(_ask_shard(_settle_shards(settings, folder, config), folder, Path(private)))
+            asyncio.run(_ask_shard(settle_shards(settings, folder, config), folder, Path(private)))
         except StartupError as error:
             raise StartupError(f"It would not serve. {error}") from None
     _say("Verdict", "It would serve")
@@ -98,7 +98,7 @@ def _find(settings: Settings, stand_in: Path) -> Path:
     except StartupError as error:
         raise StartupError(str(error).replace(str(stand_in), settings.model_id)) from None
     except Exception as error:  # the Hub's client raises its own and its HTTP library's
-        raise StartupError(f"Cannot get {settings.model_id}: {_explain(error, settings.revision)}") from None
+        raise StartupError(f"Cannot get {settings.model_id}: {explain(error, settings.revision)}") from None
     return stand_in
 
 

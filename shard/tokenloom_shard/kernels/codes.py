@@ -73,7 +73,7 @@ def decode(words: Tensor, coding: Coding) -> Tensor:
     shifts = torch.arange(0, 32, coding.bits, dtype=torch.int32, device=words.device).view(2, 1, -1)
     runs = blocks[..., 1:].unflatten(2, (-1, 1, coding.bits, 1))
     heads, codes = blocks[..., :1], (runs >> shifts & 2**coding.bits - 1).flatten(2)
-    values = ((codes - (heads & 255)) * (heads & ~255).view(torch.float32)).flatten(1)
+    values: Tensor = ((codes - (heads & 255)) * (heads & ~255).view(torch.float32)).flatten(1)
     if coding.order is None:
         return values
     return values.new_zeros(len(words), coding.inputs).index_add_(1, coding.order, values)

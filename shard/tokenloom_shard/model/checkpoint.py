@@ -85,6 +85,12 @@ class Checkpoint:
     def num_parameters(self) -> int:
         return sum(math.prod(header[1]) for header in self._headers.values())
 
+    @property
+    def held_bits(self) -> set[int]:
+        """The widths of the codes that `read_linear` may give."""
+        stored = {kind.bits for kind in map(self._kind, self._quantized) if kind}
+        return stored | {self.bits, TABLE_BITS} if self.bits else stored
+
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         """On average, once `read_linear` has read them."""
         total = 0.0

@@ -118,13 +118,14 @@ def attentions_for(config: ModelConfig, group: Group, device: Device, context: i
     return [made[kind] for kind in kinds]
 
 
-def extras_for(config: ModelConfig) -> list[str]:
+def extras_for(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
     """The kernels that it uses beside those of every decoder."""
     uses = {
         "encoder": config.is_encoder,
         "gelu gate": config.hidden_act.startswith("gelu_"),
         "post norm": config.family.has_post_norms,
         "capped logits": config.final_logit_softcapping,
+        **{f"int{bits}": True for bits in checkpoint.held_bits},
         "experts": config.num_local_experts,
     }
     return [name for name, is_used in uses.items() if is_used]
