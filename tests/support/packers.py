@@ -73,7 +73,9 @@ def quantize(folder, config, packer):
     stored = load_file(folder / "model.safetensors")
     meant = {name: tensor.clone() for name, tensor in stored.items()}
     for name in meant:
-        if name.endswith(("proj.weight", "lm_head.weight")) and (packed := packer(name, meant[name])):
+        if name.endswith(("proj.weight", "lm_head.weight", "w1.weight", "w2.weight", "w3.weight")) and (
+            packed := packer(name, meant[name])
+        ):
             del stored[name]
             stored |= {name.removesuffix("weight") + key: value.contiguous() for key, value in packed[0].items()}
             meant[name] = packed[1]
