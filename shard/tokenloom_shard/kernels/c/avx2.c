@@ -7,6 +7,7 @@
 #define LANES 8
 #define REGISTERS 16
 #define FMA _mm256_fmadd_ps
+#define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
 #define MAXIMUM _mm256_max_ps
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))

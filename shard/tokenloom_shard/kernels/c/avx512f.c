@@ -7,6 +7,7 @@
 #define LANES 16
 #define REGISTERS 32
 #define FMA _mm512_fmadd_ps
+#define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
 #define MAXIMUM _mm512_max_ps
 #define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))

@@ -4,7 +4,7 @@
 #include "codes.h"
 #include "fold.h"
 
-enum { TILE_ROWS = 6, TILE_PANELS = 4, STREAM_AHEAD = 4096 };
+enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, STREAM_AHEAD = 4096 };
 
 typedef struct {
     const float *x;
@@ -48,7 +48,8 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
         UNROLL for (int r = 0; r < R; r++) {
             vec input = splat(x[r * x_stride]), *sum = sums[r] + first;
             UNROLL for (int c = 0; c < held; c++)
-                sum[c] = format == BF16_PAIRS ? DOT_PAIRS(input, w[c], sum[c]) : FMA(input, w[c], sum[c]);
+                if (format == BF16_PAIRS) sum[c] = DOT_PAIRS(input, w[c], sum[c]);
+                else sum[c] = TILE_FMA(input, w[c], sum[c]);
         }
     }
 }
@@ -156,7 +157,11 @@ INLINE void any_tile(int format, int R, int P, const product *t) {
 }
 
 // Each shape is a function of its own, so that each gets all the registers: one panel, or as many as fit.
+#if REGISTERS == 32
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5) DO(F, 6)
+#else
+#define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5)
+#endif
 #if HAS_BF16_PAIRS
 #define FOR_BF16(DO) FOR_ROWS(DO, BF16_PAIRS) FOR_ROWS(DO, FOLDED)
 #else

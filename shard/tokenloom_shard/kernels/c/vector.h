@@ -49,8 +49,15 @@ INLINE vec load_or(const float *x, int64_t i, int64_t count, float fill) {
 INLINE vec low_bf16(vec v) { return (vec)((bits)v << 16); }
 INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
 
+// An x86 instruction that adds to c. Given intrinsics, GCC reorders a tile until its sums no longer fit the registers.
+#define IN_ORDER(name, a, b, c) \
+    ({ __auto_type sum_ = c; __asm__ volatile(name " %2, %1, %0" : "+v"(sum_) : "v"(a), "v"(b)); sum_; })
+
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
+#endif
+#ifndef TILE_FMA
+#define TILE_FMA FMA
 #endif
 #ifndef MAXIMUM  // b if either is NaN
 #define MAXIMUM(a, b) choose((bits)((a) > (b)), a, b)
