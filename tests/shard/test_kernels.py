@@ -260,9 +260,9 @@ def test_attention_matches_torch_however_it_is_chunked(make, dtype, heads, kv_he
 
 @settings(max_examples=150)
 @given(
-    vocabulary=st.integers(1, 700),
+    vocabulary=st.integers(1, 1500),
     temperature=st.sampled_from([0, 1e-4, 0.3, 1, 50]),
-    top_k=st.sampled_from([0, 1, 5, 9999999]),
+    top_k=st.sampled_from([0, 1, 5, 600, 9999999]),
     top_p=st.sampled_from([1, 0.9, 0.31, 1e-9]),
     min_p=st.sampled_from([0, 0.07, 1]),
     has_ties=st.booleans(),

@@ -9,6 +9,7 @@
 #define FMA _mm256_fmadd_ps
 #define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
 #define MAXIMUM _mm256_max_ps
+#define REACHES(v, least) _mm256_movemask_ps((__m256)((v) >= (least)))
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 

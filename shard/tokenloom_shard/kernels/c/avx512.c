@@ -10,10 +10,7 @@
 
 #ifndef EMULATE_AVX512
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")))
-#define FMA _mm512_fmadd_ps
-#define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
-#define MAXIMUM _mm512_max_ps
-#define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
+#include "avx512.h"
 #define NARROW_BF16(p, v) _mm256_storeu_si256((__m256i *)(p), (__m256i)_mm512_cvtneps_pbh(v))
 #define DOT_PAIRS(a, b, c) IN_ORDER("vdpbf16ps", a, b, c)
 #define DOT_SHORTS(a, b, c) IN_ORDER("vpdpwssd", a, b, c)

@@ -6,10 +6,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define LANES 16
 #define REGISTERS 32
-#define FMA _mm512_fmadd_ps
-#define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
-#define MAXIMUM _mm512_max_ps
-#define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
+#include "avx512.h"
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 
 #include "kernels.h"

@@ -2,6 +2,7 @@
 #pragma once
 #include "vector.h"
 
+enum { STRIDE = 256 };  // logits that a draw steps over at once
 #define WEIGHT_ONE 0x1p40f  // the likeliest token's weight, as an integer, so that sums are exact
 
 // The largest of x, or NaN if there is one.
@@ -37,20 +38,36 @@ INLINE uint32_t sort_key(float x) { return bits_of(x + 0.0f) ^ (x < 0 ? ~0u : 1u
 INLINE float from_sort_key(uint32_t key) { return float_of(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
 
 // The logit at which, going down from the largest, the weights first add up to `wanted`, found a few bits at a time.
-// Without weights, each logit counts as 1.
-INLINE float threshold(const float *x, const float *weights, int64_t count, int64_t wanted) {
+// Without weights, each logit counts as 1. It is known to be no lower than `least`, so most logits are passed over.
+FUNCTION float threshold(const float *x, const float *weights, int64_t count, int64_t wanted, float least) {
     enum { DIGIT = 11, BUCKETS = 1 << DIGIT };
     uint64_t found = 0;
     for (int shift = 2 * DIGIT; shift >= 0; shift -= DIGIT) {
         int64_t buckets[BUCKETS] = {0}, digit = BUCKETS - 1;
-        for (int64_t i = 0; i < count; i++) {
-            uint64_t key = sort_key(x[i]) >> shift;
-            if (key >> DIGIT == found) buckets[key % BUCKETS] += weights ? (int64_t)weights[i] : 1;
+        for (int64_t first = 0; first < count; first += LANES) {
+            if (!REACHES(load_or(x, first, count, -INFINITY), least)) continue;
+            for (int64_t i = first; i < min(count, first + LANES); i++) {
+                uint64_t key = sort_key(x[i]) >> shift;
+                if (key >> DIGIT == found) buckets[key % BUCKETS] += weights ? (int64_t)weights[i] : 1;
+            }
         }
         for (; digit && buckets[digit] < wanted; digit--) wanted -= buckets[digit];
         found = found << DIGIT | digit;
+        if (from_sort_key(found << shift) > least) least = from_sort_key(found << shift);  // unless it is NaN
     }
     return from_sort_key(found);
+}
+
+// The kth largest logit is no lower than the kth largest of the peaks of disjoint sets of them.
+INLINE float kth_largest(const float *x, int64_t count, int64_t k) {
+    enum { SETS = 512 };
+    float peaks[SETS];
+    for (int64_t set = 0; set < SETS; set += LANES) {
+        vec peak = splat(-INFINITY);
+        for (int64_t i = set; i < count; i += SETS) peak = MAXIMUM(peak, load_or(x, i, count, -INFINITY));
+        store(peaks + set, peak);
+    }
+    return threshold(x, NULL, count, k, k <= SETS ? threshold(peaks, NULL, SETS, k, -INFINITY) : -INFINITY);
 }
 
 INLINE int64_t total_from(const float *x, const float *weights, int64_t count, float floor) {
@@ -77,13 +94,20 @@ FUNCTION void draw_row(const void *context, int64_t row) {
         const float scale = LOG2_E / s.temperature;
         for (int64_t i = 0; i < count; i += LANES)
             store(weights + i, exp2_negative((load_or(x, i, count, -INFINITY) - peak) * scale) * WEIGHT_ONE);
-        if (s.top_k && s.top_k < count) floor = threshold(x, NULL, count, s.top_k);
+        if (s.top_k && s.top_k < count) floor = kth_largest(x, count, s.top_k);
         if (s.top_p < 1) {
-            int64_t wanted = max(1, ceil(s.top_p * total_from(x, weights, count, floor)));
-            floor = fmaxf(floor, threshold(x, weights, count, wanted));
+            const int64_t wanted = max(1, ceil(s.top_p * total_from(x, weights, count, floor)));
+            float least = floor;
+            for (int drop = 3; drop <= 12 && least == -INFINITY; drop += 3) {  // a guess is quick to check
+                const float guess = peak - drop * s.temperature;
+                if (total_from(x, weights, count, guess) >= wanted) least = guess;
+            }
+            floor = fmaxf(floor, threshold(x, weights, count, wanted, least));
         }
         if (s.min_p) floor = fmaxf(floor, peak + s.temperature * log(s.min_p));
         int64_t total = total_from(x, weights, count, floor), left = min(total - 1, s.uniform * total);
+        for (int64_t part; token + STRIDE < count; token += STRIDE, left -= part)
+            if ((part = total_from(x + token, weights + token, STRIDE, floor)) > left) break;
         while ((left -= (int64_t)weights[token] & -(int64_t)(x[token] >= floor)) >= 0) token++;
     }
     result[0] = token;  // exact: vocabularies are far below 2^24

@@ -62,6 +62,9 @@ INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
 #ifndef MAXIMUM  // b if either is NaN
 #define MAXIMUM(a, b) choose((bits)((a) > (b)), a, b)
 #endif
+#ifndef REACHES  // whether any lane does
+#define REACHES(v, least) (max_lanes(v) >= (least))
+#endif
 #ifndef HAS_BF16_PAIRS
 #define HAS_BF16_PAIRS 0
 #endif

@@ -1,0 +1,6 @@
+// What all AVX-512 CPUs have.
+#define FMA _mm512_fmadd_ps
+#define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
+#define MAXIMUM _mm512_max_ps
+#define REACHES(v, least) _mm512_cmp_ps_mask(v, splat(least), _CMP_GE_OQ)
+#define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
