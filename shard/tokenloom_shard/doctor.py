@@ -23,6 +23,7 @@ from tokenloom_shard.model.native import attentions_for, extras_for
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation.fitness import check_can_speculate, check_vocabulary, draft_config
 
 
 class Unloaded(Network):
@@ -122,6 +123,10 @@ def _check_model(folder: Path, settings: ShardSettings, placement: Placement, de
         networks = [_through_transformers(checkpoint, settings, Kernels(dtype, Device()), group)]
 
     network, page_bytes = networks[0], [each.page_bytes for each in networks]
+    if settings.most_drafts:
+        check_can_speculate(network)
+        if draft := settings.draft_model:
+            check_vocabulary(Path(draft), draft_config(Path(draft)), folder, network.config)
     room = spare_bytes // sum(page_bytes)  # in pages
     if isinstance(device, Gpu):  # a start measures its largest step, which takes weights; so this counts as on a CPU
         spare_bytes = device.spare_bytes(settings.cuda_memory_fraction) - max(weight_bytes) - sizing.WORKING_BYTES

@@ -73,6 +73,7 @@ def hub(tmp_path, smol):
 
 def test_a_hub_model_is_judged_without_its_weights(hub):
     command = [COMMAND, "doctor", "some/model", "--dtype", "bfloat16", "--num-shard", "2"]
+    command += ["--draft-model", "some/model"]
     printed = subprocess.check_output(command, env=os.environ | hub.env, text=True)
     for words in ("torch 2.", "in bfloat16, which pass", "own decoder", "each of 2 shards", "It would serve"):
         assert words in printed
@@ -102,6 +103,14 @@ def test_what_does_not_fit_or_run_is_refused(check, tiny, tmp_path):
     edit_json(save_tiny(tmp_path) / "config.json", model_type="unheard_of")
     with pytest.raises(StartupError, match="transformers cannot run"):
         check(tmp_path)
+
+
+def test_what_cannot_speculate_or_draft_is_refused(check, tiny, tiny_chat):
+    assert "Context" in check(tiny, draft_model=str(tiny))
+    with pytest.raises(StartupError, match="--speculate needs a model that generates"):
+        check(tiny, task="embed", speculate=2)
+    with pytest.raises(StartupError, match="--draft-model needs the model's vocabulary"):
+        check(tiny, draft_model=str(tiny_chat))
 
 
 def test_wrong_kernels_are_reported(check, monkeypatch):

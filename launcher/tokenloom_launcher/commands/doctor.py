@@ -53,6 +53,10 @@ def run(flags: argparse.Namespace) -> None:
         try:
             folder = _find(settings, Path(private) / "model")
             config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
+            if settings.draft_model and settings.most_drafts:
+                cache = settings.huggingface_hub_cache
+                draft = find_model_without_weights(settings.draft_model, None, cache, "generate", False)
+                settings = settings.model_copy(update={"draft_model": str(draft)})
             asyncio.run(_ask_shard(settle_shards(settings, folder, config), folder, Path(private)))
         except StartupError as error:
             raise StartupError(f"It would not serve. {error}") from None
