@@ -42,6 +42,7 @@ PROMPT_TOKENS = 4096
 class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path, device: str) -> None:
         self.folder, self.unread, self.digest, self._device = folder, set(), xxhash.xxh3_128(), device
+        self._headers, self._quantized = {}, {}
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> torch.Tensor:
         weight = torch.randn((*map(len, part), *shape[len(part) :]), dtype=torch.bfloat16, device=self._device) * 0.02

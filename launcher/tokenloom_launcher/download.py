@@ -52,7 +52,7 @@ def find_model(
     if folder.is_dir():
         return _checked(folder.resolve(), task, trusts)
     if folder.exists() or model_id.startswith(("/", ".", "~")):
-        raise StartupError(f"--model-id {model_id} is not a folder; give the one that holds config.json, or a Hub id")
+        raise StartupError(f"The model {model_id} is not a folder; give the one that holds config.json, or a Hub id")
     try:
         store = Path(cache or constants.HF_HUB_CACHE).expanduser()
         return _checked(_download(model_id, revision, store, task, trusts), task, trusts)

@@ -9,6 +9,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -48,10 +49,7 @@ def serve(settings: Settings) -> None:
         if settings.command == "router":
             settings = settle_adapters(settings)
         else:
-            settings = settle_shards(settings, folder, config)
-        if settings.draft_model and settings.most_drafts:
-            draft = find_model(settings.draft_model, None, cache, "generate")
-            settings = settings.model_copy(update={"draft_model": str(draft)})
+            settings = settle_draft(settle_shards(settings, folder, config), find_model)
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) <= MAX_FOLDER_BYTES else "/tmp"
         private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent))  # to our user
         with contextlib.suppress(asyncio.CancelledError):
@@ -66,6 +64,16 @@ def settle_shards(settings: Settings, folder: Path, config: ModelConfig | Foreig
     if isinstance(config, ModelConfig):
         split(config, settings.num_shard or 1)  # refuses too many shards before any starts
     return settings
+
+
+def settle_draft(settings: Settings, find: Callable[..., Path]) -> Settings:
+    if not (settings.draft_model and settings.most_drafts):
+        return settings
+    try:
+        folder = find(settings.draft_model, None, settings.huggingface_hub_cache, "generate", False)
+    except StartupError as error:
+        raise StartupError(f"--draft-model cannot be used: {error}") from None
+    return settings.model_copy(update={"draft_model": str(folder)})
 
 
 def _check_quantized(folder: Path, asked: str | None) -> None:

@@ -42,7 +42,7 @@ def weight_bytes(
     """For each rank."""
     if isinstance(config, Foreign):
         return [checkpoint.num_parameters * dtype.itemsize]
-    each = checkpoint.bytes_per_weight(dtype)
+    each = checkpoint.bytes_per_weight(dtype, num_ranks)
     return [round(share.num_parameters(config) * each) for share in split(config, num_ranks)]
 
 

@@ -204,7 +204,9 @@ def test_loading_never_holds_the_weights_twice(tmp_path, monkeypatch, name):
 
     save(tmp_path, name)
     monkeypatch.setattr(Checkpoint, "_read", lambda *a: note(experts, read(*a)) if "experts" in a[1] else read(*a))
-    monkeypatch.setattr(Kernels, "pack", lambda k, w, b=None: pack(k, note(packed, w) if w.requires_grad else w, b))
+    monkeypatch.setattr(
+        Kernels, "pack", lambda k, w, *a, **kw: pack(k, note(packed, w) if w.requires_grad else w, *a, **kw)
+    )
     engine_for(tmp_path)
     assert 0 < max(most) <= {"gpt_neox": 2, "qwen2_moe": 12}[name]  # of 9 layers, or of 24 parts of experts
 

@@ -277,6 +277,14 @@ def test_new_weights_are_quantised_too_and_must_be_stored_alike(plain, folder):
         engine.update_weights(str(folder))
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+def test_the_padding_of_reordered_groups_is_counted(tmp_path, ranks):
+    tensors = gptq(torch.randn(32, 4096), group=128, reorder=True)[0]
+    checkpoint = one_layer(tmp_path, gptq_config(group=128, desc_act=True), tensors, "down_proj")
+    coded = checkpoint.read_linear([("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))])
+    assert checkpoint.bytes_per_weight(torch.float32, ranks) == pytest.approx(coded.words.nbytes * ranks / 2**17, 0.15)
+
+
 def test_quantised_experts_stay_compressed(tmp_path):
     folder = save_tiny(tmp_path / "model", "mixtral", hidden_size=64, intermediate_size=96, head_dim=16)
     plain = shutil.copytree(folder, tmp_path / "plain")

@@ -20,7 +20,7 @@ from tokenloom_launcher.download import explain, find_model, find_model_without_
 from tokenloom_launcher.layout import lay_out, settle_devices
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_launcher.process import Process
-from tokenloom_launcher.serve import settle_shards
+from tokenloom_launcher.serve import settle_draft, settle_shards
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import machine
@@ -53,10 +53,7 @@ def run(flags: argparse.Namespace) -> None:
         try:
             folder = _find(settings, Path(private) / "model")
             config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
-            if settings.draft_model and settings.most_drafts:
-                cache = settings.huggingface_hub_cache
-                draft = find_model_without_weights(settings.draft_model, None, cache, "generate", False)
-                settings = settings.model_copy(update={"draft_model": str(draft)})
+            settings = settle_draft(settings, find_model_without_weights)
             asyncio.run(_ask_shard(settle_shards(settings, folder, config), folder, Path(private)))
         except StartupError as error:
             raise StartupError(f"It would not serve. {error}") from None

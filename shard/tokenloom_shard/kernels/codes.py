@@ -5,7 +5,9 @@ the lowest 8 bits; a weight is (code - zero point) * scale. The codes follow, in
 words hold its first 16 codes and the high halves the rest, so a shift and a mask give a pair of 16-bit integers.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -80,17 +82,25 @@ def decode(words: Tensor, coding: Coding) -> Tensor:
 
 
 def quantize(weight: Tensor, bits: int) -> Coded:
+    """Torch's own threads would meet after each small operation, which is many times slower if a core is busy."""
+    threads, chunks = torch.get_num_threads(), weight.split(max(1, CHUNK_WEIGHTS // max(1, weight.shape[1])))
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(partial(_round, bits=bits), chunks))
+        codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
+        return encode(codes, scales, zeros, torch.arange(weight.shape[1]) // OWN_BLOCKS[bits], bits)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _round(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     """Round each block to the nearest of evenly spaced values that span it, then fit the scale by least squares."""
-    (outputs, inputs), block, top = weight.shape, OWN_BLOCKS[bits], 2**bits - 1
-    codes = torch.empty(outputs, -(-inputs // block), block, dtype=torch.uint8)
-    scales, zeros = torch.empty(2, *codes.shape[:2], 1)
-    step = max(1, CHUNK_WEIGHTS // inputs)
-    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
-        values = functional.pad(weight[rows].float(), (0, -inputs % block)).unflatten(1, (-1, block))
-        low, high = values.amin(2, True).clamp(max=0), values.amax(2, True).clamp(min=0)
-        spacing = ((high - low) / top).clamp(min=1e-30)
-        zero = zeros[rows] = (-low / spacing).round()
-        steps = (values / spacing).round_().clamp_(-zero, top - zero)
-        scales[rows] = (steps * values).sum(2, True) / steps.square().sum(2, True).clamp(min=1)
-        codes[rows] = steps.add_(zero)
-    return encode(codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0], torch.arange(inputs) // block, bits)
+    inputs, block, top = weight.shape[1], OWN_BLOCKS[bits], 2**bits - 1
+    values = functional.pad(weight.float(), (0, -inputs % block)).unflatten(1, (-1, block))
+    low, high = values.amin(2, True).clamp(max=0), values.amax(2, True).clamp(min=0)
+    spacing = ((high - low) / top).clamp(min=1e-30)
+    zeros = (-low / spacing).round()
+    steps = (values / spacing).round_().clamp_(-zeros, top - zeros)
+    scales = (steps * values).sum(2) / steps.square().sum(2).clamp(min=1)
+    return steps.add_(zeros).to(torch.uint8).flatten(1)[:, :inputs], scales, zeros[..., 0]

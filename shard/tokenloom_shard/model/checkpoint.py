@@ -31,6 +31,7 @@ _BASE = re.compile(r"^((model|language_model|text_model|bert|roberta|distilbert|
 _UNAPPLIED = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$")
 _QUANTIZED = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv)$")
 _TABLE = re.compile(r"embed_tokens|word_embeddings|lm_head")
+_SPLIT_BY_INPUTS = ("o_proj.weight", "down_proj.weight")
 TABLE_BITS = 8  # every logit comes from one row of such a table, so its rounding costs the most
 
 Header = tuple[Path, list[int], str, str]  # file, shape, type and stored name
@@ -91,14 +92,18 @@ class Checkpoint:
         stored = {kind.bits for kind in map(self._kind, self._quantized) if kind}
         return stored | {self.bits, TABLE_BITS} if self.bits else stored
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+    def bytes_per_weight(self, dtype: torch.dtype, num_ranks: int) -> float:
         """On average, once `read_linear` has read them."""
         total = 0.0
         for name, (_, shape, *_) in self._headers.items():
             kind = self._kind(name) if "embed_tokens" not in name else None
             bits = max(self.bits, TABLE_BITS * bool(self.bits and _TABLE.search(name)))
             coding = (kind.bits, kind.group) if kind else (bits, codes.OWN_BLOCKS[bits]) if bits else None
-            total += math.prod(shape) * (codes.bytes_per_weight(*coding) if coding else dtype.itemsize)
+            each = codes.bytes_per_weight(*coding) if coding else dtype.itemsize
+            if kind and kind.groups and num_ranks > 1 and name.endswith(_SPLIT_BY_INPUTS):
+                # A rank gets some of every group, and fills each up by half a run on average.
+                each = codes.bytes_per_weight(kind.bits, codes.RUN) * (1 + num_ranks * codes.RUN / 2 / kind.group)
+            total += math.prod(shape) * each
         return total / self.num_parameters if self._headers else dtype.itemsize
 
     def state_dict(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Stored]:
