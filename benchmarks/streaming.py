@@ -5,6 +5,7 @@ usage: python -m benchmarks.streaming [--streams 256] [--tokens 400]
 
 import argparse
 import asyncio
+import contextlib
 import json
 import tempfile
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import tokenizers
 import uvloop
 
-from benchmarks.traffic import Report, allow_many_connections, encode, send
+from benchmarks.traffic import Client, Report, allow_many_connections, encode
 from tests.support.models import TINY, save_tiny
 from tests.support.server import Server
 
@@ -38,7 +39,8 @@ def requests_for(count: int) -> dict[str, bytes]:
 
 
 async def stream(url: str, request: bytes, streams: int, tokens: int) -> None:
-    replies = await asyncio.gather(*(send(url, request) for _ in range(streams)))
+    with contextlib.closing(Client(url)) as client:
+        replies = await asyncio.gather(*(client.send(request) for _ in range(streams)))
     assert all(reply.num_events >= tokens for reply in replies)
 
 

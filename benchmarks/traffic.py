@@ -4,46 +4,67 @@ import asyncio
 import json
 import resource
 import sys
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+import httptools
 
-class Reply(asyncio.Protocol):
-    """It parses only the status, and counts the events."""
 
-    def __init__(self, request: bytes) -> None:
-        self.status = self.num_events = 0
-        self.ended = asyncio.get_running_loop().create_future()
-        self._request = request
+@dataclass
+class Reply:
+    status: int = 0  # stays 0 if the connection is lost first
+    num_events: int = 0
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._ended: asyncio.Future[Reply] = asyncio.Future()
 
     def connection_made(self, transport: Any) -> None:
-        transport.write(self._request)
+        self.transport = transport
+
+    def ask(self, request: bytes) -> asyncio.Future[Reply]:
+        self._reply, self._ended = Reply(), asyncio.Future()
+        self.transport.write(request)
+        return self._ended
 
     def data_received(self, data: bytes) -> None:
-        self.status = self.status or int(data[9:12])
-        self.num_events += data.count(b"data: {")
+        self._reply.num_events += data.count(b"data: {")
+        self._parser.feed_data(data)
+
+    def on_message_complete(self) -> None:
+        self._reply.status = self._parser.get_status_code()
+        self._ended.set_result(self._reply)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if not self.ended.done():
-            self.ended.set_result(None)
+        if not self._ended.done():
+            self._ended.set_result(Reply())
+
+
+class Client:
+    """It keeps connections alive, as the SDKs do, and opens another when all are in use."""
+
+    def __init__(self, url: str) -> None:
+        self._address = urlsplit(url)
+        self._idle: list[Connection] = []
+
+    async def send(self, request: bytes) -> Reply:
+        loop, host, port = asyncio.get_running_loop(), self._address.hostname, self._address.port
+        connection = self._idle.pop() if self._idle else (await loop.create_connection(Connection, host, port))[1]
+        if (reply := await connection.ask(request)).status:
+            self._idle.append(connection)
+        return reply
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().transport.close()
 
 
 def encode(path: str, **body: object) -> bytes:
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
-    return head.encode() + data
-
-
-async def send(url: str, request: bytes) -> Reply:
-    """On a connection of its own."""
-    address = urlsplit(url)
-    loop = asyncio.get_running_loop()
-    transport, reply = await loop.create_connection(lambda: Reply(request), address.hostname, address.port)
-    try:
-        await reply.ended
-    finally:
-        transport.close()
-    return reply
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
 
 
 def allow_many_connections() -> None:
