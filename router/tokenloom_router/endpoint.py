@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -168,11 +169,17 @@ def _forget_frames(error: BaseException) -> None:
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive, exchange: Exchange) -> None:
-    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # after the body, only a disconnect
-    try:
-        await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
-        if task.done() or exchange.survives_disconnect:
-            await task
-    finally:
-        task.cancel()
-        watch.cancel()
+    """The work stays in this task, so that a refusal goes out in the turn of the loop in which it began."""
+
+    async def watch() -> None:
+        await receive()  # after the body, only a disconnect
+        if not exchange.survives_disconnect:
+            limit.reschedule(0)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as limit:
+            watcher = asyncio.create_task(watch())
+            try:
+                await work
+            finally:
+                watcher.cancel()
