@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from tokenloom_proto import tracing
-from tokenloom_proto.errors import GenerationFailed, TokenloomError
+from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError
 from tokenloom_router.choice import Choice, Event
 from tokenloom_router.queue import Queue
 from tokenloom_router.request import ValidRequest
+from tokenloom_router.settings import RouterSettings
 from tokenloom_router.ticket import Delivery, Ticket
 from tokenloom_router.token_times import Pace
 from tokenloom_text.tokenizer import Tokenizer
@@ -18,10 +19,25 @@ from tokenloom_text.tokenizer import Tokenizer
 MAX_TRACED_SEQUENCES = 16  # of one call
 
 
+def time_left(settings: RouterSettings, received_at: float) -> float | None:
+    return settings.request_timeout and received_at + settings.request_timeout - time.monotonic()
+
+
+def timed_out(settings: RouterSettings) -> TimedOut:
+    return TimedOut(f"The request was not finished within the --request-timeout of {settings.request_timeout:g} s")
+
+
 class Call:
     """Whoever makes one must close it."""
 
-    def __init__(self, requests: list[ValidRequest], tokenizer: Tokenizer, queue: Queue, received_at: float) -> None:
+    def __init__(
+        self,
+        requests: list[ValidRequest],
+        tokenizer: Tokenizer,
+        queue: Queue,
+        settings: RouterSettings,
+        received_at: float,
+    ) -> None:
         queue.check_room()
         samples = [(valid, sample) for valid in requests for sample in range(valid.request.n)]
         self.choices = [Choice(index, valid, sample, tokenizer) for index, (valid, sample) in enumerate(samples)]
@@ -36,6 +52,8 @@ class Call:
         self._has_mail = asyncio.Event()
         self._feed()
         self._first_ticket = self._tickets[self.choices[0]]
+        limits = [(settings.queue_timeout, self._end_wait), (time_left(settings, received_at), self._time_out)]
+        self._timers = [asyncio.get_running_loop().call_later(s, end, settings) for s, end in limits if s is not None]
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Everything that has arrived comes at once, so a router that falls behind does less work per token."""
@@ -73,16 +91,31 @@ class Call:
 
     def abort(self, is_meant: Callable[[Choice], bool]) -> None:
         for choice in filter(is_meant, self.choices):
-            error = None if choice.request.tag.survives_abort else GenerationFailed("The request was aborted")
-            self._deliver(choice, error)
-            if choice in self._tickets:  # at once, even if the client has stopped reading
-                self._queue.remove(self._tickets[choice])
+            self._end(
+                choice, None if choice.request.tag.survives_abort else GenerationFailed("The request was aborted")
+            )
 
     def close(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
         while self._tickets:
             self._queue.remove(self._tickets.popitem()[1])
         for choice in self.choices:
             choice.finish = choice.finish or "abort"
+
+    def _end_wait(self, settings: RouterSettings) -> None:
+        if not any(t.outputs for t in self._tickets.values()) and not any(c.finish for c in self.choices):
+            for choice in self.choices:
+                self._end(choice, Overloaded(f"Model is overloaded: no token came within {settings.queue_timeout:g} s"))
+
+    def _time_out(self, settings: RouterSettings) -> None:
+        for choice in self.choices:
+            self._end(choice, timed_out(settings))
+
+    def _end(self, choice: Choice, error: TokenloomError | None) -> None:
+        self._deliver(choice, error)
+        if choice in self._tickets:  # at once, even if the client has stopped reading
+            self._queue.remove(self._tickets[choice])
 
     def _read(self, choice: Choice, delivery: Delivery | None) -> list[Event]:
         if choice.finish:

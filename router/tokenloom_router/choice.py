@@ -9,7 +9,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.request import ValidRequest
 from tokenloom_router.sections import Parser, Piece, Section
 from tokenloom_text.detokenizer import Detokenizer
-from tokenloom_text.stops import StopMatcher
+from tokenloom_text.stops import StoppedText
 from tokenloom_text.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos", "stop_token", "stop_string", "abort"]
@@ -25,7 +25,7 @@ _REASONS: dict[int, FinishReason] = {
 class Event:
     """A token. Only the last event of a choice may have none. A whole reply is its events, collected."""
 
-    choice: "Choice"
+    index: int  # of its choice; a reference would make a cycle, and await a collection that holds up every stream
     token: pb.Token | None
     position: int  # tokens of the choice so far, this one included
     piece: str  # the token's own text
@@ -50,7 +50,6 @@ class Choice:
         self.events: list[Event] = []
         self.finish: FinishReason | None = None
         self.matched: str | int | None = None  # the stop string or token
-        self._patterns, self._tail = valid.stop_patterns, ""
         self._template = valid.sequence
         layout = self.request.layout
         self._parser = Parser(layout) if layout else None
@@ -58,11 +57,8 @@ class Choice:
         self.reasoning_tokens = 0
         markers = layout.markers() if layout else []
         context = None if valid.is_new_text else self.prompt_ids
-        self._detokenizer = Detokenizer(tokenizer, context, self.request.skip_special_tokens, markers)
-        self._stops = StopMatcher(self.request.stop, self.request.keep_stop)
-        # A special token is usually left out of the text, so a stop string that names one would never be found there.
-        ids = {tokenizer.token_id(stop): stop for stop in self.request.stop}
-        self._special_stops = {id_: stop for id_, stop in ids.items() if id_ in tokenizer.special_ids}
+        detokenizer = Detokenizer(tokenizer, context, self.request.skip_special_tokens, markers)
+        self._text = StoppedText(detokenizer, self.request.stop, self.request.keep_stop, valid.stop_patterns)
 
     @property
     def text(self) -> str:
@@ -123,35 +119,20 @@ class Choice:
         return self.events[-1]
 
     def close(self) -> None:
-        """Without cycles it is freed at once, and not in a collection that holds up every stream."""
-        for event in self.events:
-            del event.choice
+        """A parser is in a cycle with its generator."""
         if self._parser:
             self._parser.close()
 
     def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
-        position, piece = self.num_tokens + (token is not None), ""
-        if token is not None:
-            is_stop = reason in ("eos", "stop_token")
-            self.matched = token.id if is_stop else None
-            if not is_stop or self.request.keep_stop:
-                piece = self._detokenizer.add(token.id)
-        if reason:
-            piece += self._detokenizer.flush()
-        may_stop = position > self.request.stops_before
-        text = self._stops.add(piece, may_stop)
-        if self._stops.matched:
-            reason, self.matched = "stop_string", self._stops.matched
-        elif token is not None and token.id in self._special_stops and may_stop and reason in (None, "length"):
-            reason, self.matched = "stop_string", self._special_stops[token.id]
-        elif self._patterns.compiled and piece:
-            self._tail = (self._tail + piece)[-self._patterns.TAIL_CHARACTERS :]
-            if may_stop and (pattern := self._patterns.search(self._tail)):
-                reason, self.matched = "stop_string", pattern
-        if reason:
-            text += self._stops.flush()
+        position, id_ = self.num_tokens + (token is not None), None if token is None else token.id
+        is_stop_token = reason in ("eos", "stop_token")
+        piece, text = self._text.add(id_, is_stop_token, reason is not None, position > self.request.stops_before)
+        if self._text.matched:
+            reason, self.matched = "stop_string", self._text.matched
+        elif is_stop_token:
+            self.matched = id_
         self.finish = reason
-        self.events.append(Event(self, token, position, piece, text, reason))
+        self.events.append(Event(self.index, token, position, piece, text, reason))
         if self._parser:
             if self._parser.is_reasoning:
                 self.reasoning_tokens = position

@@ -1,4 +1,4 @@
-"""uvicorn's connection, which by itself would take any burst at once, headers of any size, and uploads for ever."""
+"""uvicorn's connection, which by itself would take any burst at once, headers of any size, and stalls for ever."""
 
 import asyncio
 import json
@@ -17,6 +17,8 @@ class Connection(HttpToolsProtocol):
     """An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too."""
 
     timeout_s: float
+    download_timeout_s: float
+    _download_timer: asyncio.TimerHandle | None = None
     _turnstile = Turnstile()
     _unread = b""  # while it waits there
     _timer: asyncio.TimerHandle | None = None
@@ -30,7 +32,16 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._stop_download_timer()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_download(None)
+
+    def resume_writing(self) -> None:
+        self._stop_download_timer()
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         if self._unread:
@@ -87,6 +98,17 @@ class Connection(HttpToolsProtocol):
             self._timer = self.loop.call_later(left_s, self._check)
         else:
             self._refuse(HTTPStatus(408), f"The upload has stalled: --upload-timeout is {self.timeout_s:g} s")
+
+    def _check_download(self, unsent_before: int | None) -> None:
+        """Cutting the connection frees all that its request holds, as any disconnect does."""
+        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+            self.transport.abort()
+        else:
+            self._download_timer = self.loop.call_later(self.download_timeout_s, self._check_download, unsent)
+
+    def _stop_download_timer(self) -> None:
+        if self._download_timer:
+            self._download_timer.cancel()
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         """In no dialect, since the route may not be known yet."""

@@ -17,12 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_router.access import Access, check_access
-from tokenloom_router.call import Call
+from tokenloom_router.call import Call, time_left, timed_out
 from tokenloom_router.model import Model
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
 from tokenloom_router.routing import routed
-from tokenloom_router.timeouts import time_left, timed_out
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +85,7 @@ class Exchange:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         requests = routed(requests, vars(self).get("json", {}), self.session, self.model.fleet)  # if the body is JSON
         try:
-            async with asyncio.timeout(time_left(self.model.settings.request_timeout, self._received_at)):
+            async with asyncio.timeout(time_left(self.model.settings, self._received_at)):
                 self._calls.append(await self.model.submit(requests, self._received_at, self))
         except TimeoutError:
             raise timed_out(self.model.settings) from None

@@ -2,8 +2,8 @@
 
 import itertools
 import secrets
-from collections import OrderedDict
-from collections.abc import Hashable
+
+from cachetools import LRUCache
 
 from tokenloom_router.replica import Replica
 from tokenloom_router.ticket import PREFIX_BLOCK, Ticket
@@ -30,8 +30,9 @@ class Lane:
         self.paused: set[int] = set()  # they wait for their reader, or for another server's half, and take no room
         self.releases: list[int] = []
         self.allowances: dict[int, int] = {}
-        self.prefixes: OrderedDict[Hashable, None] = OrderedDict()  # a guess at its cache
-        self.sessions: OrderedDict[Hashable, None] = OrderedDict()
+        num_blocks = replica.info.limits.num_pages * replica.info.limits.page_size // PREFIX_BLOCK
+        self.prefixes = LRUCache[int, None](max(1, num_blocks))  # a guess at its cache
+        self.sessions = LRUCache[str, None](MAX_SESSIONS)
         self.last_turn = 0
 
     @property
@@ -42,9 +43,10 @@ class Lane:
         return len(self.sent) < max_sent and self.num_uncomputed < max_uncomputed
 
     def remember(self, ticket: Ticket) -> None:
-        limits, self.last_turn = self.replica.info.limits, next(_turns)
-        _touch(self.prefixes, ticket.prefixes[::-1], limits.num_pages * limits.page_size // PREFIX_BLOCK)
-        _touch(self.sessions, [ticket.route.session] if ticket.route.session else [], MAX_SESSIONS)
+        self.last_turn = next(_turns)
+        self.prefixes.update(dict.fromkeys(reversed(ticket.prefixes)))
+        if ticket.route.session:
+            self.sessions[ticket.route.session] = None
 
 
 def best_lane(lanes: list[Lane], ticket: Ticket) -> Lane | None:
@@ -60,11 +62,3 @@ def best_lane(lanes: list[Lane], ticket: Ticket) -> Lane | None:
         return min(missed, MOST_SAVED_BLOCKS) + len(lane.sent), lane.last_turn
 
     return min(lanes, key=cost)
-
-
-def _touch(recent: OrderedDict[Hashable, None], keys: list[int] | list[str], capacity: int) -> None:
-    for key in keys:
-        recent[key] = None
-        recent.move_to_end(key)
-    while len(recent) > capacity:
-        recent.popitem(last=False)

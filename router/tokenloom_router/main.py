@@ -48,7 +48,7 @@ def main(
 
     async def serve() -> None:
         model = Model(model_id, folder, addresses, settings)
-        Connection.timeout_s = settings.upload_timeout
+        Connection.timeout_s, Connection.download_timeout_s = settings.upload_timeout, settings.download_timeout
         config = uvicorn.Config(
             make_app(model),
             http=Connection,

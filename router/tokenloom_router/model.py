@@ -23,7 +23,6 @@ from tokenloom_router.queue import Queue
 from tokenloom_router.request import Request, ValidRequest, validate
 from tokenloom_router.sessions import Sessions
 from tokenloom_router.settings import RouterSettings
-from tokenloom_router.timeouts import TimedCall
 from tokenloom_text.files import read_json
 from tokenloom_text.recipe import Recipe, Task, read_recipe
 from tokenloom_text.tokenizer import Tokenizer
@@ -135,8 +134,7 @@ class Model:
                     problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
                     raise InvalidRequest(problem, "adapter").renamed(request.names)
             self.queue.reserved.remove(holder)
-            call = TimedCall(valid, self.tokenizer, self.queue, received_at)
-            call.start_timers(self.settings)
+            call = Call(valid, self.tokenizer, self.queue, self.settings, received_at)
         except TokenloomError as error:
             self.observer.refused(requests, error)
             raise

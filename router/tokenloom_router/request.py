@@ -13,15 +13,13 @@ from tokenloom_router.media_sources import Media
 from tokenloom_router.pooling_input import Pooling, tokenize
 from tokenloom_router.sections import Layout
 from tokenloom_router.settings import RouterSettings
-from tokenloom_text.stops import StopPatterns
+from tokenloom_text.stops import NO_PATTERNS, StopPatterns, check_strings
 from tokenloom_text.tokenizer import Tokenizer
 
-MAX_STOP_CHARACTERS = 1000
 MAX_BAD_WORDS = 2048
 MAX_PROMPT_LOGPROBS = 4_000_000  # in one call, alternatives included
 MAX_HIDDEN_VALUES = 2**24  # in one call
 MAX_GRAMMARS_BYTES = 2**26  # in one call; each sequence carries a copy
-_NO_STOPS = StopPatterns(())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,18 +146,12 @@ def _validate_one(
 ) -> ValidRequest:
     if request.pooling:
         return ValidRequest(
-            request, _pooled_sequence(request, request.pooling, tokenizer, info, settings), 0, _NO_STOPS
+            request, _pooled_sequence(request, request.pooling, tokenizer, info, settings), 0, NO_PATTERNS
         )
     require(info, "generate")
-    for name, texts, limit in [
-        ("stop", request.stop, settings.max_stop_sequences),
-        ("stop_regex", request.stop_regex, settings.max_stop_sequences),
-        ("bad_words", request.bad_words, MAX_BAD_WORDS),
-    ]:
-        if len(texts) > limit:
-            raise InvalidRequest(f"may have {limit} strings, got {len(texts)}", name)
-        if not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in texts):
-            raise InvalidRequest(f"strings must have 1 to {MAX_STOP_CHARACTERS} characters", name)
+    check_strings(request.stop, settings.max_stop_sequences, "stop")
+    check_strings(request.stop_regex, settings.max_stop_sequences, "stop_regex")
+    check_strings(request.bad_words, MAX_BAD_WORDS, "bad_words")
     if unknown := request.tag.labels.keys() - settings.custom_labels:
         raise InvalidRequest(f"has {min(unknown)[:100]!r}, which --custom-labels does not declare", "custom_labels")
     sequence = pb.Sequence(

@@ -57,6 +57,9 @@ class RouterSettings(BaseModel):
         None, description="Seconds that a request may take in all before it gets 504. Default: no limit."
     )
     upload_timeout: Seconds = Field(60, description="Seconds that a request's headers or body may stall.")
+    download_timeout: Seconds = Field(
+        600, description="Seconds that a client may take none of its reply before it is disconnected."
+    )
     readiness_timeout: Seconds = Field(
         60, description="Seconds that a shard may go without ending a step before it counts as not ready."
     )

@@ -16,7 +16,7 @@ class Detokenizer:
         skip_special_tokens: bool = True,
         kept: Sequence[str] = (),
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         if kept:
             self._skipped -= {tokenizer.token_id(token) for token in kept}
@@ -29,11 +29,11 @@ class Detokenizer:
         if id_ in self._skipped:
             return ""
         text, is_first, self._is_at_start = (
-            self._utf8.decode(self._tokenizer.token_bytes(id_)),
+            self._utf8.decode(self.tokenizer.token_bytes(id_)),
             self._is_at_start,
             False,
         )
-        return text.removeprefix(" ") if is_first and not self._tokenizer.decode([id_]).startswith(" ") else text
+        return text.removeprefix(" ") if is_first and not self.tokenizer.decode([id_]).startswith(" ") else text
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)

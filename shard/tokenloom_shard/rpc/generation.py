@@ -13,10 +13,9 @@ from tokenloom_shard.settings import GrpcSettings
 from tokenloom_shard.streams import Stream, Streams
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.files import tokenizer_file
-from tokenloom_text.stops import StopMatcher
+from tokenloom_text.stops import StoppedText, check_strings
 from tokenloom_text.tokenizer import Tokenizer
 
-MAX_STOP_CHARACTERS = 1000
 _ERRORS: dict[int, Callable[[str], TokenloomError]] = {
     pb.FINISH_REASON_INVALID: InvalidRequest.from_message,
     pb.FINISH_REASON_FAILED: GenerationFailed,
@@ -77,10 +76,7 @@ class Generator:
                 raise InvalidRequest("cannot be used with Generate", f"sequence.{field}")
         if not request.text and (request.truncate or request.add_special_tokens):
             raise InvalidRequest("needs `text`", "truncate" if request.truncate else "add_special_tokens")
-        if len(request.stop) > (limit := self._settings.max_stop_sequences):
-            raise InvalidRequest(f"may have {limit} strings, got {len(request.stop)}", "stop")
-        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
-            raise InvalidRequest(f"strings must have 1 to {MAX_STOP_CHARACTERS} characters", "stop")
+        check_strings(request.stop, self._settings.max_stop_sequences, "stop")
 
     def _tokenize(self, request: pb.GenerateRequest) -> list[int]:
         text, context = request.text, self._info.limits.max_total_tokens
@@ -101,11 +97,7 @@ class Transcript:
         self._prompt_ids = list(sequence.prompt_ids) if request.text else []  # until they are sent
         context = [*([] if is_new_text else sequence.prompt_ids[-3:]), *sequence.generated_ids[-3:]]
         skips = request.skip_special_tokens or not request.HasField("skip_special_tokens")
-        self._detokenizer = Detokenizer(tokenizer, context or None, skips)
-        self._stops = StopMatcher(list(request.stop), request.keep_stop)
-        # A special token is usually left out of the text, so a stop string that names one would never be found there.
-        ids = {tokenizer.token_id(stop): stop for stop in request.stop}
-        self._special_stops = {id_: stop for id_, stop in ids.items() if id_ in tokenizer.special_ids}
+        self._text = StoppedText(Detokenizer(tokenizer, context or None, skips), list(request.stop), request.keep_stop)
 
     def add(self, output: pb.Output) -> Iterator[pb.GenerateResponse]:
         for token in output.tokens[:-1]:
@@ -117,15 +109,11 @@ class Transcript:
 
     def _respond(self, output: pb.Output) -> pb.GenerateResponse:
         response, self._prompt_ids = pb.GenerateResponse(output=output, prompt_ids=self._prompt_ids), []
-        reason, id_ = output.finish.reason, output.tokens[0].id if output.tokens else -1
-        is_stop, piece = reason in (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP_TOKEN), ""
+        reason, id_ = output.finish.reason, output.tokens[0].id if output.tokens else None
+        is_stop_token = reason in (pb.FINISH_REASON_EOS, pb.FINISH_REASON_STOP_TOKEN)
         self.num_tokens += len(output.tokens)
-        if output.tokens and (self._request.keep_stop or not is_stop):
-            piece = self._detokenizer.add(id_)
         may_stop = self.num_tokens > self._request.sequence.stopping.min_new_tokens
-        response.text = self._stops.add(piece + (self._detokenizer.flush() if reason else ""), may_stop)
-        if stop := self._stops.matched or (may_stop and not is_stop and self._special_stops.get(id_)):
-            response.stop, response.output.finish.reason = stop, pb.FINISH_REASON_STOP_STRING
-        if response.output.finish.reason:
-            response.text += self._stops.flush()
+        _, response.text = self._text.add(id_, is_stop_token, bool(reason), may_stop)
+        if self._text.matched:
+            response.stop, response.output.finish.reason = self._text.matched, pb.FINISH_REASON_STOP_STRING
         return response

@@ -131,17 +131,17 @@ class ChatRenderer:
         ]
         return {"choices": rendered, **self._about_prompt(choices[0])}
 
-    def chunks(self, event: Event) -> Iterator[dict[str, Any]]:
+    def chunks(self, choice: Choice, event: Event) -> Iterator[dict[str, Any]]:
         def chunk(delta: Delta, events: list[Event]) -> dict[str, Any]:
-            base, logprobs = self._base(event.choice, events), self._logprobs(events) if events else None
+            base, logprobs = self._base(choice, events), self._logprobs(events) if events else None
             return {"choices": [ChatChunkChoice(**base, delta=delta, logprobs=logprobs)]}
 
-        if event is event.choice.events[0]:
-            yield chunk(Delta(role=self._role, content=""), []) | self._about_prompt(event.choice)
+        if event is choice.events[0]:
+            yield chunk(Delta(role=self._role, content=""), []) | self._about_prompt(choice)
             if self._echo:
                 yield chunk(Delta(content=self._echo), [])
         # Some clients expect a chunk to hold one kind of thing.
-        deltas = [_delta(event.choice, section, text) for section, text in event.pieces if text or section.name]
+        deltas = [_delta(choice, section, text) for section, text in event.pieces if text or section.name]
         for delta in deltas[:-1]:
             yield chunk(delta, [])
         if deltas or event.finish or self._body.logprobs or self._body.return_token_ids:

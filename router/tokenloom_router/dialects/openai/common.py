@@ -155,7 +155,7 @@ async def reply(
     call: Call,
     kind: str,
     render_whole: Callable[[list[Choice]], dict[str, Any]],
-    render_event: Callable[[Event], Iterable[dict[str, Any]]],
+    render_event: Callable[[Choice, Event], Iterable[dict[str, Any]]],
 ) -> ASGIApp:
     head = {
         "id": call.choices[0].request.tag.id,
@@ -171,13 +171,14 @@ async def reply(
 
     def chunk(event: Event, rendered: dict[str, Any]) -> object:
         if body.stream_options.continuous_usage_stats:
-            usage = _count(len(event.choice.prompt_ids), event.position, event.choice.cached_tokens)
+            choice = call.choices[event.index]
+            usage = _count(len(choice.prompt_ids), event.position, choice.cached_tokens)
             return head | rendered | {"usage": usage}
         return head | rendered
 
     async def chunks() -> AsyncIterator[list[object]]:
         async for events in call:
-            yield [chunk(event, rendered) for event in events for rendered in render_event(event)]
+            yield [chunk(event, one) for event in events for one in render_event(call.choices[event.index], event)]
         if body.stream_options.include_usage:
             yield [head | {"choices": [], "usage": _usage(call.choices)}]
 

@@ -67,8 +67,8 @@ class TextRenderer:
     def whole(self, choices: list[Choice]) -> dict[str, Any]:
         return {"choices": [self._render(choice, choice.events) for choice in choices]}
 
-    def chunks(self, event: Event) -> Iterator[dict[str, Any]]:
-        yield {"choices": [self._render(event.choice, [event])]}
+    def chunks(self, choice: Choice, event: Event) -> Iterator[dict[str, Any]]:
+        yield {"choices": [self._render(choice, [event])]}
 
     def _render(self, choice: Choice, events: list[Event]) -> TextChoice:
         is_first = events[0] is choice.events[0]

@@ -72,8 +72,8 @@ async def generate(exchange: Exchange) -> ASGIApp:
 
     async def stream() -> AsyncIterator[list[Reply]]:
         async for events in call:
-            for choice in dict.fromkeys(event.choice for event in events):
-                renderer = renderers[choice.index]
+            for index in dict.fromkeys(event.index for event in events):
+                choice, renderer = call.choices[index], renderers[index]
                 if choice.finish or len(choice.events) - renderer.num_rendered >= renderer.item.params.stream_interval:
                     yield [renderer.reply() | {"index": choice.index} if is_array else renderer.reply()]
 

@@ -174,10 +174,10 @@ class Generation:
 
     async def stream(self, call: Call) -> AsyncIterator[list[StreamEvent]]:
         async for events in call:
-            yield [reply for event in events for reply in self._stream_events(event)]
+            yield [reply for event in events for reply in self._stream_events(call.choices[event.index], event)]
 
-    def _stream_events(self, event: Event) -> Iterator[StreamEvent]:
-        choice, compat, reply = event.choice, self.compat, StreamEvent(token=self._token(event))
+    def _stream_events(self, choice: Choice, event: Event) -> Iterator[StreamEvent]:
+        compat, reply = self.compat, StreamEvent(token=self._token(event))
         if compat.streams_count:
             reply["index"] = event.position
         if top_tokens := self._top_tokens(event):
