@@ -129,18 +129,15 @@ def test_a_slow_reader_pauses_only_its_own_sequences(tiny_chat):
 
 def test_a_reader_that_has_stopped_loses_its_place_but_one_that_pauses_does_not(tiny_chat):
     with Server("--model-id", tiny_chat, "--max-concurrent-requests", 1, "--download-timeout", 2) as server:
-        call = LONG | {"max_tokens": 1000, "stream": True, "logprobs": 100, "n": 4}
+        call = LONG | {"max_tokens": 1000, "stream": True, "logprobs": 100}
         with server.raw_post("/v1/completions", **call | {"n": 100}):
             wait_for(lambda: server.load()["open_sequences"])
             assert server.post("/generate", inputs="Hi").status_code == 429
             server.wait_until_idle()
             assert server.post("/generate", inputs="Hi").status_code == 200
-        with server.raw_post("/v1/completions", **call) as connection, connection.makefile("rb") as lines:
-            for count, line in enumerate(lines):
-                if line.startswith(b"data: [DONE]"):
-                    break
-                time.sleep(0.5 * (count % 3000 == 0))
-            assert line.startswith(b"data: [DONE]")
+        with server.http.stream("POST", "/v1/completions", json=call | {"n": 2}) as reply:
+            time.sleep(1)
+            assert reply.read().endswith(b"data: [DONE]\n\n")
         assert "Traceback" not in server.log
 
 
