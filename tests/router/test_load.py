@@ -128,7 +128,7 @@ def test_a_slow_reader_pauses_only_its_own_sequences(tiny_chat):
 
 
 def test_a_reader_that_has_stopped_loses_its_place_but_one_that_pauses_does_not(tiny_chat):
-    with Server("--model-id", tiny_chat, "--max-concurrent-requests", 1, "--download-timeout", 2) as server:
+    with Server(tiny_chat, "--max-concurrent-requests", 1, "--download-timeout", 2, "--num-threads", 1) as server:
         call = LONG | {"max_tokens": 1000, "stream": True, "logprobs": 100}
         with server.raw_post("/v1/completions", **call | {"n": 100}):
             wait_for(lambda: server.load()["open_sequences"])
