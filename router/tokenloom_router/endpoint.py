@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -16,12 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_router.access import Access, check_access
-from tokenloom_router.call import Call
+from tokenloom_router.call import Call, time_left, timed_out
 from tokenloom_router.model import Model
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
 from tokenloom_router.routing import routed
-from tokenloom_router.timeouts import time_left, timed_out
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Exchange:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         requests = routed(requests, vars(self).get("json", {}), self.session, self.model.fleet)  # if the body is JSON
         try:
-            async with asyncio.timeout(time_left(self.model.settings.request_timeout, self._received_at)):
+            async with asyncio.timeout(time_left(self.model.settings, self._received_at)):
                 self._calls.append(await self.model.submit(requests, self._received_at, self))
         except TimeoutError:
             raise timed_out(self.model.settings) from None
@@ -168,11 +168,17 @@ def _forget_frames(error: BaseException) -> None:
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive, exchange: Exchange) -> None:
-    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(receive())  # after the body, only a disconnect
-    try:
-        await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
-        if task.done() or exchange.survives_disconnect:
-            await task
-    finally:
-        task.cancel()
-        watch.cancel()
+    """The work stays in this task, so that a refusal goes out in the turn of the loop in which it began."""
+
+    async def watch() -> None:
+        await receive()  # after the body, only a disconnect
+        if not exchange.survives_disconnect:
+            limit.reschedule(0)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as limit:
+            watcher = asyncio.create_task(watch())
+            try:
+                await work
+            finally:
+                watcher.cancel()
