@@ -56,13 +56,12 @@ class Observer:
         ]
 
     def refused(self, requests: Sequence[Request], error: TokenloomError) -> None:
-        kind = "overloaded" if isinstance(error, Overloaded) else "validation"
         for request in requests[:1]:
-            self._record(request.tag, kind if isinstance(error, Overloaded | InvalidRequest) else "generation")
+            self._record(request.tag, _failure(error))
 
     def ended(self, call: Call) -> None:
         is_dropped = any(choice.finish == "abort" for choice in call.choices)
-        outcome, seconds = "generation" if call.error else "dropped" if is_dropped else "", call.seconds()
+        outcome, seconds = _failure(call.error) if call.error else "dropped" if is_dropped else "", call.seconds()
         counted = [choice for choice in call.choices if choice.request.tag.is_counted]
         for choice in counted:
             counts = (len(choice.prompt_ids), choice.num_tokens, choice.cached_tokens)
@@ -115,6 +114,12 @@ class Observer:
         if len(self._label_sets) < MAX_LABEL_SETS:
             self._label_sets.add(values)
         return values if values in self._label_sets else ("other",) * len(values)
+
+
+def _failure(error: TokenloomError) -> str:
+    if isinstance(error, Overloaded):
+        return "overloaded"
+    return "validation" if isinstance(error, InvalidRequest) else "generation"
 
 
 class Observed:

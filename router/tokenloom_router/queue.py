@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import GenerationFailed, Overloaded
+from tokenloom_proto.errors import GenerationFailed, Overloaded, Unavailable
 from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.fleet import Fleet
@@ -79,7 +79,7 @@ class Queue:
     def fail_all(self, cause: str) -> None:
         for ticket in self.tickets:
             if not ticket.id or ticket.id in self._lane_of:
-                self._courier.send(ticket.deliver, GenerationFailed(cause))
+                self._courier.send(ticket.deliver, Unavailable(cause))
 
     @contextlib.asynccontextmanager
     async def unsplit(self, adapter: str) -> AsyncIterator[None]:

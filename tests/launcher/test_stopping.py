@@ -34,7 +34,8 @@ def test_a_signal_lets_streams_finish_and_leaves_nothing(tiny_chat, tmp_path_fac
 def test_what_is_open_at_the_deadline_gets_an_error(smol):
     with Server("--graceful-termination-timeout", 1) as server, open_stream(server, 8000) as stream:
         server.process.terminate()
-        assert "shutting down" in sse_events(stream.read().decode())[-2]["error"]["message"]
+        error = sse_events(stream.read().decode())[-2]["error"]
+        assert (error["code"], "shutting down" in error["message"]) == (503, True)
         assert server.process.wait(10) == 0
 
 

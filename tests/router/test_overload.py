@@ -111,9 +111,13 @@ def test_bodies_share_a_bounded_memory(strict):
     def status():
         return strict.http.post("/generate", content=b" " * 1_500_000).status_code
 
-    with connect(strict) as hog:
-        hog.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + b" " * 2_000_000)
-        wait_for(lambda: hog.sendall(b" " * 500) or status() == 429, 20)
+    def status_beside_a_hog():  # which may lose the race for the memory, so each try has its own
+        with connect(strict) as hog:
+            hog.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + b" " * 2_000_000)
+            time.sleep(0.2)
+            return status()
+
+    wait_for(lambda: status_beside_a_hog() == 429, 20)
     wait_for(lambda: status() == 422, 20)
 
 
