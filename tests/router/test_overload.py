@@ -70,6 +70,7 @@ def test_a_stuck_shard_fails_readiness_but_not_liveness_and_requests_time_out(st
             shard.resume()
     wait_for(lambda: strict.http.get("/readyz").status_code == 200)
     strict.wait_until_idle()
+    assert 'tgi_request_failure{err="overloaded"} 1.0' in strict.http.get("/metrics").text
 
 
 def test_stalled_and_trickling_uploads_time_out(strict):
