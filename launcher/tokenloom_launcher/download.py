@@ -28,6 +28,7 @@ WANTED = ["*config*.json", "modules.json", "*token*.json", "*.jinja", "model*.sa
 WANTED += ["[0-9]*/model.safetensors", "gptq_model*.safetensors*", "chat_template.json"]
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 UNWANTED = ["[!0-9]*/*"]  # sentence-transformers numbers its folders
+MODEL_HINT = "give the one that holds config.json, or a Hub id"
 
 
 class _Progress(tqdm):
@@ -48,11 +49,8 @@ def find_model(
     model_id: str, revision: str | None, cache: str | None = None, task: Task = "auto", trusts: bool = False
 ) -> Path:
     """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one."""
-    folder = Path(model_id).expanduser()
-    if folder.is_dir():
-        return _checked(folder.resolve(), task, trusts)
-    if folder.exists() or model_id.startswith(("/", ".", "~")):
-        raise StartupError(f"The model {model_id} is not a folder; give the one that holds config.json, or a Hub id")
+    if folder := _as_folder(model_id, "model", MODEL_HINT):
+        return _checked(folder, task, trusts)
     try:
         store = Path(cache or constants.HF_HUB_CACHE).expanduser()
         return _checked(_download(model_id, revision, store, task, trusts), task, trusts)
@@ -66,9 +64,8 @@ def find_model_without_weights(
     model_id: str, revision: str | None, cache: str | None, task: Task, trusts: bool
 ) -> Path:
     """What a router needs. Only weights show that a copy on disk is complete, so without them the Hub is asked."""
-    folder = Path(model_id).expanduser()
-    if folder.exists() or model_id.startswith(("/", ".", "~")):
-        return _checked(folder.resolve(), task, trusts, False) if folder.is_dir() else find_model(model_id, revision)
+    if folder := _as_folder(model_id, "model", MODEL_HINT):
+        return _checked(folder, task, trusts, False)
     wanted, unwanted = WANTED + ["*.py"] * trusts, [*UNWANTED, "*.safetensors"]
     fetch = partial(snapshot_download, model_id, revision=revision, cache_dir=cache, allow_patterns=wanted)
     try:
@@ -82,11 +79,9 @@ def find_model_without_weights(
 
 def find_adapter(source: str, cache: str | None) -> Path:
     """`source` is a folder, or a Hub id with perhaps @revision."""
-    folder, (hub_id, _, revision) = Path(source).expanduser(), source.partition("@")
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.exists() or source.startswith(("/", ".", "~")):
-        raise StartupError(f"The adapter {source} is not a folder; give the one that holds adapter_config.json")
+    if folder := _as_folder(source, "adapter", "give the one that holds adapter_config.json"):
+        return folder
+    hub_id, _, revision = source.partition("@")
     get = partial(hf_hub_download, hub_id, revision=revision or None, cache_dir=cache)
     try:
         with contextlib.suppress(errors.LocalEntryNotFoundError):
@@ -96,6 +91,16 @@ def find_adapter(source: str, cache: str | None) -> Path:
         raise StartupError(f"The adapter {source} must have {' and '.join(ADAPTER_FILES)}") from None
     except Exception as error:
         raise StartupError(f"Cannot get the adapter {source}: {explain(error, revision)}") from None
+
+
+def _as_folder(source: str, kind: str, hint: str) -> Path | None:
+    """None if it is to be taken for a Hub id."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists() or source.startswith(("/", ".", "~")):
+        raise StartupError(f"The {kind} {source} is not a folder; {hint}")
+    return None
 
 
 def _download(model_id: str, revision: str | None, cache: Path, task: Task, trusts: bool) -> Path:

@@ -59,7 +59,7 @@ class Fleet:
 
     async def loads(self) -> dict[Replica, pb.Load]:
         """Of those that answer."""
-        infos = await self._on_each(lambda replica: replica.ask("Info", pb.InfoRequest(), 5))
+        infos = await self._on_each(Replica.ask_info)
         return {replica: info.load for replica, info in infos.items() if not isinstance(info, TokenloomError)}
 
     async def ask_one(self, method: str, request: object, key: object) -> Any:
@@ -101,7 +101,8 @@ class Fleet:
 
     async def _follow(self, entry: str, tasks: asyncio.TaskGroup, listener: Listener) -> None:
         """Keep a replica for each address of the entry. One whose address has gone may finish what it has."""
-        name, known = entry.removeprefix(DNS) if entry.startswith(DNS) else "", dict[Replica, asyncio.Task[None]]()
+        name = entry.removeprefix(DNS) if entry.startswith(DNS) else ""
+        known: dict[Replica, asyncio.Task[None]] = {}
         while True:
             addresses = await _look_up(name) if name else {entry}
             for address in addresses - {replica.address for replica in known}:
@@ -118,7 +119,7 @@ class Fleet:
             await asyncio.sleep(LOOKUP_S)
 
     async def _keep(self, replica: Replica, listener: Listener) -> None:
-        complaint, is_local = "", replica.address.startswith("unix:")
+        complaint = ""
         async with replica.channel:
             while True:
                 pulse = asyncio.create_task(self._take_pulse(replica))
@@ -135,7 +136,7 @@ class Fleet:
                     pulse.cancel()
                     replica.drop()
                     listener.on_lost(replica)
-                if cause != complaint and (self.is_ready.is_set() or not is_local):
+                if cause != complaint and (self.is_ready.is_set() or not replica.is_local):
                     log.warning(f"The shard at {replica.address} does not serve. {cause}")
                 complaint = cause
                 await asyncio.sleep(delay_s)
@@ -160,9 +161,9 @@ class Fleet:
                     self.stuck.discard(replica)
 
     async def _join(self, replica: Replica) -> None:
-        await replica.ask("Info", pb.InfoRequest(), 5)  # so that one which does not answer never holds the lock
+        await replica.ask_info()  # so that one which does not answer never holds the lock
         async with self._changing:
-            replica.info = info = await replica.ask("Info", pb.InfoRequest(), 5)
+            replica.info = info = await replica.ask_info()
             other = [name for name in _MUST_AGREE if getattr(info, name) != getattr(self._info, name)]
             if other and self._info.tasks:  # even while they are all away
                 raise InvalidRequest(f"It has another model than the others: its {other[0]} differs")
@@ -171,9 +172,9 @@ class Fleet:
             await replica.open()
             replica.is_serving = True
             self._describe()
-        if self.is_ready.is_set() or not replica.address.startswith("unix:"):
+        if self.is_ready.is_set() or not replica.is_local:
             log.info(f"The shard at {replica.address} serves")
-        if all(each.is_serving for each in self.replicas if each.address.startswith("unix:")):
+        if all(each.is_serving for each in self.replicas if each.is_local):
             self.is_ready.set()
 
     async def _restore_weights(self, replica: Replica) -> None:

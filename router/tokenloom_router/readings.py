@@ -42,7 +42,7 @@ class Readings:
     async def refresh(self) -> None:
         async def ask(replica: Replica) -> None:
             with contextlib.suppress(TokenloomError):
-                info = await replica.ask("Info", pb.InfoRequest(), ASK_S)
+                info = await replica.ask_info(ASK_S)
                 before = self._last.get(key := (replica.address, info.instance), pb.Load())
                 for name in SHARD_TOTALS:  # the answers to two scrapes may overtake each other
                     setattr(info.load, name, max(getattr(info.load, name), getattr(before, name)))

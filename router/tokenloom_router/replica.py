@@ -18,11 +18,14 @@ from tokenloom_router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
+INFO_S = 5
+
 
 class Replica:
     def __init__(self, address: str, name: str, settings: RouterSettings) -> None:
         """`name` is the DNS name that gave the address, if one did."""
         self.address = address
+        self.is_local = address.startswith("unix:")
         self.info = pb.InfoResponse()
         self.is_serving = False
         self.is_leaving = False  # it gets nothing new
@@ -53,6 +56,10 @@ class Replica:
             raise Unavailable(f"The shard does not answer: {error.details()}") from None
         finally:
             span.end()
+
+    async def ask_info(self, timeout_s: float = INFO_S) -> pb.InfoResponse:
+        info: pb.InfoResponse = await self.ask("Info", pb.InfoRequest(), timeout_s)
+        return info
 
     async def open(self) -> None:
         stream = self._stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata)

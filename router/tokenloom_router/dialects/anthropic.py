@@ -17,14 +17,14 @@ from tokenloom_router.dialects.body import Fields, Many, Positive
 from tokenloom_router.dialects.guidance import as_text
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import Parameters, ToolName, Tools, only
-from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events
+from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events, text_as_parts
 from tokenloom_router.dialects.tokens import check_length
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.sections import Section
 
 NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
-_FROM_STRING = BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[Object])
+_FROM_STRING = BeforeValidator(text_as_parts, str | list[Object])
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",

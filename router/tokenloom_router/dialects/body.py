@@ -143,6 +143,11 @@ class SamplingBody(Body):
 _SAMPLING_FIELDS = set(SamplingBody.model_fields) - {"seed", "stop"}
 
 
+def is_one_prompt(given: object) -> bool:
+    """Whether it is a text or a list of token ids, and not a batch of those. An empty list is an empty batch."""
+    return isinstance(given, str) or (isinstance(given, list) and bool(given) and isinstance(given[0], int))
+
+
 def share_of(name: str, value: T | list[T], index: int, count: int | None) -> T:
     """One prompt's value of a field that a batch of `count` may give as a list."""
     if isinstance(value, list) and len(value) != count:

@@ -21,6 +21,11 @@ Phase = Literal["start", "delta", "stop"]
 E = TypeVar("E")
 
 
+def text_as_parts(content: object) -> object:
+    """Wherever a list of parts is expected, a string stands for one part of text."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 class TranslatedBody(SamplingBody):
     refused: ClassVar[tuple[str, ...]] = ()  # the dialect's own fields that do not work here
 

@@ -16,7 +16,7 @@ from tokenloom_router.dialects.body import Fields, Many, Positive
 from tokenloom_router.dialects.openai import ERRORS
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import FunctionTool, Tools, only
-from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events
+from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events, text_as_parts
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.replies import EventStream, Json
 from tokenloom_router.sections import Section
@@ -38,7 +38,7 @@ class ImagePart(BaseModel):
 
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 Parts = Annotated[
-    Many[Part], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v, str | list[Part])
+    Many[Part], BeforeValidator(text_as_parts, str | list[Part])
 ]
 
 

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.tracing import MAX_ID_CHARACTERS, REQUEST_ID
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.call import Call
 from tokenloom_router.choice import Choice, Event
@@ -41,7 +42,7 @@ class OpenAiBody(Body):
     cache_salt: Annotated[str, Field(max_length=128)] = ""
 
     def reply_id(self, exchange: Exchange, prefix: str) -> str:
-        given = exchange.http.headers.get("x-request-id", "")[:256] or self.request_id
+        given = exchange.http.headers.get(REQUEST_ID, "")[:MAX_ID_CHARACTERS] or self.request_id
         return prefix + (given or secrets.token_hex(16))
 
 

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Count, Many, TokenId
+from tokenloom_router.dialects.body import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
 from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
@@ -36,7 +36,7 @@ class CompletionBody(GenerationBody):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        is_one = is_one_prompt(self.prompt) or not self.prompt  # which is then refused as an empty prompt
         return cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
 
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.abilities import abilities, require
 from tokenloom_router.dialects import sglang
-from tokenloom_router.dialects.body import Body, Many, Name, Positive, Priority, TokenId
+from tokenloom_router.dialects.body import Body, Many, Name, Positive, Priority, TokenId, is_one_prompt
 from tokenloom_router.dialects.pooling.common import Job, large_json
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.request import Tag
@@ -40,7 +40,7 @@ async def encode(exchange: Exchange) -> ASGIApp:
         raise InvalidRequest("Send exactly one of `text` and `input_ids`")
     name = "text" if body.input_ids is None else "input_ids"
     given = getattr(body, name)
-    is_one = isinstance(given, str) or bool(given and isinstance(given[0], int))
+    is_one = is_one_prompt(given)
     inputs, rid = [given] if is_one else given, body.rid or secrets.token_hex(16)
     if isinstance(rid, list) and len(rid) != len(inputs):
         raise InvalidRequest("may be a list only with one item for each prompt of a batch", "rid")

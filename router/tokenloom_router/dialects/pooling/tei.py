@@ -1,6 +1,5 @@
 """Text Embeddings Inference's routes, and Hugging Face's `inputs` bodies."""
 
-import itertools
 import statistics
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -12,7 +11,7 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.abilities import Ability, require
-from tokenloom_router.dialects.body import Body, Many, Positive, TokenId
+from tokenloom_router.dialects.body import Body, Many, Positive, TokenId, is_one_prompt
 from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import ErrorFormat, Json
@@ -47,8 +46,7 @@ class EmbedBody(TeiBody):
     dimensions: Positive | None = None
 
     def items(self) -> list[Any]:
-        is_one = isinstance(self.inputs, str) or (self.inputs and isinstance(self.inputs[0], int))
-        return [self.inputs] if is_one else list(self.inputs)
+        return [self.inputs] if is_one_prompt(self.inputs) else list(self.inputs)
 
 
 class PredictBody(TeiBody):
@@ -219,16 +217,14 @@ async def _entities(exchange: Exchange) -> ASGIApp:
 
 def _grouped(tokens: list[Entity], text: str) -> list[Entity]:
     """A run of tokens of one kind is one entity, until a `B-` begins another."""
-    beginnings = itertools.accumulate(token["entity"].startswith("B-") for token in tokens)
-    keys = iter(
-        [
-            (count, t["entity"].removeprefix("B-").removeprefix("I-"))
-            for count, t in zip(beginnings, tokens, strict=True)
-        ]
-    )
+    runs: list[tuple[str, list[Entity]]] = []
+    for token in tokens:
+        kind = token["entity"].removeprefix("B-").removeprefix("I-")
+        if not runs or runs[-1][0] != kind or token["entity"].startswith("B-"):
+            runs.append((kind, []))
+        runs[-1][1].append(token)
     groups = []
-    for (_, kind), run in itertools.groupby(tokens, lambda _: next(keys)):
-        members = list(run)
+    for kind, members in runs:
         start, end, score = members[0]["start"], members[-1]["end"], statistics.fmean(m["score"] for m in members)
         groups.append(Entity(entity_group=kind, score=score, word=text[start:end], start=start, end=end))
     return groups

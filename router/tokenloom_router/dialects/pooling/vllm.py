@@ -5,7 +5,6 @@ import base64
 import itertools
 import json
 import time
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -16,10 +15,10 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.abilities import Ability, require, task_name
-from tokenloom_router.dialects.body import Body, Count, Many, Positive, TokenId
+from tokenloom_router.dialects.body import Body, Count, Many, Positive, TokenId, is_one_prompt
 from tokenloom_router.dialects.openai.common import OpenAiBody
 from tokenloom_router.dialects.openai.messages import Conversation, Message, Part
-from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json
+from tokenloom_router.dialects.pooling.common import Job, Values, best_first, large_json
 from tokenloom_router.endpoint import Exchange
 from tokenloom_router.replies import Json
 from tokenloom_router.request import Tag
@@ -80,9 +79,10 @@ class InputBody(PoolingBase):
             chat = Conversation.parse(known | {"add_generation_prompt": known.get("add_generation_prompt") or False})
             job.name, job.fields["add_special_tokens"] = "messages", chat.add_special_tokens
             return await job.run([await asyncio.to_thread(chat.render, job.exchange.model)])
-        is_one = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
-        inputs: Sequence[Input] = [self.input] if is_one else self.input  # type: ignore[assignment, list-item]
-        return await job.run(inputs)
+        return await job.run(self.inputs())
+
+    def inputs(self) -> list[Any]:
+        return [self.input] if is_one_prompt(self.input) else list(self.input or [])
 
 
 class PoolingBody(InputBody):
@@ -92,8 +92,7 @@ class PoolingBody(InputBody):
     endianness: Literal["native", "little", "big"] = "native"
 
     async def run(self, job: Job) -> list[Values]:
-        is_batch = isinstance(self.input, list) and not all(isinstance(item, int) for item in self.input[:1])
-        if self.encoding_format == "bytes" and is_batch and len(self.input or ()) > MAX_DESCRIBED:
+        if self.encoding_format == "bytes" and len(self.inputs()) > MAX_DESCRIBED:
             problem = f"bytes describes at most {MAX_DESCRIBED} inputs, in a header; use bytes_only or base64"
             raise InvalidRequest(problem, "encoding_format")
         return await super().run(job)
@@ -250,7 +249,8 @@ async def score(exchange: Exchange) -> ASGIApp:
 async def rerank(exchange: Exchange) -> ASGIApp:
     """Documents by how well they match a query, the best first."""
     body = RerankBody.parse(exchange.json)
-    (job, scores), texts = await body.score(exchange, "documents", body.query, body.documents), _texts(body.documents)
+    job, scores = await body.score(exchange, "documents", body.query, body.documents)
+    texts = _texts(body.documents, "documents")
     results = [
         Rank(
             index=index,
@@ -262,6 +262,6 @@ async def rerank(exchange: Exchange) -> ASGIApp:
     return Json(body.envelope(job) | {"results": results})
 
 
-def _texts(given: Texts, name: str = "") -> list[str]:
+def _texts(given: Texts, name: str) -> list[str]:
     items = given if isinstance(given, list) else [given]
     return [item if isinstance(item, str) else Message(role="", content=item.content).text(name) for item in items]

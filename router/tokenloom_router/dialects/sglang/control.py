@@ -14,6 +14,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.abilities import abilities
 from tokenloom_router.dialects.body import Body, Folder, Name
 from tokenloom_router.endpoint import Exchange
+from tokenloom_router.model import Model
 from tokenloom_router.replies import Json
 from tokenloom_router.request import max_input_tokens
 from tokenloom_text.files import read_json
@@ -49,12 +50,9 @@ async def model_info(exchange: Exchange) -> ASGIApp:
     config = read_json(model.folder / "config.json", required=False)
     return Json(
         {
-            "model_path": model.fleet.weights_folder or model.id,
-            "tokenizer_path": model.id,
-            "served_model_name": model.names[0],
+            **_identity(model),
             "is_generation": "generate" in abilities(model.fleet.info),
             "preferred_sampling_params": None,
-            "weight_version": model.fleet.weight_version,
             "has_image_understanding": "image" in model.fleet.info.modalities,
             "has_audio_understanding": "audio" in model.fleet.info.modalities,
             "model_type": config.get("model_type"),
@@ -74,10 +72,7 @@ async def server_info(exchange: Exchange) -> ASGIApp:
     ]
     return Json(
         {
-            "model_path": model.fleet.weights_folder or model.id,
-            "tokenizer_path": model.id,
-            "served_model_name": model.names[0],
-            "weight_version": model.fleet.weight_version,
+            **_identity(model),
             "dtype": shard.dtype,
             "device": shard.device,
             "tp_size": shard.num_shards,
@@ -93,6 +88,15 @@ async def server_info(exchange: Exchange) -> ASGIApp:
             "internal_states": states,
         }
     )
+
+
+def _identity(model: Model) -> dict[str, str]:
+    return {
+        "model_path": model.fleet.weights_folder or model.id,
+        "tokenizer_path": model.id,
+        "served_model_name": model.names[0],
+        "weight_version": model.fleet.weight_version,
+    }
 
 
 async def flush_cache(exchange: Exchange) -> ASGIApp:
