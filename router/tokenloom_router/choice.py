@@ -124,7 +124,8 @@ class Choice:
             self._parser.close()
 
     def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
-        position, id_ = self.num_tokens + (token is not None), None if token is None else token.id
+        position = self.num_tokens + (token is not None)
+        id_ = None if token is None else token.id
         is_stop_token = reason in ("eos", "stop_token")
         piece, text = self._text.add(id_, is_stop_token, reason is not None, position > self.request.stops_before)
         if self._text.matched:

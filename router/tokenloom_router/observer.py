@@ -61,7 +61,8 @@ class Observer:
 
     def ended(self, call: Call) -> None:
         is_dropped = any(choice.finish == "abort" for choice in call.choices)
-        outcome, seconds = _failure(call.error) if call.error else "dropped" if is_dropped else "", call.seconds()
+        outcome = _failure(call.error) if call.error else "dropped" if is_dropped else ""
+        seconds = call.seconds()
         counted = [choice for choice in call.choices if choice.request.tag.is_counted]
         for choice in counted:
             counts = (len(choice.prompt_ids), choice.num_tokens, choice.cached_tokens)
@@ -73,8 +74,9 @@ class Observer:
             if most := choice.request.stopping.max_new_tokens or choice.request.default_max_new_tokens:
                 self._max_new_tokens.observe(most)
         seconds["mean_time_per_token"] = seconds["inference"] / max(1, *(c.num_tokens for c in call.choices))
-        for phase, value in seconds.items() if counted and not outcome else []:
-            self._seconds[phase].observe(value)
+        if counted and not outcome:
+            for phase, value in seconds.items():
+                self._seconds[phase].observe(value)
         prompt, new = sum(len(c.prompt_ids) for c in call.choices), sum(c.num_tokens for c in call.choices)
         if isinstance(call.error, GenerationFailed):
             log.warning(f"A request failed: {call.error}")

@@ -26,7 +26,8 @@ class Turnstile:
 
     def _turn(self) -> None:
         loop = asyncio.get_running_loop()
-        count, self.num_accepted = 1 if self.num_accepted >= CROWD else REQUESTS_PER_TURN, 0
+        count = 1 if self.num_accepted >= CROWD else REQUESTS_PER_TURN
+        self.num_accepted = 0
         for _ in range(min(count, len(self._waiting))):
             loop.call_soon(self._waiting.popleft())
         if self._waiting:
@@ -50,7 +51,9 @@ class Courier:
             asyncio.get_running_loop().call_soon(self._round)
 
     def _round(self) -> None:
-        held, self._held, self._is_busy, start = self._held, [], bool(self._held), time.monotonic()
+        start = time.monotonic()
+        held, self._held = self._held, []
+        self._is_busy = bool(held)
         for deliver, delivery in held:
             deliver(delivery)
         if held:

@@ -178,7 +178,8 @@ class Queue:
     def _next_batches(self) -> dict[Lane, list[pb.Sequence]]:
         lanes = [self._lanes[replica] for replica in self._fleet.serving if replica in self._lanes]
         stuck = self._fleet.stuck
-        batches, passed_over, size, count = defaultdict[Lane, list[pb.Sequence]](list), [], 0, 0
+        batches: dict[Lane, list[pb.Sequence]] = defaultdict(list)
+        passed_over, size, count = [], 0, 0
         for ticket in self._waiting:
             if lanes and not any(lane.has_room for lane in lanes):
                 break
@@ -219,10 +220,8 @@ class Queue:
             sequence.transfer.CopyFrom(ticket.handover)
         ticket.id = sequence.id = next(lane.ids)
         ticket.ids.append(ticket.id)
-        ticket.sent_at, ticket.fingerprint = (
-            ticket.sent_at or time.monotonic(),
-            lane.replica.fingerprint(sequence.adapter),
-        )
+        ticket.sent_at = ticket.sent_at or time.monotonic()
+        ticket.fingerprint = lane.replica.fingerprint(sequence.adapter)
         sequence.allowance = ticket.allowance
         lane.sent[ticket.id], self._lane_of[ticket.id] = ticket, lane
         lane.uncomputed[ticket.id] = 0 if sequence.transfer.source else len(sequence.prompt_ids)

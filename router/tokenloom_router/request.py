@@ -124,11 +124,8 @@ def validate(
 
 def _count_prompt_logprobs(sequence: pb.Sequence) -> int:
     asked = sequence.logprobs
-    return (
-        (len(sequence.prompt_ids) - asked.prompt_from)
-        * (1 + asked.top + len(asked.token_ids))
-        * bool(asked.prompt_from)
-    )
+    num_scored = len(sequence.prompt_ids) - asked.prompt_from if asked.prompt_from else 0
+    return num_scored * (1 + asked.top + len(asked.token_ids))
 
 
 def check_count(sequences: int, settings: RouterSettings, name: str = "n") -> None:

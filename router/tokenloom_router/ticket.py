@@ -39,10 +39,8 @@ class Ticket:
         """A hash for each whole block of the prompt, of all up to its end."""
         if self._prefixes is None:
             sequence, size = self.sequence, 4 * PREFIX_BLOCK
-            ids, spans = (
-                array("I", sequence.prompt_ids).tobytes(),
-                {s.start // PREFIX_BLOCK: s for s in sequence.embeddings},
-            )
+            ids = array("I", sequence.prompt_ids).tobytes()
+            spans = {span.start // PREFIX_BLOCK: span for span in sequence.embeddings}
             key, self._prefixes = hash((sequence.cache_salt, sequence.adapter)), []
             for block in range(len(ids) // size):
                 key = hash((key, ids[block * size : (block + 1) * size], block in spans and spans[block].values))

@@ -28,11 +28,8 @@ class Detokenizer:
     def add(self, id_: int) -> str:
         if id_ in self._skipped:
             return ""
-        text, is_first, self._is_at_start = (
-            self._utf8.decode(self.tokenizer.token_bytes(id_)),
-            self._is_at_start,
-            False,
-        )
+        text = self._utf8.decode(self.tokenizer.token_bytes(id_))
+        is_first, self._is_at_start = self._is_at_start, False
         return text.removeprefix(" ") if is_first and not self.tokenizer.decode([id_]).startswith(" ") else text
 
     def flush(self) -> str:

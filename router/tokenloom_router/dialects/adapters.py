@@ -48,8 +48,8 @@ async def load(exchange: Exchange) -> ASGIApp:
 
 async def unload(exchange: Exchange) -> ASGIApp:
     """Unload an adapter, once its open requests have finished."""
-    name, exchange.survives_disconnect = UnloadBody.parse(exchange.json).lora_name, True
-    await exchange.model.unload_adapter(name)
+    name = UnloadBody.parse(exchange.json).lora_name
+    await _unload(exchange, name)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 
@@ -62,8 +62,8 @@ async def register(exchange: Exchange) -> ASGIApp:
 
 async def unregister(exchange: Exchange) -> ASGIApp:
     """Unload an adapter, once its open requests have finished."""
-    name, exchange.survives_disconnect = exchange.http.path_params["name"], True
-    await exchange.model.unload_adapter(name)
+    name = exchange.http.path_params["name"]
+    await _unload(exchange, name)
     return PlainTextResponse(f"Adapter {exchange.http.headers.get(HEADER + 'adapter-alias', name)} unregistered")
 
 
@@ -72,6 +72,11 @@ async def _load(exchange: Exchange, name: str, folder: str, replaces: bool) -> N
     if not await asyncio.to_thread(os.path.isdir, folder):
         raise NotFound(f"The server has no folder {folder}")
     await exchange.model.load_adapter(name, await asyncio.to_thread(os.path.realpath, folder), replaces)
+
+
+async def _unload(exchange: Exchange, name: str) -> None:
+    exchange.survives_disconnect = True
+    await exchange.model.unload_adapter(name)
 
 
 def _as_sglang(handler: Handler) -> Handler:

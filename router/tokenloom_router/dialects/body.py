@@ -44,19 +44,8 @@ _NEUTRAL: dict[str, list[object]] = {
             input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side media_io_kwargs
         """.split()  # noqa: SIM905
     },
-    **{
-        name: [1]
-        for name in (
-            "best_of",
-            "length_penalty",
-            "n",
-            "num_beams",
-            "repeat_penalty",
-            "repetition_penalty",
-            "top_p",
-            "typical_p",
-        )
-    },
+    **{name: [1] for name in ("best_of", "n", "num_beams", "top_p", "typical_p")},
+    **{name: [1] for name in ("length_penalty", "repeat_penalty", "repetition_penalty")},
     **{name: [] for name in ("seed", "temperature", "include_stop_str_in_output", "add_special_tokens")},
     **{name: [True] for name in ("do_sample", "normalize", "skip_special_tokens", "use_activation")},
     "modalities": [[], ["text"]],

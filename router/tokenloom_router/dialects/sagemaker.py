@@ -166,10 +166,10 @@ def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | No
 
 def _customised(function: Callable[[HttpRequest], Any] | None, default: Handler) -> Handler:
     """The operator's function gets a Starlette request, and returns a response or anything that JSON can hold."""
+    if not function:
+        return default
 
     async def handler(exchange: Exchange) -> ASGIApp:
-        assert function
-
         async def body() -> Message:
             return {"type": "http.request", "body": exchange.body}
 
@@ -189,7 +189,7 @@ def _customised(function: Callable[[HttpRequest], Any] | None, default: Handler)
         return reply if callable(reply) else Json(reply)
 
     handler.__doc__ = default.__doc__
-    return handler if function else default
+    return handler
 
 
 def _load_handlers(path: str | None) -> tuple[Handler, Handler]:

@@ -223,7 +223,8 @@ async def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> 
 
 def _constrained(request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: Model) -> Request:
     """With one grammar for the reasoning, the answer and the calls."""
-    form, answer, field = body.call_format(model) if body.tools else None, request.grammar, request.names["grammar"]
+    form = body.call_format(model) if body.tools else None
+    answer, field = request.grammar, request.names["grammar"]
     if tools and not form:
         raise InvalidRequest(
             "cannot be used: this model's chat template has a call format that is not known here. "

@@ -136,9 +136,8 @@ class Conversation(Body):
         defaults = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         variables = defaults | self.chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
-        if (
-            info.modalities or info.media_refusal
-        ) and "add_special_tokens" not in self.model_fields_set:  # as a processor decides
+        has_processor = info.modalities or info.media_refusal
+        if has_processor and "add_special_tokens" not in self.model_fields_set:  # as that decides
             self.add_special_tokens = not prompt.startswith(model.tokenizer.named_tokens.get("bos_token", ""))
         return prompt
 
@@ -154,10 +153,8 @@ class Conversation(Body):
         assert model.chat_template
         if "think>" not in model.chat_template.source and model.tokenizer.token_id(THINK) is None:
             return "none"
-        end, begun = (
-            prompt[-100:].rstrip(),
-            self.messages[-1].text("messages", True) if self.continue_final_message else "",
-        )
+        end = prompt[-100:].rstrip()
+        begun = self.messages[-1].text("messages", True) if self.continue_final_message else ""
         if end.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
             return "begun"
         return "possible" if self.has_generation_prompt and not end.endswith(END_THINK) else "none"

@@ -98,11 +98,8 @@ async def _take_turn(exchange: Exchange, request: Request, params: SessionParams
         output = [token.id for token in parent.live.tokens] if parent.live else parent.output
         history = [*parent.prompt, *([] if params.drop_previous_output else output)][: params.offset or None]
         prompt, bos = request.prompt, model.tokenizer.token_id(model.tokenizer.named_tokens.get("bos_token", ""))
-        prompt = (
-            prompt[1:]
-            if isinstance(prompt, list) and prompt[:1] == [bos] == model.tokenizer.encode("", True)
-            else prompt
-        )
+        if isinstance(prompt, list) and prompt[:1] == [bos] == model.tokenizer.encode("", True):
+            prompt = prompt[1:]
         request = replace(request, prompt=prompt, history=history, add_special_tokens=False)
     model.sessions.extend(session)
     exchange.session = PREFIX + params.id
@@ -143,7 +140,8 @@ async def score(exchange: Exchange) -> ASGIApp:
         adapter=exchange.model.adapter_for(body.model),
     )
     prompts = [item + body.query if body.item_first else body.query + item for item in items]
-    choices, rows = await (await exchange.submit([replace(common, prompt=p) for p in prompts])).finished(), []
+    call = await exchange.submit([replace(common, prompt=prompt) for prompt in prompts])
+    choices, rows = await call.finished(), []
     for choice in choices:
         assert choice.next_token is not None
         logprobs = choice.next_token.token_logprobs

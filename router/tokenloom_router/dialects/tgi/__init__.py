@@ -30,6 +30,7 @@ from tokenloom_router.dialects.timing import timing_headers
 from tokenloom_router.dialects.tokens import check_length
 from tokenloom_router.endpoint import Endpoint, Exchange
 from tokenloom_router.fleet import total_load
+from tokenloom_router.replica import Replica
 from tokenloom_router.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import check_count, max_input_tokens
 from tokenloom_text.tokenizer import Tokenizer
@@ -176,17 +177,16 @@ async def info(exchange: Exchange) -> ASGIApp:
             "batch_invariant": shard.batch_invariant,
             "fingerprint": shard.fingerprint,
             "load": {"open_sequences": len(model.queue.tickets), **total_load(loads.values())},
-            "replicas": [
-                {"address": replica.address, "role": replica.info.role, "serving": replica in loads}
-                | (
-                    {"fingerprint": replica.info.fingerprint, "load": total_load([loads[replica]])}
-                    if replica in loads
-                    else {}
-                )
-                for replica in model.fleet.replicas
-            ],
+            "replicas": [_describe(replica, loads.get(replica)) for replica in model.fleet.replicas],
         }
     )
+
+
+def _describe(replica: Replica, load: pb.Load | None) -> dict[str, object]:
+    about: dict[str, object] = {"address": replica.address, "role": replica.info.role, "serving": load is not None}
+    if load is not None:
+        about |= {"fingerprint": replica.info.fingerprint, "load": total_load([load])}
+    return about
 
 
 def errors_for(exchange: Exchange) -> ErrorFormat:

@@ -109,7 +109,8 @@ class Generation:
         )
         p = self._parameters = Parameters.model_validate({**compat.defaults, **given})
         if compat.top_n_is_window:
-            p.repeat_last_n, p.top_n_tokens = p.top_n_tokens if p.repeat_last_n is None else p.repeat_last_n, 0
+            p.repeat_last_n = p.top_n_tokens if p.repeat_last_n is None else p.repeat_last_n
+            p.top_n_tokens = 0
         p.top_p = p.top_p or None  # 0 means off, as it does to candle
         p.details |= p.decoder_input_details
         p.return_full_text = is_root and compat.root_echoes if p.return_full_text is None else p.return_full_text
