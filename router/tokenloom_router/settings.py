@@ -2,20 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, FilePath, PositiveInt
+from pydantic import DirectoryPath, Field, PositiveInt
 
-from tokenloom_proto.rules import MEDIA_LIMITS
+from tokenloom_proto.settings import SharedSettings
 
 BACKLOG = 65535  # connections not yet accepted; the kernel may allow fewer
 MAX_ITEMS = 32768  # in a body's list of anything but numbers
-Limit = Annotated[int, Field(gt=0, lt=2**31)]
 Seconds = Annotated[float, Field(gt=0, lt=2**31)]
 LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
 
 
-class RouterSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class RouterSettings(SharedSettings):
     served_model_name: list[str] = Field([], description="Names that clients use for the model. Default: its id.")
     chat_template: str | None = Field(
         None, description="A Jinja file, a tokenizer_config.json, or a template itself, in place of the model's."
@@ -29,26 +26,14 @@ class RouterSettings(BaseModel):
     compat: Literal["none", "tgi", "tgi-classic", "candle"] = Field(
         "none", description="Give TGI's routes that server's defaults and shapes."
     )
-    api_key: str | None = Field(None, min_length=1, description="The bearer key for all routes but probes and metrics.")
-    admin_key: str | None = Field(
-        None, min_length=1, description="The bearer key for routes that change weights or adapters."
-    )
-    grpc_tls_ca: FilePath | None = Field(
-        None, description="Reach other machines' shards by TLS, trusting this PEM file."
-    )
     lora_adapters: list[str] = Field([], description="PEFT adapters: name=folder, name=Hub id, or a Hub id[@revision].")
     cors_allow_origin: list[str] = Field([], description="Origins whose pages may call the server; * for all.")
     log_requests: bool = Field(False, description="Log a line for each request, without its text.")
     custom_labels: list[LabelName] = Field([], description="Metric labels that a request's custom_labels may set.")
-    watermark_gamma: float = Field(0.5, gt=0, lt=1, description="The share of tokens that the watermark favours.")
-    watermark_delta: float = Field(2.0, gt=0, le=100, description="What the watermark adds to their logits.")
     sagemaker_enable_stateful_sessions: bool = Field(False, description="Accept SageMaker's stateful sessions.")
     sagemaker_sessions_expiration: int = Field(1200, gt=0, lt=2**31, description="Seconds that such a session lasts.")
     sagemaker_handler_script: str | None = Field(
         None, description="A Python file with your own handlers for /ping and /invocations."
-    )
-    max_concurrent_requests: PositiveInt = Field(
-        1024, description="Most sequences queued or running. Further requests get 429."
     )
     queue_timeout: Seconds | None = Field(
         None, description="Seconds that a request may wait for its first token before it gets 429. Default: no limit."
@@ -63,16 +48,11 @@ class RouterSettings(BaseModel):
     readiness_timeout: Seconds = Field(
         60, description="Seconds that a shard may go without ending a step before it counts as not ready."
     )
-    max_input_tokens: PositiveInt | None = Field(
-        None, description="Most tokens in a prompt. Default: as many as leave room for the reply."
-    )
     auto_truncate: bool = Field(False, description="Cut an input that is too long to pool, unless its request says no.")
     max_client_batch_size: PositiveInt = Field(
         4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n."
     )
-    max_stop_sequences: PositiveInt = Field(64, description="Most stop strings in one request.")
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
-    max_top_n_tokens: int = Field(100, ge=0, description="The largest top_n_tokens.")
     payload_limit: PositiveInt = Field(16_000_000, description="Most bytes in a request's body.")
     max_body_memory: PositiveInt = Field(
         2**30, description="Most bytes in the bodies of open requests. Further ones get 429."
@@ -83,13 +63,6 @@ class RouterSettings(BaseModel):
     allowed_local_media_path: DirectoryPath | None = Field(None, description="A folder that media may be read from.")
     media_fetch_timeout: PositiveInt = Field(30, description="Seconds that fetching one URL may take.")
     max_media_items: PositiveInt = Field(256, description="Most images, videos and sounds in one prompt.")
-    max_media_bytes: PositiveInt = Field(2**28, le=2**29, description="Most bytes in one media file.")
-    max_media_pixels: Limit = Field(MEDIA_LIMITS["max_pixels"], description="Most pixels in an image or a frame.")
-    max_media_seconds: Limit = Field(MEDIA_LIMITS["max_seconds"], description="Most seconds in a video or a sound.")
-    max_video_frames: Limit = Field(MEDIA_LIMITS["max_frames"], description="Most frames to take from a video.")
     max_media_memory: PositiveInt = Field(
         2**32, description="Most bytes of media files and embeddings in open requests. Further ones get 429."
-    )
-    graceful_termination_timeout: int = Field(
-        25, ge=0, description="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
     )
