@@ -244,7 +244,12 @@ def test_another_model_is_kept_out_while_the_others_are_away():
     def replica(vocab_size):
         info = pb.InfoResponse(tasks=[pb.TASK_GENERATE], vocab_size=vocab_size)
         return SimpleNamespace(
-            address="a:1", adapters={}, is_leaving=False, ask=AsyncMock(return_value=info), open=AsyncMock()
+            address="a:1",
+            is_local=False,
+            adapters={},
+            is_leaving=False,
+            ask_info=AsyncMock(return_value=info),
+            open=AsyncMock(),
         )
 
     fleet = Fleet([], {}, RouterSettings())

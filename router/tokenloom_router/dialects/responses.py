@@ -37,9 +37,7 @@ class ImagePart(BaseModel):
 
 
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
-Parts = Annotated[
-    Many[Part], BeforeValidator(text_as_parts, str | list[Part])
-]
+Parts = Annotated[Many[Part], BeforeValidator(text_as_parts, str | list[Part])]
 
 
 class MessageItem(BaseModel):
