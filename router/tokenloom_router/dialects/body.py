@@ -44,19 +44,8 @@ _NEUTRAL: dict[str, list[object]] = {
             input_type max_tokens_per_doc max_tokens_per_query raw_scores top_n truncation_side media_io_kwargs
         """.split()  # noqa: SIM905
     },
-    **{
-        name: [1]
-        for name in (
-            "best_of",
-            "length_penalty",
-            "n",
-            "num_beams",
-            "repeat_penalty",
-            "repetition_penalty",
-            "top_p",
-            "typical_p",
-        )
-    },
+    **{name: [1] for name in ("best_of", "n", "num_beams", "top_p", "typical_p")},
+    **{name: [1] for name in ("length_penalty", "repeat_penalty", "repetition_penalty")},
     **{name: [] for name in ("seed", "temperature", "include_stop_str_in_output", "add_special_tokens")},
     **{name: [True] for name in ("do_sample", "normalize", "skip_special_tokens", "use_activation")},
     "modalities": [[], ["text"]],
@@ -141,6 +130,11 @@ class SamplingBody(Body):
 
 
 _SAMPLING_FIELDS = set(SamplingBody.model_fields) - {"seed", "stop"}
+
+
+def is_one_prompt(given: object) -> bool:
+    """Whether it is a text or a list of token ids, and not a batch of those. An empty list is an empty batch."""
+    return isinstance(given, str) or (isinstance(given, list) and bool(given) and isinstance(given[0], int))
 
 
 def share_of(name: str, value: T | list[T], index: int, count: int | None) -> T:
