@@ -1,8 +1,6 @@
 """The part of `tokenloom doctor` that needs torch. It decides as `loading.py` does, but reads no weights."""
 
-import contextlib
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,16 +8,16 @@ from typing import Any, NoReturn
 import torch
 from pydantic import validate_call
 
-from tokenloom_proto.errors import StartupError
 from tokenloom_shard import sizing
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import available_kernels, checked_kernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.model.checkpoint import Checkpoint, Stored
+from tokenloom_shard.loading import keep_out_hub_code
+from tokenloom_shard.model.checkpoint import Checkpoint, Stored, choose_dtype
 from tokenloom_shard.model.config import ModelConfig, Outline, read_config
-from tokenloom_shard.model.native import attentions_for, extras_for
+from tokenloom_shard.model.native import attentions_for, attentions_to_check, extras_for
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
@@ -51,10 +49,8 @@ class Weightless(Checkpoint):
     given_dtype = torch.float32
 
     def state_dict(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Stored]:
-        shapes, zero = (
-            {name: shape for _, shape, _, name in self._headers.values()},
-            torch.zeros((), dtype=self.given_dtype),
-        )
+        shapes = {name: shape for _, shape, _, name in self._headers.values()}
+        zero = torch.zeros((), dtype=self.given_dtype)
         return {name: Stored(zero.expand(shapes[name]).detach) for name in super().state_dict(is_wanted)}
 
 
@@ -65,7 +61,7 @@ def say(label: str, text: str) -> None:
 @validate_call
 def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_ready: Callable[[], None]) -> None:
     logging.getLogger("tokenloom_shard").setLevel(logging.WARNING)
-    os.environ |= {"USE_HUB_KERNELS": "0"} | ({} if settings.trust_remote_code else {"HF_HUB_OFFLINE": "1"})
+    keep_out_hub_code(settings)
     device = Gpu(0, placement.size) if settings.device == "cuda" else Device()
     say("Device", f"{device.torch.type}{', as torch sees no GPU' * (not torch.cuda.is_available())}")
     for index in range(torch.cuda.device_count()):
@@ -75,12 +71,8 @@ def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_
         _check_model(folder, settings, placement, device)
     else:
         usual = Attention(4, 2, 64, 64**-0.5, 0, torch.empty(check.CONTEXT, 0, device=device.torch))
-        _check_kernels(settings, _dtype(settings, torch.bfloat16), device, [usual], [])
+        _check_kernels(settings, choose_dtype(settings.dtype, torch.bfloat16), device, [usual], [])
     on_ready()
-
-
-def _dtype(settings: ShardSettings, stored: torch.dtype) -> Any:
-    return stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
 
 
 def _check_kernels(
@@ -100,11 +92,11 @@ def _check_kernels(
 def _check_model(folder: Path, settings: ShardSettings, placement: Placement, device: Device) -> None:
     config, checkpoint = read_config(folder, settings.task, settings.pooling, settings.model_impl), Weightless(folder)
     checkpoint.bits = settings.bits
-    dtype, group = _dtype(settings, checkpoint.dtype), Alike(placement, device)
+    dtype, group = choose_dtype(settings.dtype, checkpoint.dtype), Alike(placement, device)
     if isinstance(config, ModelConfig):
         ranks = [Alike(Placement(rank, group.size), device) for rank in range(group.size)]
         layers = [attentions_for(config, rank, device, check.CONTEXT) for rank in ranks]
-        kinds = list({id(each): each for each in layers[0]}.values())
+        kinds = attentions_to_check(config, ranks[0], device)
         kernels = _check_kernels(settings, dtype, device, kinds, extras_for(config, checkpoint))
         task = config.recipe.task if config.recipe else "generate"
         say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task}")
@@ -120,7 +112,12 @@ def _check_model(folder: Path, settings: ShardSettings, placement: Placement, de
     if isinstance(config, ModelConfig):
         networks = [Unloaded(config, kernels, group, own if config.is_causal else own[:1]) for own in layers]
     else:
-        networks = [_through_transformers(checkpoint, settings, Kernels(dtype, Device()), group)]
+        from tokenloom_shard.fallback.loader import guess_fallback  # transformers takes seconds to import
+
+        checkpoint.given_dtype = dtype
+        way, fallback = guess_fallback(checkpoint, settings, Kernels(dtype, Device()), group)
+        say("", f"It will probably run {way}")
+        networks = [fallback]
 
     network, page_bytes = networks[0], [each.page_bytes for each in networks]
     if settings.most_drafts:
@@ -137,24 +134,3 @@ def _check_model(folder: Path, settings: ShardSettings, placement: Placement, de
     limits = sizing.choose_limits(network, settings, room * group.size * network.page_bytes)
     say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {room * PAGE_SIZE:,}")
     say("Context", f"{limits.max_total_tokens:,} tokens")
-
-
-@torch.inference_mode()
-def _through_transformers(checkpoint: Weightless, settings: ShardSettings, kernels: Kernels, group: Group) -> Network:
-    """Only a trial with the weights can settle the way, so this is the first that the model's shapes allow."""
-    from tokenloom_shard.fallback import loader, padded  # transformers takes seconds to import
-
-    checkpoint.given_dtype = kernels.dtype
-    try:
-        model = loader._load_model(checkpoint, settings.trust_remote_code, kernels.dtype)
-        plain = padded.Padded(model, loader._outline(model), kernels, group, "")
-    except StartupError:
-        raise
-    except Exception as error:  # a model's code may raise anything
-        raise StartupError(f"transformers cannot run this model: {str(error).strip().partition(chr(10))[0]}") from None
-    for way, make in loader._ways(plain, settings, kernels.device):
-        with contextlib.suppress(Exception):
-            network = make()
-            say("", f"It will probably run {way}")
-            return network
-    return plain

@@ -1,6 +1,7 @@
 """Builds one rank's engine from a model folder and the settings."""
 
 import logging
+import os
 from pathlib import Path
 
 import torch
@@ -13,13 +14,12 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.guidance.guide import Guides
-from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import checked_kernels
-from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.model.checkpoint import Checkpoint, choose_dtype
 from tokenloom_shard.model.config import ModelConfig, read_config
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
-from tokenloom_shard.model.native import NativeNetwork, attentions_for, extras_for
+from tokenloom_shard.model.native import NativeNetwork, attentions_to_check, extras_for
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
@@ -45,10 +45,17 @@ TASKS = {
 }
 
 
+def keep_out_hub_code(settings: ShardSettings) -> None:
+    """Call before transformers is imported."""
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
+    if not settings.trust_remote_code:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
+
+
 def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement) -> Engine:
     """Every rank of the group calls this at once."""
     config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
-    dtype = checkpoint.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = choose_dtype(settings.dtype, checkpoint.dtype)
     is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     here = placement.neighbours
     device = Gpu(here.index(placement.rank), len(here)) if is_gpu else Device()
@@ -141,7 +148,7 @@ def _load_native(
     group: Group,
 ) -> NativeNetwork:
     context, num_slots = sizing.context_length(config, settings), 0 if config.recipe else settings.max_loras or 0
-    kinds = list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
+    kinds = attentions_to_check(config, group, device)
     extras = extras_for(config, checkpoint) + ["adapters"] * (num_slots > 0)
     kernels = checked_kernels(settings.kernels, dtype, device, group, kinds, extras)
     if group.rank == 0:

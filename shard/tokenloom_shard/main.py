@@ -16,7 +16,7 @@ from pydantic import validate_call
 from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import load_engine
+from tokenloom_shard.loading import keep_out_hub_code, load_engine
 from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.rpc.ports import check_ports, serve
@@ -55,9 +55,7 @@ def main(
     placement: Placement,
     on_ready: Callable[[], None],
 ) -> None:
-    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
-    if not settings.trust_remote_code:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
+    keep_out_hub_code(settings)
     if placement.rank == 0:
         check_ports(grpc)
     # Before the engine, whose cache takes what memory is left.

@@ -1,5 +1,6 @@
 """Loads a model with transformers, and picks the fastest way to run it that gives the model's own answers."""
 
+import contextlib
 import logging
 import os
 from array import array
@@ -22,6 +23,7 @@ from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.choice import checked_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import Outline
 from tokenloom_shard.model.quantization import read_quantization
@@ -46,7 +48,7 @@ def load_fallback(
 ) -> Fallback:
     if isinstance(device, Gpu) and (dtype != checkpoint.dtype or read_quantization(checkpoint.folder)):
         sizing.check_weights_fit([checkpoint.num_parameters * dtype.itemsize], Placement(), Device())  # on the host
-    try:
+    with _as_startup_error():
         model = _load_model(checkpoint, settings.trust_remote_code, dtype).to(device.torch)
         kernels = checked_kernels(settings.kernels, dtype, device, group, [], [])
         padded = Padded(model, _outline(model), kernels, group, checkpoint.digest.hexdigest())
@@ -54,10 +56,6 @@ def load_fallback(
         if isinstance(kernels, CpuKernels) and take_over_linears(model, kernels, lambda: _own_logits(padded, texts[0])):
             kernels.use_threads(torch.get_num_threads())
         expected = [_own_logits(padded, text) for text in texts]
-    except (StartupError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a model's code may raise anything
-        raise StartupError(f"transformers cannot run this model: {str(error).strip().partition(chr(10))[0]}") from None
 
     for way, make in _ways(padded, settings, device):
         try:
@@ -70,6 +68,30 @@ def load_fallback(
             log.info(f"transformers runs the model, {way}. The last bits of an answer can vary with the batch")
             return network
     raise StartupError("transformers gives no steady answers from this model; the log says what was tried")
+
+
+@torch.inference_mode()
+def guess_fallback(
+    checkpoint: Checkpoint, settings: ShardSettings, kernels: Kernels, group: Group
+) -> tuple[str, Fallback]:
+    """Only a trial with the weights can settle the way, so this is the first that the model's shapes allow."""
+    with _as_startup_error():
+        model = _load_model(checkpoint, settings.trust_remote_code, kernels.dtype)
+        padded = Padded(model, _outline(model), kernels, group, "")
+    for way, make in _ways(padded, settings, kernels.device):
+        with contextlib.suppress(Exception):
+            return way, make()
+    raise AssertionError("a padded network can always be made")
+
+
+@contextlib.contextmanager
+def _as_startup_error() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a model's code may raise anything
+        raise StartupError(f"transformers cannot run this model: {str(error).strip().partition(chr(10))[0]}") from None
 
 
 def _ways(padded: Padded, settings: ShardSettings, device: Device) -> Iterator[tuple[str, Callable[[], Fallback]]]:

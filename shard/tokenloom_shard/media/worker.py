@@ -17,7 +17,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine
 from tokenloom_shard.media.families import FAMILIES
-from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.model.checkpoint import Checkpoint, choose_dtype
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import read_json
 
@@ -131,7 +131,7 @@ class MediaWorker:
 
         if self._settings.device == "cpu" or not torch.cuda.is_available():  # most CPUs emulate narrower types
             return Towers(folder, FAMILIES[model_type], torch.device("cpu"), torch.float32)
-        dtype = Checkpoint(folder).dtype if self._settings.dtype == "auto" else getattr(torch, self._settings.dtype)
+        dtype = choose_dtype(self._settings.dtype, Checkpoint(folder).dtype)
         return Towers(folder, FAMILIES[model_type], torch.device("cuda", 0), dtype)
 
 

@@ -203,6 +203,11 @@ class Checkpoint:
         return text and f"{text}. Activations and the cache stay at full width; any scales for them are not applied"
 
 
+def choose_dtype(name: str, stored: torch.dtype) -> torch.dtype:
+    """What --dtype means for weights that are stored so."""
+    return stored if name == "auto" else getattr(torch, name)
+
+
 def _opener() -> Callable[[Path], safe_open]:
     """Opens each file once. They close when it and their tensors are dropped."""
     return functools.cache(lambda path: safe_open(path, "pt"))

@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Group
+from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
 from tokenloom_shard.model.checkpoint import Checkpoint, Piece
@@ -116,6 +117,11 @@ def attentions_for(config: ModelConfig, group: Group, device: Device, context: i
             torch.tensor(axes, dtype=torch.int32, device=device.torch) if axes and rotates else None,
         )
     return [made[kind] for kind in kinds]
+
+
+def attentions_to_check(config: ModelConfig, group: Group, device: Device) -> list[Attention]:
+    """One of each kind, for the start-up check."""
+    return list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
 
 
 def extras_for(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
