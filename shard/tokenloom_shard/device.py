@@ -23,6 +23,10 @@ class Device:
         """For what lives as long as the process."""
         return self._arena.take(shape, dtype)
 
+    def scratch(self) -> "Device":
+        """The same device, for allocations that are to be freed. A CPU's arena is freed only as a whole."""
+        return Device()
+
     def free_bytes(self) -> int:
         return machine.free_bytes()
 
@@ -53,6 +57,9 @@ class Gpu(Device):
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(tuple(shape), dtype=dtype, device=self.torch)
+
+    def scratch(self) -> Device:
+        return self
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] // self.num_sharers

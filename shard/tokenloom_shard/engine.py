@@ -155,7 +155,7 @@ class Engine:
     def release(self, owner: Hashable, ids: Iterable[int]) -> None:
         for id_ in ids:
             if sequence := self._live.get((owner, id_)):
-                self._emit(owner, self.planner.finish(sequence, pb.FINISH_REASON_RELEASED))
+                self.end(sequence, pb.FINISH_REASON_RELEASED)
 
     def allow(self, owner: Hashable, allowances: Mapping[int, int]) -> None:
         for id_, allowance in allowances.items():

@@ -6,7 +6,7 @@ import torch
 import xxhash
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.device import Gpu
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.model.config import Foreign, read_config
@@ -43,13 +43,11 @@ def _stage(network: NativeNetwork, folder: Path) -> NativeNetwork:
         raise StartupError(f"In the new config.json, {config.reason}")
     if changed := [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")
-    is_gpu = isinstance(kernels.device, Gpu)
     needed = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
     needed *= len(network.group.neighbours)
-    if not is_gpu and needed > kernels.device.free_bytes():  # a GPU refuses by itself
+    if not isinstance(kernels.device, Gpu) and needed > kernels.device.free_bytes():  # a GPU refuses by itself
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")
-    scratch = kernels.device if is_gpu else Device()  # a CPU's arena is freed only as a whole
-    packer = choose_kernels(kernels.name, kernels.dtype, scratch)
+    packer = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
     checkpoint = Checkpoint(folder)
     checkpoint.bits = network.bits
     staged = type(network)(config, checkpoint, packer, network.group, network.context)

@@ -52,9 +52,9 @@ def checked_kernels(
     """The chosen kernels if they are right on every rank, and otherwise torch on all."""
     kernels, is_right = choose_kernels(name, dtype, device), True
     if kernels.name != "torch":
-        scratch = device if isinstance(device, Gpu) else Device()  # a CPU's arena is freed only as a whole
         try:
-            kernels.batch_invariant = check_kernels(choose_kernels(kernels.name, dtype, scratch), attentions, extras)
+            trial = choose_kernels(kernels.name, dtype, device.scratch())
+            kernels.batch_invariant = check_kernels(trial, attentions, extras)
             if not kernels.batch_invariant:
                 log.warning(f"On {device.torch} the last bits of the {kernels.name} kernels VARY WITH THE BATCH.")
         except Mismatch as error:
