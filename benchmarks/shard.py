@@ -101,12 +101,11 @@ def step_times(stub: ShardStub, config: ModelConfig, count: int, length: int, ne
 def report(name: str, stub: ShardStub, config: ModelConfig, bandwidth: float, flops: float) -> None:
     q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     layers, hidden = config.num_hidden_layers, config.hidden_size
-    layer_weights, last_skipped = (
-        hidden * (2 * q + 2 * kv + 3 * config.intermediate_size),
-        hidden * (q + 3 * config.intermediate_size),
-    )
-    for count, length in [(1, 64), (64, 1000)]:
-        times = step_times(stub, config, count, length, NEW_TOKENS * (1 + (count > 1) * 2))[1:][:NEW_TOKENS]
+    layer_weights = hidden * (2 * q + 2 * kv + 3 * config.intermediate_size)
+    last_skipped = hidden * (q + 3 * config.intermediate_size)
+    # In a batch, the first sequences must still be running when the last prompt has been read.
+    for count, length, new in [(1, 64, NEW_TOKENS), (64, 1000, 3 * NEW_TOKENS)]:
+        times = step_times(stub, config, count, length, new)[1:][:NEW_TOKENS]
         step_s = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
         read = 2 * (
             layers * layer_weights + hidden * config.vocab_size + count * (length + NEW_TOKENS // 2) * layers * 2 * kv

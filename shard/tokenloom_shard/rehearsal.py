@@ -45,5 +45,5 @@ def _costliest_chunk(runner: Runner, length: int, limits: pb.Limits) -> Chunk:
     sequence.pages = array("i", [0] * pages_for(length))
     if recipe:
         sequence.next_hidden, sequence.end_hidden = 0, length
-        return Chunk(sequence, 0, 0, length, draws=False, scored=range(0), hidden=range(length))
+        return Chunk(sequence, 0, 0, length, draws=False, hidden=range(length))
     return Chunk(sequence, 0, 0, length, draws=True, scored=range(1, length))

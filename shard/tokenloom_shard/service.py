@@ -135,9 +135,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return await self._between_steps(partial(self._engine.adapters.load, request), context)
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        await asyncio.wrap_future(
-            await self._between_steps(partial(self._engine.adapters.unload, request.name), context)
-        )
+        gone = await self._between_steps(partial(self._engine.adapters.unload, request.name), context)
+        await asyncio.wrap_future(gone)
         return pb.UnloadAdapterResponse()
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:

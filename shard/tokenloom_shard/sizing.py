@@ -53,8 +53,9 @@ def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Dev
     if placement.memory_bytes is not None and not isinstance(device, Gpu):
         free = min(free, machine.share_left(placement.memory_bytes))
     if needed > free:
-        where = f" on {device.torch}; try more shards" if isinstance(device, Gpu) else ""
-        where = where or " for each replica" * (placement.memory_bytes is not None)
+        where = "" if placement.memory_bytes is None else " for each replica"
+        if isinstance(device, Gpu):
+            where = f" on {device.torch}; try more shards"
         raise StartupError(
             f"Not enough memory: the model needs {gigabytes(needed)}, and {gigabytes(free)} is free{where}"
         )

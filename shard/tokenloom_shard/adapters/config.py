@@ -62,11 +62,11 @@ def read_lora_config(folder: Path) -> LoraConfig:
         raise StartupError(f"Cannot serve adapter_config.json:{describe_problem(error)}") from None
     if others := sorted(name for name in raw.keys() - LoraConfig.model_fields.keys() - HARMLESS if raw[name]):
         raise StartupError(f"Cannot serve adapter_config.json: `{others[0]}` is not supported")
-    if config.target_modules != "all-linear":
-        for module in filter(config.selects, ("lm_head", "model.embed_tokens")):
-            raise StartupError(
-                f"Cannot serve adapter_config.json: `target_modules` has {module}, which is not supported"
-            )
+    tables = [name for name in ("lm_head", "model.embed_tokens") if config.selects(name)]
+    if tables and config.target_modules != "all-linear":
+        raise StartupError(
+            f"Cannot serve adapter_config.json: `target_modules` has {tables[0]}, which is not supported"
+        )
     return config
 
 

@@ -184,11 +184,10 @@ def _try_out(network: Fallback, texts: list[list[int]], expected: list[Tensor]) 
         for i in members:
             sequence, end = sequences[i], len(texts[i]) - 2 + step
             sequence.tokens, sequence.pages = array("i", texts[i][:end]), array("i", [i, i + 3])
-            chunks.append(Chunk(sequence, 0, end - 1 if step else 0, end, True, range(0)))
+            chunks.append(Chunk(sequence, 0, end - 1 if step else 0, end, draws=True))
         ours, theirs = runner.forward(chunks), torch.stack([expected[i][step] for i in members])
         is_drawable = theirs > -1e30
-        error = (ours - theirs)[is_drawable].square().mean().sqrt() / theirs.where(is_drawable, theirs.median()).std(
-            1
-        ).mean()
+        spread = theirs.where(is_drawable, theirs.median()).std(1).mean()
+        error = (ours - theirs)[is_drawable].square().mean().sqrt() / spread
         if not error <= TOLERANCE[network.kernels.dtype]:
             raise ValueError(f"its logits would be off by {error:.0%}")

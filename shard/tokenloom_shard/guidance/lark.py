@@ -107,10 +107,11 @@ class _Writer:
             trigger = next(filter(tag.begin.startswith, node.triggers), None)
             if trigger is None:
                 raise ValueError(f"the tag that begins with {tag.begin[:100]!r} does not begin with a trigger")
-            trigger = max(trigger, "".join(parts[:2]) if not (parts := self._markers.split(tag.begin))[0] else "")
-            rests.setdefault(trigger, []).append(
-                self.write(tag.model_copy(update={"begin": tag.begin[len(trigger) :]}))
-            )
+            parts = self._markers.split(tag.begin)
+            if not parts[0]:  # a trigger cannot end within the marker that begins its tag
+                trigger = max(trigger, "".join(parts[:2]), key=len)
+            rest = tag.model_copy(update={"begin": tag.begin[len(trigger) :]})
+            rests.setdefault(trigger, []).append(self.write(rest))
         bodies = {trigger: self._either(options) for trigger, options in rests.items()}
         excludes = [*node.triggers, *node.excludes, *(ends or ())]
         later = self._either(f"{self._text_until([trigger], excludes)} {body}" for trigger, body in bodies.items())

@@ -61,10 +61,7 @@ class Checkpoint:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         stored = file.get_slice(name)
-                        ours = (
-                            _BASE.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-                        )
-                        self._headers[ours] = (path, stored.get_shape(), stored.get_dtype(), name)
+                        self._headers[_our_name(name)] = (path, stored.get_shape(), stored.get_dtype(), name)
             except SafetensorError as error:
                 raise StartupError(f"{path} is damaged, incomplete or a Git LFS pointer: {error}") from None
         if not files and (quantization := read_quantization(folder)):
@@ -105,6 +102,14 @@ class Checkpoint:
                 each = codes.bytes_per_weight(kind.bits, codes.RUN) * (1 + num_ranks * codes.RUN / 2 / kind.group)
             total += math.prod(shape) * each
         return total / self.num_parameters if self._headers else dtype.itemsize
+
+    def describe_quantized(self, is_native: bool) -> str:
+        """What becomes of the quantised layers, if there are any."""
+        kept = sum(is_native and layer.kind is not None for layer, _ in self._quantized.values())
+        rest = f"requantised to {self.bits} bits" if self.bits else "expanded, which saves no memory"
+        fates = {"kept compressed": kept, rest: len(self._quantized) - kept}
+        text = " and ".join(f"{count} quantised layers are {fate}" for fate, count in fates.items() if count)
+        return text and f"{text}. Activations and the cache stay at full width; any scales for them are not applied"
 
     def state_dict(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, Stored]:
         """Tensors under the names that they are stored with, for transformers to load."""
@@ -194,18 +199,14 @@ class Checkpoint:
             path, *_, stored_name = headers["codes"]
             self._headers[name] = (path, list(layer.shape), dtype, f"{stored_name.rpartition('.')[0]}.weight")
 
-    def describe_quantized(self, is_native: bool) -> str:
-        """What becomes of the quantised layers, if there are any."""
-        kept = sum(is_native and layer.kind is not None for layer, _ in self._quantized.values())
-        fate = f"requantised to {self.bits} bits" if self.bits else "expanded, which saves no memory"
-        fates = {"kept compressed": kept, fate: len(self._quantized) - kept}
-        text = " and ".join(f"{count} quantised layers are {fate}" for fate, count in fates.items() if count)
-        return text and f"{text}. Activations and the cache stay at full width; any scales for them are not applied"
-
 
 def choose_dtype(name: str, stored: torch.dtype) -> torch.dtype:
     """What --dtype means for weights that are stored so."""
     return stored if name == "auto" else getattr(torch, name)
+
+
+def _our_name(stored: str) -> str:
+    return _BASE.sub("", stored).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _opener() -> Callable[[Path], safe_open]:

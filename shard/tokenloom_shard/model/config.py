@@ -113,9 +113,10 @@ class ModelConfig(Outline):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
         self.usual_context = self.recipe.max_seq_length if self.recipe else None
-        self.first_position = (
-            (self.pad_token_id or 0) + 1 if self.family is ROBERTA else 2 * (self.model_type == "mpnet")
-        )
+        if self.family is ROBERTA:
+            self.first_position = (self.pad_token_id or 0) + 1
+        elif self.model_type == "mpnet":
+            self.first_position = 2
         ropes = self.ropes.values()
         if all(rope.rope_type in ("linear", "yarn") and rope.factor for rope in ropes):
             # Operators add such a rope, and leave max_position_embeddings as it was.

@@ -174,10 +174,8 @@ class Decoder(NativeNetwork):
         }
         gate_up: dict[str, Features] = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         if self.config.family.is_fused:
-            qkv, gate_up = (
-                {f"{attention}.qkv_proj": _fused(queries, keys, keys)},
-                {f"{mlp}.gate_up_proj": _fused(inner, inner)},
-            )
+            qkv = {f"{attention}.qkv_proj": _fused(queries, keys, keys)}
+            gate_up = {f"{mlp}.gate_up_proj": _fused(inner, inner)}
         sites = [Site(qkv, hidden), Site({f"{attention}.o_proj": hidden}, queries)]
         if not self.config.has_experts(index):
             sites += [Site(gate_up, hidden, is_gated=True), Site({f"{mlp}.down_proj": hidden}, inner)]
