@@ -348,6 +348,7 @@ def test_bad_ports_and_certificates_are_named():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         for settings, words in [
             ({"tgi_grpc_port": busy.getsockname()[1]}, "in use on 127.0.0.1; choose another with --tgi-grpc-port"),
+            ({"grpc_port": 0, "hostname": "127.0..1"}, "Cannot listen on 127.0..1"),
             ({"grpc_tls_cert": __file__}, "together"),
             ({"grpc_tls_cert": __file__, "grpc_tls_key": __file__}, "not a PEM pair"),
         ]:

@@ -59,8 +59,8 @@ def check_ports(settings: GrpcSettings) -> None:
                 if port is not None:
                     family, _, _, _, address = socket.getaddrinfo(settings.hostname, port, type=socket.SOCK_STREAM)[0]
                     held.enter_context(socket.create_server(address, family=family))
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
+            except (OSError, UnicodeError) as error:
+                if getattr(error, "errno", None) == errno.EADDRINUSE:
                     raise StartupError(
                         f"Port {port} is in use on {settings.hostname}; choose another with {flag}"
                     ) from None
