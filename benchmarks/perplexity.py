@@ -32,6 +32,8 @@ def main() -> None:
     ids = Tokenizer(folder).encode(text or "\n".join(topics.values()), False)
     asked = {"stopping": pb.Stopping(max_new_tokens=0), "logprobs": pb.Logprobs(prompt_from=PIECE // 2 + 1)}
     count = min(flags.pieces, len(ids) // PIECE)
+    if count < 1:
+        parser.error(f"it needs at least one piece of {PIECE} tokens; the text has {len(ids)} tokens")
     for quantize in (None, "int8", "int4"):
         settings = ShardSettings(quantize=quantize, max_batch_total_tokens=16384)
         engine, logprobs = load_engine(flags.model, Checkpoint(folder), settings, Placement()), []

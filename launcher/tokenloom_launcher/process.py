@@ -105,5 +105,5 @@ class Process:
             return self.error
         if status == -signal.SIGKILL:
             return f"The {self.name} was killed; if nobody killed it, there is not enough memory"
-        ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+        ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
         return f"The {self.name} ended with {ending}"

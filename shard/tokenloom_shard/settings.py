@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
-from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY, MEDIA_LIMITS
+from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
+from tokenloom_proto.settings import SharedSettings
 from tokenloom_text.recipe import Mode, Task
 
 DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
@@ -78,10 +79,8 @@ class ShardSettings(BaseModel):
         return 0 if self.role == "prefill" else usual if self.speculate is None else self.speculate
 
 
-class GrpcSettings(BaseModel):
+class GrpcSettings(SharedSettings):
     """The ports that other services and machines reach."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     grpc_port: int | None = Field(None, ge=0, le=65535, description="A port for the shard API; 0 picks a free one.")
     tgi_grpc_port: int | None = Field(None, ge=0, le=65535, description="A port for TGI's shard service.")
@@ -90,19 +89,4 @@ class GrpcSettings(BaseModel):
     grpc_idle_timeout: PositiveInt = Field(
         30, description="Seconds that a direct gRPC caller may hold cache pages without reading or going on."
     )
-    # The launcher's and the router's settings of these names apply here too.
-    hostname: str = "127.0.0.1"
-    api_key: str | None = None
-    admin_key: str | None = None
-    grpc_tls_ca: FilePath | None = None
-    max_concurrent_requests: PositiveInt = 1024
-    max_input_tokens: PositiveInt | None = None
-    max_stop_sequences: PositiveInt = 64
-    max_top_n_tokens: int = 100
-    max_media_bytes: PositiveInt = 2**28
-    max_media_pixels: PositiveInt = MEDIA_LIMITS["max_pixels"]
-    max_media_seconds: PositiveInt = MEDIA_LIMITS["max_seconds"]
-    max_video_frames: PositiveInt = MEDIA_LIMITS["max_frames"]
-    watermark_gamma: float = 0.5
-    watermark_delta: float = 2.0
-    graceful_termination_timeout: int = 25
+    hostname: str = "127.0.0.1"  # the launcher's setting of this name applies here too

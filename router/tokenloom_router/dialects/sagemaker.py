@@ -153,7 +153,9 @@ def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | No
         model.sessions.open(PREFIX + id_, lifetime_s)
         header = f"{id_}; Expires={datetime.now(UTC) + timedelta(seconds=lifetime_s):%Y-%m-%dT%H:%M:%SZ}"
         return Response(f"Session {id_} created", headers={HEADER + "new-session-id": header}, media_type="text/plain")
-    if id_ and (id_ != "NEW_SESSION" or kind) and not model.sessions.find(PREFIX + id_):
+    if id_ == "NEW_SESSION" and not kind:  # names no session
+        return None
+    if id_ and not model.sessions.find(PREFIX + id_):
         raise InvalidRequest(f"Bad request: session not found: {id_[:200]}")
     exchange.session = PREFIX + id_ if id_ else ""
     if kind != "CLOSE":
