@@ -179,7 +179,7 @@ def test_compressing_changes_no_bit(make, rows, spread, outputs):
     plain.compress = lambda laid_out: laid_out
     weight = (torch.randn(outputs, 72) * (torch.randn(outputs, 72) * spread).exp2()).bfloat16()
     packed = kernels.pack(weight)
-    assert (packed.data.dtype == torch.int16) == (kernels.name == "avx512")
+    assert (packed.data.dtype == torch.int16) == kernels.name.startswith("avx")
     assert kernels.embed(torch.arange(outputs, dtype=torch.int32), packed, 0).equal(weight.float())
     assert kernels.linear(x, packed).equal(plain.linear(x, plain.pack(weight)))
 

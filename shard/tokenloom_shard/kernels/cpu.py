@@ -105,10 +105,10 @@ class CpuKernels(Kernels):
         return panels
 
     def compress(self, laid_out: Tensor) -> Tensor:
-        """See `fold.h`. Without bf16 instructions, unfolding costs a batch more than it saves one row."""
+        """See `fold.h`."""
         laid_out = laid_out.to(self.dtype)
         groups, rest = divmod(math.prod(laid_out.shape[1:]), 8 * self._lanes)
-        if self._format != BF16_PAIRS or rest or not laid_out.numel():
+        if self.dtype != torch.bfloat16 or not self._set.fold or rest or not laid_out.numel():
             return laid_out
         panels = laid_out.flatten(1).contiguous().view(torch.float32)
         folded = torch.zeros(len(panels), 16 * (1 + -(-groups // 32)) + panels.shape[1])

@@ -60,7 +60,8 @@ typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;
     kernel *embed, *take_rows, *norm, *layer_norm, *linear, *silu_gated, *gelu_gated, *gelu, *experts;
-    kernel *rotate_and_store, *attend, *logsumexp, *draw, *fold;
+    kernel *rotate_and_store, *attend, *logsumexp, *draw;
+    kernel *fold;  // or NULL
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.

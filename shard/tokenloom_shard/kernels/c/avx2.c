@@ -6,6 +6,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define REGISTERS 16
+#define STREAMS 2  // fastest on Zen 3
 #define FMA _mm256_fmadd_ps
 #define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
 #define MAXIMUM _mm256_max_ps

@@ -1,4 +1,4 @@
-// BF16_PAIRS weights in 12 bits each, without loss, since a step with few rows waits only for memory.
+// bfloat16 weights in 12 bits each, without loss, since a step with few rows waits only for memory.
 //
 // A panel is cut into groups of four vectors. A group's magnitudes nearly always lie within 16 powers of two, so each
 // is stored as 11 bits above the least, beside its sign. That frees 4 bits of each number in three vectors, which then
@@ -9,7 +9,14 @@
 #pragma once
 #include "vector.h"
 
-enum { GROUP_STEPS = 2, GROUP_BYTES = 4 * sizeof(vec), UNFOLDED = 0xffff, OWN_BITS = 0x87ff };
+enum {
+    FOLDS = LANES >= 8,                               // not measured with narrower vectors
+    PLAIN_BF16 = HAS_BF16_PAIRS ? BF16_PAIRS : BF16,  // what a folded weight unfolds to
+    GROUP_STEPS = HAS_BF16_PAIRS ? 2 : 4,
+    GROUP_BYTES = 4 * sizeof(vec),
+    UNFOLDED = 0xffff,
+    OWN_BITS = 0x87ff,
+};
 
 INLINE int64_t count_groups(int64_t num_steps) { return num_steps / GROUP_STEPS; }
 INLINE int64_t header_bytes(int64_t num_groups) { return ceil_div(2 * num_groups, CACHE_LINE) * CACHE_LINE; }

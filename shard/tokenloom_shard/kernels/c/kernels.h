@@ -10,5 +10,5 @@
 
 const kernel_set KERNEL_SET = {
     LANES, HAS_BF16_PAIRS, embed, take_rows, norm, layer_norm, linear, silu_gated, gelu_gated, gelu, experts,
-    rotate_and_store, attend, logsumexp, draw, fold,
+    rotate_and_store, attend, logsumexp, draw, FOLDS ? fold : NULL,
 };

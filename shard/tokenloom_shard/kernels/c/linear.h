@@ -3,10 +3,9 @@
 #include "product.h"
 
 enum {
-    BLOCK_BYTES = 192 << 10,  // of input rows, which stay in the L2 cache while the weights stream past
-    GROUP_PANELS = LANES == 8 ? 1 : 2,  // that one task takes
-    FETCHES_STREAM = LANES == 8,        // the widest loads do best when a stream's prefetching is left to the CPU
-    NARROW_ROWS = 4 * TILE_ROWS,  // that one task multiplies by an adapter's A
+    BLOCK_BYTES = 192 << 10,                   // of input rows, which stay in the L2 cache while the weights stream past
+    GROUP_PANELS = STREAMS > 2 ? STREAMS : 2,  // that one task takes
+    NARROW_ROWS = 4 * TILE_ROWS,               // that one task multiplies by an adapter's A
 };
 
 enum activation { NO_ACTIVATION, CAP, GELU, SILU_GATE, GELU_GATE };
@@ -95,7 +94,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     const int64_t first = job->num_tiles * block / job->num_blocks;
     const int64_t count = job->num_tiles * (block + 1) / job->num_blocks - first;
     const bool unfolds = w->format == FOLDED && count > 1;  // the first tile does, for the rest
-    int64_t format = w->format, bytes = step_bytes(format);
+    int64_t format = w->format, bytes = step_bytes(format == FOLDED ? PLAIN_BF16 : format);
 
     const char *panels[TILE_PANELS];
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
@@ -105,7 +104,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
                  .end = is_coded(format) ? w->panel_bytes / bytes : job->x.width};
     const char *stored = find_panel(w, panel), *next = find_panel(w, panel + t.num_panels);
     const int64_t stored_bytes = w->format == FOLDED ? bytes * 25 / 32 : bytes;  // of a step, about
-    t.ahead_step = count > 1 || FETCHES_STREAM ? ceil_div(stored_bytes, count) : 0;
+    t.ahead_step = count > 1 ? ceil_div(stored_bytes, count) : 0;
     vec plain[t.num_panels][unfolds ? 4 * count_groups(t.end) : 1];
     t.unfolded = unfolds ? plain[0] : NULL;
     for (int64_t p = 0; p < t.num_panels; p++) panels[p] = find_panel(w, panel + p);
@@ -115,11 +114,11 @@ FUNCTION void linear_task(const void *context, int64_t item) {
         t.rows = rows * (first + i + 1) / job->num_tiles - row;
         t.x = job->x.data + row * job->x.stride;
         // The tiles share out the fetching of the next group, so that memory is busy for as long as they are.
-        t.ahead = count > 1 ? next + (next - stored) * i / count : stored + STREAM_AHEAD;
+        t.ahead = next + (next - stored) * i / count;
         multiply(format, t);
         if (t.unfolded) {
             for (int64_t p = 0; p < t.num_panels; p++) panels[p] = (const char *)plain[p];
-            t.unfolded = NULL, format = BF16_PAIRS;
+            t.unfolded = NULL, format = PLAIN_BF16;
         }
         if (job->is_adapted) add_adapters(job->o, &t, row, panel);
         finish_tile(job, &t, row, panel);

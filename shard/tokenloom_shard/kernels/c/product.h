@@ -4,7 +4,13 @@
 #include "codes.h"
 #include "fold.h"
 
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, STREAM_AHEAD = 4096 };
+enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4 };
+
+// How many panels a thread reads at once, when it uses each weight once. An instruction set names what suits its CPUs.
+#ifndef STREAMS
+#define STREAMS 1
+#endif
+enum { STREAM_AHEAD = STREAMS > 1 ? 1024 : 4096 };
 
 typedef struct {
     const float *x;
@@ -17,7 +23,7 @@ typedef struct {
     bool accumulate;              // add to y
     const char *ahead;            // where to prefetch from, in order,
     int64_t ahead_step;           // and how many bytes per panel and step of k
-    bool is_streamed;             // each weight is used once, so memory sets the pace; it is fastest as one stream
+    bool is_streamed;             // each weight is used once, so memory sets the pace
     int64_t block;                // of codes
     vec *unfolded;                // if set, receives folded panels
 } product;
@@ -32,7 +38,7 @@ INLINE void fetch_stream(const char *at, int64_t bytes) {
 
 // As many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
-    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows == 1 ? 4 : rows == 2 ? 2 : 1;
+    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows <= 2 ? 2 : 1;
 }
 
 INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *x, int64_t x_stride,
@@ -57,6 +63,7 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
 INLINE void tile(int format, int R, int P, const product *t) {
     const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = 2 * P * t->ahead_step;
+    const bool is_streamed = STREAMS > 1 && t->is_streamed;  // the CPU fetches a lone stream best by itself
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
     vec sums[TILE_ROWS][2 * TILE_PANELS];
@@ -71,7 +78,8 @@ INLINE void tile(int format, int R, int P, const product *t) {
         end = t->page_offsets ? min(t->end, (page + 1) * page_steps) : t->end;
         const float *x = t->x + k, *last = t->x + end - 1;
         for (; x < last; x += 2, offset += 2 * bytes) {
-            for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            if (is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, 2 * bytes);
+            else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
             tile_step(format, R, P, sums, x, x_stride, panels, offset);
             tile_step(format, R, P, sums, x + 1, x_stride, panels, offset + bytes);
         }
@@ -107,7 +115,7 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
         }
         goal += ahead_step;
         for (int64_t offset = head + bytes; offset <= head + words * bytes; offset += bytes) {
-            if (P == 1 && t->is_streamed) fetch_stream(panels[0] + offset, bytes);
+            if (t->is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, bytes);
             else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
             UNROLL for (int shift = 0; shift < 16; shift += size, x++)
                 UNROLL for (int c = 0; c < 2 * P; c++) {
@@ -129,29 +137,34 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, totals[r][c]);
 }
 
-// The same bits as `tile` gives on a panel once it is unfolded, over the whole of k.
-INLINE void folded_tile(int R, const product *t) {
+// The same bits as `tile` gives on panels once they are unfolded, over the whole of k.
+INLINE void folded_tile(int R, int P, const product *t) {
     const int64_t num_groups = count_groups(t->end), x_stride = t->x_stride, ahead_step = GROUP_STEPS * t->ahead_step;
-    const uint16_t *header = (const uint16_t *)t->panels[0];
-    const char *from = t->panels[0] + header_bytes(num_groups), *ahead = t->ahead, *goal = ahead;
+    const char *from[TILE_PANELS], *ahead = t->ahead, *goal = ahead;
+    const uint16_t *headers[TILE_PANELS];
     const float *x = t->x;
-    vec sums[TILE_ROWS][2 * TILE_PANELS], *unfolded = t->unfolded;
-    UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = splat(0);
-    for (int64_t g = 0; g < num_groups; g++, x += GROUP_STEPS) {
-        vec w[4];
-        if (unfolded) for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-        else fetch_stream(from, 3 * sizeof(vec));
-        from = unfold_group(w, from, header[g]);
-        if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
-        UNROLL for (int k = 0; k < GROUP_STEPS; k++)
-            tile_step(BF16_PAIRS, R, 1, sums, x + k, x_stride, &(const char *){(const char *)w}, k * GROUP_BYTES / 2);
+    vec sums[TILE_PANELS][TILE_ROWS][2 * TILE_PANELS], *unfolded = P == 1 ? t->unfolded : NULL;
+    UNROLL for (int p = 0; p < P; p++) {
+        headers[p] = (const uint16_t *)t->panels[p], from[p] = t->panels[p] + header_bytes(num_groups);
+        UNROLL for (int r = 0; r < R; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
     }
+    for (int64_t g = 0; g < num_groups; g++, x += GROUP_STEPS)
+        UNROLL for (int p = 0; p < P; p++) {
+            vec w[4];
+            const char *group = (const char *)w;
+            if (unfolded) for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            else fetch_stream(from[p], 3 * sizeof(vec));
+            from[p] = unfold_group(w, from[p], headers[p][g]);
+            if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
+            UNROLL for (int k = 0; k < GROUP_STEPS; k++)
+                tile_step(PLAIN_BF16, R, 1, sums[p], x + k, x_stride, &group, k * step_bytes(PLAIN_BF16));
+        }
     UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2; c++) store(t->y + r * t->y_stride + c * LANES, sums[r][c]);
+        UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, sums[c / 2][r][c % 2]);
 }
 
 INLINE void any_tile(int format, int R, int P, const product *t) {
-    if (format == FOLDED) folded_tile(R, t);
+    if (format == FOLDED) folded_tile(R, P, t);
     else if (is_coded(format)) coded_tile(format, R, P, t);
     else tile(format, R, P, t);
 }
@@ -162,12 +175,8 @@ INLINE void any_tile(int format, int R, int P, const product *t) {
 #else
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5)
 #endif
-#if HAS_BF16_PAIRS
-#define FOR_BF16(DO) FOR_ROWS(DO, BF16_PAIRS) FOR_ROWS(DO, FOLDED)
-#else
-#define FOR_BF16(DO) FOR_ROWS(DO, BF16)
-#endif
-#define FOR_SHAPES(DO) FOR_ROWS(DO, F32) FOR_BF16(DO) FOR_ROWS(DO, F16) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
+#define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
+#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
 #define DEFINE_TILES(F, R)                                                     \
     FUNCTION void narrow_##F##_##R(const product *t) { any_tile(F, R, 1, t); } \
     FUNCTION void wide_##F##_##R(const product *t) { any_tile(F, R, tile_panels(R), t); }
@@ -177,7 +186,7 @@ static void (*const tiles[][TILE_ROWS + 1][2])(const product *) = {FOR_SHAPES(LI
 
 // For at most TILE_ROWS rows.
 INLINE void multiply(int format, product t) {
-    int64_t width = format == FOLDED || t.is_streamed ? 1 : tile_panels(t.rows);
+    const int64_t width = t.unfolded || (t.is_streamed && STREAMS == 1) ? 1 : tile_panels(t.rows);
     for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
         taken = left >= width ? width : 1;
         tiles[format][t.rows][taken > 1](&t);

@@ -11,7 +11,7 @@ FUNCTION void embed_row(const void *context, int64_t row) {
     if (id < 0 || id >= w->columns) return (void)memset(y, 0, o->y.width * sizeof(float));
 
     const char *panel = find_panel(w, id / PANEL);
-    const int64_t format = w->format == FOLDED ? BF16_PAIRS : w->format;
+    const int64_t format = w->format == FOLDED ? PLAIN_BF16 : w->format;
     const int64_t num_groups = w->format == FOLDED ? count_groups(steps(format, w->depth)) : 0;
     vec plain[4 * num_groups + 1];
     if (num_groups) unfold_panel(plain, panel, num_groups), panel = (const char *)plain;
