@@ -47,9 +47,9 @@ def test_service_returns_after_any_rank_dies_or_freezes(tiny_chat):
         expected = server.post("/v1/completions", **SHORT).json()["choices"]
         time.sleep(3.5)  # an idle group is not a frozen one
         for rank, number, cause in [
-            (1, signal.SIGKILL, "killed"),
-            (0, signal.SIGKILL, "killed"),
-            (1, signal.SIGSTOP, "frozen"),
+            (1, signal.SIGKILL, "was killed"),
+            (0, signal.SIGRTMIN + 1, f"ended with signal {signal.SIGRTMIN + 1}"),  # Python has no name for it
+            (1, signal.SIGSTOP, "was frozen"),
         ]:
             old = ranks(server)
             stream, whole, tgi = interrupt(server, old[rank], number)
@@ -61,7 +61,7 @@ def test_service_returns_after_any_rank_dies_or_freezes(tiny_chat):
             assert server.post("/v1/completions", **SHORT).status_code == 503
 
             wait_for(lambda: server.http.get("/health").status_code == 200)
-            assert f"rank {rank} was {cause}" in server.log
+            assert f"rank {rank} {cause}" in server.log
             assert all(map(is_gone, old))
             assert server.post("/v1/completions", **SHORT).json()["choices"] == expected
             server.wait_until_idle()

@@ -121,6 +121,7 @@ def test_stateful_sessions(client, server):
     id_, expiry = invoke(client, {"requestType": "NEW_SESSION"}, SessionId="NEW_SESSION")["NewSessionId"].split("; ")
     assert expiry.startswith("Expires=20")
     assert json.load(invoke(client, CHAT, SessionId=id_)["Body"])["choices"]
+    assert json.load(invoke(client, CHAT, SessionId="NEW_SESSION")["Body"])["choices"]
     assert refusal(client, {"requestType": "CLOSE"})[0] == 424
     assert refusal(client, {"requestType": "CLOSE", "prompt": "Hi"}, SessionId=id_)[0] == 400
     assert invoke(client, {"requestType": "CLOSE"}, SessionId=id_)["ClosedSessionId"] == id_
