@@ -15,10 +15,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the ot
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# `make test` leaves these to `make test-all`. Each takes long, and has a smaller relative that always runs.
+# `make test` leaves these to `make test-all`. Each takes long, and most have a smaller relative that always runs.
 SLOW = [
     r"test_kernels.py::.*\[triton-.*dtype2",  # float16 in the interpreter
-    r"test_gpu_path.py::test_(a_model_matches|each_family|adapters_match|two_ranks|an_encoder_.*float16)",
+    r"test_gpu_path.py::test_(a_model_matches|each_family|adapters_match|two_ranks|an_encoder|overlapped)",
+    r"test_attention_matches_torch_however_it_is_chunked\[triton-9-",
     r"test_every_kernel_compiles.*\[80-",
     "test_replies_to_varied_schemas_finish_and_validate",
     "test_bfloat16_is_no_further_off_than_in_transformers",
@@ -27,6 +28,10 @@ SLOW = [
     r"test_three_adapters_and_the_base_in_one_batch_match_peft\[1",
     "test_the_real_model_on_one_two_and_three_shards",
     r"test_the_same_answer_whatever_the_load_on_three_shards\[float32",
+    "test_no_generated_request_gets_a_5xx_or_breaks_the_schema",
+    "test_a_reader_that_has_stopped_loses_its_place",
+    "test_a_git_url_without_a_compiler",
+    "test_the_gpu_benchmark_runs_on_a_cpu",
     "test_torchrun_restarts_a_group_and_lets_it_drain",
     "test_each_replica_is_restarted_and_given_up_by_itself",
     "test_greedy_text_is_that_of_transformers",
