@@ -6,7 +6,8 @@
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define LANES 16
 #define REGISTERS 32
-#define STREAMS 4  // fastest on Ice Lake
+#define STREAMS 4  // this and the next are the fastest on Ice Lake
+#define BLOCK_BYTES (512 << 10)
 #include "avx512.h"
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 

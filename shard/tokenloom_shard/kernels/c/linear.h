@@ -2,8 +2,11 @@
 #pragma once
 #include "product.h"
 
+#ifndef BLOCK_BYTES
+#define BLOCK_BYTES (192 << 10)  // of input rows, which stay in the L2 cache while the weights stream past
+#endif
+
 enum {
-    BLOCK_BYTES = 192 << 10,                   // of input rows, which stay in the L2 cache while the weights stream past
     GROUP_PANELS = STREAMS > 2 ? STREAMS : 2,  // that one task takes
     NARROW_ROWS = 4 * TILE_ROWS,               // that one task multiplies by an adapter's A
 };

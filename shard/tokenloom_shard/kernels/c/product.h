@@ -4,7 +4,7 @@
 #include "codes.h"
 #include "fold.h"
 
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4 };
+enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, LOOP_STEPS = 4 };
 
 // How many panels a thread reads at once, when it uses each weight once. An instruction set names what suits its CPUs.
 #ifndef STREAMS
@@ -41,7 +41,7 @@ INLINE int tile_panels(int64_t rows) {
     return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows <= 2 ? 2 : 1;
 }
 
-INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *x, int64_t x_stride,
+INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *const *x, int64_t k,
                       const char *const *panels, int64_t offset) {
     const int held = P == 2 && REGISTERS == 32 ? 4 : 2;  // vectors of weights, which all rows use in turn
     UNROLL for (int first = 0; first < 2 * P; first += held) {
@@ -52,7 +52,7 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
             else w[c] = format == F16 ? (vec)WIDEN_F16(at + c % 2 * 2 * LANES) : load(at + c % 2 * sizeof(vec));
         }
         UNROLL for (int r = 0; r < R; r++) {
-            vec input = splat(x[r * x_stride]), *sum = sums[r] + first;
+            vec input = splat(x[r][k]), *sum = sums[r] + first;
             UNROLL for (int c = 0; c < held; c++)
                 if (format == BF16_PAIRS) sum[c] = DOT_PAIRS(input, w[c], sum[c]);
                 else sum[c] = TILE_FMA(input, w[c], sum[c]);
@@ -62,7 +62,9 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
 
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
 INLINE void tile(int format, int R, int P, const product *t) {
-    const int64_t bytes = step_bytes(format), x_stride = t->x_stride, ahead_step = 2 * P * t->ahead_step;
+    const int64_t bytes = step_bytes(format), ahead_step = LOOP_STEPS * P * t->ahead_step;
+    const float *x[TILE_ROWS];
+    UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
     const bool is_streamed = STREAMS > 1 && t->is_streamed;  // the CPU fetches a lone stream best by itself
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
@@ -76,14 +78,14 @@ INLINE void tile(int format, int R, int P, const product *t) {
         const int64_t page_steps = steps(format, PAGE_SIZE_TOKENS), page = k / page_steps;
         int64_t offset = t->page_offsets ? t->page_offsets[page] + k % page_steps * bytes : k * bytes;
         end = t->page_offsets ? min(t->end, (page + 1) * page_steps) : t->end;
-        const float *x = t->x + k, *last = t->x + end - 1;
-        for (; x < last; x += 2, offset += 2 * bytes) {
-            if (is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, 2 * bytes);
+        for (; k <= end - LOOP_STEPS; k += LOOP_STEPS, offset += LOOP_STEPS * bytes) {
+            k = OPAQUE(k), offset = OPAQUE(offset);
+            if (is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, LOOP_STEPS * bytes);
             else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-            tile_step(format, R, P, sums, x, x_stride, panels, offset);
-            tile_step(format, R, P, sums, x + 1, x_stride, panels, offset + bytes);
+            UNROLL for (int i = 0; i < LOOP_STEPS; i++)
+                tile_step(format, R, P, sums, x, k + i, panels, offset + i * bytes);
         }
-        if (x == last) tile_step(format, R, P, sums, x, x_stride, panels, offset);
+        for (; k < end; k++, offset += bytes) tile_step(format, R, P, sums, x, k, panels, offset);
     }
 
     float *y = t->y;
@@ -139,16 +141,17 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
 
 // The same bits as `tile` gives on panels once they are unfolded, over the whole of k.
 INLINE void folded_tile(int R, int P, const product *t) {
-    const int64_t num_groups = count_groups(t->end), x_stride = t->x_stride, ahead_step = GROUP_STEPS * t->ahead_step;
+    const int64_t num_groups = count_groups(t->end), ahead_step = GROUP_STEPS * t->ahead_step;
     const char *from[TILE_PANELS], *ahead = t->ahead, *goal = ahead;
     const uint16_t *headers[TILE_PANELS];
-    const float *x = t->x;
+    const float *x[TILE_ROWS];
+    UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
     vec sums[TILE_PANELS][TILE_ROWS][2 * TILE_PANELS], *unfolded = P == 1 ? t->unfolded : NULL;
     UNROLL for (int p = 0; p < P; p++) {
         headers[p] = (const uint16_t *)t->panels[p], from[p] = t->panels[p] + header_bytes(num_groups);
         UNROLL for (int r = 0; r < R; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
     }
-    for (int64_t g = 0; g < num_groups; g++, x += GROUP_STEPS)
+    for (int64_t g = 0; g < num_groups; g++)
         UNROLL for (int p = 0; p < P; p++) {
             vec w[4];
             const char *group = (const char *)w;
@@ -157,7 +160,7 @@ INLINE void folded_tile(int R, int P, const product *t) {
             from[p] = unfold_group(w, from[p], headers[p][g]);
             if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
             UNROLL for (int k = 0; k < GROUP_STEPS; k++)
-                tile_step(PLAIN_BF16, R, 1, sums[p], x + k, x_stride, &group, k * step_bytes(PLAIN_BF16));
+                tile_step(PLAIN_BF16, R, 1, sums[p], x, g * GROUP_STEPS + k, &group, k * step_bytes(PLAIN_BF16));
         }
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, sums[c / 2][r][c % 2]);

@@ -53,6 +53,9 @@ INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
 #define IN_ORDER(name, a, b, c) \
     ({ __auto_type sum_ = c; __asm__ volatile(name " %2, %1, %0" : "+v"(sum_) : "v"(a), "v"(b)); sum_; })
 
+// Hides where a value came from. Otherwise GCC derives an address for each row and step of a tile, and spills them.
+#define OPAQUE(value) ({ __auto_type held_ = value; __asm__("" : "+r"(held_)); held_; })
+
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
