@@ -3,6 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_shard/kernels/c/*)
 
+# Python caches only the modules that are used, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-all lint stubs gpu-check
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
@@ -45,6 +48,6 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev.stamp: $(INPUTS) | $(BIN)/pip
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
 	$(PIP) --no-deps text-generation  # TGI's client; it pins an old huggingface_hub that it does not need
 	@touch $@ .venv/serve.stamp

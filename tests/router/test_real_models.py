@@ -57,14 +57,26 @@ def test_greedy_text_is_that_of_transformers(model_id, path):
         )
 
 
-def test_a_models_own_code_runs_only_when_trusted(tiny_chat, tmp_path):
+@pytest.fixture
+def own_code(tiny_chat, tmp_path):
+    """A model's folder, and the file that its code makes when it runs."""
     folder, mark = shutil.copytree(tiny_chat, tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close(){OWN_CODE}")
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     edit_json(folder / "config.json", model_type="own", architectures=["OwnModel"], auto_map=classes)
-    assert "--trust-remote-code" in failure(folder)
+    return folder, mark
+
+
+def test_a_models_own_code_cannot_be_split_or_quantised(own_code):
+    folder, mark = own_code
     assert "one shard only" in failure(folder, "--trust-remote-code", "--num-shard", 2)
     assert "checkpoint is not quantised" in failure(folder, "--trust-remote-code", "--quantize", "awq")
+    assert not mark.exists()
+
+
+def test_a_models_own_code_runs_only_when_trusted(own_code, tmp_path):
+    folder, mark = own_code
+    assert "--trust-remote-code" in failure(folder)
     assert not mark.exists()
     with Server(folder, "--trust-remote-code", env={"HF_MODULES_CACHE": str(tmp_path / "code")}) as server:
         assert server.post("/generate", inputs="Hi", parameters={"max_new_tokens": 2}).status_code == 200

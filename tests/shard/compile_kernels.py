@@ -1,4 +1,7 @@
-"""Compiles every launch of a model's steps for a card that need not be here. Prints a line of JSON for each."""
+"""Compiles the launches of a model's steps for a card that need not be here. Prints a line of JSON for each.
+
+usage: python -m tests.shard.compile_kernels DTYPE CAPABILITY SHARED_BYTES all|first
+"""
 
 import json
 import re
@@ -18,22 +21,24 @@ from tokenloom_shard.kernels.reference import Attention
 
 
 class Compiler(TritonKernels):
-    def __init__(self, dtype, capability, shared_bytes):
+    def __init__(self, dtype, capability, shared_bytes, variants):
         super().__init__(dtype, Device())
         self.shared_bytes = shared_bytes
         self._target = GPUTarget("cuda", capability, 32)
-        self._seen = set()
+        self._variants, self._seen = variants, set()
 
     def launch(self, kernel, grid, *arguments, **options):
         """Specialises the arguments as a real launch would."""
+        if kernel.__name__ == "route":
+            arguments[1].zero_()  # its results are used as indices
+        if self._variants == "first" and kernel.__name__ in self._seen:
+            return
         backend, options = make_backend(self._target), options | {"enable_fp_fusion": False}
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, *source = kernel._pack_args(backend, options, *bind(*arguments, **options))
         compiled = triton.compile(ASTSource(kernel, *source), self._target, parsed.__dict__)
-        if kernel.__name__ == "route":
-            arguments[1].zero_()  # its results are used as indices
         if compiled.hash not in self._seen:
-            self._seen.add(compiled.hash)
+            self._seen |= {compiled.hash, kernel.__name__}
             report = {"name": kernel.__name__, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}
             ptx = compiled.asm["ptx"]
             print(
@@ -45,8 +50,8 @@ class Compiler(TritonKernels):
             )
 
 
-def main(dtype, capability, shared_bytes):
-    kernels = Compiler(getattr(torch, dtype), int(capability), int(shared_bytes))
+def main(dtype, capability, shared_bytes, variants):
+    kernels = Compiler(getattr(torch, dtype), int(capability), int(shared_bytes), variants)
     shapes = [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)]
     llama, small, wide = (Attention(*shape, 1.0, w, torch.zeros(check.CONTEXT, shape[2])) for *shape, w in shapes)
     small = replace(small, rotary=torch.zeros(check.CONTEXT, 48), axes=torch.zeros(24, dtype=torch.int32))

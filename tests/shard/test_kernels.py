@@ -35,8 +35,10 @@ def make(request, tmp_path_factory):
     library = built_library()
     if request.param in EMULATED:
         path, sources = tmp_path_factory.mktemp("c") / "c.so", Path(tokenloom_shard.kernels.__file__).with_name("c")
-        flags = ["-O1", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi", "-DEMULATE_AVX512"]
-        subprocess.run(["cc", *flags, *sources.glob("*.c"), "-lm", "-o", path], check=True)
+        flags = "-Og -march=native -shared -fPIC -pthread -ffp-contract=off -Wno-psabi -DEMULATE_AVX512".split()
+        flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
+        files = [sources / f"{name}.c" for name in ("avx512", "library", "threads")]
+        subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
         library = open_library(str(path))
     library.tl_start_threads(2)
     return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)

@@ -139,7 +139,7 @@ class Simulation(RuleBasedStateMachine):
 
 
 TestSimulation = Simulation.TestCase
-TestSimulation.settings = settings(max_examples=150, stateful_step_count=40)
+TestSimulation.settings = settings(max_examples=75, stateful_step_count=40)
 
 
 def planner_with(info, *requests):

@@ -9,9 +9,11 @@ KERNELS = {"embed", "norm", "multiply", "rotate_and_store", "attend", "merge_seg
 KERNELS |= {"layer_norm", "narrow", "route", "mix"}
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 163 * 1024), (90, 227 * 1024)])
-def test_every_kernel_compiles_in_bfloat16_and_fits_the_card(capability, shared_bytes, tmp_path):
-    command = [sys.executable, "-m", "tests.shard.compile_kernels", "bfloat16", str(capability), str(shared_bytes)]
+@pytest.mark.parametrize(("variants", "capability"), [("first", 90), ("all", 90), ("all", 80)])
+def test_every_kernel_compiles_in_bfloat16_and_fits_the_card(variants, capability, tmp_path):
+    shared_bytes = {80: 163, 90: 227}[capability] * 1024
+    arguments = map(str, ["bfloat16", capability, shared_bytes, variants])
+    command = [sys.executable, "-m", "tests.shard.compile_kernels", *arguments]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     reports = list(map(json.loads, subprocess.check_output(command, env=env).splitlines()))
     assert {report["name"] for report in reports} == KERNELS
