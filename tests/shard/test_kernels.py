@@ -35,7 +35,8 @@ def make(request, tmp_path_factory):
     library = built_library()
     if request.param in EMULATED:
         path, sources = tmp_path_factory.mktemp("c") / "c.so", Path(tokenloom_shard.kernels.__file__).with_name("c")
-        flags = "-Og -march=native -shared -fPIC -pthread -ffp-contract=off -Wno-psabi -DEMULATE_AVX512".split()
+        flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
+        flags += ["-DEMULATE_AVX512"]
         flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
         files = [sources / f"{name}.c" for name in ("avx512", "library", "threads")]
         subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
