@@ -7,7 +7,9 @@ import math
 import platform
 import subprocess
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -31,6 +33,7 @@ EXACT = Kernels(torch.float32, Device())
 @pytest.fixture(scope="module", params=[*C_KERNELS, *EMULATED, "triton"])
 def make(request, tmp_path_factory):
     if request.param == "triton":
+        request.getfixturevalue("ordered_dot")
         return lambda dtype=torch.float32: interpreted(dtype)
     library = built_library()
     if request.param in EMULATED:
@@ -43,6 +46,19 @@ def make(request, tmp_path_factory):
         library = open_library(str(path))
     library.tl_start_threads(2)
     return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
+
+
+@pytest.fixture(scope="module")
+def ordered_dot():
+    """The interpreter's `tl.dot` calls BLAS, whose AVX2 code rounds a row by its place. `einsum` keeps one order."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(self, a, b, total, *precision):
+        product = np.einsum("...mk,...kn->...mn", a.data, b.data, dtype=total.data.dtype)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", dot):
+        yield
 
 
 def interpreted(dtype):
