@@ -91,8 +91,7 @@ def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, o
         packed = getattr(kernels, pack)(weight, bias)
         ours = getattr(kernels, run)(x, packed)
         close(ours, getattr(EXACT, run)(x, getattr(EXACT, pack)(weight, bias)), TOLERANCE[dtype])
-        if kernels.name != "triton":  # its interpreter multiplies with NumPy, whose order depends on the shape
-            assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
     ids = ints([0, 2 * outputs - 1, outputs])
     embedded = kernels.embed(torch.cat([ids + 9, ints([8, 2 * outputs + 9, 5000])]), kernels.pack(weight), 9)
     assert torch.equal(embedded, torch.cat([weight[ids].float(), torch.zeros(3, inputs)]))
@@ -116,8 +115,7 @@ def test_each_row_gets_its_own_adapter_whatever_the_others_have(make, dtype, slo
         ours = product(x, packed, low_rank_of(kernels, adapters, slots))
         close(ours, expected, TOLERANCE[dtype])
         assert torch.equal(ours[slots < 0], product(x, packed)[slots < 0])
-        if kernels.name != "triton":
-            assert torch.equal(product(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
+        assert torch.equal(product(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -159,8 +157,7 @@ def test_quantised_products_match_their_meaning_and_ignore_other_rows(make, rows
         packed = kernels.pack(coded, scales[:, 0], is_gated)
         ours = getattr(kernels, run)(x, packed)
         close(ours, getattr(EXACT, run)(x, EXACT.pack(meant, scales[:, 0], is_gated)), 1e-4)
-        if kernels.name != "triton":
-            assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -188,6 +185,15 @@ def test_adapters_and_experts_on_quantised_weights(make, dtype):
         return torch.cat([adapted, k.experts(x.to(k.activation_dtype), Experts(*weights, "silu", 2, True))], 1)
 
     close(run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("rows", [7, 8, 15, 16, 17])
+def test_a_small_batch_on_compressed_weights_with_an_adapter_gives_each_row_its_bits_alone(make, rows):
+    torch.manual_seed(rows)
+    kernels, x, slots = make(torch.bfloat16), torch.randn(rows, 72), ints([0] * rows)
+    packed, adapter = kernels.pack(torch.randn(90, 72)), (torch.randn(5, 72), torch.randn(90, 5), False)
+    alone = [kernels.linear(row, packed, low_rank_of(kernels, [adapter], slots[:1])) for row in x.split(1)]
+    assert torch.equal(kernels.linear(x, packed, low_rank_of(kernels, [adapter], slots)), torch.cat(alone))
 
 
 @settings(max_examples=20)

@@ -100,7 +100,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     int64_t format = w->format, bytes = step_bytes(format == FOLDED ? PLAIN_BF16 : format);
 
     const char *panels[TILE_PANELS];
-    _Alignas(CACHE_LINE) float sums[TILE_ROWS][TILE_PANELS * PANEL];
+    _Alignas(CACHE_LINE) float sums[TALL_ROWS][TILE_PANELS * PANEL];
     product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
                  .num_panels = min(job->group_panels, job->num_panels - panel), .block = w->block,
                  .is_streamed = count == 1,
@@ -165,7 +165,8 @@ FUNCTION void run_linear(const op *o, enum activation activation) {
     job.is_adapted = o->adapters.count && *o->adapters.count;
     if (job.is_adapted) parallel_for(narrow_task, o, rows);
     else if (o->z.data) parallel_for(round_row, o, rows);
-    job.num_tiles = ceil_div(rows, TILE_ROWS);
+    const bool is_tall = o->weight.format == FOLDED && rows <= 2 * TALL_ROWS;
+    job.num_tiles = ceil_div(rows, is_tall ? TALL_ROWS : TILE_ROWS);
     job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
     job.group_panels = min(GROUP_PANELS, tile_panels(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);

@@ -6,6 +6,9 @@
 
 enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, LOOP_STEPS = 4 };
 
+// A small batch takes folded weights in taller tiles, to save a pass over them. Other formats lose by it.
+enum { TALL_ROWS = HAS_BF16_PAIRS ? 8 : TILE_ROWS };
+
 // How many panels a thread reads at once, when it uses each weight once. An instruction set names what suits its CPUs.
 #ifndef STREAMS
 #define STREAMS 1
@@ -38,7 +41,7 @@ INLINE void fetch_stream(const char *at, int64_t bytes) {
 
 // As many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
-    return REGISTERS == 32 ? (rows <= 3 ? 4 : 2) : rows <= 2 ? 2 : 1;
+    return REGISTERS == 32 ? (rows <= 3 ? 4 : rows <= TILE_ROWS ? 2 : 1) : rows <= 2 ? 2 : 1;
 }
 
 INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *const *x, int64_t k,
@@ -63,12 +66,12 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
 INLINE void tile(int format, int R, int P, const product *t) {
     const int64_t bytes = step_bytes(format), ahead_step = LOOP_STEPS * P * t->ahead_step;
-    const float *x[TILE_ROWS];
+    const float *x[TALL_ROWS];
     UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
     const bool is_streamed = STREAMS > 1 && t->is_streamed;  // the CPU fetches a lone stream best by itself
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
-    vec sums[TILE_ROWS][2 * TILE_PANELS];
+    vec sums[TALL_ROWS][2 * TILE_PANELS];
     UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int c = 0; c < 2 * P; c++)
@@ -144,9 +147,9 @@ INLINE void folded_tile(int R, int P, const product *t) {
     const int64_t num_groups = count_groups(t->end), ahead_step = GROUP_STEPS * t->ahead_step;
     const char *from[TILE_PANELS], *ahead = t->ahead, *goal = ahead;
     const uint16_t *headers[TILE_PANELS];
-    const float *x[TILE_ROWS];
+    const float *x[TALL_ROWS];
     UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
-    vec sums[TILE_PANELS][TILE_ROWS][2 * TILE_PANELS], *unfolded = P == 1 ? t->unfolded : NULL;
+    vec sums[TILE_PANELS][TALL_ROWS][2 * TILE_PANELS], *unfolded = P == 1 ? t->unfolded : NULL;
     UNROLL for (int p = 0; p < P; p++) {
         headers[p] = (const uint16_t *)t->panels[p], from[p] = t->panels[p] + header_bytes(num_groups);
         UNROLL for (int r = 0; r < R; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
@@ -156,7 +159,7 @@ INLINE void folded_tile(int R, int P, const product *t) {
             vec w[4];
             const char *group = (const char *)w;
             if (unfolded) for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-            else fetch_stream(from[p], 3 * sizeof(vec));
+            fetch_stream(from[p], 3 * sizeof(vec));
             from[p] = unfold_group(w, from[p], headers[p][g]);
             if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
             UNROLL for (int k = 0; k < GROUP_STEPS; k++)
@@ -178,16 +181,21 @@ INLINE void any_tile(int format, int R, int P, const product *t) {
 #else
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5)
 #endif
+#if HAS_BF16_PAIRS
+#define FOR_TALL(DO) DO(PLAIN_BF16, 7) DO(PLAIN_BF16, 8) DO(FOLDED, 7) DO(FOLDED, 8)
+#else
+#define FOR_TALL(DO)
+#endif
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
-#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
+#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
 #define DEFINE_TILES(F, R)                                                     \
     FUNCTION void narrow_##F##_##R(const product *t) { any_tile(F, R, 1, t); } \
     FUNCTION void wide_##F##_##R(const product *t) { any_tile(F, R, tile_panels(R), t); }
 #define LIST_TILES(F, R) [F][R] = {narrow_##F##_##R, wide_##F##_##R},
 FOR_SHAPES(DEFINE_TILES)
-static void (*const tiles[][TILE_ROWS + 1][2])(const product *) = {FOR_SHAPES(LIST_TILES)};
+static void (*const tiles[][TALL_ROWS + 1][2])(const product *) = {FOR_SHAPES(LIST_TILES)};
 
-// For at most TILE_ROWS rows.
+// For at most TILE_ROWS rows, or TALL_ROWS of bfloat16.
 INLINE void multiply(int format, product t) {
     const int64_t width = t.unfolded || (t.is_streamed && STREAMS == 1) ? 1 : tile_panels(t.rows);
     for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
