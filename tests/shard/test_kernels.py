@@ -133,7 +133,7 @@ def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, tur
     ours = run(make(dtype), x)
     close(ours, run(EXACT, x), TOLERANCE[dtype])
     beside_junk = run(make(dtype), torch.cat([x[-1:], torch.full_like(x[:1], math.nan)]))
-    close(beside_junk[0], ours[-1].float(), TOLERANCE[dtype] * (make().name == "triton"))
+    assert torch.equal(beside_junk[0], ours[-1])
 
 
 @settings(max_examples=20)

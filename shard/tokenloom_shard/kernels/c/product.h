@@ -6,7 +6,7 @@
 
 enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, LOOP_STEPS = 4 };
 
-// A small batch takes folded weights in taller tiles, to save a pass over them. Other formats lose by it.
+// A small batch takes folded weights in taller tiles, to save a pass over them. They slow float16 down.
 enum { TALL_ROWS = HAS_BF16_PAIRS ? 8 : TILE_ROWS };
 
 // How many panels a thread reads at once, when it uses each weight once. An instruction set names what suits its CPUs.
