@@ -39,6 +39,13 @@ def test_chat_streamed_and_whole_agree(server):
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 
+def test_a_chat_stream_opens_every_choice_in_order_before_any_text(server):
+    chunks = server.openai.chat.completions.create(model=SMOL, messages=HELLO, n=3, max_tokens=2, stream=True)
+    roles = [(part.index, part.delta.role) for chunk in chunks for part in chunk.choices]
+    assert roles[:3] == [(0, "assistant"), (1, "assistant"), (2, "assistant")]
+    assert set(roles[3:]) == {(0, None), (1, None), (2, None)}
+
+
 def test_histories_as_clients_send_them(server):
     def reply(*messages):
         return server.openai.chat.completions.create(model="tgi", messages=messages, max_tokens=5, seed=1).choices

@@ -113,8 +113,9 @@ class ChatChunk(ChatEnvelope):
 
 
 class ChatRenderer:
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer, choices: list[Choice]) -> None:
         self._body = body
+        self._unopened = choices
         self._tokenizer = tokenizer
         last = body.messages[-1].for_template()
         self._role = "assistant" if body.has_generation_prompt else last["role"]
@@ -132,14 +133,17 @@ class ChatRenderer:
         return {"choices": rendered, **self._about_prompt(choices[0])}
 
     def chunks(self, choice: Choice, event: Event) -> Iterator[dict[str, Any]]:
-        def chunk(delta: Delta, events: list[Event]) -> dict[str, Any]:
-            base, logprobs = self._base(choice, events), self._logprobs(events) if events else None
+        def chunk(delta: Delta, events: list[Event], of: Choice = choice) -> dict[str, Any]:
+            base, logprobs = self._base(of, events), self._logprobs(events) if events else None
             return {"choices": [ChatChunkChoice(**base, delta=delta, logprobs=logprobs)]}
 
-        if event is choice.events[0]:
-            yield chunk(Delta(role=self._role, content=""), []) | self._about_prompt(choice)
-            if self._echo:
-                yield chunk(Delta(content=self._echo), [])
+        if self._unopened:  # OpenAI's client lists choices as they first appear, and any may be the first with a token
+            about_prompt = self._about_prompt(choice)
+            for each in self._unopened:
+                yield chunk(Delta(role=self._role, content=""), [], each) | about_prompt
+                if self._echo:
+                    yield chunk(Delta(content=self._echo), [], each)
+            self._unopened = []
         # Some clients expect a chunk to hold one kind of thing.
         deltas = [_delta(choice, section, text) for section, text in event.pieces if text or section.name]
         for delta in deltas[:-1]:
@@ -251,5 +255,6 @@ async def chat(exchange: Exchange) -> ASGIApp:
     exchange.reserve()
     body = ChatBody.parse(exchange.json)
     call = await exchange.submit([await chat_request(body, exchange.model, body.reply_id(exchange, "chatcmpl-"))])
-    renderer, kind = ChatRenderer(body, exchange.model.tokenizer), "chat.completion" + ".chunk" * body.stream
+    renderer = ChatRenderer(body, exchange.model.tokenizer, call.choices)
+    kind = "chat.completion" + ".chunk" * body.stream
     return await reply(exchange, body, call, kind, renderer.whole, renderer.chunks)
