@@ -16,6 +16,7 @@ from tests.support.engines import (
     sequence,
     with_adapters,
 )
+from tests.support.interpreter import order_dot_products
 from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
@@ -29,6 +30,11 @@ DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]
 TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.4}
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ordered_interpreter():
+    order_dot_products()
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,7 @@ import math
 import platform
 import subprocess
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,6 +15,7 @@ from hypothesis import strategies as st
 
 import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
+from tests.support.interpreter import order_dot_products
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.c_abi import built_library, open_library
@@ -33,7 +32,7 @@ EXACT = Kernels(torch.float32, Device())
 @pytest.fixture(scope="module", params=[*C_KERNELS, *EMULATED, "triton"])
 def make(request, tmp_path_factory):
     if request.param == "triton":
-        request.getfixturevalue("ordered_dot")
+        order_dot_products()
         return lambda dtype=torch.float32: interpreted(dtype)
     library = built_library()
     if request.param in EMULATED:
@@ -46,19 +45,6 @@ def make(request, tmp_path_factory):
         library = open_library(str(path))
     library.tl_start_threads(2)
     return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
-
-
-@pytest.fixture(scope="module")
-def ordered_dot():
-    """The interpreter's `tl.dot` calls BLAS, whose AVX2 code rounds a row by its place. `einsum` keeps one order."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def dot(self, a, b, total, *precision):
-        product = np.einsum("...mk,...kn->...mn", a.data, b.data, dtype=total.data.dtype)
-        return TensorHandle(product + total.data, total.dtype.scalar)
-
-    with mock.patch.object(InterpreterBuilder, "create_dot", dot):
-        yield
 
 
 def interpreted(dtype):

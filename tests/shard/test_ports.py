@@ -101,12 +101,16 @@ def by_http(server, inputs=PROMPT, **parameters):
 
 
 def test_generate_takes_text_or_tokens_and_answers_as_http_does(served, client):
-    expected = by_http(served, max_new_tokens=300, temperature=0.5, seed=7)
+    """The reply is longer than a sequence may run ahead. Where it would end by itself depends on the kernels."""
+    asked = {"max_tokens": 300, "ignore_eos": True, "temperature": 0.5, "seed": 7, "return_token_ids": True}
+    (expected,) = served.post("/v1/completions", prompt=PROMPT, **asked).json()["choices"]
     options = {"max_new_tokens": 300, "sampling": pb.Sampling(temperature=0.5, seed=7)}
-    from_text = list(client.generate(PROMPT, **options))
-    for responses in (from_text, list(client.generate(from_text[0].prompt_ids, **options))):
-        assert text_of(responses) == expected["generated_text"]
-        assert ids_of(responses) == [token["id"] for token in expected["details"]["tokens"]]
+    endless = {"stopping": {"ignore_eos": True}}
+    from_text = list(client.generate(pb.GenerateRequest(text=PROMPT, sequence=endless), **options))
+    by_ids = pb.GenerateRequest(sequence=endless | {"prompt_ids": from_text[0].prompt_ids})
+    for responses in (from_text, list(client.generate(by_ids, **options))):
+        assert text_of(responses) == expected["text"]
+        assert ids_of(responses) == expected["token_ids"]
         assert [r.output.finish.reason for r in responses] == [0] * 299 + [pb.FINISH_REASON_LENGTH]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import os
 import random
 import subprocess
 import sys
@@ -25,8 +26,8 @@ from tokenloom_shard.settings import ShardSettings
 
 C_KERNELS = [name for name in available_kernels(Device()) if name not in ("torch", "triton")]
 
-
-DEFAULTS = {"device": "cpu", "max_batch_total_tokens": 16384}
+# Servers read KERNELS by themselves, so `KERNELS=avx2 make test` runs the whole suite on that set.
+DEFAULTS = {"device": "cpu", "kernels": os.environ.get("KERNELS", "auto"), "max_batch_total_tokens": 16384}
 
 
 def engine_for(folder, **settings):
