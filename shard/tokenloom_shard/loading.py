@@ -23,13 +23,13 @@ from tokenloom_shard.model.native import NativeNetwork, attentions_to_check, ext
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
-from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.fitness import check_can_speculate, check_vocabulary, draft_config
 from tokenloom_shard.speculation.model import ModelDrafter
 from tokenloom_shard.speculation.ngrams import NgramDrafter
 from tokenloom_shard.speculation.speculator import STEP_TOKENS, Speculator
+from tokenloom_shard.warm_up import warm_up
 from tokenloom_shard.weights import fingerprint
 from tokenloom_text.tokenizer import eos_token_ids
 
@@ -98,7 +98,7 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     limits = sizing.choose_limits(network, settings, spare_bytes, draft)
     runner = Runner(network, limits)
     if is_gpu:  # if memory is short after all, better now than later
-        rehearse(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
+        warm_up(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
     if settings.most_drafts and group.rank == 0:
         drafter = ModelDrafter(draft, network, limits, draft_bytes / weight_bytes[0]) if draft else NgramDrafter()
         speculator = Speculator(drafter, settings.most_drafts, limits, device.torch.type)

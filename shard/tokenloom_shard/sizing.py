@@ -15,11 +15,11 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.split import split
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
-from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.model import ModelDrafter
 from tokenloom_shard.speculation.speculator import STEP_TOKENS
+from tokenloom_shard.warm_up import warm_up
 
 WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
 CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
@@ -115,7 +115,7 @@ def _measure_spare_bytes(
     network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(network, limits)
-    rehearse(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
+    warm_up(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
     drafter = draft and ModelDrafter(draft, network, limits)
     network.group.collect(0)  # ranks that share a card have all taken theirs
     spare = gpu.spare_bytes(settings.cuda_memory_fraction)

@@ -15,7 +15,7 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
-from tokenloom_shard.kernels.triton import product, rows, sample
+from tokenloom_shard.kernels.triton import matmul, rows, sample
 
 GRAPH_TOKENS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]  # past these, launching hides behind the work
 BUSY_PROGRAMS = 1024  # enough to fill a card several times over
@@ -196,12 +196,12 @@ class TritonKernels(Kernels):
         adapting: tuple[Tensor | None, ...] = (None,) * 4
         if low_rank:
             adapting = (x.new_empty((len(x), low_rank.max_rank)), low_rank.pool, low_rank.table, low_rank.slots)
-            grid = (cdiv(len(x), product.NARROW.value), len(low_rank.table), low_rank.max_rank // product.NARROW.value)
-            self.launch(product.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
+            grid = (cdiv(len(x), matmul.NARROW.value), len(low_rank.table), low_rank.max_rank // matmul.NARROW.value)
+            self.launch(matmul.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
         coding = weight.coding
         x = x if not coding or coding.order is None else x.index_select(1, coding.order)
         self.launch(
-            product.multiply,
+            matmul.multiply,
             ((cdiv(len(x), tile.ROWS) + num_experts) * cdiv(columns, tile.COLUMNS),),
             *(x, weight.data, weight.bias, y, len(x), columns, x.shape[1], weight.outputs),
             *(*adapting, low_rank.max_rank if low_rank else 0, starts, num_experts, float(cap)),

@@ -16,10 +16,10 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.planner import Chunk
-from tokenloom_shard.rehearsal import rehearse
 from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Draw, Sequence
 from tokenloom_shard.speculation.speculator import Drafter
+from tokenloom_shard.warm_up import warm_up
 
 FIRST_HITS, FIRST_TRIES = 3.2, 4  # what it assumes of a sequence at first, and after each rest
 MEMORY = 0.9  # what a step's outcome still counts after the next
@@ -61,7 +61,7 @@ class ModelDrafter(Drafter):
         self._limits.max_total_tokens = min(limits.max_total_tokens, network.context)
         self._runner = Runner(network, self._limits)
         if isinstance(network.kernels.device, Gpu):
-            rehearse(self._runner, self._limits)
+            warm_up(self._runner, self._limits)
         self._missing_logits = target.config.vocab_size - network.config.vocab_size  # either may have padding
         self._cost = min(cost, HIGHEST_COST)
         self._keys: dict[int, bytes] = {}  # of the pages that it has filled

@@ -12,7 +12,7 @@ import math
 import triton
 import triton.language as tl
 
-from tokenloom_shard.kernels.triton.product import soft_cap
+from tokenloom_shard.kernels.triton.matmul import soft_cap
 from tokenloom_shard.pages import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)

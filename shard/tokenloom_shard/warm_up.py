@@ -9,7 +9,7 @@ from tokenloom_shard.runner import Runner
 from tokenloom_shard.sequence import Sequence
 
 
-def rehearse(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
+def warm_up(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
     """Every rank calls this. It leaves junk in page 0."""
     most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
     sizes = [most_tokens, *(4**i for i in range(6) if 4**i < most_tokens)]
