@@ -152,7 +152,7 @@ class CpuKernels(Kernels):
     def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
         return self._multiply(getattr(self._set, f"{gate}_gated"), x, weight, low_rank)
 
-    def experts(self, x: Tensor, experts: Experts) -> Tensor:
+    def experts(self, x: Tensor, experts: Experts, live_rows: Tensor | None = None) -> Tensor:
         scores, y, gathered = self.logits(x, experts.router), self._new(x, x.shape[1]), self._new(x, x.shape[1])
         first = [replace(weight, data=weight.data[0]) for weight in (experts.gate_up, experts.down)]
         gated, inner, _rounded = self._product(getattr(self._set, f"{experts.gate}_gated"), gathered, first[0])

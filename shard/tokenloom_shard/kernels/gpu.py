@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,45 +12,31 @@ from triton import cdiv, next_power_of_2
 
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.kernels import tiles
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
-from tokenloom_shard.kernels.triton import matmul, rows, sample
+from tokenloom_shard.kernels.triton import matmul, ranks, rows, sample
 
 GRAPH_TOKENS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]  # past these, launching hides behind the work
 BUSY_PROGRAMS = 1024  # enough to fill a card several times over
-LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; others have 99 KiB
-
-
-class Tile(NamedTuple):
-    ROWS: int
-    COLUMNS: int
-    UNROLL: int
-    num_warps: int
-    num_stages: int
-
-
-# By the most rows that each is for. Few rows are bound by memory, and want many narrow tiles with deep pipelines.
-TILES = {
-    16: Tile(16, 32, 4, 4, 4),
-    128: Tile(64, 32, 2, 4, 4),
-    256: Tile(64, 128, 1, 4, 4),
-    1024: Tile(128, 128, 1, 8, 3),
-    math.inf: Tile(128, 256, 1, 8, 3),
-}
+# In a step up to this size, as every step with drafts is, attention has room to split all the short chunks.
+# A larger one has spare rows for half as many tokens, since a row can take a megabyte.
+ALL_SPLIT_TOKENS = 256
 
 
 class TritonKernels(Kernels):
     name = "triton"
     batch_invariant = True
     overlaps = True
+    tile_limits = tuple(tiles.TILES)
 
     def __init__(self, dtype: torch.dtype, device: Device) -> None:
         super().__init__(dtype, device)
         self.activation_dtype = dtype
-        self.shared_bytes = LARGE_SHARED_BYTES
-        if isinstance(device, Gpu):
-            self.shared_bytes = getattr(torch.cuda.get_device_properties(), "shared_memory_per_block_optin", 0)
+        has_large_memory = not isinstance(device, Gpu) or device.shared_bytes >= tiles.LARGE_SHARED_BYTES
+        self._fits_largest_tile = has_large_memory and dtype != torch.float32
+        self._depth = 128 // dtype.itemsize  # the inputs that a matmul takes at once
 
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
         """A small step, prompt chunks included, is padded to the next size that has a graph."""
@@ -101,20 +87,22 @@ class TritonKernels(Kernels):
     def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
         return self._multiply(x, weight, self.dtype, f"{gate} gate", low_rank)
 
-    def experts(self, x: Tensor, experts: Experts) -> Tensor:
-        """The choices are sorted by expert on the device, so no shape depends on them and a graph can hold this."""
-        scores, turns, count = self.logits(x, experts.router), experts.num_chosen, experts.router.outputs
-        chosen, shares = x.new_empty((len(x), turns), dtype=torch.int64), torch.empty_like(scores)
-        options = {"TURNS": turns, "NORMALIZES": experts.normalizes}
-        self.launch(mixture.route, (len(x),), scores, chosen, shares, **options, **_row_shape(count))
-        ordered, order = chosen.view(-1).sort()
-        starts = torch.searchsorted(ordered, torch.arange(count + 1, device=x.device), out_int32=True)
-        inner = self._multiply(x[order // turns], experts.gate_up, self.dtype, f"{experts.gate} gate", starts=starts)
-        results, y = self._multiply(inner, experts.down, self.dtype, starts=starts), torch.empty_like(x)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        self.launch(
-            mixture.mix, (len(x),), results, places, shares.gather(1, chosen), y, turns, **_row_shape(x.shape[1])
-        )
+    def experts(self, x: Tensor, experts: Experts, live_rows: Tensor | None = None) -> Tensor:
+        count, turns = experts.router.outputs, experts.num_chosen
+        if live_rows is None:
+            live_rows = x.new_full((), len(x), dtype=torch.int32)
+        scores = self.logits(x, experts.router)
+        chosen, places, sources = (x.new_empty(len(x) * turns, dtype=torch.int32) for _ in range(3))
+        shares = scores.new_empty(len(chosen))
+        spans = chosen.new_empty((count, 2))
+        routing = (scores, live_rows, chosen, shares, turns, experts.normalizes)
+        self.launch(mixture.route, (len(x),), *routing, **_row_shape(count))
+        self.launch(mixture.sort_choices, (count,), chosen, len(chosen), spans, places, sources, turns)
+        inner = self._multiply_experts(x, sources, spans, experts.gate_up, f"{experts.gate} gate")
+        results = self._multiply_experts(inner, None, spans, experts.down, "")
+        y = torch.empty_like(x)
+        grid = (len(x), cdiv(x.shape[1], mixture.MIX_BLOCK.value))
+        self.launch(mixture.mix, grid, results, live_rows, places, shares, y, x.shape[1], turns)
         return y
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
@@ -136,29 +124,32 @@ class TritonKernels(Kernels):
         self.launch(paged.rotate_and_store, (tokens, a.kv_heads), *arguments, GROUP=next_power_of_2(group), **shape)
 
         segments = paged.count_segments(len(a.rotary))
+        spare_rows = tokens if tokens <= ALL_SPLIT_TOKENS else ALL_SPLIT_TOKENS // 2
+        partial_rows = min(tokens, sequences + spare_rows)
         y = qkv.new_empty((tokens, a.heads * a.head_dim))
-        partials = qkv.new_empty((sequences, a.heads, segments, dim), dtype=torch.float32)
-        totals = partials.new_empty((sequences, a.heads, segments, 2))
-        arguments = (y, partials, totals, batch.positions, batch.query_starts)
-        shape |= {"WINDOW": a.window, "SEGMENTS": segments}
-        tiles = tokens // (tile_rows // group) + sequences
+        partials = qkv.new_empty((partial_rows, a.heads, segments, dim), dtype=torch.float32)
+        totals = partials.new_empty((partial_rows, a.heads, segments, 2))
+        arguments = (y, partials, totals, batch.positions, batch.horizons, batch.query_starts)
+        arguments += (sequences, spare_rows, segments)
+        shape |= {"ROWS": tile_rows, "WINDOW": a.window, "num_warps": 4 if dim <= 128 else 8}
+        num_tiles = tokens // (tile_rows // group) + sequences
+        lanes = min(segments, max(4, BUSY_PROGRAMS // (num_tiles * a.kv_heads)))  # share a split chunk's segments
         row_bytes = dim * self.dtype.itemsize
         self.launch(
             paged.attend,
-            (tiles, a.kv_heads, min(segments, max(4, BUSY_PROGRAMS // (tiles * a.kv_heads)))),
-            *(qkv, cache, a.bias, batch.horizons, batch.page_starts, batch.pages, sequences),
-            *(a.scale * math.log2(math.e), *arguments),
+            (num_tiles, a.kv_heads, lanes),
+            *(qkv, cache, a.bias, len(a.rotary), batch.page_starts, batch.pages, a.scale * math.log2(math.e)),
+            *arguments,
             CAP=a.cap * math.log2(math.e),
-            CONTEXT=0 if a.bias is None else len(a.rotary),
-            ROWS=tile_rows,
             KEYS=min(64, max(16, 8192 // row_bytes)),
-            num_warps=4 if dim <= 128 else 8,
             num_stages=5 if row_bytes <= 512 else 2,  # the page table takes two; with fewer, loads would not overlap
             **shape,
         )
-        del shape["KV_HEADS"]
-        self.launch(paged.merge_segments, (sequences, a.heads), *arguments, num_warps=1, **shape)
+        self.launch(paged.merge_segments, (num_tiles, a.kv_heads), *arguments, **shape)
         return y
+
+    def add_in_order(self, parts: Tensor, total: Tensor) -> None:
+        self.launch(ranks.add_in_order, (cdiv(len(total), ranks.BLOCK.value),), parts, total, len(total), len(parts))
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         y = logits.new_empty(len(logits))
@@ -167,7 +158,9 @@ class TritonKernels(Kernels):
 
     def draw(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         ids, floors = logits.new_empty(len(logits), dtype=torch.int64), logits.new_empty(len(logits))
-        self.launch(sample.draw, (len(logits),), logits, settings, ids, floors, logits.shape[1], num_warps=16)
+        histograms = ids.new_empty((len(logits), sample.BINS.value))
+        arguments = (logits, settings, histograms, ids, floors, logits.shape[1])
+        self.launch(sample.draw, (len(logits),), *arguments, num_warps=16)
         return ids, floors
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
@@ -183,36 +176,74 @@ class TritonKernels(Kernels):
         activation: str = "",
         low_rank: LowRank | None = None,
         cap: float = 0,
-        starts: Tensor | None = None,
     ) -> Tensor:
-        columns, num_experts = weight.data.shape[-2], 0 if starts is None else len(weight.data)
-        tile = next(tile for most, tile in TILES.items() if len(x) / max(1, num_experts) <= most)
-        if tile is TILES[128] and columns >= 128 * 128:  # wide tiles fill the card too, and read x less often
-            tile = TILES[256]
-        if self.shared_bytes < LARGE_SHARED_BYTES or self.dtype == torch.float32:
-            tile = tile._replace(COLUMNS=min(tile.COLUMNS, 128))
-        y = x.new_empty((len(x), weight.outputs), dtype=dtype)
-        depth = 128 // self.dtype.itemsize
-        adapting: tuple[Tensor | None, ...] = (None,) * 4
-        if low_rank:
-            adapting = (x.new_empty((len(x), low_rank.max_rank)), low_rank.pool, low_rank.table, low_rank.slots)
-            grid = (cdiv(len(x), matmul.NARROW.value), len(low_rank.table), low_rank.max_rank // matmul.NARROW.value)
-            self.launch(matmul.narrow, grid, x, *adapting, len(x), weight.inputs, low_rank.max_rank, DEPTH=2 * depth)
-        coding = weight.coding
-        x = x if not coding or coding.order is None else x.index_select(1, coding.order)
+        num_rows, columns = len(x), len(weight.data)
+        y = x.new_empty((num_rows, weight.outputs), dtype=dtype)
+        finishing = (*self._narrow(x, low_rank), weight.bias, y, weight.outputs, float(cap), activation)
+        x = _in_stored_order(x, weight)
+        inputs = x.shape[1]
+        part_inputs = tiles.inputs_per_part(inputs, columns)
+        # A program that takes parts in turn holds two sums.
+        tile = tiles.choose_tile(num_rows, columns, self._fits_largest_tile and part_inputs is None)
+        programs = cdiv(num_rows, tile.ROWS) * cdiv(columns, tile.COLUMNS)
+        operands = (x, weight.data, inputs, part_inputs, num_rows, columns)
+        options = self._loop_options(inputs, weight, tile)
+        if part_inputs is None or num_rows > tiles.MOST_ROWS_SIDE_BY_SIDE:
+            self.launch(matmul.multiply, (programs,), *operands, *finishing, **options)
+            return y
+        parts = cdiv(inputs, part_inputs)
+        partials = x.new_empty((parts, num_rows, columns), dtype=torch.float32)
+        self.launch(matmul.multiply_part, (programs, parts), *operands, partials, **options)
+        grid = (cdiv(num_rows, 16), cdiv(columns, 64))
+        self.launch(matmul.add_parts, grid, partials, parts, num_rows, columns, *finishing, ROWS=16, COLUMNS=64)
+        return y
+
+    def _narrow(self, x: Tensor, low_rank: LowRank | None) -> tuple[object, ...]:
+        """Run the first half of the adapters. Gives the arguments with which a matmul adds the second."""
+        if not low_rank:
+            return (None,) * 5
+        max_rank = low_rank.max_rank
+        adapting = (x.new_empty((len(x), max_rank)), low_rank.pool, low_rank.table, low_rank.slots)
+        grid = (cdiv(len(x), matmul.NARROW.value), len(low_rank.table), max_rank // matmul.NARROW.value)
+        self.launch(matmul.narrow, grid, x, *adapting, len(x), x.shape[1], max_rank, DEPTH=2 * self._depth)
+        return (*adapting, max_rank)
+
+    def _multiply_experts(
+        self, x: Tensor, sources: Tensor | None, spans: Tensor, weight: Weight, activation: str
+    ) -> Tensor:
+        """Give a row for each choice, sorted by expert. `sources` names its row of `x`, unless `x` is sorted too."""
+        num_experts, columns, _ = weight.data.shape
+        choices = len(x if sources is None else sources)
+        y = x.new_empty((choices, weight.outputs))
+        x = _in_stored_order(x, weight)
+        tile = tiles.choose_tile(choices / num_experts, columns, self._fits_largest_tile)
+        num_tiles = tiles.most_expert_tiles(choices, num_experts, tile.ROWS)
         self.launch(
-            matmul.multiply,
-            ((cdiv(len(x), tile.ROWS) + num_experts) * cdiv(columns, tile.COLUMNS),),
-            *(x, weight.data, weight.bias, y, len(x), columns, x.shape[1], weight.outputs),
-            *(*adapting, low_rank.max_rank if low_rank else 0, starts, num_experts, float(cap)),
-            DEPTH=depth,
-            IS_RAGGED=x.shape[1] % depth != 0,
-            BITS=coding.bits if coding else 0,
-            BLOCK=coding.block if coding else 0,
+            mixture.multiply_experts,
+            (num_tiles * cdiv(columns, tile.COLUMNS),),
+            *(x, sources, spans, weight.data, x.shape[1], num_tiles, columns, y, weight.outputs),
+            EXPERTS=num_experts,
+            PADDED_EXPERTS=next_power_of_2(num_experts),
             ACTIVATION=activation,
-            **tile._asdict(),
+            **self._loop_options(x.shape[1], weight, tile),
         )
         return y
+
+    def _loop_options(self, inputs: int, weight: Weight, tile: tiles.Tile) -> dict[str, object]:
+        coding = weight.coding
+        return {
+            "DEPTH": self._depth,
+            "IS_RAGGED": inputs % self._depth != 0,
+            "BITS": coding.bits if coding else 0,
+            "BLOCK": coding.block if coding else 0,
+            **tile._asdict(),
+        }
+
+
+def _in_stored_order(x: Tensor, weight: Weight) -> Tensor:
+    """Some quantised weights keep their inputs in another order."""
+    order = weight.coding.order if weight.coding else None
+    return x if order is None else x.index_select(1, order)
 
 
 def _row_shape(width: int) -> dict[str, int]:

@@ -93,6 +93,7 @@ class Kernels:
     batch_invariant = False  # torch picks its summing order by the shape
     overlaps = False  # whether a step runs behind the caller's back, so that the next can be prepared meanwhile
     activation_dtype = torch.float32
+    tile_limits: tuple[int, ...] = (16, 128, 256)  # past each of these numbers of rows, a matmul may run other code
 
     def __init__(self, dtype: torch.dtype, device: Device) -> None:
         self.dtype = dtype
@@ -197,8 +198,11 @@ class Kernels:
         gates, up = self.linear(x, weight, low_rank).chunk(2, dim=1)
         return (functional.silu(gates) if gate == "silu" else functional.gelu(gates, approximate="tanh")) * up
 
-    def experts(self, x: Tensor, experts: Experts) -> Tensor:
-        """Each row goes through the experts that the router scores highest, weighted by the softmax of the scores."""
+    def experts(self, x: Tensor, experts: Experts, live_rows: Tensor | None = None) -> Tensor:
+        """Each row goes through the experts that the router scores highest, weighted by the softmax of the scores.
+
+        `live_rows` is an int32 on the device. The rows from there on are padding, whose results nobody reads.
+        """
         scores = self.logits(x, experts.router)
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.num_chosen]
         shares = scores.softmax(1).gather(1, chosen)
@@ -243,6 +247,13 @@ class Kernels:
                 visible = (all_keys <= batch.horizons[rows, None]) & (distance < (a.window or length))
                 attended[rows] = (scores.where(visible, -math.inf).softmax(3) @ values).flatten(0, 1).transpose(0, 1)
         return attended.flatten(1)
+
+    def add_in_order(self, parts: Tensor, total: Tensor) -> None:
+        """Write the sum of the rows of `parts` to `total`. They are added from first to last, in float32."""
+        running = parts[0].to(torch.float32, copy=True)
+        for part in parts[1:]:
+            running += part
+        total.copy_(running)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(1)

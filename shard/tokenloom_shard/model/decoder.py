@@ -39,6 +39,7 @@ class Decoder(NativeNetwork):
         token_scale = config.hidden_size**0.5 if config.family.is_gemma else scale
         x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start, token_scale))
         update, adapters, sites = batch.embeddings, batch.adapters, itertools.count()
+        live_rows, _, live_outputs, *_ = batch.counts.unbind()
 
         def adapted() -> LowRank | None:
             """For the next of `sites`."""
@@ -55,12 +56,12 @@ class Decoder(NativeNetwork):
             attended = k.attend(qkv, caches[index % len(caches)], batch, layer.attention)
             if layer is self.layers[-1]:  # the other rows have now left all that later tokens need
                 x, attended = k.take_rows(x, batch.output_rows), k.take_rows(attended, batch.output_rows)
-                adapters = batch.output_adapters
+                adapters, live_rows = batch.output_adapters, live_outputs
             update = settled(k.linear(attended, layer.out, adapted()), layer.attention_post_norm)
             scale = config.residual_multiplier
             update = k.norm(x, update, layer.mlp_norm, epsilon, scale)
             if isinstance(layer.mlp, Experts):
-                update = k.experts(update, layer.mlp)
+                update = k.experts(update, layer.mlp, live_rows)
             else:
                 update = k.linear(k.gated(update, layer.mlp.gate_up, adapted(), self._gate), layer.mlp.down, adapted())
             update = settled(update, layer.mlp_post_norm)

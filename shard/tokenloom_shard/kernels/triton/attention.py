@@ -1,8 +1,9 @@
 """Paged attention over a cache of [page, key/value head, keys or values, token, dimension].
 
 The context is cut into segments at fixed positions. A query goes through each from a fresh state, and the results are
-merged in order. A prompt's tile does so itself. A decoding sequence's segments run side by side, and `merge_segments`
-merges them with the same arithmetic, so both give the same bits.
+merged in order. A long chunk's tile does so itself. A short chunk, such as one token or a few drafts, has too few tiles
+to fill a card, so it is split: its segments run side by side, and `merge_segments` merges them with the same
+arithmetic. Both ways give the same bits.
 
 Segment s has 64 * (s + 1) keys. So a short context still fills the card, and the longest has few segments to merge.
 """
@@ -16,6 +17,7 @@ from tokenloom_shard.kernels.triton.matmul import soft_cap
 from tokenloom_shard.pages import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
+SHORT_TOKENS = tl.constexpr(128)  # a longer chunk is never split
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a query which has seen no key yet makes no NaN
 
 
@@ -68,7 +70,7 @@ def _norm_and_rotate(
     return own
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["places", "heights", "widths", "slots"])
 def rotate_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -116,56 +118,78 @@ def rotate_and_store(
     tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
 
 
-@triton.jit(do_not_specialize=["num_sequences"])
+@triton.jit
+def _find_tile(
+    query_starts: tl.tensor, num_sequences: tl.tensor, spare_rows: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Give this program's sequence, its first token, how many it has, and the first one's row of the partial results.
+
+    Sequence s owns the tiles from query_starts[s] // TOKENS + s on, which needs no table from the host. Each sequence
+    has one row of partial results. The further tokens of short chunks take the spare rows while those last. The row is
+    -1 if the chunk is not split.
+    """
+    tile = tl.program_id(0)
+    sequence = tl.full((), -1, tl.int32)
+    spares_wanted = tl.zeros((), tl.int32)  # by the sequences up to this one
+    for first in range(0, num_sequences, 256):
+        s = first + tl.arange(0, 256)
+        starts = tl.load(query_starts + s, s < num_sequences, 0)
+        lengths = tl.load(query_starts + s + 1, s < num_sequences, 0) - starts
+        is_reached = (s < num_sequences) & (starts // TOKENS + s <= tile)
+        sequence += tl.sum(is_reached.to(tl.int32))
+        spares_wanted += tl.sum(tl.where(is_reached & (lengths <= SHORT_TOKENS), lengths - 1, 0))
+    chunk_start = tl.load(query_starts + sequence)
+    length = tl.load(query_starts + sequence + 1) - chunk_start
+    offset = (tile - chunk_start // TOKENS - sequence) * TOKENS
+    is_split = (length == 1) | ((length <= SHORT_TOKENS) & (spares_wanted <= spare_rows))
+    last_row = sequence + tl.minimum(spares_wanted, spare_rows)
+    partial_row = tl.where(is_split, last_row - (length - 1) + offset, -1)
+    return sequence, chunk_start + offset, tl.minimum(TOKENS, length - offset), partial_row
+
+
+@triton.jit(
+    do_not_specialize=["num_sequences", "spare_rows", "num_segments", "num_places"],
+    do_not_specialize_on_alignment=["page_starts", "pages", "positions", "horizons", "query_starts"],
+)
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
     bias: tl.tensor,
-    horizons: tl.tensor,
+    num_places: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
-    num_sequences: tl.tensor,
     scale: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     query_starts: tl.tensor,
+    num_sequences: tl.tensor,
+    spare_rows: tl.tensor,
+    num_segments: tl.tensor,
     CAP: tl.constexpr,
-    CONTEXT: tl.constexpr,
-    ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    SEGMENTS: tl.constexpr,
 ) -> None:
     """One tile: a few tokens of one sequence, times the query heads of one key/value head. `scale` and CAP: base 2."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    TOKENS: tl.constexpr = ROWS // GROUP
-    tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-
-    # Sequence s owns the tiles from query_starts[s] // TOKENS + s on, which needs no table from the host.
-    sequence = tl.full((), -1, tl.int32)
-    for first in range(0, num_sequences, 256):
-        s = first + tl.arange(0, 256)
-        starts = tl.load(query_starts + s, s < num_sequences, 0)
-        sequence += tl.sum(((s < num_sequences) & (starts // TOKENS + s <= tile)).to(tl.int32))
-    start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-    is_decoding = end - start == 1
-    start += (tile - start // TOKENS - sequence) * TOKENS
-    if (start >= end) | ((lane > 0) & (is_decoding == 0)):
+    kv_head, lane = tl.program_id(1), tl.program_id(2)
+    sequence, start, count, partial_row = _find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
+    is_split = partial_row >= 0
+    if (count <= 0) | ((lane > 0) & (partial_row < 0)):
         return
 
     row, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
-    count, first_position = tl.minimum(TOKENS, end - start), tl.load(positions + start)
-    token, head, position = (
-        (start + row // GROUP).to(tl.int64),
-        kv_head * GROUP + row % GROUP,
-        first_position + row // GROUP,
-    )
+    first_position = tl.load(positions + start)
+    token = (start + row // GROUP).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = first_position + row // GROUP
     is_row = row < count * GROUP
     inside = is_row[:, None] & (d < DIM)[None, :]
     queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
@@ -175,7 +199,7 @@ def attend(
 
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    stride = tl.where(is_decoding, tl.num_programs(2), 1)
+    stride = tl.where(is_split, tl.num_programs(2), 1)
     for segment in range(_segment_of(first_key) + lane, _segment_of(end_key - 1) + 1, stride):
         own_peak, own_total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
         own = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -190,7 +214,7 @@ def attend(
                 scores = soft_cap(scores, CAP)
             is_visible = key[None, :] <= horizon[:, None]
             if bias is not None:
-                offsets = ((2 * head + 1) * CONTEXT - position)[:, None] + key[None, :]
+                offsets = ((2 * head + 1) * num_places - position)[:, None] + key[None, :]
                 scores += tl.load(bias + offsets, is_row[:, None] & is_visible, 0.0) * 1.4426950408889634
             if WINDOW > 0:
                 is_visible &= key[None, :] > position[:, None] - WINDOW
@@ -201,8 +225,8 @@ def attend(
             values = tl.load(at + PAGE * DIM, is_written, 0.0)
             own = tl.dot(weights.to(values.dtype), values, own * shrink[:, None], input_precision="ieee")
 
-        if is_decoding:
-            index = (sequence.to(tl.int64) * HEADS + head) * SEGMENTS + segment
+        if is_split:
+            index = ((partial_row + row // GROUP).to(tl.int64) * HEADS + head) * num_segments + segment
             tl.store(partials + index[:, None] * PADDED_DIM + d[None, :], own, is_row[:, None])
             tl.store(totals + 2 * index, own_peak, is_row)
             tl.store(totals + 2 * index + 1, own_total, is_row)
@@ -210,40 +234,52 @@ def attend(
             peak, ours, theirs = _merge_scales(peak, own_peak)
             total, gathered = total * ours + own_total * theirs, gathered * ours[:, None] + own * theirs[:, None]
 
-    if is_decoding == 0:
+    if partial_row < 0:
         result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
         tl.store(y + ((token * HEADS + head) * DIM)[:, None] + d[None, :], result.to(y.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["num_sequences", "spare_rows", "num_segments"],
+    do_not_specialize_on_alignment=["positions", "horizons", "query_starts"],
+)
 def merge_segments(
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     query_starts: tl.tensor,
+    num_sequences: tl.tensor,
+    spare_rows: tl.tensor,
+    num_segments: tl.tensor,
+    ROWS: tl.constexpr,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    SEGMENTS: tl.constexpr,
 ) -> None:
-    """One head of one decoding sequence."""
-    sequence, head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED_DIM)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) != token + 1:
+    """Finish one of `attend`'s tiles, if its chunk is split."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    _, start, count, partial_row = _find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
+    if (count <= 0) | (partial_row < 0):
         return
-    position = tl.load(positions + token)
-    peak, total, gathered = (
-        tl.full((), NO_PEAK, tl.float32),
-        tl.zeros((), tl.float32),
-        tl.zeros((PADDED_DIM,), tl.float32),
-    )
-    for segment in range(_segment_of(_first_key(position, WINDOW)), _segment_of(position) + 1):
-        index = (sequence * HEADS + head) * SEGMENTS + segment
-        peak, ours, theirs = _merge_scales(peak, tl.load(totals + 2 * index))
-        total = total * ours + tl.load(totals + 2 * index + 1) * theirs
-        gathered = gathered * ours + tl.load(partials + index * PADDED_DIM + d) * theirs
-    tl.store(
-        y + (token.to(tl.int64) * HEADS + head) * DIM + d, (gathered * (1 / total)).to(y.dtype.element_ty), d < DIM
-    )
+
+    row, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    head = tl.program_id(1) * GROUP + row % GROUP
+    is_row = row < count * GROUP
+    first_key = _first_key(tl.load(positions + start), WINDOW)
+    last_key = tl.load(horizons + start + count - 1)
+    peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+    gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+    for segment in range(_segment_of(first_key), _segment_of(last_key) + 1):
+        index = ((partial_row + row // GROUP).to(tl.int64) * HEADS + head) * num_segments + segment
+        own = tl.load(partials + index[:, None] * PADDED_DIM + d[None, :], is_row[:, None], 0.0)
+        peak, ours, theirs = _merge_scales(peak, tl.load(totals + 2 * index, is_row, NO_PEAK))
+        total = total * ours + tl.load(totals + 2 * index + 1, is_row, 0.0) * theirs
+        gathered = gathered * ours[:, None] + own * theirs[:, None]
+
+    result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
+    at = (((start + row // GROUP).to(tl.int64) * HEADS + head) * DIM)[:, None] + d[None, :]
+    tl.store(y + at, result.to(y.dtype.element_ty), is_row[:, None] & (d < DIM)[None, :])

@@ -1,6 +1,9 @@
-"""The matrix product. Every tile walks the inputs from first to last, DEPTH at a time, into one float32 sum.
+"""The matmul. A tile walks the inputs from first to last, DEPTH at a time, into one float32 sum.
 
-The inputs are never split between programs, so a row's bits depend neither on the tile nor on the other rows.
+A narrow weight has too few tiles to fill a card, so its inputs are cut into parts, at places that its shape alone
+decides. Each part is summed from zero, and the parts are added in order. With few rows they run side by side
+(`multiply_part`, then `add_parts`), and with many one program takes them in turn (`multiply`). Both give the same bits,
+so a row's bits depend neither on the tile nor on the other rows.
 """
 
 import triton
@@ -31,7 +34,7 @@ def decode(
     return tl.reshape(values, (rows.shape[0], DEPTH))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["table", "slots"])
 def narrow(
     x: tl.tensor,
     y: tl.tensor,
@@ -59,66 +62,50 @@ def narrow(
         tl.store(y + rows[:, None] * max_rank + columns[None, :], sums.to(y.dtype.element_ty), is_row[:, None])
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def multiply(
+@triton.jit
+def place_tile(num_row_tiles: tl.tensor, num_columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Give this program's tile of rows and its first column."""
+    band_programs = BAND * tl.cdiv(num_columns, COLUMNS)
+    first_tile = tl.program_id(0) // band_programs * BAND
+    place = tl.program_id(0) % band_programs
+    height = tl.minimum(BAND, num_row_tiles - first_tile)
+    return first_tile + place % height, place // height * COLUMNS
+
+
+@triton.jit
+def tile_columns(first_column: tl.tensor, num_columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Past the end the last column is repeated, so that loading weights needs no mask."""
+    return tl.minimum(first_column + tl.arange(0, COLUMNS), num_columns - 1)
+
+
+@triton.jit
+def sum_products(
     x: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    num_rows: tl.tensor,
-    num_columns: tl.tensor,
+    columns: tl.tensor,
     num_inputs: tl.tensor,
-    num_outputs: tl.tensor,
-    narrowed: tl.tensor,
-    pool: tl.tensor,
-    table: tl.tensor,
-    slots: tl.tensor,
-    max_rank: tl.tensor,
-    starts: tl.tensor,
-    EXPERTS: tl.constexpr,
-    CAP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    begin: tl.tensor,
+    end: tl.tensor,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    """y = x * weight.T + bias. With a gate, even columns are gates and odd ones inputs: y = activation(gate) * input.
-
-    With experts, the rows from starts[e] on take weight[e], in the tiles from starts[e] // ROWS + e on.
-    With BITS, the weights are codes.
-    """
-    row_size = num_inputs // BLOCK * (1 + BLOCK * BITS // 32) if BITS > 0 else num_inputs
-    band_programs = BAND * tl.cdiv(num_columns, COLUMNS)
-    first_tile, place = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
-    height = tl.minimum(BAND, tl.cdiv(num_rows, ROWS) + EXPERTS - first_tile)
-    tile = first_tile + place % height
-    first_row = tile * ROWS
-    if starts is not None:
-        expert = tl.full((), -1, tl.int32)
-        for lowest in tl.static_range(0, EXPERTS, 128):
-            e = lowest + tl.arange(0, 128)
-            expert += tl.sum(((e < EXPERTS) & (tl.load(starts + e, e < EXPERTS, 0) // ROWS + e <= tile)).to(tl.int32))
-        first_row, num_rows = tl.load(starts + expert), tl.load(starts + expert + 1)
-        first_row += (tile - first_row // ROWS - expert) * ROWS
-        if first_row >= num_rows:
-            return
-        weight += expert.to(tl.int64) * num_columns * row_size
-    rows = first_row + tl.arange(0, ROWS)
-    first_column = place // height * COLUMNS
-    columns = tl.minimum(first_column + tl.arange(0, COLUMNS), num_columns - 1)  # repeating the last needs no mask
-
+) -> tl.tensor:
+    """Give x[rows] * weight[columns].T over the inputs from `begin` to `end`. With BITS, the weights are codes."""
     k = tl.arange(0, DEPTH)
-    is_row = rows[:, None] < num_rows
-    x += rows.to(tl.int64)[:, None] * num_inputs + k[None, :]
+    row_size = num_inputs // BLOCK * (1 + BLOCK * BITS // 32) if BITS > 0 else num_inputs
     weight_rows = weight + columns.to(tl.int64) * row_size
+    lefts = x + rows.to(tl.int64)[:, None] * num_inputs + k[None, :]
     rights = weight_rows[None, :] + k[:, None]
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, num_inputs, DEPTH, loop_unroll_factor=UNROLL):
-        left = tl.load(x + start, is_row & (start + k[None, :] < num_inputs) if IS_RAGGED else is_row, 0.0)
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in tl.range(begin, end, DEPTH, loop_unroll_factor=UNROLL):
+        if IS_RAGGED:
+            left = tl.load(lefts + start, is_row[:, None] & (start + k[None, :] < num_inputs), 0.0)
+        else:
+            left = tl.load(lefts + start, is_row[:, None], 0.0)
         if BITS > 0:
             right = tl.trans(decode(weight_rows, start, num_inputs, DEPTH, BITS, BLOCK).to(left.dtype))
         elif IS_RAGGED:
@@ -126,20 +113,49 @@ def multiply(
         else:
             right = tl.load(rights + start)
         sums = tl.dot(left, right, sums, input_precision="ieee")
+    return sums
 
-    if slots is not None:  # another adapter's turn adds exact zeros to a row
-        ours, r = tl.load(slots + rows, rows < num_rows, -1), tl.arange(0, NARROW)
-        for slot in tl.range(0, tl.max(ours) + 1):
-            rank = tl.load(table + 3 * slot + 2).to(tl.int32) * tl.max((ours == slot).to(tl.int32))
-            narrows = narrowed + rows.to(tl.int64)[:, None] * max_rank + r[None, :]
-            ups = pool + tl.load(table + 3 * slot + 1) + columns[None, :] * rank + r[:, None]
-            for first in tl.range(0, rank, NARROW, num_stages=1):
-                narrow_part = tl.load(narrows + first, (ours == slot)[:, None], 0.0)
-                up = tl.load(ups + first, first + r[:, None] < rank, 0.0)
-                sums = tl.dot(narrow_part, up, sums, input_precision="ieee")
 
-    if bias is not None:
-        sums += tl.load(bias + columns).to(tl.float32)[None, :]
+@triton.jit
+def _add_adapters(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    columns: tl.tensor,
+    narrowed: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    max_rank: tl.tensor,
+) -> tl.tensor:
+    """Add narrowed * B.T, by each row's own adapter. Another adapter's turn adds exact zeros to a row."""
+    ours = tl.load(slots + rows, is_row, -1)
+    r = tl.arange(0, NARROW)
+    for slot in tl.range(0, tl.max(ours) + 1):
+        rank = tl.load(table + 3 * slot + 2).to(tl.int32) * tl.max((ours == slot).to(tl.int32))
+        narrows = narrowed + rows.to(tl.int64)[:, None] * max_rank + r[None, :]
+        ups = pool + tl.load(table + 3 * slot + 1) + columns[None, :] * rank + r[:, None]
+        for first in tl.range(0, rank, NARROW, num_stages=1):
+            narrow_part = tl.load(narrows + first, (ours == slot)[:, None], 0.0)
+            up = tl.load(ups + first, first + r[:, None] < rank, 0.0)
+            sums = tl.dot(narrow_part, up, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def activate_and_store(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    first_column: tl.tensor,
+    y: tl.tensor,
+    num_outputs: tl.tensor,
+    CAP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """With a gate, even columns are gates and odd ones inputs, and y = activation(gate) * input."""
+    ROWS: tl.constexpr = sums.shape[0]
+    COLUMNS: tl.constexpr = sums.shape[1]
     if ACTIVATION == "gelu":
         sums = sums * 0.5 * (1 + tl.erf(sums * 0.7071067811865476))
     if CAP > 0:
@@ -147,8 +163,124 @@ def multiply(
     if ACTIVATION == "silu gate" or ACTIVATION == "gelu gate":
         gates, inputs = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         openings = gates if ACTIVATION == "silu gate" else gates * (1.59576912 + 0.0713548163 * gates * gates)
-        results, outputs = gates * tl.sigmoid(openings) * inputs, first_column // 2 + tl.arange(0, COLUMNS // 2)
+        results = gates * tl.sigmoid(openings) * inputs
+        outputs = first_column // 2 + tl.arange(0, COLUMNS // 2)
     else:
-        results, outputs = sums, first_column + tl.arange(0, COLUMNS)
-    inside = is_row & (outputs[None, :] < num_outputs)
+        results = sums
+        outputs = first_column + tl.arange(0, COLUMNS)
+    inside = is_row[:, None] & (outputs[None, :] < num_outputs)
     tl.store(y + rows.to(tl.int64)[:, None] * num_outputs + outputs[None, :], results.to(y.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["table", "slots"])
+def multiply(
+    x: tl.tensor,
+    weight: tl.tensor,
+    num_inputs: tl.tensor,
+    part_inputs: tl.tensor,
+    num_rows: tl.tensor,
+    num_columns: tl.tensor,
+    narrowed: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    max_rank: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    num_outputs: tl.tensor,
+    CAP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """y = activation(x * weight.T + adapters + bias). `part_inputs` is None unless the inputs are cut into parts."""
+    tile, first_column = place_tile(tl.cdiv(num_rows, ROWS), num_columns, COLUMNS)
+    rows = tile * ROWS + tl.arange(0, ROWS)
+    is_row = rows < num_rows
+    columns = tile_columns(first_column, num_columns, COLUMNS)
+    if part_inputs is None:
+        sums = sum_products(
+            x, rows, is_row, weight, columns, num_inputs, 0, num_inputs, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+        )
+    else:
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for begin in range(0, num_inputs, part_inputs):
+            end = tl.minimum(begin + part_inputs, num_inputs)
+            sums += sum_products(
+                x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+            )
+    if slots is not None:
+        sums = _add_adapters(sums, rows, is_row, columns, narrowed, pool, table, slots, max_rank)
+    if bias is not None:
+        sums += tl.load(bias + columns).to(tl.float32)[None, :]
+    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, CAP, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def multiply_part(
+    x: tl.tensor,
+    weight: tl.tensor,
+    num_inputs: tl.tensor,
+    part_inputs: tl.tensor,
+    num_rows: tl.tensor,
+    num_columns: tl.tensor,
+    partials: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sum one tile over one part of the inputs, into `partials` of [part, row, column]."""
+    tile, first_column = place_tile(tl.cdiv(num_rows, ROWS), num_columns, COLUMNS)
+    rows = tile * ROWS + tl.arange(0, ROWS)
+    is_row = rows < num_rows
+    columns = tile_columns(first_column, num_columns, COLUMNS)
+    part = tl.program_id(1)
+    begin = part * part_inputs
+    end = tl.minimum(begin + part_inputs, num_inputs)
+    sums = sum_products(x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK)
+    activate_and_store(sums, part * num_rows + rows, is_row, first_column, partials, num_columns, 0, "")
+
+
+@triton.jit(do_not_specialize=["num_parts", "num_rows"], do_not_specialize_on_alignment=["table", "slots"])
+def add_parts(
+    partials: tl.tensor,
+    num_parts: tl.tensor,
+    num_rows: tl.tensor,
+    num_columns: tl.tensor,
+    narrowed: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    max_rank: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    num_outputs: tl.tensor,
+    CAP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Add up what `multiply_part` left, and finish as `multiply` does."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    is_row = rows < num_rows
+    first_column = tl.program_id(1) * COLUMNS
+    unclamped = first_column + tl.arange(0, COLUMNS)
+    inside = is_row[:, None] & (unclamped < num_columns)[None, :]
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for part in range(num_parts):
+        sums += tl.load(partials + ((part * num_rows + rows) * num_columns)[:, None] + unclamped[None, :], inside, 0.0)
+    columns = tile_columns(first_column, num_columns, COLUMNS)
+    if slots is not None:
+        sums = _add_adapters(sums, rows, is_row, columns, narrowed, pool, table, slots, max_rank)
+    if bias is not None:
+        sums += tl.load(bias + columns).to(tl.float32)[None, :]
+    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, CAP, ACTIVATION)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_id", "num_ids"], do_not_specialize_on_alignment=["ids"])
 def embed(
     ids: tl.tensor,
     table: tl.tensor,

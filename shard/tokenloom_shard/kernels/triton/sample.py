@@ -1,4 +1,8 @@
-"""Reductions over the vocabulary, one program to a row. `reference.py` states what they mean."""
+"""Reductions over the vocabulary, one program to a row. `reference.py` states what they mean.
+
+A draw makes at most eight passes over its row: one for the peak, three each for top-k and top-p, and one to weigh what
+they kept. Counts and weights are integers, so no result depends on the order in which they are added.
+"""
 
 import triton
 import triton.language as tl
@@ -6,6 +10,8 @@ import triton.language as tl
 from tokenloom_shard.kernels import reference
 
 BLOCK = tl.constexpr(4096)
+BINS = tl.constexpr(2048)  # of a histogram; three of them narrow 32 bits down to one value
+GROUPS = tl.constexpr(256)  # into which the tokens are dealt, to bound top-k's threshold
 WEIGHT_ONE = tl.constexpr(reference.WEIGHT_ONE)
 
 
@@ -17,20 +23,24 @@ def _load(logits: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _peak(logits: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The largest logit, NaN counting as infinite, and the first token that has it."""
+    """Give the largest logit, the first token that has it, and a logit that at least GROUPS tokens reach.
+
+    NaN counts as infinite.
+    """
     peaks, starts = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
         x = _load(logits, start, count)
         x = tl.where(x != x, float("inf"), x)
         peaks, starts = tl.maximum(peaks, x), tl.where(x > peaks, start, starts)
     peak = tl.max(peaks)
-    return peak, tl.min(tl.where(peaks == peak, starts + tl.arange(0, BLOCK), count))
+    token = tl.min(tl.where(peaks == peak, starts + tl.arange(0, BLOCK), count))
+    return peak, token, tl.min(tl.max(tl.reshape(peaks, (GROUPS, BLOCK // GROUPS)), 1))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])  # so one layout, and one order
 def logsumexp(logits: tl.tensor, y: tl.tensor, count: tl.tensor) -> None:
     logits += tl.program_id(0).to(tl.int64) * count
-    peak, _ = _peak(logits, count)
+    peak, _, _ = _peak(logits, count)
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
         sums += tl.exp(_load(logits, start, count) - peak)
@@ -43,61 +53,112 @@ def _weights(x: tl.tensor, peak: tl.tensor, scale: tl.tensor, floor: tl.tensor) 
 
 
 @triton.jit
-def _total(
-    logits: tl.tensor, count: tl.tensor, peak: tl.tensor, scale: tl.tensor, floor: tl.tensor, IS_COUNT: tl.constexpr
-) -> tl.tensor:
-    """The weight, or the number, of the tokens from `floor` up."""
-    sums = tl.zeros((BLOCK,), tl.int64)
-    for start in range(0, count, BLOCK):
-        x = _load(logits, start, count)
-        sums += (x >= floor).to(tl.int64) if IS_COUNT else _weights(x, peak, scale, floor)
-    return tl.sum(sums)
+def _key_of(x: tl.tensor) -> tl.tensor:
+    """Give integers that sort as the floats do. Both zeros have one key."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
 
 
 @triton.jit
 def _float_of(key: tl.tensor) -> tl.tensor:
-    """Signed 32-bit keys sort as these floats do."""
-    return tl.where(key < 0, key ^ 0x7FFFFFFF, key).to(tl.int32).to(tl.float32, bitcast=True)
+    size = tl.abs(key).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -size, size)
 
 
 @triton.jit
 def _threshold(
-    logits: tl.tensor, count: tl.tensor, peak: tl.tensor, scale: tl.tensor, wanted: tl.tensor, IS_COUNT: tl.constexpr
+    logits: tl.tensor,
+    count: tl.tensor,
+    histogram: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
+    lowest: tl.tensor,
+    goal: tl.tensor,
+    IS_COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that leaves a total of `wanted`, by bisecting the floats from minus to plus infinity."""
-    low, high = tl.full((), -0x7F800001, tl.int64), tl.full((), 0x7F800000, tl.int64)
-    for _ in range(32):
-        middle = (low + high) >> 1
-        is_enough = _total(logits, count, peak, scale, _float_of(middle), IS_COUNT) >= wanted
-        low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle)
+    """Give the highest logit, from `lowest` up, that keeps `goal`: a number of tokens, or a share of their weight.
+
+    This is a radix selection. Each pass sorts the tokens of a range of keys into bins, and the bin in which the goal
+    is reached becomes the next range. The closer `lowest` is, the fewer tokens need an atomic addition.
+    """
+    bins = tl.arange(0, BINS)
+    low = _key_of(lowest)
+    high = _key_of(peak)
+    above = tl.zeros((), tl.int64)  # the amount of the tokens above the range
+    while high > low:
+        shift = tl.sum(((high - low) >> tl.arange(0, 32) >= BINS).to(tl.int64))  # the least that fits it into the bins
+        tl.store(histogram + bins, tl.zeros((BINS,), tl.int64))
+        tl.debug_barrier()
+        sums = tl.zeros((BLOCK,), tl.int64)
+        for start in range(0, count, BLOCK):
+            x = _load(logits, start, count)
+            amounts = tl.full((BLOCK,), 1, tl.int64) if IS_COUNT else _weights(x, peak, scale, floor)
+            sums += amounts
+            keys = _key_of(x)
+            # `low` is the answer if no higher key is, so its own tokens, which may be all the banned ones, stay out.
+            tl.atomic_add(histogram + ((keys - low) >> shift), amounts, (keys > low) & (keys <= high), sem="relaxed")
+        tl.debug_barrier()
+        binned = tl.load(histogram + bins, volatile=True)
+        tl.debug_barrier()  # before the next pass clears it
+
+        wanted = (goal if IS_COUNT else tl.ceil(goal * tl.sum(sums).to(tl.float64))).to(tl.int64)
+        from_each_up = above + tl.sum(binned) - tl.cumsum(binned, 0) + binned
+        chosen = tl.max(tl.where(from_each_up >= wanted, bins, 0)).to(tl.int64)
+        above += tl.sum(tl.where(bins > chosen, binned, 0))
+        high = tl.minimum(high, low + ((chosen + 1) << shift) - 1)
+        low += chosen << shift
     return _float_of(low)
 
 
 @triton.jit
-def draw(logits: tl.tensor, settings: tl.tensor, ids: tl.tensor, floors: tl.tensor, count: tl.tensor) -> None:
+def _pick(
+    logits: tl.tensor, count: tl.tensor, peak: tl.tensor, scale: tl.tensor, floor: tl.tensor, uniform: tl.tensor
+) -> tl.tensor:
+    """Give the token at which the running total of weights passes `uniform` of the whole: first its block, then it."""
+    blocks = tl.arange(0, BINS)
+    totals = tl.zeros((BINS,), tl.int64)
+    for start in range(0, count, BLOCK):
+        weight = tl.sum(_weights(_load(logits, start, count), peak, scale, floor))
+        totals = tl.where(blocks == start // BLOCK, weight, totals)
+    total = tl.sum(totals)
+    point = tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1)
+    is_passed = tl.cumsum(totals, 0) <= point
+    first = tl.sum(is_passed.to(tl.int32)) * BLOCK
+    point -= tl.sum(tl.where(is_passed, totals, 0))
+    weights = _weights(_load(logits, first, count), peak, scale, floor)
+    return first + tl.sum((tl.cumsum(weights, 0) <= point).to(tl.int32))
+
+
+@triton.jit
+def draw(
+    logits: tl.tensor, settings: tl.tensor, histograms: tl.tensor, ids: tl.tensor, floors: tl.tensor, count: tl.tensor
+) -> None:
+    """Draw one row's token. `histograms` is scratch: int64 [rows, BINS]."""
     row = tl.program_id(0).to(tl.int64)
-    logits, settings = logits + row * count, settings + row * 5
-    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    min_p, uniform = tl.load(settings + 3), tl.load(settings + 4)
-    peak, token = _peak(logits, count)
+    logits += row * count
+    histogram = histograms + row * BINS
+    temperature = tl.load(settings + row * 5)
+    top_k = tl.load(settings + row * 5 + 1)
+    top_p = tl.load(settings + row * 5 + 2)
+    min_p = tl.load(settings + row * 5 + 3)
+    uniform = tl.load(settings + row * 5 + 4)
+    peak, token, reached_by_groups = _peak(logits, count)
     floor = tl.full((), -float("inf"), tl.float32)
 
     if tl.abs(peak) == float("inf"):
-        token = token * 0 - 1
+        token = tl.full((), -1, tl.int32)
     elif temperature > 0:
         scale = (1 / temperature).to(tl.float32)
         if (top_k > 0) & (top_k < count):
-            floor = _threshold(logits, count, peak, scale, top_k.to(tl.int64), True)
+            lowest = tl.where(top_k <= GROUPS, reached_by_groups, floor)
+            floor = _threshold(logits, count, histogram, peak, scale, floor, lowest, top_k, True)
         if top_p < 1:
-            wanted = tl.ceil(top_p * _total(logits, count, peak, scale, floor, False).to(tl.float64)).to(tl.int64)
-            floor = tl.maximum(floor, _threshold(logits, count, peak, scale, wanted, False))
+            # Tokens below this are so light that all of them together weigh less than top-p cuts off.
+            too_light = (peak + temperature * (tl.log((1 - top_p) / count) - 1)).to(tl.float32)
+            floor = _threshold(logits, count, histogram, peak, scale, floor, tl.maximum(floor, too_light), top_p, False)
         if min_p > 0:
             floor = tl.maximum(floor, (peak + temperature * tl.log(min_p)).to(tl.float32))
-        total = _total(logits, count, peak, scale, floor, False)
-        left, token = tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1), token * 0
-        for start in range(0, count, BLOCK):  # the token is the number of running totals that do not pass the point
-            weights = _weights(_load(logits, start, count), peak, scale, floor)
-            token += tl.sum((tl.cumsum(weights, 0) <= left).to(tl.int32))
-            left -= tl.sum(weights)
+        token = _pick(logits, count, peak, scale, floor, uniform)
     tl.store(ids + row, token.to(tl.int64))
     tl.store(floors + row, floor)
