@@ -22,6 +22,7 @@ STEP_TIMEOUT = timedelta(minutes=5)  # a rank may be compiling
 IDLE_TIMEOUT = timedelta(days=3650)  # followers wait for a plan as long as no request comes
 MAX_TEXT_BYTES = 4096
 SCATTER_FROM_BYTES = 512 * 2**10
+PART_MULTIPLE = 16  # Triton would compile the sum again for a length that is no multiple of this
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
 
 
@@ -54,6 +55,8 @@ class Group:
         elif not os.environ.get("GLOO_SOCKET_IFNAME"):  # gloo goes by the host's name, which often means loopback
             os.environ["GLOO_SOCKET_IFNAME"] = interface_towards(os.environ["MASTER_ADDR"])
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its diagnostics would take a fixed port
+        # Registering a graph's buffers can hang across hosts, or fault with torch's expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         with _contact():
             if placement.rendezvous == TORCHRUN:
                 store = meet(self.rank, self.size)
@@ -115,20 +118,25 @@ class Group:
             with self._on_wire(x) as flat:
                 dist.broadcast(flat, 0, self._steps)
 
-    def add_up(self, x: Tensor) -> None:
-        """Replace `x` with its sum over the ranks, in rank order. A library's order changes with the message's size."""
+    def add_up(self, x: Tensor, add_in_order: Callable[[Tensor, Tensor], None]) -> None:
+        """Replace `x` with its sum over the ranks, in rank order. A library's order changes with the message's size.
+
+        `add_in_order` is the kernels' operation of that name.
+        """
         if self.is_alone or not x.numel():
             return
-        with self._on_wire(x) as flat:
-            if self.size == 2:  # a + b is b + a
+        if self.size == 2:  # a + b is b + a
+            with self._on_wire(x) as flat:
                 dist.all_reduce(flat, group=self._steps)
-            elif flat.nbytes < SCATTER_FROM_BYTES:
-                flat.copy_(_sum_in_order(self._all_gather(flat)))
-            else:  # the same bits for less traffic: each rank adds up one part
-                mine = functional.pad(flat, (0, -len(flat) % self.size))
-                theirs = torch.empty_like(mine)
-                dist.all_to_all_single(theirs, mine, group=self._steps)
-                flat.copy_(self._all_gather(_sum_in_order(theirs.view(self.size, -1))).view(-1)[: len(flat)])
+            return
+        whole = x.contiguous()
+        flat = whole.view(-1)
+        if flat.nbytes < SCATTER_FROM_BYTES:
+            add_in_order(self._all_gather(flat, flat.new_empty(self.size * len(flat))).view(self.size, -1), flat)
+        else:
+            self._add_up_in_parts(flat, add_in_order)
+        if whole is not x:
+            x.copy_(whole)
 
     def join_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """On rank 0, every rank's columns side by side. The others get their own back."""
@@ -140,10 +148,23 @@ class Group:
             dist.gather(mine, parts, 0, self._steps)
         return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], 1).to(x.device) if parts else x
 
-    def _all_gather(self, flat: Tensor) -> Tensor:
-        parts = flat.new_empty(self.size * len(flat))
-        _ALL_GATHER(parts, flat, self._steps)
-        return parts.view(self.size, -1)
+    def _add_up_in_parts(self, flat: Tensor, add_in_order: Callable[[Tensor, Tensor], None]) -> None:
+        """Each rank adds up one part of everyone's numbers, which gives the same bits for less traffic."""
+        missing = -len(flat) % (self.size * PART_MULTIPLE)
+        padded = functional.pad(flat, (0, missing)) if missing else flat
+        parts = torch.empty_like(padded)
+        with self._on_wire(parts) as received:
+            dist.all_to_all_single(received, padded.to(self._wire), group=self._steps)
+        our_sum = padded.new_empty(len(padded) // self.size)
+        add_in_order(parts.view(self.size, -1), our_sum)
+        self._all_gather(our_sum, padded)
+        if missing:
+            flat.copy_(padded[: len(flat)])
+
+    def _all_gather(self, ours: Tensor, gathered: Tensor) -> Tensor:
+        with self._on_wire(gathered) as received:
+            _ALL_GATHER(received, ours.to(self._wire), self._steps)
+        return gathered
 
     @contextlib.contextmanager
     def _on_wire(self, x: Tensor) -> Iterator[Tensor]:
@@ -153,13 +174,6 @@ class Group:
             yield staged.view(-1)
         if staged is not x:
             x.copy_(staged)
-
-
-def _sum_in_order(parts: Tensor) -> Tensor:
-    total = parts[0].float()
-    for part in parts[1:]:
-        total += part
-    return total.to(parts.dtype)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ class NativeNetwork(Network):
 
     def _add_up(self, partial: Tensor) -> Tensor:
         if not self.group.is_alone:
-            self.kernels.apply(self.group.add_up, partial)
+            self.kernels.apply(lambda x: self.group.add_up(x, self.kernels.add_in_order), partial)
         return partial
 
     def _by_outputs(self, parts: dict[str, Features], has_bias: bool, may_repack: bool = True) -> Linear:
