@@ -7,8 +7,6 @@ from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import describe_problem
 
-USUAL_SLOTS = 8
-
 
 class Entry(BaseModel):
     name: str = Field(pattern="^[^=]+$", validation_alias=AliasChoices("name", "lora_name"))
@@ -16,14 +14,16 @@ class Entry(BaseModel):
 
 
 def settle_adapters(settings: Settings) -> Settings:
-    """Each adapter becomes name=folder, and `max_loras` is filled in."""
+    """Each adapter becomes name=folder, and `max_loras` becomes 0 if no adapter can ever be loaded."""
     texts = [part.strip() for text in settings.lora_adapters for part in ([text] if "{" in text else text.split(","))]
     entries = list(map(_parse, filter(None, texts)))
     names = [entry.name for entry in entries]
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"--lora-adapters names {twice[0]} twice")
     adapters = [f"{entry.name}={_folder(entry.path, settings)}" for entry in entries]
-    slots = USUAL_SLOTS * bool(adapters or settings.admin_key) if settings.max_loras is None else settings.max_loras
+    slots = settings.max_loras  # None leaves the number to the shards, which know what fits
+    if slots is None and not adapters and not settings.admin_key:
+        slots = 0
     return settings.model_copy(update={"lora_adapters": adapters, "max_loras": slots})
 
 

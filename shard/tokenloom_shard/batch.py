@@ -145,12 +145,12 @@ class BatchBuffer:
     def upload(self) -> None:
         if self._data is not self._host:
             size = len(self.head) + self.counts.pages
-            self._data[:size].copy_(self._device.upload(self._host[:size]))
+            self._device.upload_to(self._data[:size], self._host[:size])
         if self._has_old_embeddings:
             self.whole.embeddings.zero_()
         self._has_old_embeddings = bool(self.counts.embedded)
         for row, values in self._embedded:
-            self.whole.embeddings[row : row + len(values)] = self._device.upload(values)
+            self._device.upload_to(self.whole.embeddings[row : row + len(values)], values)
 
     def trimmed(self) -> Batch:
         """The part in use."""

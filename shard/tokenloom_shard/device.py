@@ -1,6 +1,8 @@
 """All that differs between a CPU and a GPU outside the kernels: memory, copies, and graphs."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,10 +12,15 @@ from tokenloom_shard import machine
 from tokenloom_shard.arena import Arena
 
 CUDA_SLACK_BYTES = 512 * 2**20  # for fragmentation, and for kernels that are loaded later
+BFLOAT16_CAPABILITY = (8, 0)
 
 
 class Device:
     """The CPU."""
+
+    kind = "cpu"  # as --device names it
+    name = ""  # of a card's model
+    has_bfloat16 = True
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -34,6 +41,10 @@ class Device:
         """Does not wait for the device. The source may be overwritten at once."""
         return tensor
 
+    def upload_to(self, target: Tensor, tensor: Tensor) -> None:
+        """Upload straight into `target`, which takes no further memory on the device."""
+        target.copy_(tensor)
+
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         """Start copying to the host. The function returned waits for these copies, and for no later work."""
         return lambda: tensors
@@ -44,6 +55,8 @@ class Device:
 
 
 class Gpu(Device):
+    kind = "cuda"
+
     def __init__(self, rank: int, num_ranks: int) -> None:
         """Both count only the ranks on this host."""
         if not torch.cuda.is_available():
@@ -53,6 +66,11 @@ class Gpu(Device):
         self.num_sharers = len(range(rank % count, num_ranks, count))  # ranks on this card
         self.are_cards_shared = num_ranks > count
         torch.cuda.set_device(self.torch)
+        card = torch.cuda.get_device_properties(self.torch)
+        self.name = card.name
+        self.has_bfloat16 = (card.major, card.minor) >= BFLOAT16_CAPABILITY
+        self.shared_bytes: int = card.shared_memory_per_block_optin  # the most that one program may have
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self.forget_graphs()
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -70,13 +88,29 @@ class Gpu(Device):
         allowed = int(fraction * torch.cuda.mem_get_info()[1]) // self.num_sharers - torch.cuda.memory_reserved()
         return max(0, min(allowed, self.free_bytes()) - CUDA_SLACK_BYTES)
 
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """Run `work`, and give the most memory that it held at once."""
+        torch.cuda.reset_peak_memory_stats(self.torch)
+        before = torch.cuda.memory_allocated(self.torch)
+        work()
+        return torch.cuda.max_memory_allocated(self.torch) - before
+
     def forget_graphs(self) -> None:
-        """Call once all earlier graphs are gone. Returns their memory, and all else that torch has kept."""
+        """End all graphs so far, and return their memory and all else that torch has kept.
+
+        NCCL cannot close while a graph holds its work, so this must precede the end of a process group.
+        """
+        while self._graphs:
+            self._graphs.pop().reset()
+        gc.collect()
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.empty_cache()
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.torch, non_blocking=True)
+
+    def upload_to(self, target: Tensor, tensor: Tensor) -> None:
+        target.copy_(tensor.pin_memory(), non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         copies, done = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()
@@ -93,7 +127,9 @@ class Gpu(Device):
             return function
         function()  # compiles kernels and connects ranks, neither of which may happen during a capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):  # NCCL has a polling thread
+        self._graphs.append(graph)
+        # Errors are local to this thread because NCCL has another, which polls.
+        with _collector_off(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             result = function()
 
         def replay() -> Tensor:
@@ -101,3 +137,15 @@ class Gpu(Device):
             return result
 
         return replay
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """If the garbage collector freed an old graph during a capture, the capture would fail."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

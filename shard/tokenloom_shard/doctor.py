@@ -11,13 +11,13 @@ from pydantic import validate_call
 from tokenloom_shard import sizing
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Group, Placement
-from tokenloom_shard.kernels import check
-from tokenloom_shard.kernels.choice import available_kernels, checked_kernels
+from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.choice import available_kernels, checked_kernels, choose_kernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.loading import keep_out_hub_code
+from tokenloom_shard.loading import keep_out_hub_code, warn_of_old_card
 from tokenloom_shard.model.checkpoint import Checkpoint, Stored, choose_dtype
 from tokenloom_shard.model.config import ModelConfig, Outline, read_config
-from tokenloom_shard.model.native import attentions_for, attentions_to_check, extras_for
+from tokenloom_shard.model.native import attentions_for
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
@@ -63,24 +63,24 @@ def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_
     logging.getLogger("tokenloom_shard").setLevel(logging.WARNING)
     keep_out_hub_code(settings)
     device = Gpu(0, placement.size) if settings.device == "cuda" else Device()
-    say("Device", f"{device.torch.type}{', as torch sees no GPU' * (not torch.cuda.is_available())}")
+    say("Device", f"{device.kind}{', as torch sees no GPU' * (not torch.cuda.is_available())}")
     for index in range(torch.cuda.device_count()):
         free, total = map(sizing.gigabytes, torch.cuda.mem_get_info(index))
         say(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, {free} free of {total}")
     if folder:
         _check_model(folder, settings, placement, device)
     else:
-        usual = Attention(4, 2, 64, 64**-0.5, 0, torch.empty(check.CONTEXT, 0, device=device.torch))
-        _check_kernels(settings, choose_dtype(settings.dtype, torch.bfloat16), device, [usual], [])
+        dtype = choose_dtype(settings.dtype, torch.bfloat16, device)
+        _check_kernels(settings, dtype, device, [cases.Attend(heads=4, kv_heads=2, head_dim=64)])
     on_ready()
 
 
-def _check_kernels(
-    settings: ShardSettings, dtype: torch.dtype, device: Device, attentions: list[Attention], extras: list[str]
-) -> Kernels:
+def _check_kernels(settings: ShardSettings, dtype: torch.dtype, device: Device, attends: list[cases.Attend]) -> Kernels:
+    warn_of_old_card(device, dtype)
     available = available_kernels(device)
     wanted = available[0] if settings.kernels == "auto" else settings.kernels
-    kernels = checked_kernels(settings.kernels, dtype, device, Group(Placement(), device), attentions, extras)
+    chosen = choose_kernels(settings.kernels, dtype, device)
+    kernels = checked_kernels(chosen, [*cases.usual_cases(), *attends], Group(Placement(), device))
     if kernels.name == "torch":
         verdict = "which are slow" if wanted == "torch" else f"since the {wanted} kernels FAIL the start-up check"
     else:
@@ -92,16 +92,15 @@ def _check_kernels(
 def _check_model(folder: Path, settings: ShardSettings, placement: Placement, device: Device) -> None:
     config, checkpoint = read_config(folder, settings.task, settings.pooling, settings.model_impl), Weightless(folder)
     checkpoint.bits = settings.bits
-    dtype, group = choose_dtype(settings.dtype, checkpoint.dtype), Alike(placement, device)
+    dtype, group = choose_dtype(settings.dtype, checkpoint.dtype, device), Alike(placement, device)
     if isinstance(config, ModelConfig):
         ranks = [Alike(Placement(rank, group.size), device) for rank in range(group.size)]
-        layers = [attentions_for(config, rank, device, check.CONTEXT) for rank in ranks]
-        kinds = attentions_to_check(config, ranks[0], device)
-        kernels = _check_kernels(settings, dtype, device, kinds, extras_for(config, checkpoint))
+        layers = [attentions_for(config, rank, device, PAGE_SIZE) for rank in ranks]
+        kernels = _check_kernels(settings, dtype, device, [cases.Attend.of(a, config.is_causal) for a in layers[0]])
         task = config.recipe.task if config.recipe else "generate"
         say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task}")
     else:
-        _check_kernels(settings, dtype, device, [], [])
+        _check_kernels(settings, dtype, device, [])
         say("Path", f"transformers, since {config.reason}")
 
     weight_bytes = sizing.weight_bytes(config, checkpoint, dtype, group.size)

@@ -14,12 +14,14 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.guidance.guide import Guides
-from tokenloom_shard.kernels.choice import checked_kernels
+from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.choice import choose_kernels, pass_check
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.checkpoint import Checkpoint, choose_dtype
 from tokenloom_shard.model.config import ModelConfig, read_config
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
-from tokenloom_shard.model.native import NativeNetwork, attentions_to_check, extras_for
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.pages import PAGE_SIZE
 from tokenloom_shard.planner import Planner
@@ -52,13 +54,29 @@ def keep_out_hub_code(settings: ShardSettings) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
 
 
-def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement) -> Engine:
-    """Every rank of the group calls this at once."""
+def open_device(settings: ShardSettings, placement: Placement) -> Device:
+    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
+        return Gpu(placement.neighbours.index(placement.rank), len(placement.neighbours))
+    return Device()
+
+
+def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
+    if not device.has_bfloat16:
+        log.warning(
+            f"The {device.name} has no bfloat16, so the model runs in {str(dtype).removeprefix('torch.')}. "
+            "If its numbers overflow float16, as Gemma's do, use --dtype float32. "
+            "Triton uses no tensor cores on a card this old, so prompts will be slow"
+        )
+
+
+def load_engine(
+    model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement, tower_bytes: int = 0
+) -> Engine:
+    """Every rank of the group calls this at once. `tower_bytes` of a GPU are to stay free for reading media."""
     config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
-    dtype = choose_dtype(settings.dtype, checkpoint.dtype)
-    is_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    here = placement.neighbours
-    device = Gpu(here.index(placement.rank), len(here)) if is_gpu else Device()
+    device = open_device(settings, placement)
+    dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
+    warn_of_old_card(device, dtype)
     checkpoint.bits = settings.bits
     if placement.rank == 0 and (fate := checkpoint.describe_quantized(isinstance(config, ModelConfig))):
         log.info(fate)
@@ -72,9 +90,9 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
     group = Group(placement, device)
     flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in SAME_ON_ALL_RANKS}
     flags["--speculate"] = settings.most_drafts
-    group.check_same({"dtype": dtype, **flags, "the model's size": sum(weight_bytes), "device": device.torch.type})
+    group.check_same({"dtype": dtype, **flags, "the model's size": sum(weight_bytes), "device": device.kind})
 
-    threads = max(1, (settings.num_threads or machine.usable_cores()) // len(here))
+    threads = max(1, (settings.num_threads or machine.usable_cores()) // len(placement.neighbours))
     torch.set_num_threads(threads)  # for packing
     if isinstance(config, ModelConfig):
         network: Network = _load_native(config, checkpoint, settings, dtype, device, group)
@@ -95,20 +113,21 @@ def load_engine(model_id: str, checkpoint: Checkpoint, settings: ShardSettings, 
         context = min(sizing.context_length(outline, settings), drafts.max_position_embeddings)
         plain = settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
         draft = _load_native(drafts, draft_checkpoint, plain, dtype, device, Group(Placement(), device))
-    limits = sizing.choose_limits(network, settings, spare_bytes, draft)
+    limits = sizing.choose_limits(network, settings, spare_bytes, draft, tower_bytes)
+    _make_slots(network, settings, limits.max_batch_adapters)
     runner = Runner(network, limits)
-    if is_gpu:  # if memory is short after all, better now than later
-        warm_up(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
     if settings.most_drafts and group.rank == 0:
         drafter = ModelDrafter(draft, network, limits, draft_bytes / weight_bytes[0]) if draft else NgramDrafter()
-        speculator = Speculator(drafter, settings.most_drafts, limits, device.torch.type)
+        speculator = Speculator(drafter, settings.most_drafts, limits, device.kind)
         log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
+    if isinstance(device, Gpu):  # if memory is short after all, better now than later
+        warm_up(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
 
     info = pb.InfoResponse(
         model_id=model_id,
         tasks=TASKS[outline.recipe.task if outline.recipe else "generate"],
         dtype=str(dtype).removeprefix("torch."),
-        device=device.torch.type,
+        device=device.kind,
         kernels=kernels.name,
         num_shards=group.size,
         fingerprint=fingerprint(network),
@@ -147,23 +166,40 @@ def _load_native(
     device: Device,
     group: Group,
 ) -> NativeNetwork:
-    context, num_slots = sizing.context_length(config, settings), 0 if config.recipe else settings.max_loras or 0
-    kinds = attentions_to_check(config, group, device)
-    extras = extras_for(config, checkpoint) + ["adapters"] * (num_slots > 0)
-    kernels = checked_kernels(settings.kernels, dtype, device, group, kinds, extras)
+    """Load the weights, and then check the kernels, since the weights' shapes and codes decide which will run."""
+    kind = Encoder if config.is_encoder else Decoder
+    context = sizing.context_length(config, settings)
+    # On a CPU the weights get an arena of their own, which is freed if they must be packed again for torch.
+    kernels = choose_kernels(settings.kernels, dtype, device.scratch())
+    if isinstance(device, Gpu):  # a missing compiler should not cost minutes of loading
+        pass_check(kernels, [cases.Norm(config.hidden_size)], 1, group)
     if group.rank == 0:
-        log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")
-    if config.is_encoder:
-        return Encoder(config, checkpoint, kernels, group, context)
-    decoder = Decoder(config, checkpoint, kernels, group, context)
-    if config.unused_keys and group.rank == 0:
+        log.info(f"tokenloom's own {kind.__name__.lower()} runs this {config.model_type}")
+    if config.unused_keys and not config.is_encoder and group.rank == 0:
         log.warning(
             f"These keys of config.json have no effect on a {config.model_type}: {', '.join(config.unused_keys)}"
         )
-    if num_slots:
-        decoder.slots = Slots(decoder.sites(), kernels, num_slots, settings.max_lora_rank)
-        log.info(f"{num_slots} slots for adapters take up to {sizing.gigabytes(decoder.slots.pool.nbytes)}")
-    return decoder
+    network = kind(config, checkpoint, kernels, group, context)
+
+    limits = sizing.step_limits(network, settings)
+    used = network.kernel_cases(has_adapters=sizing.wanted_slots(network, settings) > 0)
+    if pass_check(kernels, used, limits.max_batch_prefill_tokens + limits.max_batch_size, group):
+        return network
+    del network, used, kernels
+    unread = Checkpoint(checkpoint.folder)
+    unread.bits = checkpoint.bits
+    return kind(config, unread, Kernels(dtype, device), group, context)
+
+
+def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:
+    if count:
+        network.slots = Slots(network.sites(), network.kernels, count, settings.max_lora_rank)
+        log.info(f"{count} slots for adapters take up to {sizing.gigabytes(network.slots.pool.nbytes)}")
+    if count < sizing.wanted_slots(network, settings):
+        log.warning(
+            f"Only {count} slots for adapters fit beside the cache. "
+            "For more, lower --max-lora-rank, or set --max-loras and accept a smaller cache"
+        )
 
 
 def _eos_ids(folder: Path, vocab_size: int) -> list[int]:

@@ -16,7 +16,7 @@ from pydantic import validate_call
 from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import keep_out_hub_code, load_engine
+from tokenloom_shard.loading import keep_out_hub_code, load_engine, open_device
 from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.rpc.ports import check_ports, serve
@@ -59,9 +59,12 @@ def main(
     if placement.rank == 0:
         check_ports(grpc)
     # Before the engine, whose cache takes what memory is left.
-    media = MediaWorker(folder, settings) if placement.rank == 0 and has_towers(folder) else None
+    media = None
+    if placement.rank == 0 and has_towers(folder):
+        media = MediaWorker(folder, settings, open_device(settings, placement))
+    tower_bytes = media.working_bytes() if media else 0
     try:
-        engine = load_engine(model_id, Checkpoint(folder), settings, placement)
+        engine = load_engine(model_id, Checkpoint(folder), settings, placement, tower_bytes)
     except torch.OutOfMemoryError:
         raise StartupError(
             "Not enough GPU memory for the largest step: lower --max-batch-prefill-tokens, --max-batch-size or "

@@ -28,7 +28,7 @@ class Runner:
         self._group = network.group
         self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device)
         self._forward = network.compile(self._buffer, self.caches)
-        self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.torch.type] // network.config.vocab_size)
+        self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.kind] // network.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
         self._last_ids = self._buffer.whole.token_ids.new_zeros(1)
         self._pooler = network.config.recipe and Pooler(network, network.config.recipe)

@@ -44,7 +44,10 @@ class ShardSettings(BaseModel):
         None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."
     )
     max_loras: int | None = Field(
-        None, ge=0, le=256, description="Most adapters in one step. Default: 8 with --lora-adapters or --admin-key."
+        None,
+        ge=0,
+        le=256,
+        description="Most adapters in one step. Default with --lora-adapters or --admin-key: as many as fit, up to 8.",
     )
     max_lora_rank: PositiveInt = Field(64, le=1024, description="The largest rank that an adapter may have.")
     cuda_memory_fraction: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")

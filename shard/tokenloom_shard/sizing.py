@@ -1,12 +1,11 @@
-"""How long a context and how large a cache fit into memory."""
-
-import gc
+"""How long a context, how large a cache and how many slots for adapters fit into memory."""
 
 import torch
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine
+from tokenloom_shard.adapters.slots import slot_size
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Placement
 from tokenloom_shard.model.checkpoint import Checkpoint
@@ -27,6 +26,11 @@ PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic bus
 POOLING_TOKENS = {"cpu": 1024, "cuda": 16384}
 MAX_STREAM_SEQUENCES = 4096
 MAX_TOP_LOGPROBS = 100
+USUAL_SLOTS = 8
+ADAPTER_GRAPH_BYTES = 256 * 2**20  # an allowance for the second set of graphs, which steps with adapters replay
+SLOTS_SHARE = 0.25  # of a GPU's spare memory, which slots may take even if the cache then holds less than one context
+USEFUL_TOKENS = 4096  # a first slot may shrink the cache down to this
+TOWERS_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the towers
 
 
 def context_length(config: Outline, settings: ShardSettings) -> int:
@@ -62,28 +66,47 @@ def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Dev
     return free - needed
 
 
-def choose_limits(
-    network: Network, settings: ShardSettings, spare_bytes: int, draft: NativeNetwork | None = None
-) -> pb.Limits:
-    """The same on every rank. A draft model has a page of its own beside each of the network's."""
-    context, device, group = context_length(network.config, settings), network.kernels.device, network.group
-    usual_tokens = (POOLING_TOKENS if network.config.recipe else PREFILL_TOKENS)[device.torch.type]
+def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
+    """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
+    config = network.config
+    context = context_length(config, settings)
+    usual_tokens = (POOLING_TOKENS if config.recipe else PREFILL_TOKENS)[network.kernels.device.kind]
     step_tokens = settings.max_batch_prefill_tokens or usual_tokens
-    limits = pb.Limits(
+    return pb.Limits(
         max_total_tokens=context,
         max_batch_size=settings.max_batch_size,
-        max_batch_prefill_tokens=step_tokens if network.config.is_causal else max(step_tokens, context),
+        max_batch_prefill_tokens=step_tokens if config.is_causal else max(step_tokens, context),
         max_stream_sequences=max(MAX_STREAM_SEQUENCES, 2 * settings.max_batch_size),
-        max_top_logprobs=min(MAX_TOP_LOGPROBS, network.config.vocab_size),
+        max_top_logprobs=min(MAX_TOP_LOGPROBS, config.vocab_size),
         page_size=PAGE_SIZE,
         num_pages=1,
-        max_batch_adapters=len(network.slots.serials) if network.slots else 0,
     )
+
+
+def wanted_slots(network: Network, settings: ShardSettings) -> int:
+    if not network.sites():
+        return 0
+    return USUAL_SLOTS if settings.max_loras is None else settings.max_loras
+
+
+def choose_limits(
+    network: Network,
+    settings: ShardSettings,
+    spare_bytes: int,
+    draft: NativeNetwork | None = None,
+    tower_bytes: int = 0,
+) -> pb.Limits:
+    """The same on every rank. A draft model has a page of its own beside each of the network's."""
+    limits, device, group = step_limits(network, settings), network.kernels.device, network.group
+    context = limits.max_total_tokens
     our_page_bytes = network.page_bytes + (draft.page_bytes if draft else 0)
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
-        usual = fitting = min(group.collect(spare_bytes // our_page_bytes))
+        spare_bytes -= min(tower_bytes, int(spare_bytes * TOWERS_SHARE))
+        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, our_page_bytes)
+        usual = fitting = min(group.collect(max(0, spare_bytes - slot_bytes) // our_page_bytes))
     else:
+        limits.max_batch_adapters = wanted_slots(network, settings)  # an empty slot takes no memory
         page_bytes = group.collect(our_page_bytes)
         fitting = min(group.collect(spare_bytes // sum(page_bytes[rank] for rank in group.neighbours)))
         usual = int(fitting * CPU_CACHE_SHARE)
@@ -97,7 +120,8 @@ def choose_limits(
     capacity = limits.num_pages * PAGE_SIZE
     if limits.num_pages > fitting:
         raise StartupError(
-            f"Not enough memory: the cache needs {capacity} tokens, and {fitting * PAGE_SIZE} fit beside the model"
+            f"Not enough memory: the cache needs {capacity} tokens, and {fitting * PAGE_SIZE} fit beside the model. "
+            + _memory_advice(settings, limits, device)
         )
     limits.max_total_tokens = min(context, capacity)
     limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
@@ -115,12 +139,48 @@ def _measure_spare_bytes(
     network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(network, limits)
-    warm_up(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
     drafter = draft and ModelDrafter(draft, network, limits)
+    # This comes last, since a capture makes torch return the memory that it has kept from earlier steps.
+    warm_up(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
     network.group.collect(0)  # ranks that share a card have all taken theirs
     spare = gpu.spare_bytes(settings.cuda_memory_fraction)
     network.group.collect(0)
     del trial, drafter
-    gc.collect()
     gpu.forget_graphs()
     return spare
+
+
+def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> tuple[int, int]:
+    """Give the number of slots that a GPU gets, and the bytes that they take."""
+    count = wanted_slots(network, settings)
+    each = slot_size(network.sites(), settings.max_lora_rank) * network.kernels.dtype.itemsize
+
+    def fitting(cache_bytes: float) -> int:
+        return max(0, int(spare_bytes - cache_bytes - ADAPTER_GRAPH_BYTES) // each)
+
+    def cache_of(tokens: int) -> int:
+        return pages_for(tokens) * page_bytes
+
+    if count and settings.max_loras is None:
+        context = context_length(network.config, settings)
+        if asked := settings.max_batch_total_tokens or settings.max_total_tokens:
+            room = fitting(cache_of(asked))
+        else:
+            room = fitting(min(cache_of(context), spare_bytes * (1 - SLOTS_SHARE)))
+            room = room or min(1, fitting(cache_of(min(context, USEFUL_TOKENS))))
+        count = min(count, *network.group.collect(room))
+    return count, count * each + ADAPTER_GRAPH_BYTES if count else 0
+
+
+def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -> str:
+    lower = {
+        "--max-batch-total-tokens": settings.max_batch_total_tokens,
+        "--max-total-tokens": settings.max_total_tokens,
+    }
+    others = ["--quantize"]
+    if isinstance(device, Gpu):
+        lower |= {"--max-loras": limits.max_batch_adapters, "--max-lora-rank": limits.max_batch_adapters}
+        lower |= {"--max-batch-prefill-tokens": True, "--max-batch-size": True}
+        others += ["more shards", "a higher --cuda-memory-fraction"]
+    remedies = [f"a lower {flag}" for flag, helps in lower.items() if helps] + others
+    return f"What would help: {'; '.join(remedies)}"

@@ -1,8 +1,9 @@
-"""Made-up steps that compile every kernel before the first request, and take as much memory as any real step can."""
+"""Made-up steps that take as much memory as any real step can, and load torch's kernels before the first request."""
 
 from array import array
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.kernels import cases
 from tokenloom_shard.pages import pages_for
 from tokenloom_shard.planner import Chunk
 from tokenloom_shard.runner import Runner
@@ -12,8 +13,7 @@ from tokenloom_shard.sequence import Sequence
 def warm_up(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
     """Every rank calls this. It leaves junk in page 0."""
     most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
-    sizes = [most_tokens, *(4**i for i in range(6) if 4**i < most_tokens)]
-    for tokens in sizes:
+    for tokens in [most_tokens, *cases.warm_up_sizes(runner.kernels, most_tokens - 1)]:
         if runner.network.group.rank:
             runner.follow()
             continue

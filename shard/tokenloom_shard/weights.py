@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 import xxhash
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
@@ -17,7 +16,7 @@ from tokenloom_shard.sizing import gigabytes
 
 def fingerprint(network: Network) -> str:
     kernels, digests = network.kernels, network.group.collect_texts(network.digest)
-    card = torch.cuda.get_device_name() if isinstance(kernels.device, Gpu) else ""
+    card = kernels.device.name
     return xxhash.xxh3_128_hexdigest(f"{digests} {network.config!r} {kernels.dtype} {kernels.name} {card}".encode())
 
 

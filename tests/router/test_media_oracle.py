@@ -22,6 +22,7 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_se
 from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
+from tokenloom_shard.device import Device
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.generation import Generator
@@ -37,7 +38,7 @@ GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}
 async def hosted(folder, **settings):
     """A router and a shard in this process, which has imported transformers once. Prompts are cut into small chunks."""
     engine, loop = engine_for(folder, max_batch_prefill_tokens=20, **settings), asyncio.get_running_loop()
-    media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
+    media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
     media.settle(engine.info)
     streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
     service = ShardService(engine, streams, Generator(streams, folder, engine.info, ports), media, ports)
@@ -133,7 +134,7 @@ def test_a_language_model_that_transformers_runs(model_type, tmp_path):
 
 def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
     folder, settings = m.save_with_towers(tmp_path, "llava"), GrpcSettings(max_media_pixels=1000, max_media_bytes=9999)
-    engine, media = engine_for(folder), MediaWorker(folder, ShardSettings(device="cpu", num_threads=1))
+    engine, media = engine_for(folder), MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
 
     async def encode():
         streams, server = Streams(engine, settings), grpc.aio.server()
@@ -168,7 +169,7 @@ def test_a_model_whose_towers_cannot_be_used_serves_text(tmp_path, caplog):
     asyncio.run(compare())
     assert "Media will be refused: the checkpoint has no tensor" in caplog.text
     edit_json(tmp_path / "config.json", model_type="voxtral")
-    assert "'voxtral' are not supported" in MediaWorker(tmp_path, ShardSettings()).info.media_refusal
+    assert "'voxtral' are not supported" in MediaWorker(tmp_path, ShardSettings(), Device()).info.media_refusal
 
 
 def drawing(colour, left=60, size=(512, 160)):
@@ -211,7 +212,7 @@ def test_smolvlm2_video():
 def test_an_image_processor_under_a_former_name(tmp_path):
     m.save_with_towers(tmp_path, "qwen2_5_vl")
     edit_json(tmp_path / "preprocessor_config.json", image_processor_type="Qwen2_5_VLImageProcessor")
-    assert set(MediaWorker(tmp_path, ShardSettings(device="cpu")).info.modalities) == {"image", "video"}
+    assert set(MediaWorker(tmp_path, ShardSettings(device="cpu"), Device()).info.modalities) == {"image", "video"}
 
 
 def test_an_image_that_the_tower_fails_on_is_not_blamed_on_the_shard(tmp_path):

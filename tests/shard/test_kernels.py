@@ -19,7 +19,8 @@ from tests.support.interpreter import order_dot_products
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.c_abi import built_library, open_library
-from tokenloom_shard.kernels.check import TOLERANCE, attend_in_chunks, low_rank_of
+from tokenloom_shard.kernels.cases import attend_in_chunks, low_rank_of
+from tokenloom_shard.kernels.check import TOLERANCE
 from tokenloom_shard.kernels.choice import choose_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Attention, Experts, Kernels

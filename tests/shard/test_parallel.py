@@ -78,6 +78,6 @@ def test_a_kernel_that_is_wrong_is_replaced_by_torch_loudly(tiny, monkeypatch, c
     with caplog.at_level(logging.ERROR):
         engine = engine_for(tiny)
     assert "KERNELS ARE WRONG" in caplog.text
-    assert "`logsumexp` is off" in caplog.text
+    assert "Logsumexp(vocabulary=301) is off" in caplog.text
     assert (engine.info.kernels, engine.info.batch_invariant) == ("torch", False)
     assert generate(engine, [sequence(random_ids(5))])[0].tokens[0].logprob < 0

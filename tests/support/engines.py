@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.device import Device
+from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement
 from tokenloom_shard.kernels.choice import available_kernels
@@ -28,10 +28,18 @@ C_KERNELS = [name for name in available_kernels(Device()) if name not in ("torch
 
 # Servers read KERNELS by themselves, so `KERNELS=avx2 make test` runs the whole suite on that set.
 DEFAULTS = {"device": "cpu", "kernels": os.environ.get("KERNELS", "auto"), "max_batch_total_tokens": 16384}
+DEFAULTS |= {"max_loras": 0}  # as the launcher has it when no adapter can be loaded
 
 
 def engine_for(folder, **settings):
     return load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement())
+
+
+def leave_group(engine):
+    """NCCL cannot close while a graph holds its work, and would wait for ever."""
+    if isinstance(device := engine.runner.kernels.device, Gpu):
+        device.forget_graphs()
+    torch.distributed.destroy_process_group()
 
 
 def follow_each():
@@ -41,7 +49,7 @@ def follow_each():
         engine = load_engine("test", Checkpoint(Path(folder)), ShardSettings(**settings), Placement(**placement))
         with contextlib.suppress(KeyError):  # there is no such command
             follow(engine)
-        torch.distributed.destroy_process_group()
+        leave_group(engine)
 
 
 @contextlib.contextmanager
@@ -50,12 +58,15 @@ def ranks_for_each(size):
     command = [sys.executable, "-c", f"import {__name__} as e; e.follow_each()"]
     followers, engines = [subprocess.Popen(command, stdin=subprocess.PIPE, text=True) for _ in range(size - 1)], []
 
-    def load(folder, **settings):
+    def leave():
         if engines and engines[-1]:
+            engine, engines[-1] = engines[-1], None
             with contextlib.suppress(KeyError):
-                engines[-1].command("leave")
-            engines[-1] = None
-            torch.distributed.destroy_process_group()
+                engine.command("leave")
+            leave_group(engine)
+
+    def load(folder, **settings):
+        leave()
         places = [{"rank": rank, "size": size, "rendezvous": f"{meeting}/{len(engines)}"} for rank in range(size)]
         for follower, place in zip(followers, places[1:], strict=True):
             print(json.dumps([str(folder), DEFAULTS | settings, place]), file=follower.stdin, flush=True)
@@ -67,13 +78,15 @@ def ranks_for_each(size):
     with tempfile.TemporaryDirectory() as meeting:
         try:
             yield load
+            leave()  # together, since NCCL's ranks wait for each other
         finally:
-            engines.clear()
-            gc.collect()
             for follower in followers:
                 follower.kill()
                 follower.communicate()
-            if torch.distributed.is_initialized():
+            if engines and engines[-1]:
+                leave_group(engines[-1])
+            elif torch.distributed.is_initialized():  # a load failed
+                gc.collect()
                 torch.distributed.destroy_process_group()
 
 

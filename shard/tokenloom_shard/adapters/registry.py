@@ -88,5 +88,8 @@ class Registry:
     @property
     def _slots(self) -> Slots:
         if not self._network.slots:
-            raise InvalidRequest("Adapters are off: they need a model that generates, and --max-loras above 0")
+            raise InvalidRequest(
+                "Adapters are off: they need a model that generates, --max-loras above 0, and on a GPU, "
+                "room for a slot of --max-lora-rank"
+            )
         return self._network.slots

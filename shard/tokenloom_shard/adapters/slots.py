@@ -9,6 +9,20 @@ from tokenloom_shard.adapters.adapter import Adapter
 from tokenloom_shard.kernels.reference import Kernels, LowRank, Site, padded
 
 
+def slot_size(sites: list[Site], max_rank: int) -> int:
+    """Give the number of weights in the largest adapter that a slot must hold."""
+    size = 0
+    for site in sites:
+        outputs = sum(padded(len(part)) for _, *parts in site.modules.values() for part in parts)
+        size += _width(site, max_rank) * (padded(len(site.inputs[1])) + outputs)
+    return size
+
+
+def _width(site: Site, max_rank: int) -> int:
+    """Layers that run as one have their adapters stacked, so their ranks add up."""
+    return padded(max_rank * len(site.modules))
+
+
 class Slots:
     def __init__(self, sites: list[Site], kernels: Kernels, count: int, max_rank: int) -> None:
         self.sites, self.max_rank = sites, max_rank
@@ -16,13 +30,8 @@ class Slots:
         self.serials = [0] * count  # what each slot holds; 0: nothing
         self.num_swaps = 0
         self._device = kernels.device
-        self._widths = [padded(max_rank * len(site.modules)) for site in sites]
-        size = sum(
-            width
-            * (padded(len(site.inputs[1])) + sum(padded(len(r)) for _, *ours in site.modules.values() for r in ours))
-            for width, site in zip(self._widths, sites, strict=True)
-        )
-        self.pool = self._device.allocate((count, size), kernels.dtype)
+        self._widths = [_width(site, max_rank) for site in sites]
+        self.pool = self._device.allocate((count, slot_size(sites, max_rank)), kernels.dtype)
         self._tables = self._device.allocate((len(sites), count, 3), torch.int64).zero_()
         self._by_age = list(range(count))  # the least recently used slot first
 
@@ -43,7 +52,7 @@ class Slots:
         for slot, serial in enumerate(serials):
             if serial != self.serials[slot]:
                 adapter, start = self.adapters[serial], slot * self.pool.shape[1]
-                self.pool[slot, : len(adapter.data)] = self._device.upload(adapter.data)
+                self._device.upload_to(self.pool[slot, : len(adapter.data)], adapter.data)
                 self._tables[:, slot] = self._device.upload(adapter.table + torch.tensor([start, start, 0]))
                 self.serials[slot] = serial
                 self.num_swaps += 1

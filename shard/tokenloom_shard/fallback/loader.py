@@ -20,8 +20,8 @@ from tokenloom_shard.fallback.network import Fallback
 from tokenloom_shard.fallback.padded import Padded
 from tokenloom_shard.fallback.paged import Paged
 from tokenloom_shard.group import Group, Placement
-from tokenloom_shard.kernels import check
-from tokenloom_shard.kernels.choice import checked_kernels
+from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.choice import checked_kernels, choose_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.checkpoint import Checkpoint
@@ -50,8 +50,12 @@ def load_fallback(
         sizing.check_weights_fit([checkpoint.num_parameters * dtype.itemsize], Placement(), Device())  # on the host
     with _as_startup_error():
         model = _load_model(checkpoint, settings.trust_remote_code, dtype).to(device.torch)
-        kernels = checked_kernels(settings.kernels, dtype, device, group, [], [])
-        padded = Padded(model, _outline(model), kernels, group, checkpoint.digest.hexdigest())
+        outline = _outline(model)
+        used: list[cases.Case] = [cases.Logsumexp(outline.vocab_size), cases.Draw(outline.vocab_size)]
+        if not isinstance(device, Gpu):  # the C kernels may take over its linear layers
+            used.append(cases.Matmul(cases.WeightShape(192, 192, has_bias=True)))
+        kernels = checked_kernels(choose_kernels(settings.kernels, dtype, device), used, group)
+        padded = Padded(model, outline, kernels, group, checkpoint.digest.hexdigest())
         texts = [[(7 + 13 * i * size) % padded.config.vocab_size for i in range(size)] for size in TRIAL_LENGTHS]
         if isinstance(kernels, CpuKernels) and take_over_linears(model, kernels, lambda: _own_logits(padded, texts[0])):
             kernels.use_threads(torch.get_num_threads())
@@ -62,6 +66,8 @@ def load_fallback(
             network = make()
             network.kernels.batch_invariant = network.kernels.overlaps = False
             _try_out(network, texts, expected)
+        except StartupError:  # our kernels failed, which is no reason to serve more slowly
+            raise
         except Exception as error:
             log.info(f"It cannot run {way}: {str(error).strip()[:200]}")
         else:
@@ -100,8 +106,9 @@ def _ways(padded: Padded, settings: ShardSettings, device: Device) -> Iterator[t
 
     def paged() -> Fallback:
         network = Paged(model, _outline(model), kernels, group, padded.digest)
-        network.plug_in(max(check.CONTEXT, sizing.context_length(network.config, settings)))
-        network.kernels = checked_kernels(kernels.name, kernels.dtype, device, group, network.attentions[:2], [])
+        network.plug_in(max(2 * PAGE_SIZE, sizing.context_length(network.config, settings)))
+        own = choose_kernels(kernels.name, kernels.dtype, device)
+        network.kernels = checked_kernels(own, map(cases.Attend.of, network.attentions), group)
         return network
 
     if not padded.config.is_encoder_decoder:

@@ -1,8 +1,9 @@
-"""Picks the kernels for this device."""
+"""Picks the kernels for this device, and decides what follows if they fail the start-up check."""
 
 import importlib.util
 import logging
 import os
+from collections.abc import Iterable
 
 import torch
 
@@ -10,14 +11,18 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Group
 from tokenloom_shard.kernels.c_abi import built_library
+from tokenloom_shard.kernels.cases import Case
 from tokenloom_shard.kernels.check import Mismatch, check_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
+FEW_ROWS = 257
 C_SETS = ("avx512", "avx512f", "avx2", "portable")
 ON_TORCH = "the model runs on plain torch: several times slower, and with answers that can vary with the batch"
+TRITON_NEEDS = "Triton needs a C compiler, Python's headers (Python.h), and a TRITON_CACHE_DIR that it can write to"
+TORCH_OFFER = "--kernels torch serves without them, but many times slower"
 
 
 def available_kernels(device: Device) -> list[str]:
@@ -34,8 +39,8 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
     if name == "auto":
         name = available[0]
         if name == "torch" and isinstance(device, Gpu):
-            log.warning(f"Triton is not installed, so {ON_TORCH}.")
-        elif name == "torch":
+            raise StartupError(f"The GPU kernels need Triton, which is not installed. {TORCH_OFFER}")
+        if name == "torch":
             log.warning(f"The C kernels were not built, so {ON_TORCH}. Install a C compiler, then tokenloom again.")
     if name not in available:
         raise StartupError(f"--kernels {name} cannot run on {device.torch} here; these can: {', '.join(available)}")
@@ -46,19 +51,29 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
     return CpuKernels(dtype, device, name, library) if library and name != "torch" else Kernels(dtype, device)
 
 
-def checked_kernels(
-    name: str, dtype: torch.dtype, device: Device, group: Group, attentions: list[Attention], extras: list[str]
-) -> Kernels:
-    """The chosen kernels if they are right on every rank, and otherwise torch on all."""
-    kernels, is_right = choose_kernels(name, dtype, device), True
+def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: Group) -> bool:
+    """Say whether the kernels are right on every rank, all of which call this. It also settles `batch_invariant`.
+
+    A CPU can go on with plain torch. On a GPU that is too slow to pass for a healthy server, so the start stops.
+    """
+    failure = ""
     if kernels.name != "torch":
+        trial = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
         try:
-            trial = choose_kernels(kernels.name, dtype, device.scratch())
-            kernels.batch_invariant = check_kernels(trial, attentions, extras)
-            if not kernels.batch_invariant:
-                log.warning(f"On {device.torch} the last bits of the {kernels.name} kernels VARY WITH THE BATCH.")
+            if not check_kernels(trial, cases, most_rows):
+                kernels.batch_invariant = False
+                log.warning(f"On {trial.device.torch} the last bits of the {trial.name} kernels VARY WITH THE BATCH.")
         except Mismatch as error:
-            is_right = False
-            log.error(f"THE {kernels.name.upper()} KERNELS ARE WRONG ON {device.torch}, so {ON_TORCH}. {error}")
+            failure = f"on {trial.device.torch}: {error}"
     kernels.batch_invariant = all(group.collect(kernels.batch_invariant))
-    return kernels if all(group.collect(is_right)) else Kernels(dtype, device)
+    failures = [text for text in group.collect_texts(failure) if text]
+    if failures and isinstance(kernels.device, Gpu):
+        raise StartupError(f"The GPU kernels fail their check {failure or failures[0]}\n{TRITON_NEEDS}. {TORCH_OFFER}")
+    if failure:
+        log.error(f"THE {kernels.name.upper()} KERNELS ARE WRONG, so {ON_TORCH}. They failed {failure}")
+    return not failures
+
+
+def checked_kernels(kernels: Kernels, cases: Iterable[Case], group: Group) -> Kernels:
+    """Give these kernels if they pass a check with few rows, and otherwise plain torch."""
+    return kernels if pass_check(kernels, cases, FEW_ROWS, group) else Kernels(kernels.dtype, kernels.device)

@@ -6,6 +6,7 @@ LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; other
 WIDE_COLUMNS = 128 * 128  # from here on, wide tiles fill the card too, and read the rows less often
 FILLING_PROGRAMS = 128  # about one for each multiprocessor of a large card
 LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that adds the parts up
+ALIKE_FROM = 4096  # a side of a weight that is longer than this needs no kernel that one of this length does not
 PART_MULTIPLE = 128  # of every depth and of every block of codes
 
 

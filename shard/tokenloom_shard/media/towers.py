@@ -6,18 +6,22 @@ loaded. What it was about to pass in is what our decoder needs.
 
 import copy
 import importlib.util
+import io
 import itertools
 import re
 import sys
+import wave
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import transformers
+from PIL import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
+from tokenloom_proto import rules
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.media import decoding
@@ -26,6 +30,7 @@ from tokenloom_shard.media.frames import FrameProcessor
 from tokenloom_shard.model.checkpoint import Checkpoint
 
 LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")  # as `Checkpoint` names them
+PHOTO_SIZE = (4032, 3024)  # what phones take
 _LANGUAGE_MODULES = re.compile("language_model|text_model|lm_head")
 
 
@@ -48,6 +53,18 @@ class Towers:
         markers = {kind: getattr(self._processor, f"{kind}_token") for kind in usable}
         self.modalities = {kind: pb.Modality(marker=m, framed=family.framed.format(m)) for kind, m in markers.items()}
         self.refusal = "" if usable == kinds else f"{kinds[-1]} needs `pip install tokenloom[media]`"
+
+    def large_item(self) -> pb.EncodeRequest:
+        """Give a blank photo, or as long a silence as the model takes."""
+        file = io.BytesIO()
+        if self.family.kind == "image":
+            Image.new("RGB", PHOTO_SIZE).save(file, "JPEG")
+        else:
+            features = self._processor.feature_extractor
+            with wave.open(file, "wb") as sound:
+                sound.setparams((1, 2, features.sampling_rate, 0, "NONE", ""))
+                sound.writeframes(bytes(2 * features.sampling_rate * features.chunk_length))
+        return pb.EncodeRequest(kind=self.family.kind, data=file.getvalue(), limits=rules.MEDIA_LIMITS)
 
     def prepare(self, request: pb.EncodeRequest) -> tuple[pb.EncodeResponse, dict[str, Tensor]]:
         """The response without its embeddings, and what to compute those from."""

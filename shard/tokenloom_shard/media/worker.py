@@ -16,6 +16,7 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard import machine
+from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.model.checkpoint import Checkpoint, choose_dtype
 from tokenloom_shard.settings import ShardSettings
@@ -36,10 +37,10 @@ def has_towers(folder: Path) -> bool:
 
 
 class MediaWorker:
-    def __init__(self, folder: Path, settings: ShardSettings) -> None:
+    def __init__(self, folder: Path, settings: ShardSettings, device: Device) -> None:
         """A model whose towers cannot be used still serves text."""
         self.info = pb.InfoResponse()  # its part of the shard's
-        self._settings, self._towers = settings, None
+        self._settings, self._device, self._towers = settings, device, None
         self._results = LRUCache[bytes, pb.EncodeResponse](CACHE_BYTES, pb.EncodeResponse.ByteSize)
         self._prepared = LRUCache[bytes, Prepared](CACHE_BYTES, lambda one: sum(t.nbytes for t in one[1].values()))
         self._decoders = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))  # images pass videos
@@ -51,6 +52,18 @@ class MediaWorker:
             self.info = pb.InfoResponse(modalities=self._towers.modalities, media_refusal=self._towers.refusal)
         except Exception as error:  # transformers raises every kind
             self.info.media_refusal = " ".join(str(error).split())[:500]
+
+    def working_bytes(self) -> int:
+        """Give the GPU memory that the towers take for a large item, as measured on a blank one."""
+        towers = self._towers
+        if not towers or not towers.modalities or not isinstance(self._device, Gpu):
+            return 0
+        try:
+            measured, inputs = towers.prepare(towers.large_item())
+            return self._device.peak_bytes(lambda: towers.embed(inputs, measured.placeholder_id))
+        except (ValueError, RuntimeError, InvalidRequest) as error:  # smaller items may still work
+            log.warning(f"No memory is kept for media, since a large trial item failed: {str(error)[:200]}")
+            return 0
 
     def settle(self, engine: pb.InfoResponse) -> None:
         """Gives the towers up if the engine cannot use their results, and logs the outcome."""
@@ -86,7 +99,7 @@ class MediaWorker:
         """With another checkpoint's towers. Raises `InvalidRequest` if it cannot take the same media."""
         if not self._towers:
             return self
-        other = MediaWorker(folder, self._settings)
+        other = MediaWorker(folder, self._settings, self._device)
         if other.info.modalities != self.info.modalities:
             raise InvalidRequest(
                 f"The weights are unchanged. The new ones take other media. {other.info.media_refusal}"
@@ -129,10 +142,10 @@ class MediaWorker:
             raise ValueError(f"the towers of model type {model_type!r} are not supported")
         from tokenloom_shard.media.towers import Towers  # takes seconds
 
-        if self._settings.device == "cpu" or not torch.cuda.is_available():  # most CPUs emulate narrower types
-            return Towers(folder, FAMILIES[model_type], torch.device("cpu"), torch.float32)
-        dtype = choose_dtype(self._settings.dtype, Checkpoint(folder).dtype)
-        return Towers(folder, FAMILIES[model_type], torch.device("cuda", 0), dtype)
+        dtype = torch.float32  # most CPUs emulate narrower types
+        if isinstance(self._device, Gpu):
+            dtype = choose_dtype(self._settings.dtype, Checkpoint(folder).dtype, self._device)
+        return Towers(folder, FAMILIES[model_type], self._device.torch, dtype)
 
 
 def _use_threads(count: int) -> None:

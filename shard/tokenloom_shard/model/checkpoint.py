@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.model.quantization import Quantization, read_quantization
@@ -82,12 +83,6 @@ class Checkpoint:
     @property
     def num_parameters(self) -> int:
         return sum(math.prod(header[1]) for header in self._headers.values())
-
-    @property
-    def held_bits(self) -> set[int]:
-        """The widths of the codes that `read_linear` may give."""
-        stored = {kind.bits for kind in map(self._kind, self._quantized) if kind}
-        return stored | {self.bits, TABLE_BITS} if self.bits else stored
 
     def bytes_per_weight(self, dtype: torch.dtype, num_ranks: int) -> float:
         """On average, once `read_linear` has read them."""
@@ -200,9 +195,10 @@ class Checkpoint:
             self._headers[name] = (path, list(layer.shape), dtype, f"{stored_name.rpartition('.')[0]}.weight")
 
 
-def choose_dtype(name: str, stored: torch.dtype) -> torch.dtype:
+def choose_dtype(name: str, stored: torch.dtype, device: Device) -> torch.dtype:
     """What --dtype means for weights that are stored so."""
-    return stored if name == "auto" else getattr(torch, name)
+    dtype: torch.dtype = stored if name == "auto" else getattr(torch, name)
+    return torch.float16 if dtype == torch.bfloat16 and not device.has_bfloat16 else dtype
 
 
 def _our_name(stored: str) -> str:

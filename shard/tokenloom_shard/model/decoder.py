@@ -1,6 +1,7 @@
 """The one decoder."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_shard.batch import Batch
+from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Attention, Experts, Features, Gate, LowRank, Site, Weight
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.split import split
@@ -92,8 +94,33 @@ class Decoder(NativeNetwork):
             sequence.max_new_tokens = room
 
     def sites(self) -> list[Site]:
-        """Where an adapter can act."""
+        if self.config.recipe:  # adapters are for models that generate
+            return []
         return [site for i in range(len(self.layers)) for site in self._sites(i, f"model.layers.{i}")]
+
+    def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
+        config, shape = self.config, cases.WeightShape.of
+        yield cases.Embed(shape(self.embedding))
+        yield cases.Norm(config.hidden_size, "first")
+        yield cases.Norm(config.hidden_size)
+        if config.family.has_post_norms:
+            yield cases.Norm(config.hidden_size, "post")
+        for layer in self.layers:
+            matmuls = [cases.Matmul(shape(layer.qkv)), cases.Matmul(shape(layer.out))]
+            if isinstance(layer.mlp, Experts):
+                yield cases.Matmul(shape(layer.mlp.router), "logits")
+                yield cases.Mixture.of(layer.mlp)
+            else:
+                matmuls.append(cases.Matmul(shape(layer.mlp.gate_up), "gated", self._gate))
+                matmuls.append(cases.Matmul(shape(layer.mlp.down)))
+            yield from matmuls
+            if has_adapters:
+                yield from (replace(matmul, has_adapters=True) for matmul in matmuls)
+        if not config.recipe:
+            yield cases.Matmul(shape(self.head), "logits", cap=config.final_logit_softcapping)
+            yield cases.Logsumexp(config.vocab_size)
+            yield cases.Draw(config.vocab_size)
+        yield from super().kernel_cases(has_adapters)
 
     def _load(self) -> None:
         config, checkpoint = self.config, self._checkpoint

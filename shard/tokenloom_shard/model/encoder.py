@@ -1,6 +1,7 @@
 """BERT and its relatives, which differ in how they count positions and in the names of their tensors."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.batch import Batch
+from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Weight
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.sequence import Sequence
@@ -77,6 +79,16 @@ class Encoder(NativeNetwork):
             places[sequence.request.pooling.second_segment :] += config.max_position_embeddings
         sequence.wholes = [range(sequence.num_prompt)]
         sequence.lay_out()[0, :-1] = places
+
+    def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
+        shape = cases.WeightShape.of
+        yield cases.Embed(shape(self.embedding))
+        yield cases.Embed(shape(self.places))
+        yield cases.Norm(self.config.hidden_size, "layer")
+        for layer in self.layers:
+            yield from (cases.Matmul(shape(weight)) for weight in (layer.qkv, layer.out, layer.down))
+            yield cases.Matmul(shape(layer.up), "gelu")
+        yield from super().kernel_cases(has_adapters)
 
     def _load(self) -> None:
         config, read = self.config, self._checkpoint.read

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom_shard.batch import Batch, BatchBuffer
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Group
-from tokenloom_shard.kernels import check
+from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
 from tokenloom_shard.model.checkpoint import Checkpoint, Piece
@@ -51,6 +51,16 @@ class NativeNetwork(Network):
     @abstractmethod
     def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
         """The final hidden states of the batch's output rows."""
+
+    def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
+        """Give every use of a kernel that this rank's steps can make, for the start-up check."""
+        for layer in self.pooling_head:
+            yield cases.Matmul(cases.WeightShape.of(layer.weight), "logits")
+        for attention in self._by_layer:
+            yield cases.Attend.of(attention, self.config.is_causal)
+        if self.group.size > 2:  # two ranks leave their sum to the library
+            yield cases.RankSum(self.group.size, self.config.hidden_size, is_float32=True)
+            yield cases.RankSum(self.group.size, self.config.hidden_size, is_float32=False)
 
     def tensors(self) -> Iterator[Tensor]:
         """Every weight, in a fixed order."""
@@ -117,24 +127,6 @@ def attentions_for(config: ModelConfig, group: Group, device: Device, context: i
             torch.tensor(axes, dtype=torch.int32, device=device.torch) if axes and rotates else None,
         )
     return [made[kind] for kind in kinds]
-
-
-def attentions_to_check(config: ModelConfig, group: Group, device: Device) -> list[Attention]:
-    """One of each kind, for the start-up check."""
-    return list({id(each): each for each in attentions_for(config, group, device, check.CONTEXT)}.values())
-
-
-def extras_for(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
-    """The kernels that it uses beside those of every decoder."""
-    uses = {
-        "encoder": config.is_encoder,
-        "gelu gate": config.hidden_act.startswith("gelu_"),
-        "post norm": config.family.has_post_norms,
-        "capped logits": config.final_logit_softcapping,
-        **{f"int{bits}": True for bits in checkpoint.held_bits},
-        "experts": config.num_local_experts,
-    }
-    return [name for name, is_used in uses.items() if is_used]
 
 
 def _tensors_in(part: Any) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenloom_shard.adapters.slots import Slots
 from tokenloom_shard.batch import BatchBuffer
 from tokenloom_shard.group import Group
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.reference import Attention, Kernels, Site
 from tokenloom_shard.model.config import Outline
 from tokenloom_shard.model.head import HeadLayer
 from tokenloom_shard.sequence import Sequence
@@ -40,6 +40,10 @@ class Network(ABC):
 
     def hold_back(self, sequences: list[Sequence]) -> None:  # noqa: B027
         """Before each plan: mark those that should not start yet."""
+
+    def sites(self) -> list[Site]:
+        """Where an adapter can act."""
+        return []
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From final states. Whole on rank 0 only."""
