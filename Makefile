@@ -6,7 +6,7 @@ INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_sha
 # Python caches only the modules that are used, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-all lint stubs gpu-check
+.PHONY: serve test test-all lint stubs gpu-wheels gpu-check
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: .venv/serve.stamp
@@ -24,13 +24,19 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs a GPU and no network. It installs nothing: it uses .venv if there is one, and otherwise what $(PYTHON) has.
-gpu-check: export PYTHONPATH := proto:text:shard:$(PYTHONPATH)
-gpu-check: RUN := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+WHEELS := build/gpu-wheels
+RESULTS ?= build/gpu-check.txt
+
+# Packs what a GPU host without a network lacks. Copy the folder there with the source tree.
+gpu-wheels:
+	$(PYTHON) -m tests.gpu.wheels $(WHEELS)
+
+# Needs a GPU and no network: make gpu-check STAGES="smoke benchmark" RESULTS=results.txt
+# It uses .venv, unless there is none or PYTHON is given. Then it adds the packed wheels to what that Python has.
+gpu-check: VENV_PYTHON := $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python))
 gpu-check:
-	@$(RUN) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU' or 0)"
-	$(RUN) -m pytest --confcutdir tests/gpu tests/gpu
-	$(RUN) -m benchmarks.shard
+	@exec $(or $(VENV_PYTHON),$(PYTHON)) -m tests.gpu.stages $(STAGES) --results "$(RESULTS)" \
+		$(if $(VENV_PYTHON),,--wheels $(WHEELS))
 
 # Generated code refuses a runtime older than its generator, so this is the oldest one that pyproject.toml allows.
 stubs:
