@@ -63,8 +63,7 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], is_scored: bool 
     for row in typical_rows:
         _keep_typical(logits[row], floors[row], draws[row].sequence.request.sampling)
         unfiltered = upload(torch.tensor([[values[5 * row], 0, 1, 0, values[5 * row + 4]]], dtype=torch.float64))
-        typical = logits[row : row + 1].clone()  # a view may be unaligned, for which Triton would compile again
-        ids[row : row + 1] = kernels.draw(typical, unfiltered)[0].where(ids[row] >= 0, -1)
+        ids[row : row + 1] = kernels.draw(logits[row : row + 1], unfiltered)[0].where(ids[row] >= 0, -1)
     wait = kernels.device.download([ids])
     scores: Later = list
     if asks:

@@ -1,7 +1,8 @@
 """Reductions over the vocabulary, one program to a row. `reference.py` states what they mean.
 
 A draw makes at most eight passes over its row: one for the peak, three each for top-k and top-p, and one to weigh what
-they kept. Counts and weights are integers, so no result depends on the order in which they are added.
+they kept. It then reads the block that holds its token once more. Counts and weights are integers, so no result depends
+on the order in which they are added.
 """
 
 import triton
@@ -130,7 +131,8 @@ def _pick(
     return first + tl.sum((tl.cumsum(weights, 0) <= point).to(tl.int32))
 
 
-@triton.jit
+# With aligned loads, each block would have to go through shared memory to reach the layout of the atomic additions.
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])
 def draw(
     logits: tl.tensor, settings: tl.tensor, histograms: tl.tensor, ids: tl.tensor, floors: tl.tensor, count: tl.tensor
 ) -> None:
