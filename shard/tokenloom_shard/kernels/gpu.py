@@ -34,8 +34,8 @@ class TritonKernels(Kernels):
     def __init__(self, dtype: torch.dtype, device: Device) -> None:
         super().__init__(dtype, device)
         self.activation_dtype = dtype
-        has_large_memory = not isinstance(device, Gpu) or device.shared_bytes >= tiles.LARGE_SHARED_BYTES
-        self._fits_largest_tile = has_large_memory and dtype != torch.float32
+        self._shared_bytes = device.shared_bytes if isinstance(device, Gpu) else tiles.LARGE_SHARED_BYTES
+        self._fits_largest_tile = self._shared_bytes >= tiles.LARGE_SHARED_BYTES and dtype != torch.float32
         self._depth = 128 // dtype.itemsize  # the inputs that a matmul takes at once
 
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
@@ -111,7 +111,8 @@ class TritonKernels(Kernels):
     def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
         a = attention
         tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
-        dim, tile_rows = max(16, next_power_of_2(a.head_dim)), max(64, next_power_of_2(group))
+        dim = max(16, next_power_of_2(a.head_dim))
+        tile_rows = max(tiles.attention_rows(dim, self._shared_bytes), next_power_of_2(group))
         shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
         arguments: tuple[object, ...] = (
             qkv,

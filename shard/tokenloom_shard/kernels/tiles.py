@@ -1,8 +1,9 @@
-"""How a matmul is divided among a GPU's programs. The tiles have not been tuned on a card."""
+"""How matmuls and attention are divided among a GPU's programs. The tiles have not been tuned on a card."""
 
 from typing import NamedTuple
 
 LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; others have 99 KiB or less
+SMALL_SHARED_BYTES = 64 * 2**10  # all that a T4 has
 WIDE_COLUMNS = 128 * 128  # from here on, wide tiles fill the card too, and read the rows less often
 FILLING_PROGRAMS = 128  # about one for each multiprocessor of a large card
 LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that adds the parts up
@@ -53,3 +54,8 @@ def most_expert_tiles(choices: int, num_experts: int, tile_rows: int) -> int:
     """Give the tiles of rows that these choices can need. At worst, each chosen expert's last tile has one row."""
     chosen = min(choices, num_experts)
     return chosen + (choices - chosen) // tile_rows
+
+
+def attention_rows(padded_dim: int, shared_bytes: int) -> int:
+    """Give the queries in a tile of attention. With heads of 256, a full tile would not fit a T4's shared memory."""
+    return 32 if padded_dim > 128 and shared_bytes <= SMALL_SHARED_BYTES else 64
