@@ -118,11 +118,11 @@ class Figures:
                 times_s.append(step.elapsed_s)
                 contexts.append(tokens / count)
             tokens += drawn
-        times_s = times_s[SETTLING_STEPS:]
+        times_s = times_s[SETTLING_STEPS:-1]  # the last may come early, if no step was launched after it
         if len(times_s) < 2:
             raise RuntimeError(f"the {count} sequences did not run together")
         step_s = (times_s[-1] - times_s[0]) / (len(times_s) - 1)
-        return Decoding(step_s, statistics.mean(contexts[SETTLING_STEPS + 1 :]))
+        return Decoding(step_s, statistics.mean(contexts[SETTLING_STEPS + 1 : -1]))
 
     def _run(self, prompts: list[list[int]], new_tokens: int, sampling: pb.Sampling = GREEDY) -> list[Step]:
         stream = self._stub.Decode(pb.DecodeRequest(), timeout=TIMEOUT_S)

@@ -50,7 +50,7 @@ def serve_command(folder):
     command = [program, "serve", "--model-id", str(folder), "--port", "0", "--num-shard", "1"]
     if IS_INTERPRETED:
         return [*command, "--device", "cpu", "--kernels", "triton", "--max-batch-size", str(NUM_PROMPTS)]
-    return command
+    return [*command, "--device", "cuda"]
 
 
 def echo(lines):
