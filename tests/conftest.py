@@ -12,6 +12,8 @@ os.environ |= {"DEVICE": "cpu", "TRITON_INTERPRET": "1"}  # `make gpu-check` ski
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+collect_ignore = ["rehearsal"]  # `make gpu-rehearsal` runs it, with the interpreter off
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -20,7 +22,6 @@ SLOW = [
     r"test_kernels.py::.*\[triton-.*dtype2",  # float16 in the interpreter
     r"test_gpu_path.py::test_(a_model_matches|each_family|adapters_match|two_ranks|an_encoder|overlapped)",
     r"test_attention_matches_torch_however_it_is_chunked\[triton-(9-|4-2-80)",
-    r"test_every_kernel_compiles.*\[all-",
     r"test_attention_with_norms_a_cap_three_axes_and_an_image\[triton-0",
     r"test_alone_crowded_cached_chunked_and_preempted\[smol",
     r"test_more_ranks_than_key_value_heads_with_biases\[4",

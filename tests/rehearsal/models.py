@@ -1,0 +1,104 @@
+"""Models of real shapes that take no memory, and the set-ups in which they are rehearsed."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+import torch
+import xxhash
+from safetensors.torch import save_file
+
+from benchmarks.shapes import SHAPES, save_config
+from tests.gpu.chat_model import byte_tokenizer
+from tests.rehearsal.card import A100, H100, L4, Card
+from tokenloom_shard.kernels import codes
+from tokenloom_shard.model.checkpoint import TABLE_BITS, Checkpoint
+
+ADAPTER_RANK = 8
+
+# These three have the switches of attention and the activations that Llama and Qwen3 lack.
+GEMMA_2_9B = {"model_type": "gemma2", "hidden_size": 3584, "intermediate_size": 14336, "num_hidden_layers": 42}
+GEMMA_2_9B |= {"num_attention_heads": 16, "num_key_value_heads": 8}
+QWEN2_VL_7B = {"model_type": "qwen2_vl", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+QWEN2_VL_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+MPNET_BASE = {"model_type": "mpnet", "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+MPNET_BASE |= {"num_attention_heads": 12, "vocab_size": 30527, "max_position_embeddings": 514}
+
+
+@dataclass(frozen=True)
+class Setup:
+    shape: dict
+    card: Card
+    settings: dict = field(default_factory=dict)
+    draft: dict | None = None
+    ranks: int = 1
+    # The most launches that a layer may take, without adapters and with them.
+    budget: tuple[int, int] = (9, 13)
+
+    def shallow(self):
+        """Give the same with three layers, which is quicker and needs the same kernels."""
+        layers = {"num_hidden_layers": 3}
+        return replace(self, shape=self.shape | layers, draft=self.draft and self.draft | layers)
+
+
+SETUPS = {
+    "8B": Setup(SHAPES["8B"], L4, {"speculate": 4}),
+    "8B in int4": Setup(SHAPES["8B"], L4, {"quantize": "int4"}, draft=SHAPES["1B"], budget=(10, 13)),
+    "30B mixture": Setup(SHAPES["30B-A3B"], H100, {"speculate": 4}, budget=(14, 16)),
+    "30B mixture in int8": Setup(SHAPES["30B-A3B"], A100, {"quantize": "int8", "max_loras": 0}, budget=(14, 0)),
+    "70B on 8 ranks": Setup(SHAPES["70B"], H100, draft=SHAPES["1B"], ranks=8, budget=(16, 20)),
+    "Gemma 2": Setup(GEMMA_2_9B, H100, {"max_loras": 0}, budget=(13, 0)).shallow(),
+    "Qwen2-VL": Setup(QWEN2_VL_7B, H100, {"max_loras": 0}, budget=(10, 0)).shallow(),
+    "MPNet": Setup(MPNET_BASE, H100, {"task": "embed"}, budget=(9, 0)),
+}
+
+
+class HollowCheckpoint(Checkpoint):
+    """Gives whatever is asked for, on the host. Each tensor is one zero, repeated by its strides."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.unread = {"embed_tokens.weight"}  # so a model with tied tables has only this one
+        self.digest = xxhash.xxh3_128()
+        self._headers, self._quantized = {}, {}
+
+    def check_all_read(self, is_spare):
+        pass
+
+    def bytes_per_weight(self, dtype, num_ranks):
+        return codes.bytes_per_weight(self.bits, codes.OWN_BLOCKS[self.bits]) if self.bits else dtype.itemsize
+
+    def read(self, name, shape, *part):
+        return torch.zeros((), dtype=self.dtype).expand(*map(len, part), *shape[len(part) :])
+
+    def read_linear(self, pieces, may_repack=True):
+        name, _, _, inputs = pieces[0]
+        outputs = sum(len(rows) for _, _, rows, _ in pieces)
+        if not self.bits:
+            return self.read(name, (outputs, len(inputs)))
+        bits = TABLE_BITS if name.startswith(("embed_tokens", "lm_head")) else self.bits
+        coding = codes.Coding(bits, codes.OWN_BLOCKS[bits], len(inputs), order=None)
+        words = len(inputs) // coding.block * coding.block_words
+        return codes.Coded(torch.zeros((), dtype=torch.int32).expand(outputs, words), coding)
+
+
+def save_model(folder, shape):
+    """Its tokenizer has a token for each byte, and leaves the rest of the vocabulary unused."""
+    save_config(folder, shape | {"eos_token_id": 2})
+    byte_tokenizer(vocab_size=0).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def save_adapter(folder, config):
+    """It acts on each layer's values."""
+    folder.mkdir(exist_ok=True)
+    about = {"peft_type": "LORA", "r": ADAPTER_RANK, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(about))
+    tensors = {}
+    for layer in range(config.num_hidden_layers):
+        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
+        tensors[f"{name}.lora_A.weight"] = torch.zeros(ADAPTER_RANK, config.hidden_size)
+        tensors[f"{name}.lora_B.weight"] = torch.zeros(config.num_key_value_heads * config.head_dim, ADAPTER_RANK)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
