@@ -6,7 +6,7 @@ INPUTS := pyproject.toml setup.py constraints.txt $(wildcard shard/tokenloom_sha
 # Python caches only the modules that are used, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-all lint stubs gpu-wheels gpu-check
+.PHONY: serve test test-slow test-all lint stubs gpu-rehearsal gpu-variants gpu-wheels gpu-check
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: .venv/serve.stamp
@@ -14,6 +14,9 @@ serve: .venv/serve.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 test-all: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -23,6 +26,14 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs no GPU. It runs real shapes on a stand-in card, and compiles a sample of their kernels for six real ones.
+gpu-rehearsal: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -raP --confcutdir tests/rehearsal tests/rehearsal $(ARGS)
+
+# Compiles all of those kernels.
+gpu-variants:
+	ALL_VARIANTS=1 $(MAKE) gpu-rehearsal ARGS="-k test_compiling $(ARGS)"
 
 WHEELS := build/gpu-wheels
 RESULTS ?= build/gpu-check.txt

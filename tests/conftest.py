@@ -17,10 +17,10 @@ collect_ignore = ["rehearsal"]  # `make gpu-rehearsal` runs it, with the interpr
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# `make test` leaves these to `make test-all`. Each takes long, and most have a smaller relative that always runs.
+# `make test` leaves these to `make test-slow`. Each takes long, and most have a smaller relative that always runs.
 SLOW = [
     r"test_kernels.py::.*\[triton-.*dtype2",  # float16 in the interpreter
-    r"test_gpu_path.py::test_(a_model_matches|each_family|adapters_match|two_ranks|an_encoder|overlapped)",
+    r"test_gpu_path.py::test_(a_model_matches|each_family|adapters_match|ranks_match|quantised|an_encoder|overlapped)",
     r"test_attention_matches_torch_however_it_is_chunked\[triton-(9-|4-2-80)",
     r"test_attention_with_norms_a_cap_three_axes_and_an_image\[triton-0",
     r"test_alone_crowded_cached_chunked_and_preempted\[smol",
@@ -36,7 +36,6 @@ SLOW = [
     "test_no_generated_request_gets_a_5xx_or_breaks_the_schema",
     "test_a_reader_that_has_stopped_loses_its_place",
     "test_a_git_url_without_a_compiler",
-    "test_the_gpu_benchmark_runs_on_a_cpu",
     "test_torchrun_restarts_a_group_and_lets_it_drain",
     "test_each_replica_is_restarted_and_given_up_by_itself",
     "test_greedy_text_is_that_of_transformers",

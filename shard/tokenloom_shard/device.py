@@ -69,7 +69,8 @@ class Gpu(Device):
         card = torch.cuda.get_device_properties(self.torch)
         self.name = card.name
         self.has_bfloat16 = (card.major, card.minor) >= BFLOAT16_CAPABILITY
-        self.shared_bytes: int = card.shared_memory_per_block_optin  # the most that one program may have
+        # The most that one program may have. Only NVIDIA's cards let it opt in to more than the usual.
+        self.shared_bytes: int = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self.forget_graphs()
 

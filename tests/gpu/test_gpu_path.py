@@ -20,9 +20,9 @@ from tests.support.interpreter import order_dot_products
 from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
-from tokenloom_shard.kernels.check import CONTEXT, check_kernels
+from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.check import check_kernels
 from tokenloom_shard.kernels.choice import choose_kernels
-from tokenloom_shard.kernels.reference import Attention
 
 HAS_GPU = torch.cuda.is_available()
 SETTINGS = {"device": "cuda" if HAS_GPU else "cpu", "kernels": "triton", "max_batch_size": 128 if HAS_GPU else 3}
@@ -52,10 +52,10 @@ def unchecked(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(32, 8, 128, 0), (9, 3, 64, 100), (8, 1, 256, 0)])
 def test_kernels_are_right_and_do_not_vary_with_the_batch(dtype, heads, kv_heads, dim, window):
-    gpu, angles = Gpu(0, 1), torch.randn(CONTEXT, dim // 2)
-    rotary = torch.cat([angles.cos(), angles.sin()], 1).to(gpu.torch)
-    kernels = choose_kernels("triton", getattr(torch, dtype), gpu)
-    assert check_kernels(kernels, [Attention(heads, kv_heads, dim, dim**-0.5, window, rotary)])
+    kernels = choose_kernels("triton", getattr(torch, dtype), Gpu(0, 1))
+    attend = cases.Attend(heads, kv_heads, dim, window, rotated=dim)
+    narrow = cases.Matmul(cases.WeightShape(1280, 8192), has_adapters=True)  # its inputs are cut into parts
+    assert check_kernels(kernels, [attend, narrow], most_rows=4096)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -95,6 +95,33 @@ def test_adapters_match_peft(folder, tmp_path, dtype, request):
     engine = with_adapters(engine_for(folder, dtype=dtype, max_loras=2, max_lora_rank=12, **SETTINGS), **adapters)
     assert (engine.info.kernels, engine.info.batch_invariant or not HAS_GPU) == ("triton", True)
     check_against_peft(engine, folder, adapters, TOLERANCE[dtype], 700 if HAS_GPU else 7)
+
+
+@pytest.mark.parametrize("bits", ["int4", "int8"])
+def test_quantised_weights_match_plain_torch(folder, bits, request):
+    if not HAS_GPU:
+        request.getfixturevalue("unchecked")
+    dtype = DTYPES[-1]
+    engine = engine_for(folder, dtype=dtype, quantize=bits, **SETTINGS)
+    errors = prompt_errors(engine, engine_for(folder, quantize=bits, kernels="torch"), 700 if HAS_GPU else 9)
+    assert max(errors) < TOLERANCE[dtype]
+    assert engine.info.batch_invariant
+
+
+@needs_gpu
+def test_a_mixture_on_tensor_cores(tmp_path):
+    """Rounding changes a few tokens' experts, so only most logprobs can be near those of float32."""
+    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    folder = save_tiny(tmp_path, "qwen3_moe", hidden_size=512, head_dim=64, initializer_range=0.04, **experts)
+    engine = engine_for(folder, dtype="bfloat16", **SETTINGS)
+    errors = sorted(prompt_errors(engine, engine_for(folder, kernels="torch"), 1500))
+    assert errors[len(errors) * 3 // 4] < 0.1
+    check_same_answer(engine)
+
+
+def prompt_errors(engine, other, length):
+    ours, theirs = (generate(each, [sequence(random_ids(length), 1, prompt_from=1)])[0] for each in (engine, other))
+    return [abs(a.logprob - b.logprob) for a, b in zip(ours.prompt_tokens, theirs.prompt_tokens, strict=True)]
 
 
 def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecked):
@@ -143,9 +170,10 @@ def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, 
     assert written.sum() == 9 + 3
 
 
-def test_two_ranks(folder):
-    """On one card, they exchange over gloo."""
-    with ranks_for(folder, 2, **SETTINGS) as engine:
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_match_transformers(folder, size):
+    """Three add up their results in another way than two. With too few cards, they exchange over gloo, not NCCL."""
+    with ranks_for(folder, size, **SETTINGS) as engine:
         check_against_transformers(engine, folder, lengths=(600, 9) if HAS_GPU else (9,))
 
 
@@ -153,10 +181,7 @@ def test_two_ranks(folder):
 def test_graphs_capture_nccl(folder):
     expected = generate(engine_for(folder, **SETTINGS), [sequence(random_ids(40))])
     with ranks_for(folder, 1, **SETTINGS) as engine:
-        try:
-            is_alone, ours = engine.runner.network.group.is_alone, generate(engine, [sequence(random_ids(40))])
-        finally:
-            del engine.runner  # NCCL cannot close while a graph holds its work
+        is_alone, ours = engine.runner.network.group.is_alone, generate(engine, [sequence(random_ids(40))])
     assert (is_alone, answer(ours[0])) == (False, answer(expected[0]))
 
 

@@ -75,7 +75,11 @@ class StandIn:
         card, memory = self.card, self.memory
         major, minor = divmod(card.capability, 10)
         properties = SimpleNamespace(
-            name=card.name, major=major, minor=minor, shared_memory_per_block_optin=card.shared_kib * 1024
+            name=card.name,
+            major=major,
+            minor=minor,
+            shared_memory_per_block=48 * 1024,
+            shared_memory_per_block_optin=card.shared_kib * 1024,
         )
         return {
             "is_available": lambda: True,

@@ -103,5 +103,5 @@ def test_a_rank_that_skips_an_exchange_is_caught(tmp_path, monkeypatch):
         return follow(runner)
 
     monkeypatch.setattr(Runner, "follow", without_logits)
-    with pytest.raises(Fault, match="would hang: rank 0 calls .'gather'"):
+    with pytest.raises(Fault, match=r"would hang: rank 0 calls \('gather'"):
         rehearse(replace(SMALL, ranks=2, budget=(13, 0)), tmp_path)

@@ -9,6 +9,7 @@ import threading
 import grpc
 import httpx
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 from tests.support import media as m
@@ -22,7 +23,7 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_se
 from tokenloom_router.app import make_app
 from tokenloom_router.model import Model
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.device import Device
+from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.generation import Generator
@@ -116,6 +117,19 @@ def test_family(model_type, tmp_path):
                 assert "limit of 30 s" in (await chat(m.part(m.sound_file(m.samples(0, 31)), kind))).text
 
     asyncio.run(compare())
+
+
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_audio"])
+def test_a_gpu_measures_its_towers_on_a_large_item(model_type, tmp_path):
+    class MadeUpGpu(Gpu):
+        def __init__(self):
+            self.torch = torch.device("cpu")
+
+        def peak_bytes(self, work):
+            return sum(len(span.values) for span in work())
+
+    assert MediaWorker(m.save_with_towers(tmp_path, model_type), ShardSettings(), MadeUpGpu()).working_bytes() > 0
+    assert MediaWorker(tmp_path, ShardSettings(), Device()).working_bytes() == 0
 
 
 @pytest.mark.parametrize("model_type", ["llava", "gemma3"])
