@@ -65,7 +65,7 @@ def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
         log.warning(
             f"The {device.name} has no bfloat16, so the model runs in {str(dtype).removeprefix('torch.')}. "
             "If its numbers overflow float16, as Gemma's do, use --dtype float32. "
-            "Triton uses no tensor cores on a card this old, so prompts will be slow"
+            "Prompts will be slow, since Triton uses tensor cores only on cards of sm_80 or later"
         )
 
 

@@ -1,5 +1,7 @@
 """How long a context, how large a cache and how many slots for adapters fit into memory."""
 
+import logging
+
 import torch
 
 from tokenloom_proto.errors import StartupError
@@ -19,6 +21,8 @@ from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.model import ModelDrafter
 from tokenloom_shard.speculation.speculator import STEP_TOKENS
 from tokenloom_shard.warm_up import warm_up
+
+log = logging.getLogger(__name__)
 
 WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
 CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
@@ -102,7 +106,7 @@ def choose_limits(
     our_page_bytes = network.page_bytes + (draft.page_bytes if draft else 0)
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
-        spare_bytes -= min(tower_bytes, int(spare_bytes * TOWERS_SHARE))
+        spare_bytes -= _keep_for_towers(tower_bytes, settings, spare_bytes, our_page_bytes)
         limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, our_page_bytes)
         usual = fitting = min(group.collect(max(0, spare_bytes - slot_bytes) // our_page_bytes))
     else:
@@ -150,6 +154,19 @@ def _measure_spare_bytes(
     return spare
 
 
+def _asked_tokens(settings: ShardSettings) -> int:
+    """Give the least cache that the operator's flags call for. What is set aside by default gives way to it."""
+    return settings.max_batch_total_tokens or settings.max_total_tokens or 0
+
+
+def _keep_for_towers(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
+    unasked_bytes = max(0, spare_bytes - pages_for(_asked_tokens(settings)) * page_bytes)
+    kept = min(wanted_bytes, int(spare_bytes * TOWERS_SHARE), unasked_bytes)
+    if wanted_bytes:
+        log.info(f"{gigabytes(kept)} is kept for the towers, which took {gigabytes(wanted_bytes)} for a large item")
+    return kept
+
+
 def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> tuple[int, int]:
     """Give the number of slots that a GPU gets, and the bytes that they take."""
     count = wanted_slots(network, settings)
@@ -163,7 +180,7 @@ def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page
 
     if count and settings.max_loras is None:
         context = context_length(network.config, settings)
-        if asked := settings.max_batch_total_tokens or settings.max_total_tokens:
+        if asked := _asked_tokens(settings):
             room = fitting(cache_of(asked))
         else:
             room = fitting(min(cache_of(context), spare_bytes * (1 - SLOTS_SHARE)))

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +13,14 @@ from triton.runtime.jit import JITFunction
 from tests.rehearsal.exchanges import Exchanges
 from tests.rehearsal.launches import Launches
 from tests.rehearsal.memory import Memory
-from tests.rehearsal.rules import CARD, Fault, ListRules, Rules
+from tests.rehearsal.rules import CARD, Fault, ListRules, Read, Rules, pin
 from tokenloom_shard import group
 from tokenloom_shard.device import Gpu
 from tokenloom_shard.kernels import check
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
+from tokenloom_shard.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -53,17 +56,19 @@ class StandIn:
         patch = self._exits.enter_context(pytest.MonkeyPatch.context()).setattr
         for name, value in self._cuda().items():
             patch(torch.cuda, name, value)
-        patch(torch.Tensor, "pin_memory", lambda tensor: tensor)
+        patch(torch.Tensor, "pin_memory", pin)
         patch(torch.distributed, "destroy_process_group", self._destroy_process_group)
         patch(Gpu, "__init__", _then_onto_meta(Gpu.__init__))
         for method, direction in [("upload", "upload"), ("upload_to", "upload"), ("download", "download")]:
-            patch(Gpu, method, _as_transfer(getattr(Gpu, method), self.rules, direction))
+            patch(Gpu, method, _within(partial(self.rules.transferring, direction), getattr(Gpu, method)))
         patch(group, "dist", self.exchanges)
         patch(group, "_ALL_GATHER", self.exchanges.all_gather)
         patch(JITFunction, "run", lambda kernel, *given, **named: self.launches.launch(kernel, *given, **named))
         patch(check, "compare", self._run_without_comparing)
         for network in (Decoder, Encoder):
             patch(network, "forward", self._watched(network.forward))
+        for method in ("forward", "sample"):
+            patch(Runner, method, _within(self.rules.launching, getattr(Runner, method)))
         self._exits.enter_context(self.rules)
         self._exits.enter_context(ListRules(self.rules))
         return self
@@ -86,7 +91,7 @@ class StandIn:
             "device_count": lambda: 8,
             "set_device": lambda device: None,
             "get_device_properties": lambda device: properties,
-            "synchronize": lambda: None,
+            "synchronize": self.rules.wait,
             "mem_get_info": lambda: (memory.free, memory.total),
             "memory_reserved": lambda: memory.reserved,
             "memory_allocated": lambda device: memory.live,
@@ -94,7 +99,7 @@ class StandIn:
             "reset_peak_memory_stats": lambda device: setattr(memory, "most_live", memory.live),
             "empty_cache": self._empty_cache,
             "graph_pool_handle": object,
-            "Event": lambda: SimpleNamespace(record=lambda: None, synchronize=lambda: None),
+            "Event": lambda: SimpleNamespace(record=lambda: None, synchronize=self.rules.wait),
             "CUDAGraph": lambda: _Graph(self._graphs),
             "graph": self._capture,
         }
@@ -118,9 +123,11 @@ class StandIn:
         if self._graphs:
             raise Fault("The group would hang: NCCL waits for its graphs to end before it closes")
 
-    def _run_without_comparing(self, run, kernels):
+    def _run_without_comparing(self, run, kernels, tolerance):
         with self.launches.checking():
             list(run(kernels))
+        with contextlib.suppress(Read):  # plain torch is rehearsed until it first needs a value
+            next(run(Kernels(torch.float32, kernels.device)))
         return True
 
     def _watched(self, forward):
@@ -151,9 +158,9 @@ def _then_onto_meta(initialise):
     return initialise_on_meta
 
 
-def _as_transfer(method, rules, name):
-    def transfer(*arguments):
-        with rules.transferring(name):
+def _within(context, method):
+    def wrapped(*arguments):
+        with context():
             return method(*arguments)
 
-    return transfer
+    return wrapped

@@ -48,6 +48,8 @@ SETUPS = {
     "70B on 8 ranks": Setup(SHAPES["70B"], H100, draft=SHAPES["1B"], ranks=8, budget=(16, 20)),
     "Gemma 2": Setup(GEMMA_2_9B, H100, {"max_loras": 0}, budget=(13, 0)).shallow(),
     "Qwen2-VL": Setup(QWEN2_VL_7B, H100, {"max_loras": 0}, budget=(10, 0)).shallow(),
+    "Gemma 2 in float32": Setup(GEMMA_2_9B, L4, {"max_loras": 0, "dtype": "float32"}, budget=(13, 0)).shallow(),
+    "8B in small steps": Setup(SHAPES["8B"], L4, {"max_batch_prefill_tokens": 64, "max_batch_size": 32}).shallow(),
     "MPNet": Setup(MPNET_BASE, H100, {"task": "embed"}, budget=(9, 0)),
 }
 

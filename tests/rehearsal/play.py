@@ -79,18 +79,20 @@ def _generate_variously(engine):
         return random_ids(length, next(seeds))
 
     adapters = ["", *(adapter.name for adapter in engine.info.adapters)]
-    for length, adapter in itertools.product(PROMPT_LENGTHS, adapters):
+    limits = engine.info.limits
+    lengths = [length for length in PROMPT_LENGTHS if length < 2 * limits.max_batch_prefill_tokens]
+    for length, adapter in itertools.product(lengths, adapters):
         _answer(engine, [sequence(prompt(length), 2, adapter=adapter)])
     _answer(engine, [sequence([DRAWN_TOKEN] * 20, 12, temperature=1, top_p=0.9)])  # its drafts are all accepted
     _answer(engine, _with_every_option(prompt, engine.info))
 
     # The largest step: a full batch is decoding when a long prompt comes, to be scored.
-    limits = engine.info.limits
     crowd = [
         sequence(prompt(5), 4, top=limits.max_top_logprobs, adapter=adapters[-1], temperature=1, top_k=40, top_p=0.9)
         for _ in range(limits.max_batch_size - 1)
     ]
-    _answer(engine, [*crowd, sequence(prompt(2 * limits.max_batch_prefill_tokens - 200), 2, prompt_from=1)])
+    length = min(2 * limits.max_batch_prefill_tokens, limits.max_total_tokens - 2)
+    _answer(engine, [*crowd, sequence(prompt(length), 2, prompt_from=1)])
 
 
 def _with_every_option(prompt, info):

@@ -22,6 +22,10 @@ class Fault(BaseException):
     """It is no `Exception`, so that none of the product's handlers can take it for something else."""
 
 
+class Read(Fault):
+    """The host wants a value that is on the card."""
+
+
 class Rules(TorchDispatchMode):
     """Sees each operation. Tensors on torch's `meta` device, which have shapes and no values, are the card's."""
 
@@ -30,7 +34,21 @@ class Rules(TorchDispatchMode):
         self._memory = memory
         self._launches = launches
         self.is_stepping = False
+        self._is_launching = False
         self._transfer = None
+
+    @contextlib.contextmanager
+    def launching(self):
+        """While a step is launched, the host may not even wait for a named download."""
+        self._is_launching = True
+        try:
+            yield
+        finally:
+            self._is_launching = False
+
+    def wait(self):
+        if self._is_launching:
+            raise Read("The host waits for the card during a launch, as it must if it reads a device value")
 
     @contextlib.contextmanager
     def stepping(self):
@@ -60,7 +78,7 @@ class Rules(TorchDispatchMode):
         if result is not NotImplemented:
             return result
         if operation in COPIES and (crossing := _crossing(operation, arguments, options)):
-            self._check_crossing(crossing, inputs)
+            self._check_crossing(crossing, inputs, _is_asynchronous(operation, arguments, options))
             if crossing == "download":
                 return _made_up(arguments[0])
         else:
@@ -71,11 +89,13 @@ class Rules(TorchDispatchMode):
             self._launches.count(str(operation))
         return result
 
-    def _check_crossing(self, direction, inputs):
+    def _check_crossing(self, direction, inputs, is_asynchronous):
         if direction == self._transfer:
+            if not is_asynchronous:
+                raise Fault(f"A named {direction} waits for the card: it blocks, or its source is not pinned")
             return
         if direction == "download":
-            raise Fault(f"The host reads a device value, by copying {_describe(inputs)}")
+            raise Read(f"The host reads a device value, by copying {_describe(inputs)}")
         if self.is_stepping:
             raise Fault(f"A step mixes devices: it copies {_describe(inputs)} outside the named uploads")
 
@@ -84,13 +104,13 @@ class Rules(TorchDispatchMode):
         has_mask = is_indexing and any(tensor.dtype == torch.bool for tensor in inputs[1:])
         has_unknown_shape = torch.Tag.dynamic_output_shape in operation.tags and not is_indexing
         if has_mask or has_unknown_shape or torch.Tag.data_dependent_output in operation.tags:
-            raise Fault(f"The host reads a device value, in {operation} of {_describe(inputs)}")
+            raise Read(f"The host reads a device value, in {operation} of {_describe(inputs)}")
         if any(not tensor.is_meta and tensor.dim() for tensor in inputs):  # a scalar is passed as an argument
             raise Fault(f"{operation} mixes devices: {_describe(inputs)}")
 
 
 class ListRules(TorchFunctionMode):
-    """Sees Python lists become tensors on the card. That is a plain copy too, but torch does not dispatch it."""
+    """Sees Python values become tensors on the card. That is a plain copy too, but torch does not dispatch it."""
 
     def __init__(self, rules):
         super().__init__()
@@ -99,14 +119,14 @@ class ListRules(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
         if function in MAKERS:
-            is_upload = result.is_meta and result.dim()
+            is_upload = result.is_meta
         elif function in SUBSCRIPTS:
             tensor, indices = arguments[0], arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
             is_upload = tensor.is_meta and any(isinstance(index, list) for index in indices)
         else:
             is_upload = False
         if is_upload and self._rules.is_stepping:
-            raise Fault(f"A step mixes devices: {function.__name__} copies a list, outside the named uploads")
+            raise Fault(f"A step mixes devices: {function.__name__} copies from Python, outside the named uploads")
         return result
 
 
@@ -128,6 +148,21 @@ def _crossing(operation, arguments, options):
     if source == target:
         return None
     return "upload" if target == CARD else "download"
+
+
+def pin(tensor):
+    """Take the place of `Tensor.pin_memory`."""
+    pinned = tensor.detach()
+    pinned.is_taken_as_pinned = True
+    return pinned
+
+
+def _is_asynchronous(operation, arguments, options):
+    if operation is aten.copy_.default:
+        source, is_non_blocking = arguments[1], arguments[2:] == (True,)
+    else:
+        source, is_non_blocking = arguments[0], options.get("non_blocking")
+    return is_non_blocking and (source.is_meta or hasattr(source, "is_taken_as_pinned"))
 
 
 def _made_up(tensor):

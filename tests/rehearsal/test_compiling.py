@@ -40,6 +40,18 @@ def weight_of(variant):
     return sides * constants.get("num_stages", 1) * constants.get("UNROLL", 1)
 
 
+def kind_of(variant):
+    """The sample has a variant of each kind."""
+    if variant.name == "multiply":
+        return variant.name, variant.constants["BITS"], is_float32(variant)
+    return variant.name, variant.name in MATMULS and is_float32(variant)
+
+
+def is_float32(variant):
+    first_type, _ = variant.specialization[0]
+    return first_type == "*fp32"
+
+
 def compile_for(card, variant):
     target, kernel, options = GPUTarget("cuda", card.capability, 32), variant.kernel, dict(variant.options)
     values = {name: value for name, (_, value) in zip(kernel.arg_names, variant.specialization, strict=True)}
@@ -53,9 +65,7 @@ def test_variants_compile_within_a_cards_shared_memory(card, tmp_path):
     assert {variant.name for variant in variants} == KERNELS
     assert ("*bf16" in repr(variants)) == (card.capability >= 80)
     if not os.environ.get("ALL_VARIANTS"):
-        heaviest = {
-            (variant.name, variant.name == "multiply" and variant.constants["BITS"]): variant for variant in variants
-        }
+        heaviest = {kind_of(variant): variant for variant in variants}
         variants = list(heaviest.values())
 
     most_shared, problems = 0, []
@@ -65,7 +75,7 @@ def test_variants_compile_within_a_cards_shared_memory(card, tmp_path):
         most_shared = max(most_shared, shared)
         if shared > card.shared_kib * 1024:
             problems.append(f"{variant} takes {shared} bytes of shared memory")
-        if variant.name in MATMULS and card.capability >= 80:
+        if variant.name in MATMULS and card.capability >= 80 and not is_float32(variant):
             if "mma" not in ptx:
                 problems.append(f"{variant} uses no tensor cores")
             if not re.search(r"cp\.async\.wait_group\s+[1-9]", ptx):

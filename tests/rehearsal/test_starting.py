@@ -57,7 +57,7 @@ def test_a_kernel_that_is_wrong_stops_the_start(tmp_path, monkeypatch):
         raise check.Mismatch("is off by 3")
 
     monkeypatch.setattr(cases.Draw, "prepare", be_wrong)
-    with pytest.raises(StartupError, match=r"Draw\(vocabulary=49152\) is off by 3"):
+    with pytest.raises(StartupError, match=r"Draw\(vocabulary=49152\) is off by 3. --kernels torch"):
         started(SMALL, tmp_path)
 
 
@@ -104,6 +104,8 @@ def test_the_towers_keep_their_memory_but_never_all(tmp_path):
     whole = cache_bytes(0)
     assert cache_bytes(10**9) == pytest.approx(whole - 10**9, rel=0.001)
     assert cache_bytes(10**12) == pytest.approx(whole / 2, rel=0.001)
+    asked = cache_tokens(started(TIGHT, tmp_path, max_loras=0)[0])
+    assert cache_tokens(started(TIGHT, tmp_path, 10**9, max_batch_total_tokens=asked)[0]) == asked
 
 
 def test_a_group_cannot_close_while_its_graphs_live(tmp_path):

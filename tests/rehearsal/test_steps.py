@@ -10,6 +10,7 @@ from tests.rehearsal.play import most_launches, rehearse
 from tests.rehearsal.rules import Fault
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import sampler
+from tokenloom_shard.device import Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.gpu import TritonKernels
 from tokenloom_shard.runner import Runner
@@ -53,6 +54,9 @@ def plant_in_sampling(monkeypatch, fault):
         pytest.param(lambda logits: logits.add_(torch.zeros(logits.shape[1])), "mixes devices", id="a host tensor"),
         pytest.param(lambda logits: logits[[0, 1]], "mixes devices", id="an index on the host"),
         pytest.param(lambda logits: logits.new_tensor([1, 2]), "mixes devices", id="an unnamed upload"),
+        pytest.param(lambda logits: logits.new_tensor(3.0), "mixes devices", id="an unnamed upload of one number"),
+        pytest.param(lambda _: torch.cuda.synchronize(), "waits for the card", id="a wait"),
+        pytest.param(lambda logits: Gpu.download(None, [logits])(), "waits for the card", id="an early read-back"),
         pytest.param(lambda logits: logits.max().item(), "reads a device value", id="item"),
         pytest.param(lambda logits: logits[0].tolist(), "reads a device value", id="tolist"),
         pytest.param(lambda logits: logits[logits > 0], "reads a device value", id="a mask"),
@@ -64,6 +68,12 @@ def test_a_planted_fault_in_a_step_is_caught(tmp_path, monkeypatch, fault, messa
         rehearse(SMALL, tmp_path)
 
 
+def test_an_upload_that_is_not_pinned_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(Gpu, "upload", lambda gpu, tensor: tensor.to(gpu.torch, non_blocking=True))
+    with pytest.raises(Fault, match="A named upload waits for the card"):
+        rehearse(SMALL, tmp_path)
+
+
 def test_a_warm_up_size_that_is_left_out_is_caught(tmp_path, monkeypatch):
     sizes = cases.warm_up_sizes
     monkeypatch.setattr(cases, "warm_up_sizes", lambda *given: [size for size in sizes(*given) if size != 2049])
@@ -72,7 +82,7 @@ def test_a_warm_up_size_that_is_left_out_is_caught(tmp_path, monkeypatch):
 
 
 def test_a_kernel_that_the_check_leaves_out_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases.Attend, "prepare", lambda *_: lambda kernels: iter([]))
+    monkeypatch.setattr(cases.Attend, "prepare", lambda *_: lambda kernels: iter([None]))
     with pytest.raises(Fault, match="check never ran this kernel variant: rotate_and_store"):
         rehearse(SMALL, tmp_path)
 

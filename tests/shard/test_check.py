@@ -73,6 +73,37 @@ def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operat
     check.check_kernels(LikeACard(dtype), [CASES[operation]], most_rows=300)  # raises if it takes more
 
 
+@pytest.mark.parametrize("name", C_KERNELS)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", codes.BLOCKS)
+def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, bits, block):
+    monkeypatch.setattr(cases, "CODED_TOLERANCE", cases.CODED_TOLERANCE / 2)
+    shapes = [WeightShape(width, width, bits=bits, block=block) for width in (128, 160, 224)]
+    used = [cases.Matmul(shape, "gated") for shape in shapes] + [cases.Mixture(8, *shapes[:2], "silu", 2, True)]
+    assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_no_vocabulary_puts_a_draw_on_the_edge_between_two_tokens(dtype):
+    """At a GPU's sizes, the temperature's last bits stand in for another rounding of the weights."""
+    kernels = LikeACard(dtype)
+    draw = kernels.draw
+    every_remainder = [cases.Draw(128_000 + remainder) for remainder in range(tiles.PART_MULTIPLE)]
+    for factor in (1 - 1e-6, 1 + 1e-6):
+        nudge = torch.tensor([factor, 1, 1, 1, 1], dtype=torch.float64)
+        kernels.draw = lambda logits, settings, nudge=nudge: draw(logits, settings * nudge)
+        assert check.check_kernels(kernels, every_remainder, most_rows=1)
+
+
+@pytest.mark.parametrize("wrong", [0, 1], ids=["token", "floor"])
+def test_a_draw_that_is_slightly_off_is_caught(wrong):
+    kernels = LikeACard(torch.bfloat16)
+    right = kernels.draw
+    kernels.draw = lambda *given: [result + (index == wrong) for index, result in enumerate(right(*given))]
+    with pytest.raises(check.Mismatch, match="is off by"):
+        check.check_kernels(kernels, [cases.Draw(128_256)], most_rows=1)
+
+
 @pytest.mark.parametrize("operation", CASES)
 def test_one_wrong_number_is_caught(operation):
     kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())

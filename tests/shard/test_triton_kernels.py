@@ -202,7 +202,7 @@ def test_when_the_spare_rows_run_out_only_single_tokens_are_still_split(monkeypa
 
 
 def test_the_smaller_tile_for_wide_heads_on_a_small_card_keeps_a_rows_bits(monkeypatch):
-    monkeypatch.setattr(tiles, "SMALL_SHARED_BYTES", tiles.LARGE_SHARED_BYTES)
+    monkeypatch.setattr(tiles, "LARGE_SHARED_BYTES", 64 * 2**10)  # which the interpreter is taken to have
     torch.manual_seed(0)
     kernels, attention = Watched(), replace(attention_with(0), head_dim=256, scale=1 / 16)
     chunks = [range(60, 69)]

@@ -19,6 +19,8 @@ from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight, padded
 from tokenloom_shard.pages import PAGE_SIZE, pages_for
 
+CODED_TOLERANCE = 1e-3  # for quantised weights the C kernels round their inputs to 16-bit integers, even in float32
+
 # Gives a kernel's results for the same last rows, computed in batches of different sizes. The largest comes first.
 Run = Callable[[Kernels], Iterator[Tensor]]
 
@@ -80,8 +82,12 @@ class Inputs:
         self._most_rows = most_rows
         self._generator = torch.Generator().manual_seed(0)
 
-    def row_counts(self, sharers: float = 1) -> list[int]:
-        return warm_up_sizes(self._kernels, self._most_rows, sharers)
+    def row_counts(self, columns: int, sharers: float = 1) -> list[int]:
+        """Give those for a weight that had so many columns before it was shrunk."""
+        most_rows = self._most_rows
+        if columns >= tiles.WIDE_COLUMNS:  # once shrunk, it takes more rows to reach the same tiles
+            most_rows = max(most_rows, math.ceil(tiles.WIDE_TILE_ROWS * sharers))
+        return warm_up_sizes(self._kernels, most_rows, sharers)
 
     def random(self, *shape: int, scale: float = 1) -> Tensor:
         values = torch.randn(shape, generator=self._generator).to(self.device) * scale
@@ -103,6 +109,10 @@ class Case(ABC):
 
     @abstractmethod
     def prepare(self, inputs: Inputs) -> Run: ...
+
+    def tolerance(self, usual: float) -> float:
+        """Give the error that is allowed, if `usual` is what the kernels' type calls for."""
+        return usual
 
 
 @dataclass(frozen=True)
@@ -156,7 +166,7 @@ class Matmul(Case):
         halves = 2 if is_gated else 1
         columns = halves * _shrink(self.weight.outputs, inputs.sizes.matrix // halves)
         width = _shrink(self.weight.inputs, inputs.sizes.matrix)
-        row_counts = inputs.row_counts()
+        row_counts = inputs.row_counts(halves * self.weight.outputs)
         x = inputs.random(row_counts[0], width)
         weight = inputs.weight(columns, width, self.weight)
         bias = inputs.random(columns) if self.weight.has_bias else None
@@ -174,6 +184,9 @@ class Matmul(Case):
                 yield self._multiply(k, _last_rows(k, x, rows), packed, low_rank)
 
         return run
+
+    def tolerance(self, usual: float) -> float:
+        return max(usual, CODED_TOLERANCE) if self.weight.bits else usual
 
     def _multiply(self, k: Kernels, x: Tensor, weight: Weight, low_rank: LowRank | None) -> Tensor:
         match self.operation:
@@ -204,7 +217,7 @@ class Mixture(Case):
     def prepare(self, inputs: Inputs) -> Run:
         width = _shrink(self.down.outputs, inputs.sizes.experts)
         inner = _shrink(self.gate_up.outputs, inputs.sizes.expert_inner)
-        row_counts = inputs.row_counts(self.count / self.num_chosen)
+        row_counts = inputs.row_counts(2 * self.gate_up.outputs, self.count / self.num_chosen)
         x = inputs.random(row_counts[0], width)
         gate_up = inputs.weight(2 * inner, width, self.gate_up)
         down = inputs.weight(width, inner, self.down)
@@ -218,6 +231,9 @@ class Mixture(Case):
                 yield k.experts(_last_rows(k, x, rows), experts)
 
         return run
+
+    def tolerance(self, usual: float) -> float:
+        return max(usual, CODED_TOLERANCE) if self.gate_up.bits or self.down.bits else usual
 
 
 @dataclass(frozen=True)
@@ -303,15 +319,27 @@ class Draw(Case):
     vocabulary: int
 
     def prepare(self, inputs: Inputs) -> Run:
-        filters = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [0.7, 9, 1, 0, 0.6], [1, 0, 0.8, 0, 0.9], [2, 50, 0.9, 0.4, 0.5]]
+        filters = [  # as `Kernels.draw` takes them
+            [0, 0, 1, 0, 0],
+            [1, 0, 1, 0, 0.3],
+            [3, 9, 1, 0, 0.6],
+            [2, 600, 1, 0, 0.7],
+            [2, 0, 0.95, 0, 0.9],
+            [4, 50, 0.9, 0.1, 0.5],
+        ]
         settings = torch.tensor(filters, dtype=torch.float64, device=inputs.device)
-        logits = inputs.random(len(filters), _shrink(self.vocabulary, inputs.sizes.vocabulary), scale=3)
+        # They are spread widely, so that few tokens matter, and the rounding of a weight is unlikely to change a draw.
+        logits = inputs.random(len(filters), _shrink(self.vocabulary, inputs.sizes.vocabulary), scale=10)
 
         def run(k: Kernels) -> Iterator[Tensor]:
-            ids, _ = k.draw(logits, settings)
-            yield ids.float()
+            ids, floors = k.draw(logits, settings)
+            num_kept = (logits >= floors[:, None]).sum(1)
+            yield torch.stack([ids, num_kept], 1)
 
         return run
+
+    def tolerance(self, usual: float) -> float:
+        return 0
 
 
 def usual_cases() -> list[Case]:

@@ -1,6 +1,7 @@
 """Runs each fast kernel beside its torch version, on this device. Compilers and drivers differ from those we tested."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -11,7 +12,11 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
 class Mismatch(Exception):
-    pass
+    """A kernel's results are wrong."""
+
+
+class Unusable(Mismatch):
+    """A kernel could not be built or launched."""
 
 
 def check_kernels(fast: Kernels, cases: Iterable[Case], most_rows: int) -> bool:
@@ -19,26 +24,37 @@ def check_kernels(fast: Kernels, cases: Iterable[Case], most_rows: int) -> bool:
 
     This also compiles every kernel that a step of up to `most_rows` tokens can need.
     """
-    inputs = Inputs(fast, most_rows)
     is_invariant = True
     for case in dict.fromkeys(cases):
         try:
-            is_invariant &= compare(case.prepare(inputs), fast)
+            run = case.prepare(Inputs(fast, most_rows))
+            is_invariant &= compare(run, fast, case.tolerance(TOLERANCE[fast.dtype]))
         except Mismatch as error:
             raise Mismatch(f"{case} {error}") from None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers raise many kinds
-            raise Mismatch(f"{case} failed: {type(error).__name__}: {error}") from error
+            raise Unusable(f"{case} failed: {type(error).__name__}: {error}") from error
     return is_invariant
 
 
-def compare(run: Run, fast: Kernels) -> bool:
+def compare(run: Run, fast: Kernels, tolerance: float) -> bool:
     """Check one case, as `check_kernels` does all."""
     results = list(run(fast))
-    expected = next(run(Kernels(torch.float32, fast.device))).float()
-    tolerance = TOLERANCE[fast.dtype]
+    with _full_precision():
+        expected = next(run(Kernels(torch.float32, fast.device))).float()
     for result in results:
         if not torch.allclose(result.float(), expected[-len(result) :], rtol=tolerance, atol=tolerance):
             raise Mismatch(f"is off by {(result - expected[-len(result) :]).abs().max():.3g}")
     return all(torch.equal(result, results[0][-len(result) :]) for result in results)
+
+
+@contextlib.contextmanager
+def _full_precision() -> Iterator[None]:
+    """A variable can make torch multiply float32 as TF32 on a GPU, which is too coarse for a reference."""
+    usual = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(usual)

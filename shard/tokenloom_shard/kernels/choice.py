@@ -12,7 +12,7 @@ from tokenloom_shard.device import Device, Gpu
 from tokenloom_shard.group import Group
 from tokenloom_shard.kernels.c_abi import built_library
 from tokenloom_shard.kernels.cases import Case
-from tokenloom_shard.kernels.check import Mismatch, check_kernels
+from tokenloom_shard.kernels.check import Mismatch, Unusable, check_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Kernels
 
@@ -65,10 +65,12 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: G
                 log.warning(f"On {trial.device.torch} the last bits of the {trial.name} kernels VARY WITH THE BATCH.")
         except Mismatch as error:
             failure = f"on {trial.device.torch}: {error}"
+            if isinstance(error, Unusable) and kernels.name == "triton":
+                failure += f"\n{TRITON_NEEDS}"
     kernels.batch_invariant = all(group.collect(kernels.batch_invariant))
     failures = [text for text in group.collect_texts(failure) if text]
     if failures and isinstance(kernels.device, Gpu):
-        raise StartupError(f"The GPU kernels fail their check {failure or failures[0]}\n{TRITON_NEEDS}. {TORCH_OFFER}")
+        raise StartupError(f"The GPU kernels fail their check {failure or failures[0]}. {TORCH_OFFER}")
     if failure:
         log.error(f"THE {kernels.name.upper()} KERNELS ARE WRONG, so {ON_TORCH}. They failed {failure}")
     return not failures

@@ -112,7 +112,8 @@ class TritonKernels(Kernels):
         a = attention
         tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
         dim = max(16, next_power_of_2(a.head_dim))
-        tile_rows = max(tiles.attention_rows(dim, self._shared_bytes), next_power_of_2(group))
+        row_bytes = dim * self.dtype.itemsize
+        tile_rows = max(tiles.attention_rows(row_bytes, self._shared_bytes), next_power_of_2(group))
         shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
         arguments: tuple[object, ...] = (
             qkv,
@@ -135,7 +136,6 @@ class TritonKernels(Kernels):
         shape |= {"ROWS": tile_rows, "WINDOW": a.window, "num_warps": 4 if dim <= 128 else 8}
         num_tiles = tokens // (tile_rows // group) + sequences
         lanes = min(segments, max(4, BUSY_PROGRAMS // (num_tiles * a.kv_heads)))  # share a split chunk's segments
-        row_bytes = dim * self.dtype.itemsize
         self.launch(
             paged.attend,
             (num_tiles, a.kv_heads, lanes),

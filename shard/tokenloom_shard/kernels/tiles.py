@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; others have 99 KiB or less
-SMALL_SHARED_BYTES = 64 * 2**10  # all that a T4 has
 WIDE_COLUMNS = 128 * 128  # from here on, wide tiles fill the card too, and read the rows less often
+WIDE_TILE_ROWS = 129  # from which other weights get those tiles too
 FILLING_PROGRAMS = 128  # about one for each multiprocessor of a large card
 LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that adds the parts up
-ALIKE_FROM = 4096  # a side of a weight that is longer than this needs no kernel that one of this length does not
+ALIKE_FROM = 4096  # a longer side of a weight needs no other kernels, though a wide one needs some with fewer rows
 PART_MULTIPLE = 128  # of every depth and of every block of codes
 
 
@@ -56,6 +56,6 @@ def most_expert_tiles(choices: int, num_experts: int, tile_rows: int) -> int:
     return chosen + (choices - chosen) // tile_rows
 
 
-def attention_rows(padded_dim: int, shared_bytes: int) -> int:
-    """Give the queries in a tile of attention. With heads of 256, a full tile would not fit a T4's shared memory."""
-    return 32 if padded_dim > 128 and shared_bytes <= SMALL_SHARED_BYTES else 64
+def attention_rows(head_bytes: int, shared_bytes: int) -> int:
+    """Give the queries in a tile of attention. Beside the keys and values, 64 of them take room for up to 128 heads."""
+    return 64 if 128 * head_bytes < shared_bytes else 32
