@@ -25,7 +25,8 @@ def serve_installed(requirement, folder, model, env=None):
     (next(folder.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     install = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-deps", "--ignore-installed"]
     subprocess.run([*install, requirement], check=True, env=os.environ | (env or {}))
-    return Server("--model-id", model, command=[folder / "bin/tokenloom", "serve", "--port", "0"], cwd=folder)
+    command = [folder / "bin/tokenloom", "serve", "--port", "0"]
+    return Server("--model-id", model, "--kernels", "auto", command=command, cwd=folder)
 
 
 def test_a_wheel_built_from_the_sdist_has_the_kernels(source, tmp_path, tiny_chat):

@@ -18,6 +18,8 @@ from tests.support.server import COMMAND, Server
 
 ROOT = Path(__file__).parents[2]
 ADDRESSES = ["10.0.0.1", "10.0.0.2"]
+# These choose the kernels. A host must compute as the test's other servers do, which inherit them.
+ARITHMETIC = ["KERNELS", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"]
 POST = (
     "import sys, urllib.request as r;"
     "print(r.urlopen('http://127.0.0.1:8080' + sys.argv[1], sys.argv[2].encode() or None).read().decode())"
@@ -43,6 +45,7 @@ class Host:
         own = dict(item.replace("/data", f"{self._folder}/data").split("=") for item in image("ENV").split())
         own |= {"PATH": f"{COMMAND.parent}:{os.defpath}", "TMPDIR": self._folder / "tmp"}
         own |= {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "OMP_WAIT_POLICY": "PASSIVE"}
+        own |= {name: os.environ[name] for name in ARITHMETIC if name in os.environ}
         names = f'mount --bind {shlex.quote(f"{self._folder}/hosts")} /etc/hosts && exec "$@"'  # for this process only
         user = [f"--reuid={image('USER')}", f"--regid={image('USER')}", "--clear-groups"]
         user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]  # Python may lie in root's home
