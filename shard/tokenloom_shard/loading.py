@@ -194,10 +194,10 @@ def _load_native(
 def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:
     if count:
         network.slots = Slots(network.sites(), network.kernels, count, settings.max_lora_rank)
-        log.info(f"{count} slots for adapters take up to {sizing.gigabytes(network.slots.pool.nbytes)}")
+        log.info(f"Slots for adapters: {count}, in up to {sizing.gigabytes(network.slots.pool.nbytes)}")
     if count < sizing.wanted_slots(network, settings):
         log.warning(
-            f"Only {count} slots for adapters fit beside the cache. "
+            f"Slots for adapters: {count}, as no more fit beside the cache. "
             "For more, lower --max-lora-rank, or set --max-loras and accept a smaller cache"
         )
 

@@ -76,7 +76,7 @@ def test_an_8b_model_takes_as_many_slots_as_fit(tmp_path, caplog, gigabytes, slo
     caplog.set_level(logging.INFO)
     engine, _ = started(replace(SETUPS["8B"], card=replace(L4, gigabytes=gigabytes)), tmp_path)
     assert engine.info.limits.max_batch_adapters == slots
-    assert f"{slots} slots for adapters" in caplog.text
+    assert f"Slots for adapters: {slots}," in caplog.text
     assert cache_tokens(engine) >= sizing.USEFUL_TOKENS
 
 
