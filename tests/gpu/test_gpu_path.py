@@ -16,7 +16,7 @@ from tests.support.engines import (
     sequence,
     with_adapters,
 )
-from tests.support.interpreter import order_dot_products
+from tests.support.interpreter import prepare_interpreter
 from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.device import Device, Gpu
@@ -33,8 +33,8 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ordered_interpreter():
-    order_dot_products()
+def prepared_interpreter():
+    prepare_interpreter()
 
 
 @pytest.fixture(scope="module")

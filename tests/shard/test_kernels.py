@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
-from tests.support.interpreter import order_dot_products
+from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.c_abi import built_library, open_library
@@ -33,7 +33,7 @@ EXACT = Kernels(torch.float32, Device())
 @pytest.fixture(scope="module", params=[*C_KERNELS, *EMULATED, "triton"])
 def make(request, tmp_path_factory):
     if request.param == "triton":
-        order_dot_products()
+        prepare_interpreter()
         return lambda dtype=torch.float32: interpreted(dtype)
     library = built_library()
     if request.param in EMULATED:

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
-from tests.support.interpreter import order_dot_products
+from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.batch import Batch
 from tokenloom_shard.device import Device
 from tokenloom_shard.kernels import codes, gpu, tiles
@@ -41,8 +41,8 @@ class Watched(gpu.TritonKernels):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ordered_sums():
-    order_dot_products()
+def prepared_interpreter():
+    prepare_interpreter()
 
 
 def ints(values):

@@ -1,6 +1,5 @@
 """Python runs this at start-up in every process that has `interpreter_variables()`."""
 
-from tests.support.interpreter import mend_loop_bounds, order_dot_products
+from tests.support.interpreter import prepare_interpreter
 
-mend_loop_bounds()
-order_dot_products()
+prepare_interpreter()
