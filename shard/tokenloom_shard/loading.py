@@ -61,12 +61,14 @@ def open_device(settings: ShardSettings, placement: Placement) -> Device:
 
 
 def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
-    if not device.has_bfloat16:
+    if device.has_bfloat16:
+        return
+    if dtype == torch.float16:
         log.warning(
-            f"The {device.name} has no bfloat16, so the model runs in {str(dtype).removeprefix('torch.')}. "
-            "If its numbers overflow float16, as Gemma's do, use --dtype float32. "
-            "Prompts will be slow, since Triton uses tensor cores only on cards of sm_80 or later"
+            f"The {device.name} has no bfloat16, so the model runs in float16. "
+            "If its numbers overflow float16, as Gemma's do, use --dtype float32"
         )
+    log.warning(f"Prompts will be slow on the {device.name}: Triton uses tensor cores only on cards of sm_80 or later")
 
 
 def load_engine(

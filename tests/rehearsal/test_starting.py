@@ -37,7 +37,8 @@ def cache_tokens(engine):
 def test_a_card_without_bfloat16_gets_float16_and_says_so(tmp_path, caplog, asked, served):
     engine, _ = started(replace(SMALL, card=T4), tmp_path, dtype=asked, max_loras=0)
     assert engine.info.dtype == served
-    assert f"The T4 has no bfloat16, so the model runs in {served}" in caplog.text
+    assert ("The T4 has no bfloat16, so the model runs in float16" in caplog.text) == (served == "float16")
+    assert "Prompts will be slow on the T4" in caplog.text
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton"])
