@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.shard_trial import Trial, best_time_s, open_device
+from benchmarks.shard_trial import Trial, best_time_s
 from tokenloom_shard.device import Device
+from tokenloom_shard.group import Placement
 from tokenloom_shard.kernels.choice import choose_kernels
+from tokenloom_shard.loading import open_device
 from tokenloom_shard.model.config import ModelConfig
+from tokenloom_shard.settings import ShardSettings
 
 # A step finds no weight in the card's L2 cache. So the matmuls take turns among copies that fill it several times.
 COPIES_BYTES = {"cuda": 512 * 2**20, "cpu": 1}
@@ -30,7 +33,7 @@ def layer_matrices(config: ModelConfig) -> dict[str, tuple[int, int]]:
 
 @torch.inference_mode()
 def compare_matmuls(trial: Trial) -> None:
-    device = open_device(trial.machine.kind)
+    device = open_device(ShardSettings(device=trial.machine.kind), Placement())
     dtype = trial.machine.dtype
     kernels = choose_kernels(trial.kernels, dtype, device)
     rival = "cuBLAS" if device.kind == "cuda" else "torch"

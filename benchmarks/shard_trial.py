@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.group import Placement
+from tokenloom_shard.loading import open_device
 from tokenloom_shard.model.config import ModelConfig
 from tokenloom_shard.model.split import split
+from tokenloom_shard.settings import ShardSettings
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,6 @@ class Trial:
         return config.hidden_size * (attention + mlp)
 
 
-def open_device(kind: str) -> Device:
-    return Gpu(0, 1) if kind == "cuda" else Device()
-
-
 def best_time_s(work: Callable[[], Tensor], repeats: int) -> float:
     """Time the work in three rounds, after one to warm up, and give the best round's mean."""
     times = []
@@ -121,7 +119,7 @@ def best_time_s(work: Callable[[], Tensor], repeats: int) -> float:
 
 def measure_machine(kind: str) -> Machine:
     """Time a copy, with reads and writes counted, and a large matmul."""
-    device = open_device(kind)
+    device = open_device(ShardSettings(device=kind), Placement())
     free_bytes = device.free_bytes()
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's interpreter cannot multiply bfloat16
     dtype = torch.bfloat16 if device.has_bfloat16 and not is_interpreted else torch.float16

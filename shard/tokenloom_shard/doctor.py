@@ -14,7 +14,7 @@ from tokenloom_shard.group import Group, Placement
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.choice import available_kernels, checked_kernels, choose_kernels
 from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.loading import keep_out_hub_code, warn_of_old_card
+from tokenloom_shard.loading import keep_out_hub_code, open_device, warn_of_old_card
 from tokenloom_shard.model.checkpoint import Checkpoint, Stored, choose_dtype
 from tokenloom_shard.model.config import ModelConfig, Outline, read_config
 from tokenloom_shard.model.native import attentions_for
@@ -62,7 +62,7 @@ def say(label: str, text: str) -> None:
 def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_ready: Callable[[], None]) -> None:
     logging.getLogger("tokenloom_shard").setLevel(logging.WARNING)
     keep_out_hub_code(settings)
-    device = Gpu(0, placement.size) if settings.device == "cuda" else Device()
+    device = open_device(settings, placement)
     say("Device", f"{device.kind}{', as torch sees no GPU' * (not torch.cuda.is_available())}")
     for index in range(torch.cuda.device_count()):
         free, total = map(sizing.gigabytes, torch.cuda.mem_get_info(index))
