@@ -19,7 +19,7 @@ class Device:
     """The CPU."""
 
     kind = "cpu"  # as --device names it
-    name = ""  # of a card's model
+    name = ""  # a GPU's product name, as its driver gives it
     has_bfloat16 = True
 
     def __init__(self) -> None:

@@ -169,28 +169,31 @@ def _load_native(
     group: Group,
 ) -> NativeNetwork:
     """Load the weights, and then check the kernels, since the weights' shapes and codes decide which will run."""
-    kind = Encoder if config.is_encoder else Decoder
+    network_class = Encoder if config.is_encoder else Decoder
     context = sizing.context_length(config, settings)
     # On a CPU the weights get an arena of their own, which is freed if they must be packed again for torch.
     kernels = choose_kernels(settings.kernels, dtype, device.scratch())
     if isinstance(device, Gpu):  # a missing compiler should not cost minutes of loading
         pass_check(kernels, [cases.Norm(config.hidden_size)], 1, group)
     if group.rank == 0:
-        log.info(f"tokenloom's own {kind.__name__.lower()} runs this {config.model_type}")
+        log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")
     if config.unused_keys and not config.is_encoder and group.rank == 0:
         log.warning(
             f"These keys of config.json have no effect on a {config.model_type}: {', '.join(config.unused_keys)}"
         )
-    network = kind(config, checkpoint, kernels, group, context)
+    network = network_class(config, checkpoint, kernels, group, context)
 
     limits = sizing.step_limits(network, settings)
     used = network.kernel_cases(has_adapters=sizing.wanted_slots(network, settings) > 0)
-    if pass_check(kernels, used, limits.max_batch_prefill_tokens + limits.max_batch_size, group):
+    most_rows = limits.max_batch_prefill_tokens + limits.max_batch_size
+    if pass_check(kernels, used, most_rows, group):
         return network
+
+    # Only a CPU gets here. The weights are packed for the kernels that failed, so they are freed and read again.
     del network, used, kernels
     unread = Checkpoint(checkpoint.folder)
     unread.bits = checkpoint.bits
-    return kind(config, unread, Kernels(dtype, device), group, context)
+    return network_class(config, unread, Kernels(dtype, device), group, context)
 
 
 def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:

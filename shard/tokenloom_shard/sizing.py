@@ -88,6 +88,7 @@ def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
 
 
 def wanted_slots(network: Network, settings: ShardSettings) -> int:
+    """Give the number of slots for adapters (LoRA) that there would be if memory were no limit."""
     if not network.sites():
         return 0
     return USUAL_SLOTS if settings.max_loras is None else settings.max_loras
@@ -154,13 +155,13 @@ def _measure_spare_bytes(
     return spare
 
 
-def _asked_tokens(settings: ShardSettings) -> int:
+def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
     """Give the least cache that the operator's flags call for. What is set aside by default gives way to it."""
-    return settings.max_batch_total_tokens or settings.max_total_tokens or 0
+    return pages_for(settings.max_batch_total_tokens or settings.max_total_tokens or 0) * page_bytes
 
 
 def _keep_for_towers(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
-    unasked_bytes = max(0, spare_bytes - pages_for(_asked_tokens(settings)) * page_bytes)
+    unasked_bytes = max(0, spare_bytes - _asked_cache_bytes(settings, page_bytes))
     kept = min(wanted_bytes, int(spare_bytes * TOWERS_SHARE), unasked_bytes)
     if wanted_bytes:
         log.info(f"{gigabytes(kept)} is kept for the towers, which took {gigabytes(wanted_bytes)} for a large item")
@@ -168,36 +169,41 @@ def _keep_for_towers(wanted_bytes: int, settings: ShardSettings, spare_bytes: in
 
 
 def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> tuple[int, int]:
-    """Give the number of slots that a GPU gets, and the bytes that they take."""
+    """Give the number of slots that a GPU gets, and the bytes that they take. A number that was asked for is kept."""
     count = wanted_slots(network, settings)
-    each = slot_size(network.sites(), settings.max_lora_rank) * network.kernels.dtype.itemsize
+    slot_bytes = slot_size(network.sites(), settings.max_lora_rank) * network.kernels.dtype.itemsize
 
-    def fitting(cache_bytes: float) -> int:
-        return max(0, int(spare_bytes - cache_bytes - ADAPTER_GRAPH_BYTES) // each)
-
-    def cache_of(tokens: int) -> int:
-        return pages_for(tokens) * page_bytes
+    def slots_beside(cache_bytes: float) -> int:
+        return max(0, int(spare_bytes - cache_bytes - ADAPTER_GRAPH_BYTES) // slot_bytes)
 
     if count and settings.max_loras is None:
-        context = context_length(network.config, settings)
-        if asked := _asked_tokens(settings):
-            room = fitting(cache_of(asked))
+        if asked_bytes := _asked_cache_bytes(settings, page_bytes):
+            fitting = slots_beside(asked_bytes)
         else:
-            room = fitting(min(cache_of(context), spare_bytes * (1 - SLOTS_SHARE)))
-            room = room or min(1, fitting(cache_of(min(context, USEFUL_TOKENS))))
-        count = min(count, *network.group.collect(room))
-    return count, count * each + ADAPTER_GRAPH_BYTES if count else 0
+            context = context_length(network.config, settings)
+            usual_cache_bytes = min(pages_for(context) * page_bytes, spare_bytes * (1 - SLOTS_SHARE))
+            least_cache_bytes = pages_for(min(context, USEFUL_TOKENS)) * page_bytes
+            fitting = slots_beside(usual_cache_bytes)
+            if not fitting and slots_beside(least_cache_bytes):
+                fitting = 1
+        count = min(count, *network.group.collect(fitting))
+    if not count:
+        return 0, 0
+    return count, count * slot_bytes + ADAPTER_GRAPH_BYTES
 
 
 def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -> str:
-    lower = {
-        "--max-batch-total-tokens": settings.max_batch_total_tokens,
-        "--max-total-tokens": settings.max_total_tokens,
-    }
-    others = ["--quantize"]
-    if isinstance(device, Gpu):
-        lower |= {"--max-loras": limits.max_batch_adapters, "--max-lora-rank": limits.max_batch_adapters}
-        lower |= {"--max-batch-prefill-tokens": True, "--max-batch-size": True}
-        others += ["more shards", "a higher --cuda-memory-fraction"]
-    remedies = [f"a lower {flag}" for flag, helps in lower.items() if helps] + others
+    is_gpu = isinstance(device, Gpu)
+    remedies = []
+    if settings.max_batch_total_tokens:
+        remedies.append("a lower --max-batch-total-tokens")
+    if settings.max_total_tokens:
+        remedies.append("a lower --max-total-tokens")
+    if is_gpu and limits.max_batch_adapters:
+        remedies += ["a lower --max-loras", "a lower --max-lora-rank"]
+    if is_gpu:
+        remedies += ["a lower --max-batch-prefill-tokens", "a lower --max-batch-size"]
+    remedies.append("--quantize")
+    if is_gpu:
+        remedies += ["more shards", "a higher --cuda-memory-fraction"]
     return f"What would help: {'; '.join(remedies)}"

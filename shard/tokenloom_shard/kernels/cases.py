@@ -83,7 +83,7 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(0)
 
     def row_counts(self, columns: int, sharers: float = 1) -> list[int]:
-        """Give those for a weight that had so many columns before it was shrunk."""
+        """Give the batch sizes at which to check a weight that has so many columns in the real model."""
         most_rows = self._most_rows
         if columns >= tiles.WIDE_COLUMNS:  # once shrunk, it takes more rows to reach the same tiles
             most_rows = max(most_rows, math.ceil(tiles.WIDE_TILE_ROWS * sharers))
@@ -371,6 +371,7 @@ def attend_in_chunks(
     for span in torch.arange(len(qkv)).split(sizes):
         positions = torch.cat([zeros, span])
         own_pages = torch.cat([zeros, 1 + span // PAGE_SIZE])
+        # A field that is not named below gets the positions, which is right for it or is not read by attention.
         fields = dict.fromkeys(Batch.__dataclass_fields__.keys() - {"may_adapt"}, positions) | {
             "counts": torch.tensor([len(positions), companions + 1]),
             "heights": positions // 3,
@@ -393,7 +394,7 @@ def low_rank_of(kernels: Kernels, adapters: list[tuple[Tensor, Tensor, bool]], s
 
 
 def _shrink(width: int, to: int) -> int:
-    """The remainder is kept, since it decides whether a loop needs a mask and whether rows are aligned."""
+    """Cut a width down to about `to`. Its remainder is kept, since that decides on masks and on alignment."""
     return min(width, to + width % tiles.PART_MULTIPLE)
 
 

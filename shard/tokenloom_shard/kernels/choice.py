@@ -18,7 +18,7 @@ from tokenloom_shard.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
-FEW_ROWS = 257
+FEW_ROWS = 257  # the largest batch in a check that has no step's limits to go by
 C_SETS = ("avx512", "avx512f", "avx2", "portable")
 ON_TORCH = "the model runs on plain torch: several times slower, and with answers that can vary with the batch"
 TRITON_NEEDS = "Triton needs a C compiler, Python's headers (Python.h), and a TRITON_CACHE_DIR that it can write to"
@@ -58,6 +58,7 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: G
     """
     failure = ""
     if kernels.name != "torch":
+        # A second instance packs the check's weights, so that they are freed afterwards.
         trial = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
         try:
             if not check_kernels(trial, cases, most_rows):

@@ -57,5 +57,5 @@ def most_expert_tiles(choices: int, num_experts: int, tile_rows: int) -> int:
 
 
 def attention_rows(head_bytes: int, shared_bytes: int) -> int:
-    """Give the queries in a tile of attention. Beside the keys and values, 64 of them take room for up to 128 heads."""
+    """Give the query rows in a tile of attention: 64, or 32 if heads are too wide for the card's shared memory."""
     return 64 if 128 * head_bytes < shared_bytes else 32
