@@ -18,7 +18,7 @@ def main() -> None:
     end = time.monotonic() + parser.parse_args().seconds
     settings.register_profile("random", derandomize=False, max_examples=EXAMPLES, deadline=None, database=None)
     settings.load_profile("random")
-    from tests.router import test_chunking  # a property takes its settings as it is defined
+    from tests.router.prompts import test_chunking  # a property takes its settings as it is defined
 
     rounds: Counter[str] = Counter()
     spent_s = {test: 0.0 for test in vars(test_chunking).values() if hasattr(test, "is_hypothesis_test")}

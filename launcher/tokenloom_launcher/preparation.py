@@ -53,7 +53,9 @@ def check_without_weights(settings: Settings, folder: Path, module: str) -> None
     settings = settle_draft(settle_shards(settings, folder, config), find_model_without_weights)
     _convert_tokenizer(settings, folder)
     if settings.command != "shard":
-        from tokenloom_router.chat_template import load_chat_template  # a warm start needs neither in this process
+        from tokenloom_router.prompts.chat_template import (
+            load_chat_template,  # a warm start needs neither in this process
+        )
         from tokenloom_text.tokenizer import Tokenizer
 
         Tokenizer(folder)

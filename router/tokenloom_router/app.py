@@ -15,22 +15,32 @@ from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.tracing import REQUEST_ID
-from tokenloom_router import pages
-from tokenloom_router.dialects import adapters, anthropic, openai, pooling, responses, sagemaker, sglang, shared, tgi
-from tokenloom_router.endpoint import Endpoint, Exchange
-from tokenloom_router.model import Model
-from tokenloom_router.observer import Observed
-from tokenloom_router.readings import Readings
-from tokenloom_router.reference.openapi import describe
-from tokenloom_router.replies import Json
-from tokenloom_router.root_path import RootPath
+from tokenloom_router.dialects import (
+    adapters,
+    anthropic,
+    openai,
+    pooling,
+    responses,
+    sagemaker,
+    sglang,
+    shared_paths,
+    tgi,
+)
+from tokenloom_router.http import pages
+from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.openapi.document import describe
+from tokenloom_router.http.replies import Json
+from tokenloom_router.http.root_path import RootPath
+from tokenloom_router.metrics.requests import Observed
+from tokenloom_router.metrics.scrape import Readings
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.settings import RouterSettings
 
 
 def api_endpoints(settings: RouterSettings) -> list[Endpoint]:
     """The routes of all the dialects."""
     return [
-        *shared.ENDPOINTS,
+        *shared_paths.ENDPOINTS,
         *tgi.ENDPOINTS,
         *openai.ENDPOINTS,
         *responses.ENDPOINTS,

@@ -15,9 +15,9 @@ from starlette.applications import Starlette
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.app import make_app
-from tokenloom_router.connection import Connection
-from tokenloom_router.endpoint import STOPPING
-from tokenloom_router.model import Model
+from tokenloom_router.http.connection import Connection
+from tokenloom_router.http.endpoint import STOPPING
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.settings import BACKLOG, RouterSettings
 
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502

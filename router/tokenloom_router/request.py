@@ -7,9 +7,9 @@ from typing import Literal
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.media_sources import Media
-from tokenloom_router.pooling_input import Pooling
-from tokenloom_router.sections import Layout
+from tokenloom_router.prompts.media_sources import Media
+from tokenloom_router.prompts.pooling_input import Pooling
+from tokenloom_router.prompts.reply_parser import Layout
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stop_patterns import NO_PATTERNS, StopPatterns
 

@@ -19,7 +19,7 @@ from tokenloom_launcher.download import find_adapter, find_model, find_model_wit
 from tokenloom_launcher.preparation import prepare
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_router.chat_template import load_chat_template
+from tokenloom_router.prompts.chat_template import load_chat_template
 from tokenloom_shard import machine, preflight
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Placement

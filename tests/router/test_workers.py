@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom_router.long_json import PIECE_BYTES, growing_list, json_pieces, long_list
+from tokenloom_router.http.long_json import PIECE_BYTES, growing_list, json_pieces, long_list
 from tokenloom_router.workers import TIER_SLOTS, give_way, off_loop
 
 

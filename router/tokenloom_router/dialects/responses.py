@@ -11,15 +11,15 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, TokenloomError
-from tokenloom_router.choice import Choice
-from tokenloom_router.dialects.body import Fields, Many, Positive
 from tokenloom_router.dialects.openai import ERRORS
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import FunctionTool, Tools, only
-from tokenloom_router.dialects.over_chat import Object, Phase, TranslatedBody, section_events, text_as_parts
-from tokenloom_router.endpoint import Endpoint, Exchange
-from tokenloom_router.replies import EventStream, Json
-from tokenloom_router.sections import Section
+from tokenloom_router.dialects.openai.via_chat import Object, Phase, TranslatedBody, section_events, text_as_parts
+from tokenloom_router.http.body import Fields, Many, Positive
+from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.replies import EventStream, Json
+from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.serving.choice import Choice
 from tokenloom_router.workers import giving_way, off_loop
 
 NAMES = {"messages": "input", "response_format": "text.format"}

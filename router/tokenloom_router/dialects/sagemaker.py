@@ -17,17 +17,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message
 
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError, TooCostly
-from tokenloom_router.abilities import Ability, abilities
-from tokenloom_router.dialects import openai, sglang, shared, tgi
-from tokenloom_router.dialects.body import Body
+from tokenloom_router.dialects import openai, sglang, shared_paths, tgi
 from tokenloom_router.dialects.openai import chat, completions
 from tokenloom_router.dialects.pooling import tei, vllm
 from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
 from tokenloom_router.dialects.sglang import native, render
-from tokenloom_router.endpoint import Endpoint, Exchange, Handler
-from tokenloom_router.replies import Json
+from tokenloom_router.http.body import Body
+from tokenloom_router.http.endpoint import Endpoint, Exchange, Handler
+from tokenloom_router.http.replies import Json
+from tokenloom_router.prompts.capabilities import Ability, abilities
+from tokenloom_router.prompts.validation import one_budget
 from tokenloom_router.settings import RouterSettings
-from tokenloom_router.validation import one_budget
 from tokenloom_router.workers import off_loop
 
 HEADER = "x-amzn-sagemaker-"
@@ -46,7 +46,7 @@ KINDS: dict[str, tuple[Ability, tuple[str, ...], Handler]] = {
     "SGLang encode": ("pool", ("text", "input_ids"), encode),
     "embedding, classify or pooling": ("pool", ("input", "messages"), vllm.by_task),
     "score": ("score", ("queries", "data_1", "text_1"), vllm.score),
-    "rerank": ("score", ("query",), shared.rerank),
+    "rerank": ("score", ("query",), shared_paths.rerank),
 }
 
 

@@ -8,9 +8,9 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_router.dialects.openai import chat, completions
-from tokenloom_router.endpoint import Endpoint, Exchange
-from tokenloom_router.model import Model
-from tokenloom_router.replies import ErrorFormat, Json
+from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.replies import ErrorFormat, Json
+from tokenloom_router.serving.served_model import Model
 from tokenloom_text.files import read_json
 
 _ERROR_TYPES = {

@@ -8,9 +8,6 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.abilities import require
-from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Count
 from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
 from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
@@ -21,11 +18,14 @@ from tokenloom_router.dialects.openai.logprobs import (
 )
 from tokenloom_router.dialects.openai.messages import Conversation
 from tokenloom_router.dialects.openai.tools import FunctionTool, NamedTool, reply_grammar
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.model import Model
+from tokenloom_router.http.body import Count
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.prompts.capabilities import require
+from tokenloom_router.prompts.reply_parser import Layout, Section
 from tokenloom_router.request import Request, check_echo, shrinking
-from tokenloom_router.sections import Layout, Section
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.workers import off_loop
 from tokenloom_text.tokenizer import Tokenizer
 

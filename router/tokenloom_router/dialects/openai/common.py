@@ -12,15 +12,15 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.tracing import MAX_ID_CHARACTERS, REQUEST_ID
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.call import Call
-from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Body, Count, Labels, Many, Name, Positive, Priority, SamplingBody, TokenId
-from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, GuidedBody, processor_of
-from tokenloom_router.dialects.timing import timing_headers
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.model import Model
-from tokenloom_router.replies import DONE, EventStream, Json
+from tokenloom_router.dialects.common.guidance import PROCESSOR_NAMES, GuidedBody, processor_of
+from tokenloom_router.dialects.common.timing import timing_headers
+from tokenloom_router.http.body import Body, Count, Labels, Many, Name, Positive, Priority, SamplingBody, TokenId
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.submission import Call
 from tokenloom_router.workers import off_loop
 
 NAMES = {"truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}

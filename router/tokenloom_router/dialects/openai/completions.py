@@ -10,8 +10,6 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
 from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
@@ -20,10 +18,12 @@ from tokenloom_router.dialects.openai.logprobs import (
     prompt_logprobs,
     token_name,
 )
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.model import Model
+from tokenloom_router.http.body import Count, Many, TokenId, is_one_prompt
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
 from tokenloom_router.request import Request, check_count, check_echo, shrinking
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.tokenizer import Tokenizer

@@ -5,8 +5,8 @@ import itertools
 from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.choice import Choice
-from tokenloom_router.long_json import long_list
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.serving.choice import Choice
 from tokenloom_text.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity

@@ -9,14 +9,14 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_modality
-from tokenloom_router.call_formats import CallFormat, call_format, with_tools
-from tokenloom_router.chat_template import media_mark
-from tokenloom_router.dialects.body import Body, Many
 from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only
-from tokenloom_router.json_body import read_value
-from tokenloom_router.media_sources import Media
-from tokenloom_router.model import Model
-from tokenloom_router.sections import END_THINK, THINK, Reasoning
+from tokenloom_router.http.body import Body, Many
+from tokenloom_router.http.json_body import read_value
+from tokenloom_router.prompts.chat_template import media_mark
+from tokenloom_router.prompts.media_sources import Media
+from tokenloom_router.prompts.reply_parser import END_THINK, THINK, Reasoning
+from tokenloom_router.prompts.tool_formats import CallFormat, call_format, with_tools
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.control_tokens import ControlTokens
 

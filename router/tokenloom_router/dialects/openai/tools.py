@@ -7,11 +7,11 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, F
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.call_formats import CallFormat
-from tokenloom_router.dialects.body import Many, T
-from tokenloom_router.dialects.guidance import as_text
-from tokenloom_router.json_body import read_value
-from tokenloom_router.sections import END_THINK, THINK, Layout
+from tokenloom_router.dialects.common.guidance import as_text
+from tokenloom_router.http.body import Many, T
+from tokenloom_router.http.json_body import read_value
+from tokenloom_router.prompts.reply_parser import END_THINK, THINK, Layout
+from tokenloom_router.prompts.tool_formats import CallFormat
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks

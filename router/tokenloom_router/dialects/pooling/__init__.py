@@ -1,9 +1,9 @@
-"""The routes of models that embed, classify or score. Those that dialects share are in `shared.py`."""
+"""The routes of models that embed, classify or score. Those that dialects share are in `shared_paths.py`."""
 
 from tokenloom_router.dialects import openai
 from tokenloom_router.dialects.pooling import cohere, sglang, tei, vllm
 from tokenloom_router.dialects.sglang import ERRORS as SGLANG_ERRORS
-from tokenloom_router.endpoint import Endpoint
+from tokenloom_router.http.endpoint import Endpoint
 
 _OPENAI_STYLE = [
     ("/v1/embeddings /embeddings", vllm.embeddings, vllm.EmbeddingBody, vllm.Items),

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_token_ids
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.abilities import require
-from tokenloom_router.choice import Choice
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.pooling_input import Pooling, max_characters
-from tokenloom_router.replies import Json
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.http.replies import Json
+from tokenloom_router.prompts.capabilities import require
+from tokenloom_router.prompts.pooling_input import Pooling, max_characters
 from tokenloom_router.request import Request, check_count, max_input_tokens
+from tokenloom_router.serving.choice import Choice
 from tokenloom_router.workers import giving_way, off_loop
 
 Input = str | list[int] | tuple[str, str]

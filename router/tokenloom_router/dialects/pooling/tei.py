@@ -11,13 +11,13 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.abilities import Ability, require
-from tokenloom_router.dialects.body import Body, Many, Positive, TokenId, is_one_prompt
 from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json, long_array
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.pooling_input import max_characters
-from tokenloom_router.replies import ErrorFormat, Json
+from tokenloom_router.http.body import Body, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.http.replies import ErrorFormat, Json
+from tokenloom_router.prompts.capabilities import Ability, require
+from tokenloom_router.prompts.pooling_input import max_characters
 
 OneOrPair = Annotated[Many[str], Field(min_length=1, max_length=2)]
 

@@ -13,14 +13,14 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.abilities import Ability, require, task_name
-from tokenloom_router.dialects.body import Body, Count, Many, Positive, TokenId, is_one_prompt
 from tokenloom_router.dialects.openai.common import OpenAiBody
 from tokenloom_router.dialects.openai.messages import Conversation, Message, Part
 from tokenloom_router.dialects.pooling.common import Job, Values, best_first, large_json, long_array
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.replies import Json
+from tokenloom_router.http.body import Body, Count, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.http.replies import Json
+from tokenloom_router.prompts.capabilities import Ability, require, task_name
 from tokenloom_router.workers import giving_way, off_loop
 
 MAX_DESCRIBED = 512  # clients refuse a header of over 64 KiB

@@ -7,8 +7,8 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import Overloaded, TokenloomError
 from tokenloom_router.dialects.sglang import control, generation
-from tokenloom_router.endpoint import Endpoint, Exchange
-from tokenloom_router.replies import ErrorFormat
+from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.replies import ErrorFormat
 
 
 class SglangError(TypedDict):

@@ -11,12 +11,12 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.abilities import abilities
-from tokenloom_router.dialects.body import Body, Folder, Name
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.model import Model
-from tokenloom_router.replies import Json
+from tokenloom_router.http.body import Body, Folder, Name
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.replies import Json
+from tokenloom_router.prompts.capabilities import abilities
 from tokenloom_router.request import max_input_tokens
+from tokenloom_router.serving.served_model import Model
 from tokenloom_text.files import read_json
 from tokenloom_text.storage import from_storage, probe_checkpoint
 

@@ -15,16 +15,16 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.rules import MAX_SCORED_TOKENS, check_num_tokens
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.call import Call
-from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Body, Many, Name, TokenId
 from tokenloom_router.dialects.sglang.native import Item, NativeBody, SessionParams, split_items
 from tokenloom_router.dialects.sglang.render import Renderer, Reply
-from tokenloom_router.endpoint import Exchange
-from tokenloom_router.long_json import long_list
-from tokenloom_router.pooling_input import Pooling
-from tokenloom_router.replies import DONE, EventStream, Json
+from tokenloom_router.http.body import Body, Many, Name, TokenId
+from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.http.replies import DONE, EventStream, Json
+from tokenloom_router.prompts.pooling_input import Pooling
 from tokenloom_router.request import Request, Tag, check_count
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.submission import Call
 from tokenloom_router.workers import giving_way, off_loop
 
 PROBE_TIMEOUT_S = 20

@@ -14,7 +14,9 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import MAX_PARAMS_BYTES, MAX_SCORED_TOKENS, check_num_tokens
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.body import (
+from tokenloom_router.dialects.common.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
+from tokenloom_router.dialects.openai.messages import Linked
+from tokenloom_router.http.body import (
     Body,
     Count,
     Labels,
@@ -28,12 +30,10 @@ from tokenloom_router.dialects.body import (
     TokenId,
     share_of,
 )
-from tokenloom_router.dialects.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
-from tokenloom_router.dialects.openai.messages import Linked
-from tokenloom_router.media_sources import Media
-from tokenloom_router.model import Model
+from tokenloom_router.http.replica_hints import RoutingBody
+from tokenloom_router.prompts.media_sources import Media
 from tokenloom_router.request import Request, Tag, check_count
-from tokenloom_router.routing import RoutingBody
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.settings import MAX_ITEMS
 from tokenloom_router.workers import giving_way
 

@@ -14,9 +14,7 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.abilities import task_name
-from tokenloom_router.chat_template import TemplateRefused
-from tokenloom_router.dialects.body import Body, Fields, Many
+from tokenloom_router.dialects.common.timing import timing_headers
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.dialects.tgi.generation import (
@@ -27,15 +25,17 @@ from tokenloom_router.dialects.tgi.generation import (
     StreamEvent,
     split_images,
 )
-from tokenloom_router.dialects.timing import timing_headers
-from tokenloom_router.dialects.tokens import check_length
-from tokenloom_router.endpoint import Endpoint, Exchange
-from tokenloom_router.fleet import total_load
-from tokenloom_router.long_json import long_list
-from tokenloom_router.model import Model
-from tokenloom_router.replica import Replica
-from tokenloom_router.replies import ErrorFormat, EventStream, Json
+from tokenloom_router.dialects.tokenization import check_length
+from tokenloom_router.dispatch.fleet import total_load
+from tokenloom_router.dispatch.replica import Replica
+from tokenloom_router.http.body import Body, Fields, Many
+from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
+from tokenloom_router.prompts.capabilities import task_name
+from tokenloom_router.prompts.chat_template import TemplateRefused
 from tokenloom_router.request import Request, check_count, max_input_tokens
+from tokenloom_router.serving.served_model import Model
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.tokenizer import Tokenizer
 

@@ -10,15 +10,15 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.call import Call
-from tokenloom_router.choice import Choice, Event
-from tokenloom_router.dialects.body import Body, Count, Name, Positive, SamplingBody
-from tokenloom_router.dialects.guidance import ResponseFormat
+from tokenloom_router.dialects.common.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
-from tokenloom_router.long_json import long_list
-from tokenloom_router.media_sources import Media
-from tokenloom_router.model import Model
+from tokenloom_router.http.body import Body, Count, Name, Positive, SamplingBody
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.prompts.media_sources import Media
 from tokenloom_router.request import Request, check_echo
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.submission import Call
 
 NAMES = {"prompt": "inputs", "top_logprobs": "top_n_tokens", "share_penalty": "frequency_penalty", "n": "best_of"}
 NAMES |= {"adapter": "adapter_id", "logprobs.prompt_from": "decoder_input_details"}

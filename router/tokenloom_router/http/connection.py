@@ -1,0 +1,216 @@
+"""uvicorn's connection, with what it lacks.
+
+By itself it takes any burst at once, headers of any size and stalls of any length, and it loses the body of a request
+that offers an upgrade. This overrides its internals, which is why pyproject.toml bounds its version.
+"""
+
+import asyncio
+import json
+import time
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from tokenloom_router.http.turnstile import Turnstile
+
+MAX_HEADER_BYTES = 2**17
+MIN_BYTES_PER_S = 1000
+MAX_PIPELINED = 64  # requests that wait behind another; the connection closes after the last one's reply
+MAX_PIPELINED_BYTES = 2**20  # of memory that those take, which --max-body-memory does not count
+FIELD_BYTES = 100  # that a header field takes in memory, besides its text
+SLICE_BYTES = 2**14  # parsed between checks of those limits
+LONG_READ_S = 0.005  # after a read that took this long, as tiny chunks do, others get a turn of the loop
+PROBES = (b"GET ", b"POST /ping ")
+
+
+class Connection(HttpToolsProtocol):
+    """An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too."""
+
+    timeout_s: float
+    download_timeout_s: float
+    _download_timer: asyncio.TimerHandle | None = None
+    _turnstile = Turnstile()
+    _unread = b""  # while it waits there
+    _timer: asyncio.TimerHandle | None = None
+    _deadline = 0.0
+    _header_bytes: int | None = 0  # None within a body
+    _bytes_since_body = 0  # in a chunked body: chunk sizes and trailers, which are bounded as headers are
+    _is_full = False  # it takes no more requests
+    _answering: RequestResponseCycle | None = None  # uvicorn's own `cycle` is the latest request, which may be waiting
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._turnstile.num_accepted += 1
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        self._stop_download_timer()
+        if self._answering and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_download(None)
+
+    def resume_writing(self) -> None:
+        self._stop_download_timer()
+        super().resume_writing()
+
+    def data_received(self, data: bytes) -> None:
+        if self._unread:
+            self._unread += data
+            self.flow.pause_reading()
+        elif self._header_bytes == 0 and not data.startswith(PROBES):
+            self._unread = data
+            self._turnstile.enter(self._admit)
+        else:
+            self._read(data)
+
+    def _admit(self) -> None:
+        data, self._unread = self._unread, b""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._read(data)
+
+    def _read(self, data: bytes) -> None:
+        if not self._timer:
+            self._start_timer()
+        self._deadline = min(self._deadline + len(data) / MIN_BYTES_PER_S, self.loop.time() + self.timeout_s)
+        started_at = time.monotonic()
+        for start in range(0, len(data), SLICE_BYTES):
+            if self._is_full or self.transport.is_closing():
+                return
+            self._read_slice(data[start : start + SLICE_BYTES])
+        if time.monotonic() - started_at > LONG_READ_S and not self.flow.read_paused:
+            self.flow.pause_reading()  # or libuv would read up to 32 times in a row
+            self.loop.call_soon(self._resume)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _read_slice(self, data: bytes) -> None:
+        cycle = self.cycle
+        header_bytes = self._header_bytes
+        if header_bytes is None:
+            self._bytes_since_body += len(data)
+        self._parse(data)
+        if header_bytes is not None and self.cycle is cycle:  # all of it was headers
+            self._header_bytes = header_bytes + len(data)
+        if max(self._header_bytes or 0, self._bytes_since_body) > MAX_HEADER_BYTES:
+            self._refuse(HTTPStatus(431), f"The headers are over the limit of {MAX_HEADER_BYTES} bytes")
+        elif len(self.pipeline) > MAX_PIPELINED:
+            self._close_after(self.pipeline[-MAX_PIPELINED][0])
+        elif len(self.pipeline) > 1 and self._pipelined_bytes() > MAX_PIPELINED_BYTES:
+            self._close_after(self.pipeline[1][0])  # the newest comes first, and may be incomplete
+
+    def _pipelined_bytes(self) -> int:
+        total = 0
+        for cycle, _ in self.pipeline:
+            total += len(cycle.body) + len(cycle.scope["raw_path"]) + len(cycle.scope["query_string"])
+            total += sum(FIELD_BYTES + len(name) + len(value) for name, value in cycle.scope["headers"])
+        return total
+
+    def _close_after(self, last_answered: RequestResponseCycle) -> None:
+        """Takes no more requests. HTTP has the client send again those that were not answered."""
+        last_answered.keep_alive = False
+        self._is_full = True
+
+    def _parse(self, data: bytes) -> None:
+        """Declines any upgrade, such as the `h2c` that Java and `curl --http2` offer, and goes on in HTTP/1.1."""
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser takes what follows for another protocol. A new one reads the request without the offer.
+                if not self._offers_upgrade():  # a CONNECT: what follows is not a request, whatever it looks like
+                    self._close_after(self.cycle)
+                    return
+                (headers_end,) = upgrade.args
+                data = self._head_without_upgrade() + data[headers_end:]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _head_without_upgrade(self) -> bytes:
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
+        lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
+
+    def on_headers_complete(self) -> None:
+        if self._offers_upgrade():  # the request is read again
+            return
+        self._header_bytes = None
+        super().on_headers_complete()
+        self.headers = []  # or trailers, which a proxy does not check, would join the request's headers
+        if self.pipeline:  # uvicorn has stopped reading, and so would not see a disconnect
+            self.flow.resume_reading()
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_since_body = 0
+        super().on_body(body)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def on_message_complete(self) -> None:
+        if self._offers_upgrade():
+            return
+        self._header_bytes = 0
+        self._bytes_since_body = 0
+        self._stop_timer()
+        super().on_message_complete()
+        if self.cycle.response_complete and not self.timeout_keep_alive_task:  # refused before its body had come
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _start_timer(self) -> None:
+        self._deadline = self.loop.time() + self.timeout_s
+        self._timer = self.loop.call_later(self.timeout_s, self._check)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _check(self) -> None:
+        is_answering = self._header_bytes is not None and self.cycle and not self.cycle.response_complete
+        if is_answering or self.pipeline or self._unread or self._is_full:  # the wait is ours
+            self._start_timer()
+        elif (left_s := self._deadline - self.loop.time()) > 0.01:
+            self._timer = self.loop.call_later(left_s, self._check)
+        else:
+            self._refuse(HTTPStatus(408), f"The upload has stalled: --upload-timeout is {self.timeout_s:g} s")
+
+    def _check_download(self, unsent_before: int | None) -> None:
+        """Cutting the connection frees all that its request holds, as any disconnect does."""
+        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+            self.transport.abort()
+        else:
+            self._download_timer = self.loop.call_later(self.download_timeout_s, self._check_download, unsent)
+
+    def _stop_download_timer(self) -> None:
+        if self._download_timer:
+            self._download_timer.cancel()
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        """In no dialect, since the route may not be known yet."""
+        is_in_body, cycle = self._header_bytes is None, self.cycle
+        may_reply = not cycle.response_started if is_in_body else not cycle or cycle.response_complete
+        if may_reply and not self.transport.is_closing():
+            body = json.dumps({"error": message})
+            headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
+            self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
+        self.transport.close()

@@ -1,0 +1,108 @@
+"""Conversations that the server remembers: each is a tree of turns, and a turn's prompt extends its parent's tokens."""
+
+import asyncio
+import contextvars
+from array import array
+from dataclasses import dataclass, field
+
+from tokenloom_proto.errors import InvalidRequest, Overloaded
+from tokenloom_router.serving.choice import Choice
+
+MAX_SESSIONS = 10_000
+MAX_TOKENS = 2**26  # over all sessions
+TURN_TOKENS = 256  # what a turn costs beside its tokens
+IDLE_S = 3600
+
+
+@dataclass(eq=False)
+class Turn:
+    parent: str | None
+    prompt: "array[int]"
+    live: Choice | None  # while its request is open; after that only its ids are kept
+    output: "array[int]" = field(default_factory=lambda: array("i"))
+
+    @property
+    def num_tokens(self) -> int:
+        return TURN_TOKENS + len(self.prompt) + len(self.output)
+
+
+@dataclass(eq=False)
+class Session:
+    id: str
+    expiry: asyncio.TimerHandle
+    turns: dict[str, Turn] = field(default_factory=dict)  # a parent comes before its children
+
+
+class Sessions:
+    """All the open sessions. Only this changes them, so that it knows how many tokens they hold."""
+
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        self._sessions: dict[str, Session] = {}
+        self._live: dict[Choice, Turn] = {}
+
+    def open(self, id_: str, lifetime_s: float = IDLE_S) -> None:
+        self._check_room()
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise Overloaded(f"{MAX_SESSIONS} sessions are open; close some")
+        if id_ in self._sessions:
+            raise InvalidRequest("names a session that is already open", "session_id")
+        self._sessions[id_] = Session(id_, self._close_later(id_, lifetime_s))
+
+    def find(self, id_: str) -> Session | None:
+        return self._sessions.get(id_)
+
+    def extend(self, session: Session) -> None:
+        """Call before adding a turn."""
+        self._check_room()
+        session.expiry.cancel()
+        session.expiry = self._close_later(session.id, IDLE_S)
+
+    def add(self, session: Session, id_: str, parent: str | None, choice: Choice) -> None:
+        """Does nothing if the session has been closed meanwhile."""
+        if self.find(session.id) is not session:
+            return
+        if id_ in session.turns:  # two requests at once had the same id
+            self._forget(session.turns[id_])
+        turn = Turn(parent, array("i", choice.prompt_ids), choice)
+        session.turns[id_] = turn
+        self._live[choice] = turn
+        self.num_tokens += turn.num_tokens
+
+    def settle(self, choice: Choice) -> None:
+        """If the choice is a turn's, keeps its ids and lets go of the rest, such as logprobs and hidden states."""
+        if turn := self._live.pop(choice, None):
+            turn.output.extend(token.id for token in choice.tokens)
+            turn.live = None
+            self.num_tokens += len(turn.output)
+
+    def prune(self, session: Session, id_: str | None) -> set[Choice]:
+        """Delete what descends from the turn, or from None everything. Gives the choices to abort, its own included."""
+        gone = {id_}
+        choices = set()
+        for name, turn in list(session.turns.items()):
+            if turn.live and (name == id_ or turn.parent in gone):
+                choices.add(turn.live)
+            if turn.parent in gone:
+                gone.add(name)
+                self._forget(session.turns.pop(name))
+        return choices
+
+    def close(self, id_: str) -> None:
+        if session := self._sessions.pop(id_, None):
+            session.expiry.cancel()
+            while session.turns:
+                self._forget(session.turns.popitem()[1])
+
+    def _forget(self, turn: Turn) -> None:
+        self.num_tokens -= turn.num_tokens
+        if turn.live:
+            del self._live[turn.live]
+
+    def _close_later(self, id_: str, delay_s: float) -> asyncio.TimerHandle:
+        """The timer gets an empty context, or it would keep the request that set it."""
+        return asyncio.get_running_loop().call_later(delay_s, self.close, id_, context=contextvars.Context())
+
+    def _check_room(self) -> None:
+        if self.num_tokens > MAX_TOKENS:
+            raise Overloaded(f"Sessions hold over {MAX_TOKENS} tokens; close some")
