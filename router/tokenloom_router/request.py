@@ -1,15 +1,15 @@
 """The one request type that every dialect parses into, before and after its validation."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from cachetools import LRUCache
+
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.media_sources import Media
-from tokenloom_router.prompts.pooling_input import Pooling
-from tokenloom_router.prompts.reply_parser import Layout
+from tokenloom_router.reply_format import Layout
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stop_patterns import NO_PATTERNS, StopPatterns
 
@@ -36,6 +36,29 @@ class Route:
     session: str = ""  # its turns stay on one replica
     room: str = ""  # with `source`, as in a Transfer
     source: str = ""
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str  # image, video or audio
+    source: str  # a data URL, base64, a URL or a path
+    field: str = "prompt"  # for errors
+    shrink_to: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """What a `Request` has beside its prompt, if it pools."""
+
+    asked: pb.Pooling = field(default_factory=pb.Pooling)
+    second_text: str | None = None
+    instruction: str = ""  # precedes the text
+    skips_instruction: bool = False  # it is read, but left out of the result
+    is_lowered: bool = False
+    text_limits: tuple[int, int] = (0, 0)  # tokens to which each text is cut, special ones aside; 0: no limit
+    remedy: str = ""  # how to have a long input cut
+    # A body's inputs share this, so that their query and instruction are tokenized once.
+    recent_ids: LRUCache[Hashable, list[int]] = field(default_factory=lambda: LRUCache(8), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

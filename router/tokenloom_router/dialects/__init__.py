@@ -1,1 +1,1 @@
-"""Translators: each parses its API's bodies into `Request`s and renders a `Call`'s events."""
+"""Translators: each parses its API's bodies into `Request`s and renders a `Submission`'s events."""

@@ -22,7 +22,7 @@ from tokenloom_router.http.replica_hints import routed
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import Model
-from tokenloom_router.serving.submission import Call, time_left, timed_out
+from tokenloom_router.serving.submission import Submission, time_left, timed_out
 from tokenloom_router.workers import off_loop
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Exchange:
     adapter: str = ""  # from a header; it beats the body's
     session: str = ""
     _received_at: float = field(default_factory=time.monotonic)
-    _calls: list[Call] = field(default_factory=list)
+    _calls: list[Submission] = field(default_factory=list)
     _num_bytes: int = 0
     _json: dict[str, Any] | TokenloomError = field(default_factory=dict)
     _json_source: bytes | None = None
@@ -112,7 +112,7 @@ class Exchange:
         """Refuse now if the queue is full. For a handler that has costly work to do before `submit`."""
         self.model.reserve(self, [])
 
-    async def submit(self, requests: Sequence[Request]) -> Call:
+    async def submit(self, requests: Sequence[Request]) -> Submission:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         data = self._json if isinstance(self._json, dict) else {}
         requests = await self._at_body_size(routed, requests, data, self.session, self.model.fleet)

@@ -13,7 +13,7 @@ from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded,
 from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.metrics.token_times import SECONDS
 from tokenloom_router.request import Request, Tag
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Observer:
         for request in requests[:1]:
             self._record(request.tag, _failure(error))
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: Submission) -> None:
         is_dropped = any(choice.finish == "abort" for choice in call.choices)
         outcome = _failure(call.error) if call.error else "dropped" if is_dropped else ""
         seconds = call.seconds()

@@ -13,8 +13,8 @@ from tokenloom_proto.errors import InvalidRequest, Overloaded
 from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.prompts.media_sources import Media, Sources
-from tokenloom_router.request import Request, ValidRequest
+from tokenloom_router.prompts.media_sources import Sources
+from tokenloom_router.request import Media, Request, ValidRequest
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 from tokenloom_text.tokenizer import Tokenizer

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -16,14 +15,6 @@ from tokenloom_router.workers import giving_way, off_loop
 MAX_REDIRECTS = 3
 MAX_PATH = 1024
 UNESCAPE_CHARACTERS = 2**16  # at a time
-
-
-@dataclass(frozen=True)
-class Media:
-    kind: str  # image, video or audio
-    source: str  # a data URL, base64, a URL or a path
-    field: str = "prompt"  # for errors
-    shrink_to: int = 0
 
 
 class Sources:

@@ -1,13 +1,11 @@
 """The tokens of a text, or of a pair of texts, that is to be pooled."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
-
-from cachetools import LRUCache
 
 from tokenloom_proto.errors import TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.request import Pooling
 from tokenloom_text.tokenizer import Tokenizer
 
 Side = Literal["left", "right"]
@@ -15,21 +13,6 @@ COMPARED_CHARACTERS = 100_000
 # Spaces and unknown words can make few tokens of any number of characters, and each takes memory to tokenize.
 MAX_CHARACTERS = 250_000
 MAX_CHARACTERS_PER_TOKEN = 16  # applies if the model's limit is so long that this allows more
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pooling:
-    """What a `Request` has beside its prompt, if it pools."""
-
-    asked: pb.Pooling = field(default_factory=pb.Pooling)
-    second_text: str | None = None
-    instruction: str = ""  # precedes the text
-    skips_instruction: bool = False  # it is read, but left out of the result
-    is_lowered: bool = False
-    text_limits: tuple[int, int] = (0, 0)  # tokens to which each text is cut, special ones aside; 0: no limit
-    remedy: str = ""  # how to have a long input cut
-    # A body's inputs share this, so that their query and instruction are tokenized once.
-    recent_ids: LRUCache[Hashable, list[int]] = field(default_factory=lambda: LRUCache(8), compare=False)
 
 
 def max_characters(token_limit: int) -> int:

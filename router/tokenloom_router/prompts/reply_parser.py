@@ -1,34 +1,14 @@
 """Splits a chat reply into reasoning, text and tool calls, as it arrives. Where it is cut makes no difference."""
 
-import re
 import secrets
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenloom_router.prompts.tool_formats import CallFormat
+from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout
 from tokenloom_text.stops import first_possible_start
 
-THINK, END_THINK = "<think>", "</think>"
-
 Kind = Literal["reasoning", "text", "call"]
-Reasoning = Literal["none", "possible", "begun"]  # begun: by the prompt
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What a reply may hold. A grammar keeps calls to their format, so the parser need not be lenient."""
-
-    reasoning: Reasoning = "none"
-    hides_reasoning: bool = False
-    calls: CallFormat | None = None
-    text: Literal["before_calls", "or_calls", "none"] = "before_calls"
-
-    def markers(self) -> list[str]:
-        """What the parser must see, even if it is a special token."""
-        texts = [THINK, END_THINK] * (self.reasoning != "none")
-        texts += [*self.calls.openings, self.calls.middle, self.calls.closing] if self.calls else []
-        return [marker for text in texts for marker in re.findall(r"<.+?>|\[\w+\]", text)]
 
 
 @dataclass(eq=False)

@@ -5,30 +5,11 @@ import hashlib
 import itertools
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
-
-Messages = list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Calls end a reply: an opening, then NAME `middle` ARGUMENTS with `separator` between calls, then `closing`."""
-
-    name: str
-    marker: str  # begins every opening, and may follow text; without one, calls are the whole reply
-    openings: tuple[str, ...]
-    middle: str
-    separator: str | None  # None: a reply has one call at most
-    closing: str
-
-    def write(self, calls: Messages) -> str:
-        functions = [call["function"] for call in calls]
-        written = [one["name"] + self.middle + json.dumps(one["arguments"], ensure_ascii=False) for one in functions]
-        return self.openings[0] + (self.separator or "").join(written) + self.closing
-
+from tokenloom_router.reply_format import CallFormat, Messages
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 _BEGIN, _END = f"<tool_call>\n{_NAME}", "}\n</tool_call>"

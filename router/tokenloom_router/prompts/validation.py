@@ -10,8 +10,8 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, TooCostly, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.capabilities import require
-from tokenloom_router.prompts.pooling_input import Pooling, tokenize
-from tokenloom_router.request import Request, Shared, ValidRequest, check_count, joined, max_input_tokens
+from tokenloom_router.prompts.pooling_input import tokenize
+from tokenloom_router.request import Pooling, Request, Shared, ValidRequest, check_count, joined, max_input_tokens
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import give_way, giving_way
 from tokenloom_text.stop_patterns import PatternPool, StopPatterns

@@ -17,13 +17,12 @@ from tokenloom_router.metrics.requests import Observer
 from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.prompts.chat_template import load_chat_template
 from tokenloom_router.prompts.media import MediaJob, MediaRoom
-from tokenloom_router.prompts.media_sources import Media
 from tokenloom_router.prompts.tokenizer import PacedTokenizer
 from tokenloom_router.prompts.validation import validate
-from tokenloom_router.request import Request, ValidRequest
+from tokenloom_router.request import Media, Request, ValidRequest
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.sessions import Sessions
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 from tokenloom_text.files import read_json
@@ -56,7 +55,7 @@ class Model:
         self.is_stopping = False
         self.num_held = 0  # calls that wait for `drained` to end
         self._media = MediaRoom(self.fleet, self.tokenizer, settings)
-        self._calls: dict[Call, MediaJob] = {}
+        self._calls: dict[Submission, MediaJob] = {}
         self._changing: set[str] = set()  # adapters that are being loaded or unloaded
         self._is_open = asyncio.Event()
         self._is_open.set()
@@ -118,7 +117,7 @@ class Model:
                 raise
             self.queue.reserved.add(holder)
 
-    async def submit(self, requests: Sequence[Request], received_at: float, holder: object) -> Call:
+    async def submit(self, requests: Sequence[Request], received_at: float, holder: object) -> Submission:
         """Pass the call to `close` in the end."""
         self.reserve(holder, requests)
         media, call = MediaJob(self._media), None
@@ -137,7 +136,7 @@ class Model:
                     problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
                     raise InvalidRequest(problem, "adapter").renamed(request.names)
             self.queue.reserved.remove(holder)
-            call = Call(valid, self.tokenizer, self.queue, self.settings, received_at)
+            call = Submission(valid, self.tokenizer, self.queue, self.settings, received_at)
         except TokenloomError as error:
             self.observer.refused(requests, error)
             raise
@@ -152,7 +151,7 @@ class Model:
         with contextlib.closing(MediaJob(self._media)) as job:
             return str((await job.expand(Request(prompt=prompt, media=media, names={"prompt": name}))).prompt)
 
-    def close(self, call: Call) -> None:
+    def close(self, call: Submission) -> None:
         call.close()
         self._calls.pop(call).close()
         self.observer.ended(call)

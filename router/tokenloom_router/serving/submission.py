@@ -29,7 +29,7 @@ def timed_out(settings: RouterSettings) -> TimedOut:
     return TimedOut(f"The request was not finished within the --request-timeout of {settings.request_timeout:g} s")
 
 
-class Call:
+class Submission:
     """Whoever makes one must close it."""
 
     def __init__(

@@ -17,7 +17,8 @@ from sentence_transformers import SentenceTransformer
 from tests.support.models import EMBEDDER, edit_json, save_tiny
 from tests.support.server import Server
 from tokenloom_launcher.download import find_model
-from tokenloom_router.prompts.pooling_input import Pooling, tokenize
+from tokenloom_router.prompts.pooling_input import tokenize
+from tokenloom_router.request import Pooling
 from tokenloom_text.tokenizer import Tokenizer
 
 QUERY, DOCUMENTS = "Where is Paris?", ["Tea is served hot.", "Paris is the capital of France.", "A bolt"]

@@ -18,8 +18,9 @@ from tests.support.models import SMOL
 from tests.support.tools import written
 from tokenloom_launcher.download import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.reply_parser import Layout, Parser
+from tokenloom_router.prompts.reply_parser import Parser
 from tokenloom_router.prompts.tool_formats import FORMATS, HERMES
+from tokenloom_router.reply_format import Layout
 from tokenloom_router.request import Request, ValidRequest
 from tokenloom_router.serving.choice import Choice
 from tokenloom_text.detokenizer import Detokenizer

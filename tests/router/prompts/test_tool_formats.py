@@ -10,8 +10,8 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool, reply_grammar
 from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
-from tokenloom_router.prompts.reply_parser import Layout
 from tokenloom_router.prompts.tool_formats import FORMATS, GENERIC, call_format
+from tokenloom_router.reply_format import Layout
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_text.tokenizer import Tokenizer
 

@@ -22,7 +22,8 @@ from tokenloom_router.http.body import Count
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import require
-from tokenloom_router.prompts.reply_parser import Layout, Section
+from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.reply_format import Layout
 from tokenloom_router.request import Request, check_echo, shrinking
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.serving.served_model import Model

@@ -20,7 +20,7 @@ from tokenloom_router.http.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.serving.served_model import Model
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
 
 NAMES = {"truncate": "truncate_prompt_tokens", "min_new_tokens": "min_tokens"}
@@ -166,7 +166,7 @@ def choice_base(body: GenerationBody, choice: Choice, events: list[Event]) -> Ch
 async def reply(
     exchange: Exchange,
     body: GenerationBody,
-    call: Call,
+    call: Submission,
     kind: str,
     render_whole: Callable[[list[Choice]], dict[str, Any]],
     render_event: Callable[[Choice, Event], Iterable[dict[str, Any]]],

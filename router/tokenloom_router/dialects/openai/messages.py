@@ -13,9 +13,9 @@ from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only
 from tokenloom_router.http.body import Body, Many
 from tokenloom_router.http.json_body import read_value
 from tokenloom_router.prompts.chat_template import media_mark
-from tokenloom_router.prompts.media_sources import Media
-from tokenloom_router.prompts.reply_parser import END_THINK, THINK, Reasoning
-from tokenloom_router.prompts.tool_formats import CallFormat, call_format, with_tools
+from tokenloom_router.prompts.tool_formats import call_format, with_tools
+from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Reasoning
+from tokenloom_router.request import Media
 from tokenloom_router.serving.served_model import Model
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.control_tokens import ControlTokens

@@ -10,8 +10,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.guidance import as_text
 from tokenloom_router.http.body import Many, T
 from tokenloom_router.http.json_body import read_value
-from tokenloom_router.prompts.reply_parser import END_THINK, THINK, Layout
-from tokenloom_router.prompts.tool_formats import CallFormat
+from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks

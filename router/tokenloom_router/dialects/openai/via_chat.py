@@ -13,7 +13,7 @@ from tokenloom_router.http.body import Labels, SamplingBody
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import Model
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
 
 Object = dict[str, Any]
@@ -60,7 +60,9 @@ class TranslatedBody(SamplingBody):
         return replace(request, names={**names, **renamed})
 
 
-async def section_events(call: Call, render: Callable[[Phase, Section, str], Iterable[E]]) -> AsyncIterator[list[E]]:
+async def section_events(
+    call: Submission, render: Callable[[Phase, Section, str], Iterable[E]]
+) -> AsyncIterator[list[E]]:
     """Each section of the call's one choice starts, grows and stops before the next."""
     current: Section | None = None
     async for events in call:

@@ -15,8 +15,8 @@ from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import require
-from tokenloom_router.prompts.pooling_input import Pooling, max_characters
-from tokenloom_router.request import Request, check_count, max_input_tokens
+from tokenloom_router.prompts.pooling_input import max_characters
+from tokenloom_router.request import Pooling, Request, check_count, max_input_tokens
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.workers import giving_way, off_loop
 

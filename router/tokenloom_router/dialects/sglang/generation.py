@@ -21,10 +21,9 @@ from tokenloom_router.http.body import Body, Many, Name, TokenId
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import DONE, EventStream, Json
-from tokenloom_router.prompts.pooling_input import Pooling
-from tokenloom_router.request import Request, Tag, check_count
+from tokenloom_router.request import Pooling, Request, Tag, check_count
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import giving_way, off_loop
 
 PROBE_TIMEOUT_S = 20
@@ -89,7 +88,7 @@ async def generate(exchange: Exchange) -> ASGIApp:
     return await off_loop(lambda: Json(long_list(replies) if is_array else next(replies)))
 
 
-async def _take_turn(exchange: Exchange, request: Request, params: SessionParams) -> Call:
+async def _take_turn(exchange: Exchange, request: Request, params: SessionParams) -> Submission:
     model, id_ = exchange.model, request.tag.id
     session = model.sessions.find(PREFIX + params.id)
     if session is None:

@@ -31,8 +31,7 @@ from tokenloom_router.http.body import (
     share_of,
 )
 from tokenloom_router.http.replica_hints import RoutingBody
-from tokenloom_router.prompts.media_sources import Media
-from tokenloom_router.request import Request, Tag, check_count
+from tokenloom_router.request import Media, Request, Tag, check_count
 from tokenloom_router.serving.served_model import Model
 from tokenloom_router.settings import MAX_ITEMS
 from tokenloom_router.workers import giving_way

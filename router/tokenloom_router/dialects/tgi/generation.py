@@ -14,11 +14,10 @@ from tokenloom_router.dialects.common.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.http.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.prompts.media_sources import Media
-from tokenloom_router.request import Request, check_echo
+from tokenloom_router.request import Media, Request, check_echo
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.serving.served_model import Model
-from tokenloom_router.serving.submission import Call
+from tokenloom_router.serving.submission import Submission
 
 NAMES = {"prompt": "inputs", "top_logprobs": "top_n_tokens", "share_penalty": "frequency_penalty", "n": "best_of"}
 NAMES |= {"adapter": "adapter_id", "logprobs.prompt_from": "decoder_input_details"}
@@ -175,7 +174,7 @@ class Generation:
                 reply["details"]["best_of_sequences"] = cast(list[Loser], losers)
         return reply
 
-    async def stream(self, call: Call) -> AsyncIterator[Iterable[StreamEvent]]:
+    async def stream(self, call: Submission) -> AsyncIterator[Iterable[StreamEvent]]:
         async for events in call:
             yield (reply for event in events for reply in self._stream_events(call.choices[event.index], event))
 
