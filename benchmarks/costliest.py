@@ -26,7 +26,7 @@ import psutil
 from benchmarks.costly_requests import CASES, COMPLETIONS, CONTEXT, Case, completion, encoded
 from tests.support.models import SMOL, save_tiny
 from tests.support.server import ROUTER, SHARD, Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 
 MAX_PAUSE_S = 0.5
 LEFTOVER_BYTES = 50e6  # a router that has kept more than this is replaced, or the next case could hide in that memory

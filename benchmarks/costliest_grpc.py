@@ -20,7 +20,7 @@ from benchmarks.costly_messages import Case, all_cases
 from benchmarks.costly_requests import CONTEXT, HIDDEN_SIZE
 from tests.support.models import SMOL, save_tiny
 from tests.support.server import Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto import transport
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub

@@ -15,7 +15,7 @@ from typing import Any
 from tests.support.models import SMOL, save_adapter
 from tests.support.schemas import random_schema
 from tests.support.server import Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 
 CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 16, 64, 128
 

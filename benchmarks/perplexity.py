@@ -11,7 +11,7 @@ import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.group import Placement
 from tokenloom_shard.loading import load_engine

@@ -12,7 +12,7 @@ import random
 import statistics
 import time
 
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine import Engine
 from tokenloom_shard.group import Placement

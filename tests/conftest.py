@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.support.models import CROSS_ENCODER, EMBEDDER, SMOL, save_tiny
 from tests.support.server import Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 
 os.environ |= {"DEVICE": "cpu", "TRITON_INTERPRET": "1"}  # `make gpu-check` skips this file, and uses the GPU
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from tokenloom_launcher.adapters import settle_adapters
-from tokenloom_launcher.download import find_model, find_model_without_weights, with_hollow_weights
-from tokenloom_launcher.hub import NoHeaders
-from tokenloom_launcher.layout import lay_out, settle_devices
-from tokenloom_launcher.process import Process
+from tokenloom_launcher.downloads.adapters import settle_adapters
+from tokenloom_launcher.downloads.hub import NoHeaders
+from tokenloom_launcher.downloads.models import find_model, find_model_without_weights, with_hollow_weights
+from tokenloom_launcher.processes.layout import lay_out, settle_devices
+from tokenloom_launcher.processes.process import Process
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.config import Foreign, ModelConfig, read_config

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from tokenloom_launcher.layout import lay_out
 from tokenloom_launcher.preparation import new_run_folder, prepare
-from tokenloom_launcher.process import Process
+from tokenloom_launcher.processes.layout import lay_out
+from tokenloom_launcher.processes.process import Process
+from tokenloom_launcher.processes.shard_group import Shards, watch
+from tokenloom_launcher.processes.startup_server import StandIn
 from tokenloom_launcher.settings import Settings
-from tokenloom_launcher.shards import Shards, watch
-from tokenloom_launcher.stand_in import StandIn
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import BACKLOG, RouterSettings
 from tokenloom_shard.model.config import Foreign, ModelConfig

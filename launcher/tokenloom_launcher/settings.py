@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from pydantic_core import ErrorDetails
 
-from tokenloom_launcher.foreign import VALUE_ALIASES, VALUE_REMEDIES, VARIABLE_ALIASES, sagemaker_defaults
-from tokenloom_launcher.values import read_value
+from tokenloom_launcher.flags.aliases import VALUE_ALIASES, VALUE_REMEDIES, VARIABLE_ALIASES, sagemaker_defaults
+from tokenloom_launcher.flags.values import read_value
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.rules import PREFILL_PORT
 from tokenloom_router.settings import RouterSettings

@@ -12,7 +12,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.planner import Chunk, Result
 from tokenloom_shard.sequence import Sequence
-from tokenloom_text.recipe import Recipe
+from tokenloom_text.pooling_config import Recipe
 
 PER_TOKEN = (pb.TASK_TOKEN_EMBED, pb.TASK_TOKEN_CLASSIFY)
 ONE = 2.0**36  # states are summed as integers, so that neither order nor chunking changes a bit

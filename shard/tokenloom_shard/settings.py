@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
 from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
 from tokenloom_proto.settings import SharedSettings
-from tokenloom_text.recipe import Mode, Task
+from tokenloom_text.pooling_config import Mode, Task
 
 DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
 

@@ -11,10 +11,10 @@ import pytest
 from tests.support.hub import MODEL, Hub
 from tests.support.models import EMBEDDER, edit_json
 from tests.support.server import Server, failure
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_text.recipe import read_recipe
+from tokenloom_text.pooling_config import read_recipe
 
 
 @pytest.fixture

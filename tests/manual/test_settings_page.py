@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from tests.support.manual import ROOT
+from tokenloom_launcher.flags.aliases import ALIASES, TGI_VARIABLES, VALUE_ALIASES, VARIABLE_ALIASES
 from tokenloom_launcher.flags.catalog import FLAGS, TRANSLATED
 from tokenloom_launcher.flags.help import grouped
 from tokenloom_launcher.flags.kinds import NoEffect, Refused
-from tokenloom_launcher.foreign import ALIASES, TGI_VARIABLES, VALUE_ALIASES, VARIABLE_ALIASES
 from tokenloom_launcher.settings import COMMANDS, Settings, choices, flag
 
 PAGE = ROOT / "docs/settings.md"

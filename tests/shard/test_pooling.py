@@ -13,11 +13,11 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support.checks import check_pooled
 from tests.support.engines import C_KERNELS, engine_for, generate, pool, random_ids, ranks_for, replanned
 from tests.support.models import EMBEDDER, edit_json, save_tiny
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import read_config
-from tokenloom_text.recipe import read_recipe
+from tokenloom_text.pooling_config import read_recipe
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet", "llama"]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")

@@ -11,7 +11,7 @@ import tokenizers
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.control_tokens import Sanitizer
 from tokenloom_text.files import named_tokens, read_json, tokenizer_file, tokenizer_json
-from tokenloom_text.frame import Frame
+from tokenloom_text.special_tokens import Frame
 from tokenloom_text.windows import WINDOW_CHARACTERS, Window, windows
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 up.

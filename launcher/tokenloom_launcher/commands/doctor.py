@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 
 from tokenloom_launcher.commands.remote import printable
-from tokenloom_launcher.download import find_model, find_model_without_weights
-from tokenloom_launcher.hub import NoHeaders
-from tokenloom_launcher.layout import settle_devices
+from tokenloom_launcher.downloads.hub import NoHeaders
+from tokenloom_launcher.downloads.models import find_model, find_model_without_weights
 from tokenloom_launcher.preparation import ask_shard, check_without_weights, find, new_run_folder
+from tokenloom_launcher.processes.layout import settle_devices
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import machine

@@ -6,10 +6,10 @@ import typing
 from collections.abc import Iterator
 from importlib.resources import files
 
+from tokenloom_launcher.flags.aliases import ALIASES
 from tokenloom_launcher.flags.kinds import Arity, BadFlag, Flag, NoEffect, Refused, SettingFlag, Spelling, Translated
-from tokenloom_launcher.foreign import ALIASES
+from tokenloom_launcher.flags.values import parse_json
 from tokenloom_launcher.settings import COMMANDS, Command, Settings, flag
-from tokenloom_launcher.values import parse_json
 
 MAX_NAMES_SHOWN = 5
 TABLE_ARITIES = {"switches": Arity.SWITCH, "options": Arity.ONE, "lists": Arity.MANY}

@@ -9,8 +9,8 @@ import yaml
 from tokenloom_launcher.flags.catalog import CONFIG, HELP, find
 from tokenloom_launcher.flags.command_line import switch_value
 from tokenloom_launcher.flags.kinds import Arity, BadFlag, Given, SettingFlag, Spelling
+from tokenloom_launcher.flags.values import KEY_SETTINGS
 from tokenloom_launcher.settings import Command
-from tokenloom_launcher.values import KEY_SETTINGS
 
 NO_BREAK_SPACE = "\u00a0"
 QUOTED_WORD = re.compile(r"(?:(?<=alias)|(?<=tag)) '.*")  # YAML takes a key that begins with * or ! for one of these

@@ -4,7 +4,7 @@ import shutil
 import textwrap
 import typing
 
-from tokenloom_launcher.foreign import ALIASES
+from tokenloom_launcher.flags.aliases import ALIASES
 from tokenloom_launcher.settings import Command, GroupSettings, MonitoringSettings, Settings, choices, flag
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.settings import GrpcSettings, ShardSettings

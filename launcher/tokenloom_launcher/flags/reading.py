@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tokenloom_launcher.flags.aliases import TGI_VARIABLES, sagemaker_flags
 from tokenloom_launcher.flags.catalog import CONFIG, HELP, SPELLINGS, belongs_to
 from tokenloom_launcher.flags.command_line import CommandLine
 from tokenloom_launcher.flags.config_file import ConfigFile
@@ -19,7 +20,6 @@ from tokenloom_launcher.flags.kinds import (
     SettingFlag,
     Translated,
 )
-from tokenloom_launcher.foreign import TGI_VARIABLES, sagemaker_flags
 from tokenloom_launcher.settings import BadSettings, Command, Settings, flag, is_under_torchrun
 from tokenloom_proto.errors import StartupError
 

@@ -26,7 +26,7 @@ from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 from tokenloom_text.files import read_json
-from tokenloom_text.recipe import Recipe, Task, read_recipe
+from tokenloom_text.pooling_config import Recipe, Task, read_recipe
 
 DRAIN_TIMEOUT_S = 300
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"

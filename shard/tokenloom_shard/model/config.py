@@ -11,7 +11,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
 from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_text.files import describe_problem, read_json
-from tokenloom_text.recipe import Mode, Recipe, Task, read_recipe
+from tokenloom_text.pooling_config import Mode, Recipe, Task, read_recipe
 
 LayerType = Literal["full_attention", "sliding_attention"]
 

@@ -16,7 +16,7 @@ from sentence_transformers import SentenceTransformer
 
 from tests.support.models import EMBEDDER, edit_json, save_tiny
 from tests.support.server import Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_router.prompts.pooling_input import tokenize
 from tokenloom_router.request import Pooling
 from tokenloom_text.tokenizer import Tokenizer

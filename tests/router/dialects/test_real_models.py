@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.models import edit_json, oracle
 from tests.support.server import Server, failure
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 
 rarely = pytest.mark.skipif(not os.environ.get("ALL_MODELS"), reason="set ALL_MODELS=1")
 PROMPTS = [

@@ -289,7 +289,8 @@ def test_the_flags_reach_the_logs_even_of_a_failed_start():
 
 def test_nothing_is_loaded_or_sent_unasked():
     code = """
-import sys, tokenloom_launcher.child, tokenloom_launcher.serve, tokenloom_router.main, huggingface_hub.utils as hub
+import sys, tokenloom_launcher.processes.child, tokenloom_launcher.serve, tokenloom_router.main
+import huggingface_hub.utils as hub
 print([name for name in sys.modules if name.startswith(("opentelemetry", "pythonjsonlogger"))])
 print(hub.build_hf_headers()["user-agent"])
 """

@@ -16,7 +16,7 @@ from tokenizers import decoders, normalizers, processors
 
 from tests.support.models import SMOL
 from tests.support.tools import written
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.reply_parser import Parser
 from tokenloom_router.prompts.tool_formats import FORMATS, HERMES

@@ -18,7 +18,7 @@ from tests.support import packers
 from tests.support.engines import engine_for
 from tests.support.models import edit_json
 from tests.support.server import Server
-from tokenloom_launcher.download import find_model
+from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.transport import open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server

@@ -9,7 +9,7 @@ import unicodedata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.commands.conftest import chunk
+from tests.launcher.commands.conftest import chunk
 from tests.support.server import COMMAND
 from tokenloom_launcher.commands.remote import Reply, printable
 

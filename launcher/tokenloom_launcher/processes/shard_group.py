@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from tokenloom_launcher.layout import Replica
-from tokenloom_launcher.process import Process
+from tokenloom_launcher.processes.layout import Replica
+from tokenloom_launcher.processes.process import Process
 from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_proto.tracing import FLUSH_S
 from tokenloom_shard.run_folder import restore_run_folder

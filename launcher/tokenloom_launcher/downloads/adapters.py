@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from tokenloom_launcher.download import find_adapter
+from tokenloom_launcher.downloads.models import find_adapter
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import describe_problem

@@ -13,9 +13,14 @@ from safetensors.torch import load_file, save_file
 from tests.support import packers
 from tests.support.hub import MODEL, Hub
 from tests.support.models import edit_json, save_tiny
-from tokenloom_launcher import hub as hub_module
 from tokenloom_launcher.commands import doctor
-from tokenloom_launcher.download import find_adapter, find_model, find_model_without_weights, with_hollow_weights
+from tokenloom_launcher.downloads import hub as hub_module
+from tokenloom_launcher.downloads.models import (
+    find_adapter,
+    find_model,
+    find_model_without_weights,
+    with_hollow_weights,
+)
 from tokenloom_launcher.preparation import prepare
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError

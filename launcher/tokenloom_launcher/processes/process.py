@@ -39,7 +39,7 @@ class Process:
         with theirs:
             # In a group of its own, a terminal's Ctrl-C reaches only the launcher, which then stops things in order.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenloom_launcher.child", module, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "tokenloom_launcher.processes.child", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *pass_fds],
                 env={**os.environ, **variables},

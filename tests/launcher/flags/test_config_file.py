@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.launcher.test_flags import problems, read, read_line
+from tests.launcher.flags.test_flags import problems, read, read_line
 from tests.support.manual import ROOT
 
 TEXT = """\

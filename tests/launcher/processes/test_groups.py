@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.test_flags import read
-from tests.launcher.test_stopping import open_stream
+from tests.launcher.flags.test_flags import read
+from tests.launcher.processes.test_stopping import open_stream
 from tests.support.hosts import kill_tree
 from tests.support.models import EMBEDDER
 from tests.support.server import COMMAND, ROUTER, Server, failure, is_gone, sse_events, wait_for
-from tokenloom_launcher import layout
-from tokenloom_launcher.download import find_model, find_model_without_weights
+from tokenloom_launcher.downloads.models import find_model, find_model_without_weights
+from tokenloom_launcher.processes import layout
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard import machine, sizing
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Placement
 from tokenloom_shard.hosts import interface_towards
-from tokenloom_text.recipe import read_recipe
+from tokenloom_text.pooling_config import read_recipe
 
 ASKED = {"prompt": "Hi", "max_tokens": 5, "seed": 1}
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}

@@ -9,7 +9,7 @@ import time
 import pytest
 from PIL import Image
 
-from tests.commands.conftest import chunk
+from tests.launcher.commands.conftest import chunk
 from tests.support.server import COMMAND
 from tokenloom_launcher.commands import bench
 from tokenloom_launcher.commands.bench.load import Outcome

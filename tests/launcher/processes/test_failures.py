@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support.server import Server, is_gone, sse_events, wait_for
-from tokenloom_launcher.layout import count_gpus
+from tokenloom_launcher.processes.layout import count_gpus
 
 LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
 SHORT = {"prompt": "Hi", "max_tokens": 5, "seed": 1}

@@ -17,7 +17,7 @@ from tokenloom_launcher.cli import PURPOSES
 from tokenloom_launcher.flags.catalog import FLAGS, SPELLINGS
 from tokenloom_launcher.flags.kinds import Arity, NoEffect, Refused
 from tokenloom_launcher.flags.reading import Flags
-from tokenloom_launcher.layout import settle_devices
+from tokenloom_launcher.processes.layout import settle_devices
 from tokenloom_launcher.settings import BadSettings, Settings, flag
 from tokenloom_proto.errors import StartupError
 

@@ -1,4 +1,4 @@
-"""The start of every process that the launcher spawns: `python -m tokenloom_launcher.child MODULE DESCRIPTOR`.
+"""The start of every process that the launcher spawns, with the arguments MODULE and DESCRIPTOR.
 
 The descriptor is a socket to the launcher, carrying lines of JSON. In comes one, with the arguments of the module's
 `main`. Out go `{"ready": true}` or `{"error": ...}`, and `{}` as a heartbeat. A child that is given a `listener` first

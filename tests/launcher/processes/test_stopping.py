@@ -53,7 +53,7 @@ def test_a_second_ctrl_c_stops_at_once(smol):
 
 def test_children_end_with_a_launcher_that_is_killed_while_they_load(smol):
     server = Server()
-    children = wait_for(lambda: len(found := server.children("tokenloom_launcher.child")) == 2 and found)
+    children = wait_for(lambda: len(found := server.children("tokenloom_launcher.processes.child")) == 2 and found)
     server.process.kill()
     server.process.wait()
     wait_for(lambda: all(map(is_gone, children)), 10)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from tokenloom_launcher.foreign import VALUE_ALIASES
+from tokenloom_launcher.flags.aliases import VALUE_ALIASES
 
 KEY_SETTINGS = ("api_key", "admin_key")  # left empty by mistake, these would leave the server open
 SIZE_SETTINGS = re.compile(r".*_(tokens|bytes|memory|pixels)|payload_limit")  # not times, where 5m would be minutes

@@ -1,0 +1,1 @@
+"""Finds the files of models and adapters: in a folder, in the Hub's cache, or on the Hub."""
