@@ -106,14 +106,17 @@ async def _announce(processes: list[Process], hint: str) -> None:
 
 
 def _example(config: ModelConfig | Foreign) -> str:
-    if not config.recipe:
+    if not config.pooling_config:
         path, body = "/generate", '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
-    elif len(config.recipe.labels) == 1:
+    elif len(config.pooling_config.labels) == 1:
         path, body = "/rerank", '{"query": "Where is Paris?", "documents": ["Tea is hot.", "Paris is in France."]}'
-    elif config.recipe.task == "token_classify":
+    elif config.pooling_config.task == "token_classify":
         path, body = "/", '{"inputs": "Ada lives in Paris."}'
     else:
-        path, body = "/v1/embeddings" if config.recipe.task == "embed" else "/classify", '{"input": "What fine tea!"}'
+        path, body = (
+            "/v1/embeddings" if config.pooling_config.task == "embed" else "/classify",
+            '{"input": "What fine tea!"}',
+        )
     return f"{path} -d '{body}'"
 
 

@@ -72,7 +72,7 @@ def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
 
 
 def check_role(network: Network, settings: ShardSettings) -> None:
-    if settings.role != "both" and (not network.attentions or network.config.recipe):
+    if settings.role != "both" and (not network.attentions or network.config.pooling_config):
         raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
 
 
@@ -131,7 +131,7 @@ def load_engine(
 
     info = pb.InfoResponse(
         model_id=model_id,
-        tasks=TASKS[outline.recipe.task if outline.recipe else "generate"],
+        tasks=TASKS[outline.pooling_config.task if outline.pooling_config else "generate"],
         dtype=str(dtype).removeprefix("torch."),
         device=device.kind,
         kernels=kernels.name,
@@ -139,20 +139,22 @@ def load_engine(
         fingerprint=fingerprint(network),
         batch_invariant=kernels.batch_invariant,
         vocab_size=outline.vocab_size,
-        eos_token_ids=_eos_ids(checkpoint.folder, outline.vocab_size) if group.rank == 0 and not outline.recipe else [],
+        eos_token_ids=_eos_ids(checkpoint.folder, outline.vocab_size)
+        if group.rank == 0 and not outline.pooling_config
+        else [],
         limits=limits,
         hidden_size=outline.hidden_size,
         model_impl=network.impl,
         role=settings.role,
         encoder_decoder=outline.is_encoder_decoder,
     )
-    if recipe := outline.recipe:
-        head, whole = network.pooling_head, outline.hidden_size * len(recipe.pooling_mode)
+    if pooling_config := outline.pooling_config:
+        head, whole = network.pooling_head, outline.hidden_size * len(pooling_config.pooling_mode)
         info.pooled_size = head[-1].weight.outputs if head else whole
-        info.labels.extend(recipe.labels)
+        info.labels.extend(pooling_config.labels)
         if group.rank == 0:
-            how = f", by {' and '.join(recipe.pooling_mode)} pooling" * (recipe.task == "embed")
-            log.info(f"The task is {recipe.task}{how}")
+            how = f", by {' and '.join(pooling_config.pooling_mode)} pooling" * (pooling_config.task == "embed")
+            log.info(f"The task is {pooling_config.task}{how}")
     log.info(
         f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of weights on "
         f"{device.torch}, {info.dtype}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "

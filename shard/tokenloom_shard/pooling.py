@@ -12,7 +12,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.planner import Chunk, Result
 from tokenloom_shard.sequence import Sequence
-from tokenloom_text.pooling_config import Recipe
+from tokenloom_text.pooling_config import PoolingConfig
 
 PER_TOKEN = (pb.TASK_TOKEN_EMBED, pb.TASK_TOKEN_CLASSIFY)
 ONE = 2.0**36  # states are summed as integers, so that neither order nor chunking changes a bit
@@ -20,14 +20,14 @@ BROKEN_STATES = "The model's output was NaN or infinite"
 
 
 class Pooler:
-    def __init__(self, network: Network, recipe: Recipe) -> None:
+    def __init__(self, network: Network, pooling_config: PoolingConfig) -> None:
         self._network = network
         self._kernels = network.kernels
-        self._recipe = recipe
+        self._pooling_config = pooling_config
 
     def prepare(self, sequence: Sequence) -> None:
         """Say which tokens' states are needed."""
-        asked, config, modes = sequence.request.pooling, self._network.config, self._recipe.pooling_mode
+        asked, config, modes = sequence.request.pooling, self._network.config, self._pooling_config.pooling_mode
         first, end = asked.skip_tokens, len(sequence.tokens)
         if asked.task == pb.TASK_CLASSIFY and not config.is_encoder:  # it was trained on the last that is not padding
             while end > first + 1 and sequence.tokens[end - 1] == config.pad_token_id:
@@ -79,7 +79,7 @@ class Pooler:
             "mean_sqrt_len_tokens": 1 / np.sqrt(end - first),
             "weightedmean": 2 * (position + 1) / (end * (end + 1) - first * (first + 1)),
         }
-        owners, modes = self._upload(np.arange(len(chunks)).repeat(lengths)), self._recipe.pooling_mode
+        owners, modes = self._upload(np.arange(len(chunks)).repeat(lengths)), self._pooling_config.pooling_mode
         totals = []
         for mode in modes:
             values = (hidden * self._upload((weights[mode] * ONE).astype(np.float32))[:, None]).long()
@@ -111,15 +111,15 @@ class Pooler:
     def _finish(self, rows: NDArray[np.float32], asked: pb.Pooling) -> Result:
         if not np.isfinite(rows).all():
             return Result(error=BROKEN_STATES)
-        recipe, is_said = self._recipe, asked.HasField("activation")
-        width = asked.dimensions or (recipe.truncate_dim if asked.task == pb.TASK_EMBED else None)
+        pooling_config, is_said = self._pooling_config, asked.HasField("activation")
+        width = asked.dimensions or (pooling_config.truncate_dim if asked.task == pb.TASK_EMBED else None)
         # Left to itself, sentence-transformers cuts a vector after it has scaled it.
         values = rows[:, : width if is_said or asked.dimensions else None].astype(np.float64)
-        if recipe.task == "embed":
-            if asked.activation if is_said else recipe.normalizes:
+        if pooling_config.task == "embed":
+            if asked.activation if is_said else pooling_config.normalizes:
                 values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
-        elif (asked.activation or not is_said) and recipe.activation_fn != "identity":
-            is_soft = recipe.activation_fn == "softmax"
+        elif (asked.activation or not is_said) and pooling_config.activation_fn != "identity":
+            is_soft = pooling_config.activation_fn == "softmax"
             totals = np.logaddexp.reduce(values, 1, keepdims=True) if is_soft else np.logaddexp(0, values)
             values = np.exp(values - totals)
         return Result(pooled=values[:, :width].astype("<f4").tobytes())

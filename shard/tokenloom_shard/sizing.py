@@ -74,7 +74,7 @@ def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
     """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
     config = network.config
     context = context_length(config, settings)
-    usual_tokens = (POOLING_TOKENS if config.recipe else PREFILL_TOKENS)[network.kernels.device.kind]
+    usual_tokens = (POOLING_TOKENS if config.pooling_config else PREFILL_TOKENS)[network.kernels.device.kind]
     step_tokens = settings.max_batch_prefill_tokens or usual_tokens
     return pb.Limits(
         max_total_tokens=context,

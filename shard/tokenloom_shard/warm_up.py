@@ -38,12 +38,12 @@ def _costliest_chunk(runner: Runner, length: int, limits: pb.Limits) -> Chunk:
         sampling=pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2),
         logprobs=pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED),
     )
-    if recipe := runner.network.config.recipe:
-        request = pb.Sequence(prompt_ids=[0] * length, pooling=pb.Pooling(task=f"TASK_{recipe.task.upper()}"))
+    if pooling_config := runner.network.config.pooling_config:
+        request = pb.Sequence(prompt_ids=[0] * length, pooling=pb.Pooling(task=f"TASK_{pooling_config.task.upper()}"))
     sequence = Sequence(None, request, pb.InfoResponse(limits=limits))
     runner.prepare(sequence)
     sequence.pages = array("i", [0] * pages_for(length))
-    if recipe:
+    if pooling_config:
         sequence.next_hidden, sequence.end_hidden = 0, length
         return Chunk(sequence, 0, 0, length, draws=False, hidden=range(length))
     return Chunk(sequence, 0, 0, length, draws=True, scored=range(1, length))

@@ -40,8 +40,12 @@ def update(network: Network, on_opened: Callable[[Checkpoint], None], folder: st
 
 
 def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint], None]) -> NativeNetwork:
-    recipe, kernels = network.config.recipe, network.kernels
-    config = read_config(folder, recipe.task, recipe.forced_mode) if recipe else read_config(folder, "generate")
+    pooling_config, kernels = network.config.pooling_config, network.kernels
+    config = (
+        read_config(folder, pooling_config.task, pooling_config.forced_mode)
+        if pooling_config
+        else read_config(folder, "generate")
+    )
     if isinstance(config, Foreign):
         raise StartupError(f"In the new config.json, {config.reason}")
     if changed := [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]:

@@ -14,7 +14,7 @@ from tests.support.server import Server, failure
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_text.pooling_config import read_recipe
+from tokenloom_text.pooling_config import read_pooling_config
 
 
 @pytest.fixture
@@ -111,4 +111,4 @@ def test_a_copy_that_transformers_left_gets_its_pooling_files(tmp_path):
     source = find_model(EMBEDDER, None)
     pooling_files = shutil.ignore_patterns("modules.json", "1_Pooling", "*sentence*", "trees", ".no_exist")
     shutil.copytree(source.parents[1], tmp_path / source.parents[1].name, symlinks=True, ignore=pooling_files)
-    assert read_recipe(find_model(EMBEDDER, None, str(tmp_path))) == read_recipe(source)
+    assert read_pooling_config(find_model(EMBEDDER, None, str(tmp_path))) == read_pooling_config(source)

@@ -17,7 +17,7 @@ from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.model.config import read_config
-from tokenloom_text.pooling_config import read_recipe
+from tokenloom_text.pooling_config import read_pooling_config
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet", "llama"]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -150,7 +150,7 @@ def test_old_tensor_names_load_and_new_weights_replace_the_head_too(tmp_path):
 def test_the_activation_comes_from_the_config(tmp_path, changes, activation):
     config = {"architectures": ["BertForSequenceClassification"]} | changes
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_recipe(tmp_path).activation_fn == activation
+    assert read_pooling_config(tmp_path).activation_fn == activation
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Dense(BaseModel):
     use_residual: Literal[False] = False
 
 
-class Recipe(BaseModel):
+class PoolingConfig(BaseModel):
     task: Task
     forced_mode: Mode | None = None  # by the operator
     pooling_mode: Annotated[list[Mode], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
@@ -64,7 +64,9 @@ class Recipe(BaseModel):
     default_prompt_name: str | None = None
 
 
-def read_recipe(folder: Path, task: Task = "auto", mode: Mode | None = None, is_encoder: bool = False) -> Recipe | None:
+def read_pooling_config(
+    folder: Path, task: Task = "auto", mode: Mode | None = None, is_encoder: bool = False
+) -> PoolingConfig | None:
     """None if the model is to generate."""
     config = read_json(folder / "config.json")
     general = read_json(folder / "config_sentence_transformers.json", required=False)
@@ -96,10 +98,12 @@ def read_recipe(folder: Path, task: Task = "auto", mode: Mode | None = None, is_
         count = values["dense"][-1].out_features if dense else len(labels) or config.get("num_labels", 2)
         values["labels"] = [str(labels.get(str(i), f"LABEL_{i}")) for i in range(count)]
         values["activation_fn"] = _activation(config, general, count)
-    recipe = _parse(Recipe, {name: value for name, value in values.items() if value is not None}, folder)
-    if recipe.default_prompt_name not in (None, *recipe.prompts):
-        raise StartupError(f"config_sentence_transformers.json has no prompt named {recipe.default_prompt_name!r}")
-    return recipe
+    pooling_config = _parse(PoolingConfig, {name: value for name, value in values.items() if value is not None}, folder)
+    if pooling_config.default_prompt_name not in (None, *pooling_config.prompts):
+        raise StartupError(
+            f"config_sentence_transformers.json has no prompt named {pooling_config.default_prompt_name!r}"
+        )
+    return pooling_config
 
 
 def _task_of(config: dict[str, Any], is_encoder: bool) -> Task:

@@ -3,7 +3,7 @@
 import tokenizers
 
 
-class Frame:
+class SpecialTokenLayout:
     """Read off a sample, so that texts can be cut before they are framed without changing the shared tokenizer."""
 
     def __init__(self, sample: tokenizers.Encoding, num_texts: int) -> None:

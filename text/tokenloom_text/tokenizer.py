@@ -11,7 +11,7 @@ import tokenizers
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.control_tokens import Sanitizer
 from tokenloom_text.files import named_tokens, read_json, tokenizer_file, tokenizer_json
-from tokenloom_text.special_tokens import Frame
+from tokenloom_text.special_tokens import SpecialTokenLayout
 from tokenloom_text.windows import WINDOW_CHARACTERS, Window, windows
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 up.
@@ -40,7 +40,7 @@ class Tokenizer:
             self.sanitizer = Sanitizer(self._backend, config.get("chat_control_tokens"))
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._bytes: dict[int, bytes] = {}
-        self._frames: dict[tuple[int, bool], Frame] = {}
+        self._frames: dict[tuple[int, bool], SpecialTokenLayout] = {}
 
     @cached_property
     def longest_token(self) -> int:
@@ -67,10 +67,10 @@ class Tokenizer:
             length *= 4
         return ids
 
-    def frame(self, num_texts: int, add_special_tokens: bool) -> Frame:
+    def frame(self, num_texts: int, add_special_tokens: bool) -> SpecialTokenLayout:
         if (key := (num_texts, add_special_tokens)) not in self._frames:
             sample = self._backend.encode("a", "a" if num_texts == 2 else None, add_special_tokens=add_special_tokens)
-            self._frames[key] = Frame(sample, num_texts)
+            self._frames[key] = SpecialTokenLayout(sample, num_texts)
         return self._frames[key]
 
     def each_span(self, text: str, add_special_tokens: bool) -> Iterator[tuple[int, int, int]]:

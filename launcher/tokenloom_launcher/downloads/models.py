@@ -166,8 +166,8 @@ def _complete_copy(repository: Repository, use: _Use) -> Path | None:
 
 def _may_lack_small_files(repository: Repository, use: _Use, copy: Path, config: ModelConfig | Foreign) -> bool:
     lacks_code = use.trusts and isinstance(config, Foreign) and config.has_code and not any(copy.glob("*.py"))
-    may_lack_recipe = bool(config.recipe) and not repository.has_asked_for("modules.json", copy)
-    return lacks_code or may_lack_recipe or repository.lacks_any(use.small_files, copy)
+    may_lack_pooling_config = bool(config.pooling_config) and not repository.has_asked_for("modules.json", copy)
+    return lacks_code or may_lack_pooling_config or repository.lacks_any(use.small_files, copy)
 
 
 def _add_small_files(repository: Repository, use: _Use, copy: Path) -> None:
@@ -219,7 +219,7 @@ def _all_weight_files(
     folder: Path, config: ModelConfig | Foreign, exists: Callable[[Path], bool] = Path.is_file
 ) -> list[Path]:
     """Give the model's own, and those of an embedder's dense layers."""
-    dense_layers = config.recipe.dense if config.recipe else []
+    dense_layers = config.pooling_config.dense if config.pooling_config else []
     folders = [folder, *(folder / layer.path for layer in dense_layers)]
     return [path for each in folders for path in weight_files(each, exists)]
 

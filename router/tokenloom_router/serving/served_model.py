@@ -26,7 +26,7 @@ from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 from tokenloom_text.files import read_json
-from tokenloom_text.pooling_config import Recipe, Task, read_recipe
+from tokenloom_text.pooling_config import PoolingConfig, Task, read_pooling_config
 
 DRAIN_TIMEOUT_S = 300
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
@@ -65,9 +65,9 @@ class Model:
         return not self.is_stopping and not self.fleet.stuck.issuperset(self.fleet.serving)
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> PoolingConfig:
         """Of a model that pools."""
-        recipe = read_recipe(self.folder, cast(Task, task_name(self.fleet.info.tasks[0])))
+        recipe = read_pooling_config(self.folder, cast(Task, task_name(self.fleet.info.tasks[0])))
         assert recipe
         return recipe
 

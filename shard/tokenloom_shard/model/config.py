@@ -11,7 +11,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_shard.model.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
 from tokenloom_shard.model.quantization import read_quantization
 from tokenloom_text.files import describe_problem, read_json
-from tokenloom_text.pooling_config import Mode, Recipe, Task, read_recipe
+from tokenloom_text.pooling_config import Mode, PoolingConfig, Task, read_pooling_config
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -48,7 +48,7 @@ class Outline(BaseModel):
     """What the engine must know of any model."""
 
     model_type: str
-    recipe: Recipe | None = None  # if it pools
+    pooling_config: PoolingConfig | None = None  # if it pools
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     max_position_embeddings: PositiveInt
@@ -112,7 +112,7 @@ class ModelConfig(Outline):
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
-        self.usual_context = self.recipe.max_seq_length if self.recipe else None
+        self.usual_context = self.pooling_config.max_seq_length if self.pooling_config else None
         if self.family is ROBERTA:
             self.first_position = (self.pad_token_id or 0) + 1
         elif self.model_type == "mpnet":
@@ -129,7 +129,7 @@ class ModelConfig(Outline):
             raise ValueError("layer_types and no_rope_layers must have an entry for each layer")
         if 0 < self.num_local_experts < self.num_experts_per_tok:
             raise ValueError("num_experts_per_tok is more than there are experts")
-        if not self.is_causal and (self.sliding_window or not self.recipe):
+        if not self.is_causal and (self.sliding_window or not self.pooling_config):
             raise ValueError("a model that reads its input both ways can neither generate nor have a sliding window")
         for rope in ropes:
             pairs, is_long = int(self.head_dim * rope.partial_rotary_factor) / 2, rope.rope_type == "longrope"
@@ -146,7 +146,7 @@ class Foreign:
     reason: str
     model_type: str
     has_code: bool  # of its own
-    recipe: None = None
+    pooling_config: None = None
 
 
 def read_config(
@@ -158,13 +158,13 @@ def read_config(
     if (usual := WITH_TOWERS.get(str(raw.get("model_type")))) is not None:
         text = usual | (raw.get("text_config") or raw)
     family = FAMILIES.get(str(text.get("model_type")))
-    recipe = read_recipe(folder, task, mode, bool(family and family.is_encoder))
+    pooling_config = read_pooling_config(folder, task, mode, bool(family and family.is_encoder))
     reason = f"model type {text.get('model_type')!r} is not one of tokenloom's own families"
     if impl == "transformers":
         reason = "--model-impl is transformers"
     elif family:
         try:
-            values = _values(text, family) | {"recipe": recipe, "has_towers": text is not raw}
+            values = _values(text, family) | {"pooling_config": pooling_config, "has_towers": text is not raw}
             config = ModelConfig.model_validate(values)
             if (config.hidden_act == "gelu") == family.is_encoder:
                 return config
@@ -175,8 +175,10 @@ def read_config(
             reason = describe_problem(error).strip()
         except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise StartupError(f"Cannot serve this config.json: its layers or rope make no sense ({error!r})") from None
-    if recipe or (family and family.is_encoder):
-        raise StartupError(f"Cannot serve this config.json for the task {recipe.task if recipe else task}: {reason}")
+    if pooling_config or (family and family.is_encoder):
+        raise StartupError(
+            f"Cannot serve this config.json for the task {pooling_config.task if pooling_config else task}: {reason}"
+        )
     return Foreign(reason, str(raw.get("model_type")), "auto_map" in raw)
 
 

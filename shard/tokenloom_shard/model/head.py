@@ -19,25 +19,27 @@ def load_head(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> 
         bias = source.read(f"{name}.bias", (outputs,)) if has_bias else None
         return HeadLayer(kernels.pack(source.read(f"{name}.weight", (outputs, inputs)), bias), activation)
 
-    if not (recipe := config.recipe):
+    if not (pooling_config := config.pooling_config):
         return []
-    layers, width = [], config.hidden_size * len(recipe.pooling_mode)
-    for dense in recipe.dense:
+    layers, width = [], config.hidden_size * len(pooling_config.pooling_mode)
+    for dense in pooling_config.dense:
         if dense.in_features != width:
             raise StartupError(f"{dense.path} takes {dense.in_features} numbers, but what precedes it gives {width}")
         source = Checkpoint(checkpoint.folder / dense.path)
         source.digest = checkpoint.digest
         layers.append(load(source, "linear", dense.out_features, width, dense.bias, dense.activation_function))
         width = dense.out_features
-    if recipe.task != "embed" and not recipe.dense:
+    if pooling_config.task != "embed" and not pooling_config.dense:
         *first, last = config.family.classifier
-        if recipe.task == "token_classify":
+        if pooling_config.task == "token_classify":
             first, last = [], "classifier" if config.is_encoder else last
         if f"{last}.weight" not in checkpoint.unread:
-            raise StartupError(f"The checkpoint has no head for the task {recipe.task}: {last}.weight is missing")
+            raise StartupError(
+                f"The checkpoint has no head for the task {pooling_config.task}: {last}.weight is missing"
+            )
         if first:
             layers.append(load(checkpoint, first[0], width, width, True, first[1]))
         layers.append(
-            load(checkpoint, last, len(recipe.labels), width, f"{last}.bias" in checkpoint.unread, "identity")
+            load(checkpoint, last, len(pooling_config.labels), width, f"{last}.bias" in checkpoint.unread, "identity")
         )
     return layers

@@ -17,7 +17,7 @@ from tokenloom_shard import machine, sizing
 from tokenloom_shard.device import Device
 from tokenloom_shard.group import Placement
 from tokenloom_shard.hosts import interface_towards
-from tokenloom_text.pooling_config import read_recipe
+from tokenloom_text.pooling_config import read_pooling_config
 
 ASKED = {"prompt": "Hi", "max_tokens": 5, "seed": 1}
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
@@ -103,7 +103,7 @@ def test_loopback_is_no_way_to_other_hosts():
 
 def test_a_router_downloads_no_weights(tmp_path):
     folder = find_model_without_weights(EMBEDDER, None, str(tmp_path), "auto", False)
-    assert read_recipe(folder) == read_recipe(find_model(EMBEDDER, None))
+    assert read_pooling_config(folder) == read_pooling_config(find_model(EMBEDDER, None))
     assert sum(file.stat().st_size for file in tmp_path.glob("*/blobs/*")) < 2e6
 
 
