@@ -13,10 +13,10 @@ from pydoc_data.topics import topics
 
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import load_engine
-from tokenloom_shard.model.checkpoint import Checkpoint
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.loading import load_engine
 from tokenloom_text.tokenizer import Tokenizer
 
 PIECE = 512

@@ -23,8 +23,8 @@ from benchmarks.shard_figures import Figures
 from benchmarks.shard_matmul import compare_matmuls
 from benchmarks.shard_process import SPAWNING, StepTimer, running_shard
 from benchmarks.shard_trial import Sizes, Trial, measure_machine
-from tokenloom_shard.model.config import read_config
-from tokenloom_shard.sizing import gigabytes
+from tokenloom_shard.checkpoint.config import read_config
+from tokenloom_shard.startup.sizing import gigabytes
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from benchmarks.shard_trial import Trial
-from tokenloom_shard.loading import keep_out_hub_code
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.sizing import PREFILL_TOKENS
+from tokenloom_shard.startup.loading import keep_out_hub_code
+from tokenloom_shard.startup.sizing import PREFILL_TOKENS
 
 BLOCK_TOKENS = 256  # transformers' default
 SPARE_BLOCKS = 1.5  # as a factor; it starts no prompt once its cache is nearly full

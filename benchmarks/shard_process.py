@@ -16,13 +16,13 @@ from torch import Tensor
 from benchmarks.shard_trial import Trial
 from tokenloom_proto.transport import OPTIONS
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
-from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import load_engine
-from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.planner import Chunk, Result
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.rpc.ports import serve
-from tokenloom_shard.runner import Runner
+from tokenloom_shard.runner.runner import Runner
+from tokenloom_shard.scheduler.planner import Chunk, Result
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
+from tokenloom_shard.startup.loading import load_engine
 
 SPAWNING = multiprocessing.get_context("spawn")
 HOLD_CYCLES = 40 * 10**6  # some 20 ms, in which the host launches a whole step

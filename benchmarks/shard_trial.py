@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import open_device
-from tokenloom_shard.model.config import ModelConfig
-from tokenloom_shard.model.split import split
+from tokenloom_shard.checkpoint.config import ModelConfig
+from tokenloom_shard.checkpoint.split import split
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.loading import open_device
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ import time
 
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.engine import Engine
-from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import load_engine
-from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.planner import Planner
-from tokenloom_shard.runner import Runner
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.runner.runner import Runner
+from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.loading import load_engine
 from tokenloom_text.tokenizer import Tokenizer
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

@@ -15,9 +15,9 @@ from tokenloom_launcher.processes.layout import lay_out, settle_devices
 from tokenloom_launcher.processes.process import Process
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
-from tokenloom_shard.model.quantization import read_quantization
-from tokenloom_shard.model.split import split
+from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, read_config
+from tokenloom_shard.checkpoint.quantization_config import read_quantization
+from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import tokenizer_file
 
@@ -126,7 +126,7 @@ def _settle_fallback(settings: Settings, config: Foreign) -> Settings:
 def _refuse_early(settings: Settings, folder: Path) -> None:
     log.info(f"Checking that {settings.model_id} can be served, before its weights are downloaded")
     try:
-        check_without_weights(settings, folder, "tokenloom_shard.preflight")
+        check_without_weights(settings, folder, "tokenloom_shard.startup.preflight")
     except NoHeaders as error:
         log.info(f"Tensors and memory are checked only after the download. {error}")
 
@@ -136,7 +136,9 @@ def _convert_tokenizer(settings: Settings, folder: Path) -> None:
         log.info("Converting the tokenizer; this happens once")
         asked = {"folder": folder, "trusts": settings.trust_remote_code}
         with new_run_folder() as run_folder:
-            asyncio.run(_run_child("tokenizer converter", "tokenloom_shard.convert_tokenizer", run_folder, {}, asked))
+            asyncio.run(
+                _run_child("tokenizer converter", "tokenloom_shard.startup.convert_tokenizer", run_folder, {}, asked)
+            )
 
 
 async def _run_child(

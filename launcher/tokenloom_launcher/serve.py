@@ -20,7 +20,7 @@ from tokenloom_launcher.processes.startup_server import StandIn
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.settings import BACKLOG, RouterSettings
-from tokenloom_shard.model.config import Foreign, ModelConfig
+from tokenloom_shard.checkpoint.config import Foreign, ModelConfig
 
 log = logging.getLogger(__name__)
 

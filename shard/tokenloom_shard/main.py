@@ -14,14 +14,14 @@ import torch
 from pydantic import validate_call
 
 from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
-from tokenloom_shard.engine import Engine
-from tokenloom_shard.group import Placement
-from tokenloom_shard.loading import keep_out_hub_code, load_engine, open_device
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.media.worker import MediaWorker, has_towers
-from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.rpc.ports import check_ports, serve
+from tokenloom_shard.rpc.transfer import Transfers
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
-from tokenloom_shard.transfer import Transfers
+from tokenloom_shard.startup.loading import keep_out_hub_code, load_engine, open_device
 
 log = logging.getLogger(__name__)
 

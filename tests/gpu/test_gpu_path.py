@@ -19,10 +19,10 @@ from tests.support.engines import (
 from tests.support.interpreter import prepare_interpreter
 from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.check import check_kernels
-from tokenloom_shard.kernels.choice import choose_kernels
+from tokenloom_shard.kernels.selection import choose_kernels
 
 HAS_GPU = torch.cuda.is_available()
 SETTINGS = {"device": "cuda" if HAS_GPU else "cpu", "kernels": "triton", "max_batch_size": 128 if HAS_GPU else 3}
@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The start-up check takes long in the interpreter."""
-    monkeypatch.setattr("tokenloom_shard.kernels.choice.check_kernels", lambda *_: True)
+    monkeypatch.setattr("tokenloom_shard.kernels.selection.check_kernels", lambda *_: True)
 
 
 @needs_gpu

@@ -1,4 +1,4 @@
-"""Runs the manual's examples. tests/shard/test_ports.py has the server for those that use gRPC."""
+"""Runs the manual's examples. tests/shard/rpc/test_ports.py has the server for those that use gRPC."""
 
 import contextlib
 import re

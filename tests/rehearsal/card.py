@@ -14,13 +14,13 @@ from tests.rehearsal.exchanges import Exchanges
 from tests.rehearsal.launches import Launches
 from tests.rehearsal.memory import Memory
 from tests.rehearsal.rules import CARD, Fault, ListRules, Read, Rules, pin
-from tokenloom_shard import group
-from tokenloom_shard.device import Gpu
+from tokenloom_shard.hardware import ranks as group
+from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.kernels import check
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
-from tokenloom_shard.runner import Runner
+from tokenloom_shard.runner.runner import Runner
 
 
 @dataclass(frozen=True)

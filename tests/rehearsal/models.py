@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from benchmarks.shapes import SHAPES, save_config
 from tests.gpu.chat_model import byte_tokenizer
 from tests.rehearsal.card import A100, H100, L4, Card
+from tokenloom_shard.checkpoint.reader import TABLE_BITS, Checkpoint
 from tokenloom_shard.kernels import codes
-from tokenloom_shard.model.checkpoint import TABLE_BITS, Checkpoint
 
 ADAPTER_RANK = 8
 

@@ -11,10 +11,10 @@ from tests.rehearsal.models import HollowCheckpoint, save_adapter, save_model
 from tests.rehearsal.rules import DRAWN_TOKEN, Fault
 from tests.support.engines import generate, leave_group, pool, random_ids, sequence, with_adapters
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard import loading
-from tokenloom_shard.group import Placement
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.main import follow
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup import loading
 
 # They are spread over the range of a step's sizes, with no regard to where the tiles change.
 PROMPT_LENGTHS = [1, 3, 30, 101, 200, 333, 700, 1100, 2100, 3500, 4500]

@@ -15,9 +15,9 @@ from tests.rehearsal.play import start
 from tests.rehearsal.rules import Fault
 from tests.support.engines import leave_group
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import sizing
 from tokenloom_shard.kernels import cases, check
 from tokenloom_shard.model.decoder import Decoder
+from tokenloom_shard.startup import sizing
 
 SMALL = Setup(SHAPES["135M"], L4).shallow()
 # With these heads and this context, its cache would take more than any card has.
@@ -68,7 +68,7 @@ def test_missing_triton_stops_the_start_unless_torch_was_asked_for(tmp_path, mon
     with pytest.raises(StartupError, match=r"need Triton, which is not installed. --kernels torch"):
         started(SMALL, tmp_path)
     monkeypatch.setattr(sizing, "warm_up", lambda *_: None)  # torch's attention reads values, of which there are none
-    monkeypatch.setattr("tokenloom_shard.loading.warm_up", lambda *_: None)
+    monkeypatch.setattr("tokenloom_shard.startup.loading.warm_up", lambda *_: None)
     assert started(SMALL, tmp_path, kernels="torch")[0].info.kernels == "torch"
 
 
@@ -91,7 +91,7 @@ def test_slots_give_way_to_a_cache_that_was_asked_for_unless_they_were_too(tmp_p
 
 
 def test_the_largest_step_is_counted_beside_a_draft_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenloom_shard.device.CUDA_SLACK_BYTES", 2**20)
+    monkeypatch.setattr("tokenloom_shard.hardware.device.CUDA_SLACK_BYTES", 2**20)
     setup = replace(SETUPS["8B"].shallow(), draft=SMALL.shape | {"vocab_size": SHAPES["8B"]["vocab_size"]})
     _, card = started(setup, tmp_path, max_loras=0, cuda_memory_fraction=0.5)
     assert 0.49 < card.memory.peak / card.memory.total <= 0.5

@@ -9,11 +9,11 @@ from tests.rehearsal.models import SETUPS
 from tests.rehearsal.play import most_launches, rehearse
 from tests.rehearsal.rules import Fault
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import sampler
-from tokenloom_shard.device import Gpu
+from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.gpu import TritonKernels
-from tokenloom_shard.runner import Runner
+from tokenloom_shard.runner.runner import Runner
+from tokenloom_shard.sampling import sampler
 from tokenloom_shard.settings import ShardSettings
 
 SMALL = replace(SETUPS["8B"].shallow(), settings={"max_loras": 0})

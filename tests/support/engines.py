@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.device import Device, Gpu
-from tokenloom_shard.engine import Engine
-from tokenloom_shard.group import Placement
-from tokenloom_shard.kernels.choice import available_kernels
-from tokenloom_shard.loading import load_engine
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.hardware.device import Device, Gpu
+from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.kernels.selection import available_kernels
 from tokenloom_shard.main import follow
-from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.planner import Planner
+from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.loading import load_engine
 
 C_KERNELS = [name for name in available_kernels(Device()) if name not in ("torch", "triton")]
 

@@ -15,10 +15,10 @@ from tokenloom_launcher.preparation import ask_shard, check_without_weights, fin
 from tokenloom_launcher.processes.layout import settle_devices
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import machine
+from tokenloom_shard.hardware import machine
 
 PACKAGES = ["tokenloom", "torch", "triton", "transformers"]
-SHARD_PART = "tokenloom_shard.doctor"  # it prints the lines that need torch
+SHARD_PART = "tokenloom_shard.startup.doctor"  # it prints the lines that need torch
 
 
 def run(settings: Settings) -> None:

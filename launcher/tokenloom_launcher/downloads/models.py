@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from tokenloom_launcher.downloads.hub import Repository, Selection, explain, summarize
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.model.config import Foreign, ModelConfig, read_config
+from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, refuse_lfs_pointer, tokenizer_source, weight_files
 from tokenloom_text.pooling_config import Task
 from tokenloom_text.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import machine
+from tokenloom_shard.hardware import machine
 
 log = logging.getLogger(__name__)
 

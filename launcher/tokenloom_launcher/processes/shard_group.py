@@ -12,7 +12,7 @@ from tokenloom_launcher.processes.layout import Replica
 from tokenloom_launcher.processes.process import Process
 from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_proto.tracing import FLUSH_S
-from tokenloom_shard.run_folder import restore_run_folder
+from tokenloom_shard.rpc.run_folder import restore_run_folder
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.adapters.config import LoraConfig, read_lora_config
+from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels.reference import Kernels, Site
-from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_text.storage import ADAPTER_WEIGHTS
 
 PREFIX = "base_model.model."

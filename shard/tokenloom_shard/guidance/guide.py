@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from tokenloom_proto import rules
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.device import Device
 from tokenloom_shard.guidance.grammars import Constraint, Grammars
 from tokenloom_shard.guidance.masks import advance_constraints
 from tokenloom_shard.guidance.processors import Processor, Processors, describe
+from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 if TYPE_CHECKING:
-    from tokenloom_shard.sequence import Sequence
+    from tokenloom_shard.scheduler.sequence import Sequence
 
 WORKERS = 4
 STACK_BYTES = 256 * 2**20  # llguidance recurses along a grammar's references; what is not used takes no memory

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tokenloom_shard.guidance.grammars import Constraint
 
 if TYPE_CHECKING:
-    from tokenloom_shard.sequence import Sequence
+    from tokenloom_shard.scheduler.sequence import Sequence
 
 STEP_S = 0.1  # that a step spends on masks, and waits for them
 QUICK_S = 0.01  # a mask is expected to take as long as its sequence's last one

@@ -13,11 +13,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tokenloom_shard.batch import Batch
 from tokenloom_shard.kernels import codes, tiles
+from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight, padded
-from tokenloom_shard.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 
 CODED_TOLERANCE = 1e-3  # for quantised weights the C kernels round their inputs to 16-bit integers, even in float32
 

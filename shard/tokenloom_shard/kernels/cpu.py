@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_shard.batch import Batch, BatchBuffer
-from tokenloom_shard.device import Device
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.c_abi import (
     BF16_PAIRS,
     CODES,
@@ -26,7 +26,7 @@ from tokenloom_shard.kernels.c_abi import (
     PagedCache,
 )
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
-from tokenloom_shard.pages import PAGE_SIZE
+from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
 SPAN_FLOATS = 3  # attention's scratch per row
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from tokenloom_shard.batch import Batch, BatchBuffer
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import tiles
+from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_shard.batch import Batch, BatchBuffer
-from tokenloom_shard.device import Device
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded, Coding, decode
-from tokenloom_shard.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 
 MAX_SCORES = 2**24  # that attention holds at once
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact

@@ -24,11 +24,11 @@ from transformers.video_utils import VideoMetadata
 from tokenloom_proto import rules
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.checkpoint.quantization_config import forget_quantization
+from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.media import decoding
 from tokenloom_shard.media.families import Family
 from tokenloom_shard.media.frames import FrameProcessor
-from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.model.quantization import forget_quantization
 
 LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")  # as `Checkpoint` names them
 PHOTO_SIZE = (4032, 3024)  # what phones take

@@ -15,10 +15,10 @@ from cachetools import LRUCache
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard import machine
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.checkpoint.reader import Checkpoint, choose_dtype
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
-from tokenloom_shard.model.checkpoint import Checkpoint, choose_dtype
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import read_json
 

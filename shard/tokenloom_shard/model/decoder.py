@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.batch import Batch
+from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.reference import Attention, Experts, Features, Gate, LowRank, Site, Weight
 from tokenloom_shard.model.native import NativeNetwork
-from tokenloom_shard.model.split import split
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scheduler.sequence import Sequence
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_shard.batch import Batch
 from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.reference import Weight
 from tokenloom_shard.model.native import NativeNetwork
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scheduler.sequence import Sequence
 
 BUCKETS, FARTHEST = 32, 128  # of MPNet's relative positions
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.checkpoint.config import ModelConfig
+from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels.reference import Kernels, Weight
-from tokenloom_shard.model.checkpoint import Checkpoint
-from tokenloom_shard.model.config import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom_shard.batch import Batch, BatchBuffer
-from tokenloom_shard.device import Device
-from tokenloom_shard.group import Group
+from tokenloom_shard.checkpoint.config import ModelConfig
+from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
+from tokenloom_shard.checkpoint.split import split
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
-from tokenloom_shard.model.checkpoint import Checkpoint, Piece
-from tokenloom_shard.model.config import ModelConfig
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.rotary import rotary_table
-from tokenloom_shard.model.split import split
 
 Linear = tuple[Tensor | Coded, Tensor | None]  # weight and bias
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tokenloom_shard.adapters.slots import Slots
-from tokenloom_shard.batch import BatchBuffer
-from tokenloom_shard.group import Group
+from tokenloom_shard.checkpoint.config import Outline
+from tokenloom_shard.hardware.ranks import Group
+from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.reference import Attention, Kernels, Site
-from tokenloom_shard.model.config import Outline
 from tokenloom_shard.model.head import HeadLayer
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scheduler.sequence import Sequence
 
 
 class Network(ABC):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tokenloom_shard.model.config import ModelConfig, Rope
+from tokenloom_shard.checkpoint.config import ModelConfig, Rope
 
 
 def rotary_table(config: ModelConfig, rope: Rope, context: int) -> Tensor:

@@ -10,8 +10,8 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.rpc.pacing import Pacer
+from tokenloom_shard.rpc.streams import Stream, Streams
 from tokenloom_shard.settings import GrpcSettings
-from tokenloom_shard.streams import Stream, Streams
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.files import tokenizer_file
 from tokenloom_text.stops import StoppedText, check_strings

@@ -22,17 +22,17 @@ from tokenloom_proto import tracing, transport
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
-from tokenloom_shard.engine import Engine
+from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Keys
 from tokenloom_shard.rpc.generation import Generator
 from tokenloom_shard.rpc.parsing import PacedParsing
+from tokenloom_shard.rpc.run_folder import restore_run_folder
+from tokenloom_shard.rpc.service import ShardService
 from tokenloom_shard.rpc.spans import CallSpans
+from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.tgi import TgiService
-from tokenloom_shard.run_folder import restore_run_folder
-from tokenloom_shard.service import ShardService
 from tokenloom_shard.settings import GrpcSettings
-from tokenloom_shard.streams import Streams
 
 log = logging.getLogger(__name__)
 

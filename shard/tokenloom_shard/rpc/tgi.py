@@ -13,11 +13,11 @@ from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.rpc.access import Context, with_statuses
 from tokenloom_shard.rpc.generation import Generator
+from tokenloom_shard.rpc.streams import Stream, Streams, check_num_entries
+from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.settings import GrpcSettings
-from tokenloom_shard.streams import Stream, Streams, check_num_entries
 
 Step = TypeVar("Step", tgi.PrefillResponse, tgi.DecodeResponse)
 

@@ -3,7 +3,7 @@
 import itertools
 from array import array
 
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.speculation.speculator import Drafter
 
 SIZES = (4, 2)  # of the n-grams that are looked up, longest first

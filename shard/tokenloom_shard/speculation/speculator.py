@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from array import array
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.planner import Chunk, Planner
-from tokenloom_shard.sequence import Sequence
+from tokenloom_shard.scheduler.planner import Chunk, Planner
+from tokenloom_shard.scheduler.sequence import Sequence
 
 STEP_TOKENS = {"cpu": 48, "cuda": 256}  # drafts fill a step up to this size
 WEIGHTS_TOKENS = {"cpu": 9, "cuda": 64}  # a step costs its own tokens plus about this many, for reading the weights

@@ -10,12 +10,13 @@ from tests.support.hub import Hub
 from tests.support.models import edit_json, save_tiny
 from tests.support.server import COMMAND
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import doctor, machine
-from tokenloom_shard.group import Placement
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.loading import load_engine
-from tokenloom_shard.model.checkpoint import Checkpoint
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup import doctor
+from tokenloom_shard.startup.loading import load_engine
 
 
 @pytest.fixture

@@ -25,11 +25,12 @@ from tokenloom_launcher.preparation import prepare
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.prompts.chat_template import load_chat_template
-from tokenloom_shard import machine, preflight
-from tokenloom_shard.device import Device
-from tokenloom_shard.group import Placement
-from tokenloom_shard.model.config import read_config
+from tokenloom_shard.checkpoint.config import read_config
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup import preflight
 from tokenloom_text.files import weight_files
 
 INDEX = "model.safetensors.index.json"

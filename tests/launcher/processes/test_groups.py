@@ -13,10 +13,11 @@ from tests.support.server import COMMAND, ROUTER, Server, failure, is_gone, sse_
 from tokenloom_launcher.downloads.models import find_model, find_model_without_weights
 from tokenloom_launcher.processes import layout
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard import machine, sizing
-from tokenloom_shard.device import Device
-from tokenloom_shard.group import Placement
-from tokenloom_shard.hosts import interface_towards
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.hardware.torchrun import interface_towards
+from tokenloom_shard.startup import sizing
 from tokenloom_text.pooling_config import read_pooling_config
 
 ASKED = {"prompt": "Hi", "max_tokens": 5, "seed": 1}

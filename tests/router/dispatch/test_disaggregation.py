@@ -13,8 +13,8 @@ from tests.support.server import Server, sse_events, wait_for
 from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.rpc.transfer import Transfers
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
-from tokenloom_shard.transfer import Transfers
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "minItems": 9}'

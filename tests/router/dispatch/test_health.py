@@ -23,7 +23,7 @@ from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.dispatch.replica import Replica
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.rpc.access import Keys
-from tokenloom_shard.run_folder import restore_run_folder
+from tokenloom_shard.rpc.run_folder import restore_run_folder
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_text import storage
 

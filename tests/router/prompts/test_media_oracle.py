@@ -25,13 +25,13 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_se
 from tokenloom_router.app import make_app
 from tokenloom_router.serving.served_model import Model
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.device import Device, Gpu
+from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.generation import Generator
-from tokenloom_shard.service import ShardService
+from tokenloom_shard.rpc.service import ShardService
+from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
-from tokenloom_shard.streams import Streams
 
 rarely = pytest.mark.skipif(not os.environ.get("ALL_MODELS"), reason="set ALL_MODELS=1")
 GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}

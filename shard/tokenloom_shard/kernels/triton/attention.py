@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tokenloom_shard.kernels.triton.matmul import soft_cap
-from tokenloom_shard.pages import PAGE_SIZE
+from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
 SHORT_TOKENS = tl.constexpr(128)  # a longer chunk is never split

@@ -1,0 +1,1 @@
+"""Reads a model's files: its config, its family and its tensors."""

@@ -1,0 +1,1 @@
+"""The step loop, and the work that it does between steps."""

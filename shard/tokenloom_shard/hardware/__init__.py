@@ -1,0 +1,1 @@
+"""Devices, memory, and the ranks of a tensor-parallel group."""

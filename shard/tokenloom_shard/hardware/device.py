@@ -1,0 +1,152 @@
+"""All that differs between a CPU and a GPU outside the kernels: memory, copies, and graphs."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.arena import Arena
+
+CUDA_SLACK_BYTES = 512 * 2**20  # for fragmentation, and for kernels that are loaded later
+BFLOAT16_CAPABILITY = (8, 0)
+
+
+class Device:
+    """The CPU."""
+
+    kind = "cpu"  # as --device names it
+    name = ""  # a GPU's product name, as its driver gives it
+    has_bfloat16 = True
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cpu")
+        self._arena = Arena()
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For what lives as long as the process."""
+        return self._arena.take(shape, dtype)
+
+    def scratch(self) -> "Device":
+        """The same device, for allocations that are to be freed. A CPU's arena is freed only as a whole."""
+        return Device()
+
+    def free_bytes(self) -> int:
+        return machine.free_bytes()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Does not wait for the device. The source may be overwritten at once."""
+        return tensor
+
+    def upload_to(self, target: Tensor, tensor: Tensor) -> None:
+        """Upload straight into `target`, which takes no further memory on the device."""
+        target.copy_(tensor)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start copying to the host. The function returned waits for these copies, and for no later work."""
+        return lambda: tensors
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Something that does what `function` does, on the same memory. Its result lasts until the next call of any."""
+        return function
+
+
+class Gpu(Device):
+    kind = "cuda"
+
+    def __init__(self, rank: int, num_ranks: int) -> None:
+        """Both count only the ranks on this host."""
+        if not torch.cuda.is_available():
+            raise StartupError(f"torch {torch.__version__} cannot use a GPU here; serve with --device cpu, or fix that")
+        count = torch.cuda.device_count()
+        self.torch = torch.device("cuda", rank % count)
+        self.num_sharers = len(range(rank % count, num_ranks, count))  # ranks on this card
+        self.are_cards_shared = num_ranks > count
+        torch.cuda.set_device(self.torch)
+        card = torch.cuda.get_device_properties(self.torch)
+        self.name = card.name
+        self.has_bfloat16 = (card.major, card.minor) >= BFLOAT16_CAPABILITY
+        # The most that one program may have. Only NVIDIA's cards let it opt in to more than the usual.
+        self.shared_bytes: int = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self.forget_graphs()
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self.torch)
+
+    def scratch(self) -> Device:
+        return self
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] // self.num_sharers
+
+    def spare_bytes(self, fraction: float) -> int:
+        """What may still be taken. Torch keeps what a step has freed, so the largest step so far counts as in use."""
+        torch.cuda.synchronize()
+        allowed = int(fraction * torch.cuda.mem_get_info()[1]) // self.num_sharers - torch.cuda.memory_reserved()
+        return max(0, min(allowed, self.free_bytes()) - CUDA_SLACK_BYTES)
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """Run `work`, and give the most memory that it held at once."""
+        torch.cuda.reset_peak_memory_stats(self.torch)
+        before = torch.cuda.memory_allocated(self.torch)
+        work()
+        return torch.cuda.max_memory_allocated(self.torch) - before
+
+    def forget_graphs(self) -> None:
+        """End all graphs so far, and return their memory and all else that torch has kept.
+
+        NCCL cannot close while a graph holds its work, so this must precede the end of a process group.
+        """
+        while self._graphs:
+            self._graphs.pop().reset()
+        gc.collect()
+        self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.torch, non_blocking=True)
+
+    def upload_to(self, target: Tensor, tensor: Tensor) -> None:
+        target.copy_(tensor.pin_memory(), non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        copies, done = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()
+        done.record()
+
+        def wait() -> list[Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self.are_cards_shared:  # their exchanges go through the host, which a graph cannot hold
+            return function
+        function()  # compiles kernels and connects ranks, neither of which may happen during a capture
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        # Errors are local to this thread because NCCL has another, which polls.
+        with _collector_off(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            result = function()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """If the garbage collector freed an old graph during a capture, the capture would fail."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,190 @@
+"""`tokenloom.v1.Shard`: checks who may do what, and passes the rest to the engine's thread."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+
+from tokenloom_proto import rules, transport
+from tokenloom_proto.errors import Forbidden, InvalidRequest, NotFound, Overloaded, TokenloomError
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_proto.v1 import shard_pb2_grpc
+from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.media.worker import MediaWorker
+from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
+from tokenloom_shard.rpc.generation import Generator
+from tokenloom_shard.rpc.streams import Stream, Streams
+from tokenloom_shard.settings import GrpcSettings
+from tokenloom_text.storage import probe_checkpoint, read_adapter_ahead
+
+T = TypeVar("T")
+
+
+class ShardService(shard_pb2_grpc.ShardServicer):
+    def __init__(
+        self, engine: Engine, streams: Streams, generator: Generator, media: MediaWorker | None, settings: GrpcSettings
+    ) -> None:
+        self._engine = engine
+        self._streams = streams
+        self._generator = generator
+        self._media = media
+        self._settings = settings
+        self._instance = secrets.token_hex(8)
+        self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        response = pb.InfoResponse(load=self._streams.load(), instance=self._instance)
+        response.MergeFrom(self._engine.info)
+        if self._media:
+            response.MergeFrom(self._media.info)
+        response.limits.CopyFrom(self._streams.limits(self._is_direct(context)))
+        return response
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[pb.GenerateResponse]:
+        try:
+            async for response in await self._generator.start(self._open(context), request):
+                yield response
+        except TokenloomError as error:
+            await abort(context, error)
+
+    async def Decode(self, request: pb.DecodeRequest, context: Context) -> AsyncIterator[pb.DecodeResponse]:
+        try:
+            stream = self._open(context)
+            yield pb.DecodeResponse(handle=stream.handle)
+            while True:
+                yield pb.DecodeResponse(outputs=await stream.read(), is_stopping=self._streams.is_draining)
+        except TokenloomError as error:
+            await abort(context, error)
+
+    @with_statuses
+    async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
+        stream = self._open(context)
+        self._streams.check_room(stream, len(request.sequences))
+        response = pb.PoolResponse(outputs=[pb.Output(id=sequence.id) for sequence in request.sequences])
+        parts: list[list[bytes]] = [[] for _ in request.sequences]
+        for index, sequence in enumerate(request.sequences):
+            sequence.id = index
+            sequence.pooling.SetInParent()  # one without is then refused, and does not generate
+        size = 0
+        self._streams.prefill(stream, request.sequences)
+        while stream.unfinished:
+            for output in await stream.read():
+                parts[output.id].append(output.pooled)
+                size += output.ByteSize()
+                if output.HasField("finish"):
+                    whole = pb.Output(cached_tokens=output.cached_tokens, finish=output.finish)
+                    whole.pooled = b"".join(parts[output.id])
+                    response.outputs[output.id].MergeFrom(whole)
+            if size > transport.MAX_MESSAGE_BYTES:
+                raise Overloaded("The reply is too large: use Prefill and Decode")
+        return response
+
+    @with_statuses
+    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
+        self._streams.prefill(self._find(request.handle, context), request.sequences)
+        return pb.PrefillResponse()
+
+    @with_statuses
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        self._streams.release(self._find(request.handle, context), request.ids)
+        return pb.ReleaseResponse()
+
+    @with_statuses
+    async def Allow(self, request: pb.AllowRequest, context: Context) -> pb.AllowResponse:
+        self._streams.allow(self._find(request.handle, context), request.allowances)
+        return pb.AllowResponse()
+
+    @with_statuses
+    async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
+        await asyncio.wrap_future(self._engine.guides.prepare(request, self._is_direct(context)))
+        return pb.PrepareResponse()
+
+    @with_statuses
+    async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
+        rules.check_modality(request.kind, self._media.info if self._media else self._engine.info, "kind")
+        assert self._media
+        if not self._is_direct(context):
+            return await self._media.encode(request)
+        settings, limits = self._settings, request.limits
+        if len(request.data) > settings.max_media_bytes:
+            raise InvalidRequest(f"may have {settings.max_media_bytes} bytes, got {len(request.data)}", "data")
+        limits.max_pixels = min(limits.max_pixels or 2**32, settings.max_media_pixels)
+        limits.max_seconds = min(limits.max_seconds or 2**32, settings.max_media_seconds)
+        limits.max_frames = min(limits.max_frames or 2**32, settings.max_video_frames)
+        self._open(context)  # counts towards the limit on open calls
+        async with self._direct_encode:
+            return await self._media.encode(request)
+
+    async def Export(
+        self, requests: AsyncIterator[pb.ExportRequest], context: Context
+    ) -> AsyncIterator[pb.ExportResponse]:
+        try:
+            if not self._engine.transfers:
+                raise InvalidRequest("This model has no paged cache")
+            async with contextlib.aclosing(self._engine.transfers.export(aiter(requests))) as responses:
+                async for response in responses:
+                    yield response
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The other half of the transfer did not come")
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
+        try:
+            await read_adapter_ahead(Path(request.folder))  # here, a stalled mount stops no step
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        await self._streams.await_arrivals(request.name)
+        return await self._between_steps(partial(self._engine.adapters.load, request), context)
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        await self._streams.await_arrivals(request.name)
+        gone = await self._between_steps(partial(self._engine.adapters.unload, request.name), context)
+        await asyncio.wrap_future(gone)
+        return pb.UnloadAdapterResponse()
+
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
+        await self._between_steps(self._engine.planner.pool.forget, context)
+        if self._media:
+            self._media.forget()
+        return pb.FlushCacheResponse()
+
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        try:
+            await probe_checkpoint(Path(request.folder))  # here, a stalled mount stops no step
+            media = self._media and await asyncio.to_thread(self._media.reloaded, Path(request.folder))
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        fingerprint = await self._between_steps(partial(self._engine.update_weights, request.folder), context)
+        self._media = media
+        return pb.UpdateWeightsResponse(fingerprint=fingerprint)
+
+    async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
+        try:
+            return await asyncio.wrap_future(self._engine.between_steps(work))
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        except NotFound as error:
+            await abort(context, error)
+
+    def _is_direct(self, context: Context) -> bool:
+        """A router comes by the private socket, or has the admin key."""
+        is_private = context.peer().startswith("unix:")
+        return not is_private and not has_key(context.invocation_metadata(), self._settings.admin_key)
+
+    def _open(self, context: Context) -> Stream:
+        """A stream that lasts as long as the call."""
+        stream = self._streams.open(self._is_direct(context))
+        context.add_done_callback(lambda _: self._streams.close(stream))  # type: ignore[arg-type]
+        return stream
+
+    def _find(self, handle: str, context: Context) -> Stream:
+        stream = self._streams.find(handle)
+        if not stream.is_direct and self._is_direct(context):
+            raise Forbidden("`handle` names a router's stream")
+        return stream

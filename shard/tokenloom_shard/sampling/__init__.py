@@ -1,0 +1,1 @@
+"""Turns a step's final states into tokens, logprobs and embeddings."""

@@ -1,0 +1,1 @@
+"""Plans a load, carries it out, divides the memory and warms up."""

@@ -1,0 +1,209 @@
+"""How long a context, how large a cache and how many slots for adapters fit into memory."""
+
+import logging
+
+import torch
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.adapters.slots import slot_size
+from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, Outline
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.split import split
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device, Gpu
+from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.model.native import NativeNetwork
+from tokenloom_shard.model.network import Network
+from tokenloom_shard.runner.runner import Runner
+from tokenloom_shard.runner.warm_up import warm_up
+from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation.draft_model import ModelDrafter
+from tokenloom_shard.speculation.speculator import STEP_TOKENS
+
+log = logging.getLogger(__name__)
+
+WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
+CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
+PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic busy; more only delays decoding sequences
+POOLING_TOKENS = {"cpu": 1024, "cuda": 16384}
+MAX_STREAM_SEQUENCES = 4096
+MAX_TOP_LOGPROBS = 100
+USUAL_SLOTS = 8
+ADAPTER_GRAPH_BYTES = 256 * 2**20  # an allowance for the second set of graphs, which steps with adapters replay
+SLOTS_SHARE = 0.25  # of a GPU's spare memory, which slots may take even if the cache then holds less than one context
+USEFUL_TOKENS = 4096  # a first slot may shrink the cache down to this
+TOWERS_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the towers
+
+
+def context_length(config: Outline, settings: ShardSettings) -> int:
+    context = config.max_position_embeddings - config.first_position
+    if settings.max_total_tokens and settings.max_total_tokens > context:
+        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
+    return settings.max_total_tokens or min(context, config.usual_context or context)
+
+
+def weight_bytes(
+    config: ModelConfig | Foreign, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
+) -> list[int]:
+    """For each rank."""
+    if isinstance(config, Foreign):
+        return [checkpoint.num_parameters * dtype.itemsize]
+    each = checkpoint.bytes_per_weight(dtype, num_ranks)
+    return [round(share.num_parameters(config) * each) for share in split(config, num_ranks)]
+
+
+def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:
+    """Call before any rank loads. Gives the bytes that will be left. A host's CPU ranks share its memory."""
+    ours = [weight_bytes[rank] for rank in ([placement.rank] if isinstance(device, Gpu) else placement.neighbours)]
+    needed, free = sum(ours) + len(ours) * WORKING_BYTES, device.free_bytes()
+    if placement.memory_bytes is not None and not isinstance(device, Gpu):
+        free = min(free, machine.share_left(placement.memory_bytes))
+    if needed > free:
+        where = "" if placement.memory_bytes is None else " for each replica"
+        if isinstance(device, Gpu):
+            where = f" on {device.torch}; try more shards"
+        raise StartupError(
+            f"Not enough memory: the model needs {gigabytes(needed)}, and {gigabytes(free)} is free{where}"
+        )
+    return free - needed
+
+
+def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
+    """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
+    config = network.config
+    context = context_length(config, settings)
+    usual_tokens = (POOLING_TOKENS if config.pooling_config else PREFILL_TOKENS)[network.kernels.device.kind]
+    step_tokens = settings.max_batch_prefill_tokens or usual_tokens
+    return pb.Limits(
+        max_total_tokens=context,
+        max_batch_size=settings.max_batch_size,
+        max_batch_prefill_tokens=step_tokens if config.is_causal else max(step_tokens, context),
+        max_stream_sequences=max(MAX_STREAM_SEQUENCES, 2 * settings.max_batch_size),
+        max_top_logprobs=min(MAX_TOP_LOGPROBS, config.vocab_size),
+        page_size=PAGE_SIZE,
+        num_pages=1,
+    )
+
+
+def wanted_slots(network: Network, settings: ShardSettings) -> int:
+    """Give the number of slots for adapters (LoRA) that there would be if memory were no limit."""
+    if not network.sites():
+        return 0
+    return USUAL_SLOTS if settings.max_loras is None else settings.max_loras
+
+
+def choose_limits(
+    network: Network,
+    settings: ShardSettings,
+    spare_bytes: int,
+    draft: NativeNetwork | None = None,
+    tower_bytes: int = 0,
+) -> pb.Limits:
+    """The same on every rank. A draft model has a page of its own beside each of the network's."""
+    limits, device, group = step_limits(network, settings), network.kernels.device, network.group
+    context = limits.max_total_tokens
+    our_page_bytes = network.page_bytes + (draft.page_bytes if draft else 0)
+    if isinstance(device, Gpu):
+        spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
+        spare_bytes -= _keep_for_towers(tower_bytes, settings, spare_bytes, our_page_bytes)
+        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, our_page_bytes)
+        usual = fitting = min(group.collect(max(0, spare_bytes - slot_bytes) // our_page_bytes))
+    else:
+        limits.max_batch_adapters = wanted_slots(network, settings)  # an empty slot takes no memory
+        page_bytes = group.collect(our_page_bytes)
+        fitting = min(group.collect(spare_bytes // sum(page_bytes[rank] for rank in group.neighbours)))
+        usual = int(fitting * CPU_CACHE_SHARE)
+
+    least = pages_for(settings.max_total_tokens or 1)
+    limits.num_pages = max(least, min(usual, settings.max_batch_size * pages_for(context)))
+    if settings.max_batch_total_tokens:
+        if pages_for(settings.max_batch_total_tokens) < least:
+            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
+        limits.num_pages = min(pages_for(settings.max_batch_total_tokens), 2**31 // PAGE_SIZE)
+    capacity = limits.num_pages * PAGE_SIZE
+    if limits.num_pages > fitting:
+        raise StartupError(
+            f"Not enough memory: the cache needs {capacity} tokens, and {fitting * PAGE_SIZE} fit beside the model. "
+            + _memory_advice(settings, limits, device)
+        )
+    limits.max_total_tokens = min(context, capacity)
+    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
+    return limits
+
+
+def gigabytes(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"
+
+
+def _measure_spare_bytes(
+    network: Network, draft: NativeNetwork | None, limits: pb.Limits, gpu: Gpu, settings: ShardSettings
+) -> int:
+    """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
+    network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
+    gpu.forget_graphs()
+    trial = Runner(network, limits)
+    drafter = draft and ModelDrafter(draft, network, limits)
+    # This comes last, since a capture makes torch return the memory that it has kept from earlier steps.
+    warm_up(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
+    network.group.collect(0)  # ranks that share a card have all taken theirs
+    spare = gpu.spare_bytes(settings.cuda_memory_fraction)
+    network.group.collect(0)
+    del trial, drafter
+    gpu.forget_graphs()
+    return spare
+
+
+def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
+    """Give the least cache that the operator's flags call for. What is set aside by default gives way to it."""
+    return pages_for(settings.max_batch_total_tokens or settings.max_total_tokens or 0) * page_bytes
+
+
+def _keep_for_towers(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
+    unasked_bytes = max(0, spare_bytes - _asked_cache_bytes(settings, page_bytes))
+    kept = min(wanted_bytes, int(spare_bytes * TOWERS_SHARE), unasked_bytes)
+    if wanted_bytes:
+        log.info(f"{gigabytes(kept)} is kept for the towers, which took {gigabytes(wanted_bytes)} for a large item")
+    return kept
+
+
+def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> tuple[int, int]:
+    """Give the number of slots that a GPU gets, and the bytes that they take. A number that was asked for is kept."""
+    count = wanted_slots(network, settings)
+    slot_bytes = slot_size(network.sites(), settings.max_lora_rank) * network.kernels.dtype.itemsize
+
+    def slots_beside(cache_bytes: float) -> int:
+        return max(0, int(spare_bytes - cache_bytes - ADAPTER_GRAPH_BYTES) // slot_bytes)
+
+    if count and settings.max_loras is None:
+        if asked_bytes := _asked_cache_bytes(settings, page_bytes):
+            fitting = slots_beside(asked_bytes)
+        else:
+            context = context_length(network.config, settings)
+            usual_cache_bytes = min(pages_for(context) * page_bytes, spare_bytes * (1 - SLOTS_SHARE))
+            least_cache_bytes = pages_for(min(context, USEFUL_TOKENS)) * page_bytes
+            fitting = slots_beside(usual_cache_bytes)
+            if not fitting and slots_beside(least_cache_bytes):
+                fitting = 1
+        count = min(count, *network.group.collect(fitting))
+    if not count:
+        return 0, 0
+    return count, count * slot_bytes + ADAPTER_GRAPH_BYTES
+
+
+def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -> str:
+    is_gpu = isinstance(device, Gpu)
+    remedies = []
+    if settings.max_batch_total_tokens:
+        remedies.append("a lower --max-batch-total-tokens")
+    if settings.max_total_tokens:
+        remedies.append("a lower --max-total-tokens")
+    if is_gpu and limits.max_batch_adapters:
+        remedies += ["a lower --max-loras", "a lower --max-lora-rank"]
+    if is_gpu:
+        remedies += ["a lower --max-batch-prefill-tokens", "a lower --max-batch-size"]
+    remedies.append("--quantize")
+    if is_gpu:
+        remedies += ["more shards", "a higher --cuda-memory-fraction"]
+    return f"What would help: {'; '.join(remedies)}"

@@ -1,0 +1,128 @@
+"""The start-up check: it catches a wrong kernel, and does not take a GPU's rounding for one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.engines import C_KERNELS
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.kernels import cases, check, codes, tiles
+from tokenloom_shard.kernels.cases import WeightShape
+from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.kernels.selection import choose_kernels
+
+GATE_UP = WeightShape(14336, 4096)
+CODED = replace(GATE_UP, bits=4, block=32)
+CASES = {
+    "embed": cases.Embed(CODED),
+    "norm": cases.Norm(4096),
+    "layer_norm": cases.Norm(768, "layer"),
+    "linear": cases.Matmul(replace(CODED, has_bias=True), has_adapters=True),
+    "gated": cases.Matmul(GATE_UP, "gated", has_adapters=True),
+    "experts": cases.Mixture(8, CODED, WeightShape(4096, 14336, bits=8, block=128), "silu", 2, True),
+    "attend": cases.Attend(8, 2, 128, rotated=128, has_head_norm=True),
+    "add_in_order": cases.RankSum(8, 8192, is_float32=False),
+}
+
+
+class LikeACard(Kernels):
+    """Plain torch at a GPU's sizes. It sums in float32, and rounds to its type where the Triton kernels do."""
+
+    tile_limits = tuple(tiles.TILES)
+
+    def __init__(self, dtype):
+        super().__init__(dtype, Device())
+        self.device.kind = "cuda"
+        self.activation_dtype = dtype
+        self._exact = Kernels(torch.float32, self.device)
+
+    def norm(self, *arguments):
+        return super().norm(*arguments).to(self.dtype)
+
+    def layer_norm(self, *arguments):
+        return super().layer_norm(*arguments).to(self.dtype)
+
+    def linear(self, x, weight, low_rank=None):
+        return self._exact.linear(x, *self._widened(weight, low_rank)).to(self.dtype)
+
+    def gated(self, x, weight, low_rank=None, gate="silu"):
+        return self._exact.gated(x, *self._widened(weight, low_rank), gate).to(self.dtype)
+
+    def experts(self, x, experts):
+        return super().experts(x.float(), experts).to(self.dtype)
+
+    def logits(self, x, weight):
+        return self.linear(x, weight).float()
+
+    def attend(self, qkv, *arguments):
+        return super().attend(qkv.float(), *arguments).to(self.dtype)
+
+    def _widened(self, weight, low_rank):
+        data = codes.decode(weight.data, weight.coding).to(self.dtype) if weight.coding else weight.data
+        bias = None if weight.bias is None else weight.bias.float()
+        wide = replace(weight, data=data.float(), bias=bias, coding=None)
+        return wide, low_rank and replace(low_rank, pool=low_rank.pool.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("operation", CASES)
+def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operation, dtype):
+    """A false alarm would stop every start on a GPU."""
+    monkeypatch.setitem(check.TOLERANCE, dtype, check.TOLERANCE[dtype] / 2)
+    check.check_kernels(LikeACard(dtype), [CASES[operation]], most_rows=300)  # raises if it takes more
+
+
+@pytest.mark.parametrize("name", C_KERNELS)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", codes.BLOCKS)
+def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, bits, block):
+    monkeypatch.setattr(cases, "CODED_TOLERANCE", cases.CODED_TOLERANCE / 2)
+    shapes = [WeightShape(width, width, bits=bits, block=block) for width in (128, 160, 224)]
+    used = [cases.Matmul(shape, "gated") for shape in shapes] + [cases.Mixture(8, *shapes[:2], "silu", 2, True)]
+    assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_no_vocabulary_puts_a_draw_on_the_edge_between_two_tokens(dtype):
+    """At a GPU's sizes, the temperature's last bits stand in for another rounding of the weights."""
+    kernels = LikeACard(dtype)
+    draw = kernels.draw
+    every_remainder = [cases.Draw(128_000 + remainder) for remainder in range(tiles.PART_MULTIPLE)]
+    for factor in (1 - 1e-6, 1 + 1e-6):
+        nudge = torch.tensor([factor, 1, 1, 1, 1], dtype=torch.float64)
+        kernels.draw = lambda logits, settings, nudge=nudge: draw(logits, settings * nudge)
+        assert check.check_kernels(kernels, every_remainder, most_rows=1)
+
+
+@pytest.mark.parametrize("wrong", [0, 1], ids=["token", "floor"])
+def test_a_draw_that_is_slightly_off_is_caught(wrong):
+    kernels = LikeACard(torch.bfloat16)
+    right = kernels.draw
+    kernels.draw = lambda *given: [result + (index == wrong) for index, result in enumerate(right(*given))]
+    with pytest.raises(check.Mismatch, match="is off by"):
+        check.check_kernels(kernels, [cases.Draw(128_256)], most_rows=1)
+
+
+@pytest.mark.parametrize("operation", CASES)
+def test_one_wrong_number_is_caught(operation):
+    kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
+    assert check.check_kernels(kernels, [CASES[operation]], most_rows=300)
+    right = getattr(kernels, operation)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        written = arguments[1] if result is None else result
+        written[(-1,) * written.dim()] += 1
+        return result
+
+    setattr(kernels, operation, wrong)
+    with pytest.raises(check.Mismatch, match="is off by"):
+        check.check_kernels(kernels, [CASES[operation]], most_rows=300)
+
+
+def test_bits_that_vary_with_the_batch_are_reported():
+    kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
+    right = kernels.gated
+    kernels.gated = lambda x, *others: right(x, *others) * (1 + 1e-6 * (len(x) == 17))
+    assert not check.check_kernels(kernels, [CASES["gated"]], most_rows=300)
