@@ -25,8 +25,8 @@ from tokenloom_router.dialects.sglang import native, render
 from tokenloom_router.http.body import Body
 from tokenloom_router.http.endpoint import Endpoint, Exchange, Handler
 from tokenloom_router.http.replies import Json
-from tokenloom_router.prompts.capabilities import Ability, abilities
-from tokenloom_router.prompts.validation import one_budget
+from tokenloom_router.prompts.capabilities import Capability, capabilities
+from tokenloom_router.prompts.cost_limits import one_budget
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 
@@ -37,7 +37,7 @@ MAX_LINES = 200_000
 LINES_AT_ONCE = 128
 
 # Each kind of body: what the model must be able to do, the keys that show it, and its handler.
-KINDS: dict[str, tuple[Ability, tuple[str, ...], Handler]] = {
+KINDS: dict[str, tuple[Capability, tuple[str, ...], Handler]] = {
     "TGI generate": ("generate", ("inputs",), tgi.root),
     "SGLang generate": ("generate", native.PROMPT_FIELDS, sglang.generate),
     "chat": ("generate", ("messages",), chat.chat),
@@ -84,8 +84,8 @@ async def invocations(exchange: Exchange) -> ASGIApp:
 
 
 async def _dispatch(exchange: Exchange) -> ASGIApp:
-    ours = abilities(exchange.model.fleet.info)
-    kinds = {kind: (keys, handler) for kind, (ability, keys, handler) in KINDS.items() if ability in ours}
+    ours = capabilities(exchange.model.fleet.info)
+    kinds = {kind: (keys, handler) for kind, (capability, keys, handler) in KINDS.items() if capability in ours}
     handlers = [handler for keys, handler in kinds.values() if exchange.has(*keys)]
     if len(handlers) != 1:
         expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())

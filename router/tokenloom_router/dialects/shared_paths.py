@@ -8,7 +8,7 @@ from tokenloom_router.dialects.pooling import tei, vllm
 from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
 from tokenloom_router.dialects.sglang import generation, native, render
 from tokenloom_router.http.endpoint import Endpoint, Exchange
-from tokenloom_router.prompts.capabilities import abilities, require
+from tokenloom_router.prompts.capabilities import capabilities, require
 
 
 async def generate(exchange: Exchange) -> ASGIApp:
@@ -30,7 +30,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
 
 async def root(exchange: Exchange) -> ASGIApp:
     """The model's own task on `inputs`. Generation is streamed if `stream` is true, and otherwise an array of one."""
-    is_pooling = exchange.model.fleet.serving and "pool" in abilities(exchange.model.fleet.info)
+    is_pooling = exchange.model.fleet.serving and "pool" in capabilities(exchange.model.fleet.info)
     return await (tei.root if is_pooling else tgi.root)(exchange)
 
 

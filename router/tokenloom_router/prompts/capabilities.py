@@ -5,9 +5,9 @@ from typing import Literal
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 
-Ability = Literal["generate", "embed", "classify", "score", "pool"]
+Capability = Literal["generate", "embed", "classify", "score", "pool"]
 
-_ROUTES: dict[Ability, str] = {
+_ROUTES: dict[Capability, str] = {
     "generate": "/generate, /generate_stream, /v1/chat/completions, /v1/completions",
     "embed": "/v1/embeddings, /embed, /v2/embed, /encode",
     "classify": "/classify, /predict",
@@ -16,23 +16,28 @@ _ROUTES: dict[Ability, str] = {
 }
 
 
-def abilities(info: pb.InfoResponse) -> list[Ability]:
-    main = info.tasks[0]
-    can: dict[Ability, bool] = {
-        "generate": main == pb.TASK_GENERATE,
-        "embed": main == pb.TASK_EMBED,
-        "classify": main == pb.TASK_CLASSIFY,
-        "score": main == pb.TASK_EMBED or (main == pb.TASK_CLASSIFY and info.pooled_size == 1),
-        "pool": main != pb.TASK_GENERATE,
+def capabilities(info: pb.InfoResponse) -> list[Capability]:
+    """Returns what the model can do, which follows from the first of its tasks."""
+    main_task = info.tasks[0]
+    is_cross_encoder = main_task == pb.TASK_CLASSIFY and info.pooled_size == 1
+    can: dict[Capability, bool] = {
+        "generate": main_task == pb.TASK_GENERATE,
+        "embed": main_task == pb.TASK_EMBED,
+        "classify": main_task == pb.TASK_CLASSIFY,
+        "score": main_task == pb.TASK_EMBED or is_cross_encoder,
+        "pool": main_task != pb.TASK_GENERATE,
     }
-    return [ability for ability, is_able in can.items() if is_able]
+    return [capability for capability, is_able in can.items() if is_able]
 
 
-def require(info: pb.InfoResponse, ability: Ability) -> None:
-    if ability not in (ours := abilities(info)):
-        routes = ", ".join(_ROUTES[one] for one in ours)
-        raise InvalidRequest(f"This model cannot {ability}. It serves {routes} and /invocations")
+def require(info: pb.InfoResponse, capability: Capability) -> None:
+    """Refuses a request that the model cannot serve, and names the routes that it does serve."""
+    available = capabilities(info)
+    if capability not in available:
+        routes = ", ".join(_ROUTES[one] for one in available)
+        raise InvalidRequest(f"This model cannot {capability}. It serves {routes} and /invocations")
 
 
 def task_name(task: pb.Task) -> str:
+    """Returns the name by which clients know a task, such as `token_embed`."""
     return pb.Task.Name(task).removeprefix("TASK_").lower()

@@ -17,18 +17,170 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.tekken_template import tekken_template
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
+Content = str | list[dict[str, str]]  # a message's: a string, or a list of parts
+
+# Marks are set off by a private-use character, which ordinary text does not have.
 _END_MARK = "\ue000end of message\ue000"
 _MEDIA_MARK = re.compile("\ue000(image|video|audio)\ue000")
-_PROBE = "Zebra"
+_PROBE_TEXT = "Zebra"
 
 
 def media_mark(kind: str) -> str:
-    """Keeps an item's place in a message's text until that is rendered."""
+    """Returns the mark that keeps an image's, video's or sound's place in a message's text until that is rendered."""
     return f"\ue000{kind}\ue000"
 
 
 class TemplateRefused(InvalidRequest):
     pass
+
+
+class ChatTemplate:
+    """A model's template, with a second one for requests that have tools if the model has that.
+
+    Templates differ in what they take: content as a string or as parts, media parts, the developer role. None says
+    so, so this finds out by rendering small probes, and then gives the template the form that it takes.
+    """
+
+    def __init__(self, source: str, variables: dict[str, str], for_tools: str | None = None) -> None:
+        self.source = source
+        self.all_sources = source + (for_tools or "")
+        self._template = _compile(source, variables)
+        self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
+        self._probed_media: dict[str, str] = {}
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        leave_open: bool = False,
+        modalities: Mapping[str, pb.Modality] | None = None,
+    ) -> str:
+        """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render(messages, variables, leave_open, modalities)
+        if not self._takes_developer_role:
+            messages = [_without_developer_role(message) for message in messages]
+        if leave_open:
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": last["content"] + _END_MARK}]
+        if modalities or not self._takes_strings:
+            messages = [one | {"content": self._content(one["content"], modalities or {})} for one in messages]
+        try:
+            text = self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
+        except Exception as error:  # a template can fail in any way that Python can
+            raise TemplateRefused(f"The chat template refused these messages: {error}") from None
+        if not leave_open:
+            return text
+        if _END_MARK not in text:
+            raise TemplateRefused("The chat template leaves out the last message, so it cannot be continued")
+        return text[: text.rindex(_END_MARK)]
+
+    def _content(self, text: str, modalities: Mapping[str, pb.Modality]) -> Content:
+        """Gives a text with media marks the form that the template takes. Where it writes no marker for one, we do."""
+        parts = []
+        for index, piece in enumerate(_MEDIA_MARK.split(text)):
+            is_mark = index % 2 == 1  # then the piece is the kind of media
+            modality = modalities.get(piece) if is_mark else None
+            if modality and modality.marker in self._probe_media(piece):
+                parts.append(_media_part(piece))
+            elif modality:
+                parts.append(_text_part(modality.framed))
+            elif piece or not text:
+                parts.append(_text_part(piece))
+        is_all_text = all("text" in part for part in parts)
+        if is_all_text and (self._takes_strings or not self._takes_parts):
+            return "".join(part["text"] for part in parts)
+        return parts
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        return _PROBE_TEXT in self._probe({"role": "user", "content": _PROBE_TEXT})
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        text = self._probe({"role": "user", "content": [_text_part(_PROBE_TEXT)]})
+        is_list_printed = f"'{_PROBE_TEXT}'" in text  # by a template that expects a string
+        return _PROBE_TEXT in text and not is_list_printed
+
+    @cached_property
+    def _takes_developer_role(self) -> bool:
+        """Whether the template names the role, and keeps the text of such a message. Some only have the word."""
+        if "developer" not in self.source:  # it may write any role as it comes, but the model has not seen this one
+            return False
+
+        def message(role: str, text: str) -> dict[str, Any]:
+            return {"role": role, "content": text if self._takes_strings else [_text_part(text)]}
+
+        return _PROBE_TEXT in self._probe(message("developer", _PROBE_TEXT), message("user", "Hi"))
+
+    def _probe_media(self, kind: str) -> str:
+        """Returns what the template makes of a message that has this kind of media before its text."""
+        if kind not in self._probed_media:
+            content = [_media_part(kind), _text_part(_PROBE_TEXT)]
+            self._probed_media[kind] = self._probe({"role": "user", "content": content})
+        return self._probed_media[kind]
+
+    def _probe(self, *messages: dict[str, Any]) -> str:
+        """Returns what the template makes of the messages, or nothing if it fails on them."""
+        try:
+            return self._template.render(messages=list(messages), tools=None, documents=None)
+        except Exception:
+            return ""
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _media_part(kind: str) -> dict[str, str]:
+    return {"type": kind, kind: ""}
+
+
+def _without_developer_role(message: dict[str, Any]) -> dict[str, Any]:
+    """`developer` is OpenAI's newer name for the system role."""
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def load_chat_template(folder: Path, override: str | None = None) -> ChatTemplate | None:
+    """Returns the template of the model in `folder`, if it has one. `override` is a file, or a template itself."""
+    if override and "{" in override:
+        return ChatTemplate(override, named_tokens(folder))
+    path = Path(override).expanduser() if override else _template_file(folder)
+    source = read_json(path, bool(override)).get("chat_template") if path.suffix == ".json" else read_text(path)
+    if override and not source:
+        raise StartupError(f"{path} has no chat template")
+
+    for_tools = None
+    tools_file = folder / "additional_chat_templates" / "tool_use.jinja"
+    if not override and tools_file.is_file():
+        for_tools = read_text(tools_file)
+    if isinstance(source, list):  # an older way to have several
+        by_name = {entry["name"]: entry["template"] for entry in source}
+        source = by_name.get("default")
+        for_tools = by_name.get("tool_use")
+    if not source:
+        source = tekken_template(str(tekken_config(folder).get("version")))
+    return ChatTemplate(source, named_tokens(folder), for_tools) if source else None
+
+
+def _template_file(folder: Path) -> Path:
+    for name in ("chat_template.jinja", "chat_template.json"):  # the second is a processor's
+        if (folder / name).is_file():
+            return folder / name
+    return folder / "tokenizer_config.json"
+
+
+def _compile(source: str, variables: dict[str, str]) -> jinja2.Template:
+    """Compiles a template with the options, filters and functions that transformers gives it."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(variables, raise_exception=_raise, strftime_now=_strftime_now)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise StartupError(f"The chat template is not valid Jinja: {error}") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -41,108 +193,13 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, str], for_tools: str | None = None) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(variables, raise_exception=_raise, strftime_now=lambda f: datetime.now().strftime(f))
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise StartupError(f"The chat template is not valid Jinja: {error}") from None
-        self.source = source
-        self.all_sources = source + (for_tools or "")
-        self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
-        self._probes: dict[str, str] = {}
-
-    def render(
-        self,
-        messages: list[dict[str, Any]],
-        variables: dict[str, Any],
-        leave_open: bool = False,
-        modalities: Mapping[str, pb.Modality] | None = None,
-    ) -> str:
-        """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
-        if self._for_tools and variables.get("tools"):
-            return self._for_tools.render(messages, variables, leave_open, modalities)
-        if not self._knows_developer:  # OpenAI's newer name for the system role
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if leave_open:
-            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _END_MARK}]
-        if modalities or _PROBE not in self._probe("string"):
-            messages = [m | {"content": self._content(m["content"], modalities or {})} for m in messages]
-        try:
-            text = self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
-        except Exception as error:  # a template can fail in any way that Python can
-            raise TemplateRefused(f"The chat template refused these messages: {error}") from None
-        if leave_open and _END_MARK not in text:
-            raise TemplateRefused("The chat template leaves out the last message, so it cannot be continued")
-        return text[: text.rindex(_END_MARK)] if leave_open else text
-
-    @cached_property
-    def _knows_developer(self) -> bool:
-        """Whether the template names the role, and keeps the text of such a message. Some only have the word."""
-        if "developer" not in self.source:  # it may write any role as it comes, but the model has not seen this one
-            return False
-        content = _PROBE if _PROBE in self._probe("string") else [{"type": "text", "text": _PROBE}]
-        question = "Hi" if isinstance(content, str) else [{"type": "text", "text": "Hi"}]
-        messages = [{"role": "developer", "content": content}, {"role": "user", "content": question}]
-        try:
-            return _PROBE in self._template.render(messages=messages, tools=None, documents=None)
-        except Exception:
-            return False
-
-    def _content(self, text: str, modalities: Mapping[str, pb.Modality]) -> str | list[dict[str, str]]:
-        """A template may take strings, lists of parts, or both. Where it writes no marker for an item, we do."""
-        parts = []
-        for index, piece in enumerate(_MEDIA_MARK.split(text)):
-            modality = modalities.get(piece) if index % 2 else None
-            if modality and modality.marker in self._probe(piece):
-                parts.append({"type": piece, piece: ""})
-            elif piece or not text:
-                parts.append({"type": "text", "text": modality.framed if modality else piece})
-        takes_parts = _PROBE in self._probe("text") and f"'{_PROBE}'" not in self._probe("text")
-        if all("text" in part for part in parts) and (_PROBE in self._probe("string") or not takes_parts):
-            return "".join(part["text"] for part in parts)
-        return parts
-
-    def _probe(self, kind: str) -> str:
-        """What it makes of a string, of a text part, or of an item before one."""
-        if kind not in self._probes:
-            parts = [{"type": kind, kind: ""}] * (kind != "text") + [{"type": "text", "text": _PROBE}]
-            try:
-                message = {"role": "user", "content": _PROBE if kind == "string" else parts}
-                self._probes[kind] = self._template.render(messages=[message], tools=None, documents=None)
-            except Exception:
-                self._probes[kind] = ""
-        return self._probes[kind]
-
-
-def load_chat_template(folder: Path, override: str | None = None) -> ChatTemplate | None:
-    """`override` is a file, or a template itself."""
-    if override and "{" in override:
-        return ChatTemplate(override, named_tokens(folder))
-    files = [folder / "chat_template.jinja", folder / "chat_template.json"]  # the second is a processor's
-    own = next(filter(Path.is_file, files), folder / "tokenizer_config.json")
-    path = Path(override).expanduser() if override else own
-    is_json = path.suffix == ".json"
-    source = read_json(path, bool(override)).get("chat_template") if is_json else read_text(path)
-    extra = folder / "additional_chat_templates" / "tool_use.jinja"
-    for_tools = read_text(extra) if extra.is_file() and not override else None
-    if override and not source:
-        raise StartupError(f"{path} has no chat template")
-    if isinstance(source, list):
-        named = {entry["name"]: entry["template"] for entry in source}
-        source, for_tools = named.get("default"), named.get("tool_use")
-    source = source or tekken_template(str(tekken_config(folder).get("version")))
-    return ChatTemplate(source, named_tokens(folder), for_tools) if source else None
-
-
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
 
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

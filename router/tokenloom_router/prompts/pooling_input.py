@@ -9,7 +9,8 @@ from tokenloom_router.request import Pooling
 from tokenloom_text.tokenizer import Tokenizer
 
 Side = Literal["left", "right"]
-COMPARED_CHARACTERS = 100_000
+
+COMPARED_CHARACTERS = 100_000  # of two long texts, to tell which is the longer
 # Spaces and unknown words can make few tokens of any number of characters, and each takes memory to tokenize.
 MAX_CHARACTERS = 250_000
 MAX_CHARACTERS_PER_TOKEN = 16  # applies if the model's limit is so long that this allows more
@@ -21,89 +22,118 @@ def max_characters(token_limit: int) -> int:
 
 
 def tokenize(
-    text: str | list[int], how: Pooling, tokenizer: Tokenizer, has_specials: bool, limit: int, side: Side | None
+    prompt: str | list[int],
+    pooling: Pooling,
+    tokenizer: Tokenizer,
+    add_special_tokens: bool,
+    limit: int,
+    side: Side | None,
 ) -> tuple[list[int], pb.Pooling]:
-    """Cuts to `limit` on `side`, if that is given."""
-    reader = _Reader(how, tokenizer, limit, side)
-    texts: list[tuple[str, str]] = []  # each with what precedes it
-    head: list[int] = []  # the instruction's tokens, which no cut takes
+    """Returns an input's tokens, and what to ask the shard for.
 
-    def cut(index: int, length: int) -> list[int]:
-        ids = parts[index]
-        if side != "left" or length >= len(ids):
-            return ids[:length]
-        kept = head[:length] if index == 0 else []
-        return kept + ids[len(ids) - length + len(kept) :]
-
-    if isinstance(text, str):
-        texts.append((how.instruction, text))
-        if how.second_text is not None:
-            texts.append(("", how.second_text))
-        head = reader.start(how.instruction.rstrip(), "")
-        parts = []
-        for index, (prefix, one) in enumerate(texts):
-            most = how.text_limits[index]
-            if len(one) > max_characters(limit) and side is None and not most:
-                raise _too_long(f"{max_characters(limit)} characters", how.remedy)
-            parts.append(reader.kept_end(prefix, one))
-            if most:
-                parts[index] = cut(index, most + len(head) if index == 0 else most)
+    An input of over `limit` tokens is cut on `side`, or refused if that is None.
+    """
+    reader = _Reader(pooling, tokenizer, limit, side)
+    if isinstance(prompt, str):
+        segments = reader.read_texts(prompt)
     else:
-        parts = [text]
-        has_specials = False
-    frame = tokenizer.frame(len(parts), has_specials)
-    room = limit - frame.num_specials
-    if sum(map(len, parts)) > room:
-        if side is None or room < 0:
-            raise _too_long(f"{limit} tokens", how.remedy if side is None else "")
-        # The longer text is cut first, and keeps the odd token.
-        lengths = list(map(len, parts))
-        if len(parts) == 2 and min(lengths) > limit:  # neither was read to its end
-            lengths = [len(reader.start(prefix, one)) for prefix, one in texts]
-        shorter = lengths.index(min(lengths))
-        kept = min(len(parts[shorter]), room // len(parts))
-        parts = [cut(i, kept if i == shorter else room - kept) for i in range(len(parts))]
+        segments = [_Segment(prompt)]
+        add_special_tokens = False
+    frame = tokenizer.frame(len(segments), add_special_tokens)
 
     asked = pb.Pooling()
-    asked.CopyFrom(how.asked)
-    ids, asked.second_segment = frame.fill(parts)
-    if how.skips_instruction and how.instruction and isinstance(text, str):
-        skipped = len(frame.specials[0]) + len(tokenizer.encode(how.instruction, False))
-        asked.skip_tokens = max(0, min(skipped, len(ids) - 1))
+    asked.CopyFrom(pooling.asked)
+    ids, asked.second_segment = frame.fill(reader.fit(segments, room=limit - frame.num_specials))
+    if pooling.skips_instruction and pooling.instruction and isinstance(prompt, str):
+        num_skipped = len(frame.specials[0]) + len(tokenizer.encode(pooling.instruction, False))
+        asked.skip_tokens = max(0, min(num_skipped, len(ids) - 1))
     return ids, asked
+
+
+@dataclass(slots=True)
+class _Segment:
+    """One of an input's one or two texts. Its lists may be shared with other inputs, so they are never changed."""
+
+    ids: list[int]  # the instruction's included
+    text: str = ""
+    instruction: str = ""
+    instruction_ids: list[int] | None = None
+
+    def cut(self, length: int, side: Side | None) -> list[int]:
+        """Returns at most `length` tokens. A cut on the left spares the instruction."""
+        if side != "left" or length >= len(self.ids):
+            return self.ids[:length]
+        spared = (self.instruction_ids or [])[:length]
+        num_from_end = length - len(spared)
+        return spared + self.ids[len(self.ids) - num_from_end :]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Tokenizes only as much of an input as is needed, and fits it to its limit."""
+
+    pooling: Pooling
+    tokenizer: Tokenizer
+    limit: int
+    side: Side | None
+
+    def read_texts(self, first_text: str) -> list[_Segment]:
+        first_limit, second_limit = self.pooling.text_limits
+        instruction = self.pooling.instruction
+        instruction_ids = self._start_ids(instruction.rstrip(), "")
+        first = _Segment(self._read(instruction, first_text, first_limit), first_text, instruction, instruction_ids)
+        if first_limit:
+            first.ids = first.cut(first_limit + len(instruction_ids), self.side)
+
+        second_text = self.pooling.second_text
+        if second_text is None:
+            return [first]
+        second = _Segment(self._read("", second_text, second_limit), second_text)
+        if second_limit:
+            second.ids = second.cut(second_limit, self.side)
+        return [first, second]
+
+    def fit(self, segments: list[_Segment], room: int) -> list[list[int]]:
+        """Returns each segment's tokens, `room` at most in all. The longer is cut first, and keeps the odd token."""
+        lengths = [len(segment.ids) for segment in segments]
+        if sum(lengths) <= room:
+            return [segment.ids for segment in segments]
+        if self.side is None or room < 0:
+            raise _too_long(f"{self.limit} tokens", self.pooling.remedy if self.side is None else "")
+        if len(segments) == 2 and min(lengths) > self.limit:  # neither was read to its end
+            lengths = [len(self._start_ids(segment.instruction, segment.text)) for segment in segments]
+        shorter = segments[lengths.index(min(lengths))]
+        shorter_share = min(len(shorter.ids), room // len(segments))
+        longer_share = room - shorter_share
+        return [segment.cut(shorter_share if segment is shorter else longer_share, self.side) for segment in segments]
+
+    def _read(self, instruction: str, text: str, text_limit: int) -> list[int]:
+        """Returns all the text's tokens, or well over the limit of them from the end that a cut would keep."""
+        num_readable = max_characters(self.limit)
+        may_be_cut = self.side is not None or text_limit
+        if len(text) > num_readable and not may_be_cut:
+            raise _too_long(f"{num_readable} characters", self.pooling.remedy)
+        recent_ids = self.pooling.recent_ids
+        key = ("end", instruction, text)
+        if key not in recent_ids:
+            keeps_tail = self.side == "left"
+            readable = text[-num_readable:] if keeps_tail else text[:num_readable]
+            recent_ids[key] = self.tokenizer.encode_end(self._cased(instruction + readable), self.limit, keeps_tail)
+        return recent_ids[key]
+
+    def _start_ids(self, instruction: str, text: str) -> list[int]:
+        """Returns the tokens of enough of the text to tell which of two is the longer."""
+        recent_ids = self.pooling.recent_ids
+        key = ("start", instruction, text)
+        if key not in recent_ids:
+            readable = self._cased(instruction + text[:COMPARED_CHARACTERS])[:COMPARED_CHARACTERS]
+            recent_ids[key] = self.tokenizer.encode(readable, False) if readable else []
+        return recent_ids[key]
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.pooling.is_lowered else text
 
 
 def _too_long(limit: str, remedy: str) -> TooLong:
     advice = f"; to have it cut, {remedy}" if remedy else ""
     return TooLong(f"is over the limit of {limit}{advice}", "prompt")
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """Tokenizes only as much of a text as is needed. Its lists are shared, so they must not be changed."""
-
-    how: Pooling
-    tokenizer: Tokenizer
-    limit: int
-    side: Side | None
-
-    def kept_end(self, prefix: str, text: str) -> list[int]:
-        """Returns all the text's tokens, or well over the limit of them from the end that a cut would keep."""
-        key = ("end", prefix, text)
-        if key not in self.how.recent_ids:
-            is_tail = self.side == "left"
-            most = max_characters(self.limit)
-            readable = self._cased(prefix + (text[-most:] if is_tail else text[:most]))
-            self.how.recent_ids[key] = self.tokenizer.encode_end(readable, self.limit, is_tail)
-        return self.how.recent_ids[key]
-
-    def start(self, prefix: str, text: str) -> list[int]:
-        """Returns the tokens of enough of the text to tell which of two is the longer."""
-        key = ("start", prefix, text)
-        if key not in self.how.recent_ids:
-            readable = self._cased(prefix + text[:COMPARED_CHARACTERS])[:COMPARED_CHARACTERS]
-            self.how.recent_ids[key] = self.tokenizer.encode(readable, False) if readable else []
-        return self.how.recent_ids[key]
-
-    def _cased(self, text: str) -> str:
-        return text.lower() if self.how.is_lowered else text

@@ -13,82 +13,112 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass(eq=False)
 class Section:
+    """A stretch of a reply: its reasoning, its text, or one tool call. It grows until the next one begins."""
+
     kind: Kind
-    index: int  # in the reply
+    index: int  # among the reply's sections
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
-    is_whole_call: bool = False
+    is_whole_call: bool = False  # it is a tool call whose arguments have ended
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The text of a tool call is its arguments."""
         return "".join(self.pieces)
 
 
 Piece = tuple[Section, str]  # the text is empty in the first piece of a section, and in no other
-Reading = Generator[None, None, bool]  # yields to wait for more text; returns whether it found what it looked for
+Reading = Generator[None, None, None]  # yields to wait for more text
+Search = Generator[None, None, bool]  # the same, and returns whether it found what it looked for
 
 
 class Parser:
+    """Reads one reply, and owns its sections.
+
+    The reading is a generator that goes through the reply from start to end, and yields whenever it needs more text.
+    It passes text on as soon as that can no longer be the start of a marker.
+    """
+
     def __init__(self, layout: Layout) -> None:
         self.sections: list[Section] = []
         self.is_reasoning = False
         self._layout = layout
-        self._unread, self._is_over = "", False
-        self._pieces: list[Piece] = []
-        self._reader = self._read()
+        self._unread = ""
+        self._is_over = False
+        self._new_pieces: list[Piece] = []
+        self._reader = self._read_reply()
 
     def add(self, text: str, is_last: bool) -> list[Piece]:
-        self._unread, self._is_over, self._pieces = self._unread + text, is_last, []
+        """Takes the reply's next text, and returns what can now be passed on."""
+        self._unread += text
+        self._is_over = is_last
+        self._new_pieces = []
         next(self._reader, None)
-        return self._pieces
+        return self._new_pieces
 
     def close(self) -> None:
         self._reader.close()
 
-    def _read(self) -> Generator[None, None, None]:
-        layout, calls = self._layout, self._layout.calls
-        if layout.reasoning == "begun" or (layout.reasoning == "possible" and (yield from self._take([THINK], "\n"))):
-            self.is_reasoning = True
-            yield from self._skip_newlines()
-            yield from self._until(END_THINK, None if layout.hides_reasoning else "reasoning")
-            yield from self._take([END_THINK])
-            self.is_reasoning = False
-            yield from self._skip_newlines()
-        if calls and layout.text == "before_calls":
-            yield from self._until(calls.marker, "text")
-        if calls and (yield from self._take(calls.openings)):
-            while (yield from self._call(calls)) and calls.separator and (yield from self._until(calls.separator)):
-                yield from self._take([calls.separator])
-        elif not calls or layout.text == "or_calls":
-            while True:
-                self._pass_on("text", self._unread, len(self._unread))
-                yield
-
-    def _call(self, calls: CallFormat) -> Reading:
-        while calls.middle not in self._unread:
+    def _read_reply(self) -> Reading:
+        layout = self._layout
+        tool_format = layout.calls
+        yield from self._read_reasoning()
+        if tool_format:
+            if layout.text == "before_calls":
+                yield from self._read_until(tool_format.marker, "text")
+            has_tool_call = yield from self._take(tool_format.openings)
+            if has_tool_call:
+                yield from self._read_tool_calls(tool_format)
+                return
+            if layout.text != "or_calls":
+                return
+        while True:  # all the rest is text
+            self._pass_on("text", self._unread, len(self._unread))
             yield
-        name, _, self._unread = self._unread.partition(calls.middle)
-        self._begin("call", name)
-        depth, is_in_string, is_escaped = 0, False, False
+
+    def _read_reasoning(self) -> Reading:
+        layout = self._layout
+        has_reasoning = layout.reasoning == "begun"
+        if layout.reasoning == "possible":
+            has_reasoning = yield from self._take([THINK], ignored="\n")
+        if not has_reasoning:
+            return
+        self.is_reasoning = True
+        yield from self._skip_newlines()
+        yield from self._read_until(END_THINK, None if layout.hides_reasoning else "reasoning")
+        yield from self._take([END_THINK])
+        self.is_reasoning = False
+        yield from self._skip_newlines()
+
+    def _read_tool_calls(self, tool_format: CallFormat) -> Reading:
         while True:
-            for position, character in enumerate(self._unread):
-                if is_escaped:
-                    is_escaped = False
-                elif character == '"':
-                    is_in_string = not is_in_string
-                elif is_in_string:
-                    is_escaped = character == "\\"
-                elif character in "{}" and not (depth := depth + (1 if character == "{" else -1)):
-                    self._pass_on("call", self._unread[: position + 1], position + 1)
-                    self.sections[-1].is_whole_call = True
-                    return True
+            yield from self._read_tool_call(tool_format)
+            if not tool_format.separator:
+                return
+            has_another = yield from self._read_until(tool_format.separator, None)
+            if not has_another:
+                return
+            yield from self._take([tool_format.separator])
+
+    def _read_tool_call(self, tool_format: CallFormat) -> Reading:
+        """Reads a tool's name, and then its arguments up to the brace that closes them."""
+        while tool_format.middle not in self._unread:
+            yield
+        name, _, self._unread = self._unread.partition(tool_format.middle)
+        self._begin_section("call", name)
+        braces = _BraceMatcher()
+        while True:
+            end = braces.find_end(self._unread)
+            if end is not None:
+                self._pass_on("call", self._unread[:end], end)
+                self.sections[-1].is_whole_call = True
+                return
             self._pass_on("call", self._unread, len(self._unread))
             yield
 
-    def _take(self, options: Sequence[str], ignored: str = "") -> Reading:
-        """Reads one of the options if it comes next, and otherwise nothing."""
+    def _take(self, options: Sequence[str], ignored: str = "") -> Search:
+        """Reads one of the options if it comes next, after any `ignored` characters, and otherwise nothing."""
         while True:
             text = self._unread.lstrip(ignored)
             if found := next(filter(text.startswith, options), None):
@@ -98,19 +128,20 @@ class Parser:
                 return False
             yield
 
-    def _until(self, end: str, kind: Kind | None = None) -> Reading:
-        """Passes on what comes before `end`, less the newlines just before it."""
-        while (start := self._unread.find(end)) < 0:
+    def _read_until(self, marker: str, kind: Kind | None) -> Search:
+        """Passes on what comes before the marker, less the newlines just before it. Without a `kind` it is dropped."""
+        while marker not in self._unread:
             if self._is_over:
                 self._pass_on(kind, self._unread, len(self._unread))
                 return False
-            safe = self._unread[: first_possible_start(self._unread, end)].rstrip("\n")
+            safe = self._unread[: first_possible_start(self._unread, marker)].rstrip("\n")
             self._pass_on(kind, safe, len(safe))
             yield
+        start = self._unread.index(marker)
         self._pass_on(kind, self._unread[:start].rstrip("\n"), start)
         return True
 
-    def _skip_newlines(self) -> Generator[None, None, None]:
+    def _skip_newlines(self) -> Reading:
         while not self._unread.lstrip("\n"):
             self._unread = ""
             yield
@@ -118,12 +149,39 @@ class Parser:
 
     def _pass_on(self, kind: Kind | None, text: str, num_read: int) -> None:
         self._unread = self._unread[num_read:]
-        if kind and text:
-            if not self.sections or self.sections[-1].kind != kind:
-                self._begin(kind)
-            self.sections[-1].pieces.append(text)
-            self._pieces.append((self.sections[-1], text))
+        if not kind or not text:
+            return
+        if not self.sections or self.sections[-1].kind != kind:
+            self._begin_section(kind)
+        section = self.sections[-1]
+        section.pieces.append(text)
+        self._new_pieces.append((section, text))
 
-    def _begin(self, kind: Kind, name: str = "") -> None:
-        self.sections.append(Section(kind, len(self.sections), name))
-        self._pieces.append((self.sections[-1], ""))
+    def _begin_section(self, kind: Kind, name: str = "") -> None:
+        section = Section(kind, len(self.sections), name)
+        self.sections.append(section)
+        self._new_pieces.append((section, ""))
+
+
+class _BraceMatcher:
+    """Follows a JSON object that arrives in pieces, to find where it ends."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._is_in_string = False
+        self._is_escaped = False
+
+    def find_end(self, piece: str) -> int | None:
+        """Returns the position just after the closing brace, if this piece has it."""
+        for position, character in enumerate(piece):
+            if self._is_escaped:
+                self._is_escaped = False
+            elif character == '"':
+                self._is_in_string = not self._is_in_string
+            elif self._is_in_string:
+                self._is_escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if self._depth == 0:
+                    return position + 1
+        return None

@@ -1,4 +1,4 @@
-"""How models write tool calls, which way a chat template has, and how it wants to be told of tools."""
+"""The ways in which models write tool calls, which of them a chat template has, and how it is to be told of tools."""
 
 import functools
 import hashlib
@@ -11,20 +11,50 @@ from typing import Any
 from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
 from tokenloom_router.reply_format import CallFormat, Messages
 
-_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
-_BEGIN, _END = f"<tool_call>\n{_NAME}", "}\n</tool_call>"
-_LLAMA_OPENINGS = tuple(a + b for a in ("", "<|python_tag|>") for b in (_NAME, '{"type": "function", "name": "'))
-_CALLS = "[TOOL_CALLS]"
+_JSON_NAME = '{"name": "'
+_JSON_TYPE_AND_NAME = '{"type": "function", "name": "'
+_JSON_ARGUMENTS = '", "arguments": '
+_HERMES_BEGIN = f"<tool_call>\n{_JSON_NAME}"
+_HERMES_END = "}\n</tool_call>"
+_MISTRAL_MARKER = "[TOOL_CALLS]"
+_PYTHON_TAG = "<|python_tag|>"
 
-HERMES = CallFormat("hermes", "<tool_call>", (_BEGIN,), _ARGUMENTS, f"{_END}\n{_BEGIN}", _END)
+HERMES = CallFormat(
+    name="hermes",
+    marker="<tool_call>",
+    openings=(_HERMES_BEGIN,),
+    middle=_JSON_ARGUMENTS,
+    separator=f"{_HERMES_END}\n{_HERMES_BEGIN}",
+    closing=_HERMES_END,
+)
+_OLD_MISTRAL = CallFormat(
+    name="mistral",
+    marker=_MISTRAL_MARKER,
+    openings=(f"{_MISTRAL_MARKER}[{_JSON_NAME}", f"{_MISTRAL_MARKER} [{_JSON_NAME}"),
+    middle=_JSON_ARGUMENTS,
+    separator="}, " + _JSON_NAME,
+    closing="}]",
+)
+_NEW_MISTRAL = CallFormat(
+    name="mistral",
+    marker=_MISTRAL_MARKER,
+    openings=(_MISTRAL_MARKER,),
+    middle="[ARGS]",
+    separator=_MISTRAL_MARKER,
+    closing="",
+)
+_LLAMA = CallFormat(
+    name="llama3_json",
+    marker="",
+    openings=(_JSON_NAME, _JSON_TYPE_AND_NAME, _PYTHON_TAG + _JSON_NAME, _PYTHON_TAG + _JSON_TYPE_AND_NAME),
+    middle='", "parameters": ',
+    separator=None,
+    closing="}",
+)
+FORMATS = [HERMES, _OLD_MISTRAL, _NEW_MISTRAL, _LLAMA]
+
+# For a template that knows nothing of tools. They are then described in the prompt, with these instructions.
 GENERIC = replace(HERMES, name="generic")
-FORMATS = [
-    HERMES,
-    CallFormat("mistral", _CALLS, (f"{_CALLS}[{_NAME}", f"{_CALLS} [{_NAME}"), _ARGUMENTS, "}, " + _NAME, "}]"),
-    CallFormat("mistral", _CALLS, (_CALLS,), "[ARGS]", _CALLS, ""),
-    CallFormat("llama3_json", "", _LLAMA_OPENINGS, '", "parameters": ', None, "}"),
-]
-
 _INSTRUCTIONS = """You can call these tools:
 
 {tools}
@@ -32,68 +62,114 @@ _INSTRUCTIONS = """You can call these tools:
 To call one, write the following. Its result comes in the next message. If no tool is needed, just answer.
 {opening}the tool's name{middle}{{its arguments, as JSON}}{closing}"""
 
+_PROBE_NAME = "probe_tool"
+_PROBE_ID = "probe0001"
+_PROBE_ARGUMENTS = {"x": 1}
+_WRAPPER_CHARACTERS = 12  # before the probe's tool call, in which a wrapper such as <function_call> would show
+_MISTRAL_ID_LENGTH = 9
+
 
 @functools.cache
 def call_format(template: ChatTemplate, wanted: str) -> CallFormat | None:
-    """Found by having the template write a call. None if it has a way that is not known here."""
+    """Finds a template's format by having it write a tool call. Returns None if it has one that is not known here.
+
+    `wanted` is the value of `--tool-call-parser`.
+    """
     if wanted == "generic":
         return GENERIC
-    name, id_, parameters = "probe_tool", "probe0001", {"type": "object", "properties": {"x": {"type": "integer"}}}
-    tools = [{"type": "function", "function": {"name": name, "description": "A probe.", "parameters": parameters}}]
-    call = {"id": id_, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
-    messages: Messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-
-    def rendered(count: int) -> str:
-        try:
-            return template.render(messages[:count], {"tools": tools, "add_generation_prompt": False})
-        except TemplateRefused:
-            return ""
-
-    knows_tools = name in rendered(1)
-    text = rendered(2).replace(f"[CALL_ID]{id_}", "")  # Mistral's models read ids, but do not write them
+    question = {"role": "user", "content": "Hi"}
     candidates = [one for one in FORMATS if wanted in ("auto", one.name)]
-    for one in candidates:
-        # Without a marker, the same JSON could be the inside of some other format.
-        is_alone = one.marker or not re.search(r"call|function", text.rpartition(_NAME + name)[0][-12:], re.IGNORECASE)
-        if knows_tools and is_alone and any(f'{start}{name}{one.middle}{{"x": 1}}' in text for start in one.openings):
-            return one
-    if wanted != "auto":
-        return candidates[0] if knows_tools else GENERIC
-    return None if knows_tools or re.search("tool_call|function_call", template.source) else GENERIC
+    knows_tools = _PROBE_NAME in _render_probe(template, [question])
+    if not knows_tools:
+        has_unknown_format = wanted == "auto" and re.search("tool_call|function_call", template.source)
+        return None if has_unknown_format else GENERIC
+
+    function = {"name": _PROBE_NAME, "arguments": _PROBE_ARGUMENTS}
+    tool_call = {"id": _PROBE_ID, "type": "function", "function": function}
+    text = _render_probe(template, [question, {"role": "assistant", "content": "", "tool_calls": [tool_call]}])
+    text = text.replace(f"[CALL_ID]{_PROBE_ID}", "")  # Mistral's models read ids, but do not write them
+    for candidate in candidates:
+        if _has_probe_in_format(text, candidate):
+            return candidate
+    return None if wanted == "auto" else candidates[0]
 
 
-def with_tools(form: CallFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
-    """The messages and the tools that a template of this format is to get."""
-    if form is GENERIC:
-        return _as_plain_text(messages, tools), []
-    if form and form.name == "mistral":
-        return list(map(_with_short_ids, messages)), tools
+def _render_probe(template: ChatTemplate, messages: Messages) -> str:
+    parameters = {"type": "object", "properties": {"x": {"type": "integer"}}}
+    tool = {"type": "function", "function": {"name": _PROBE_NAME, "description": "A probe.", "parameters": parameters}}
+    try:
+        return template.render(messages, {"tools": [tool], "add_generation_prompt": False})
+    except TemplateRefused:
+        return ""
+
+
+def _has_probe_in_format(text: str, tool_format: CallFormat) -> bool:
+    if not tool_format.marker:  # then the same JSON could be the inside of some other format
+        before, _, _ = text.rpartition(_JSON_NAME + _PROBE_NAME)
+        if re.search("call|function", before[-_WRAPPER_CHARACTERS:], re.IGNORECASE):
+            return False
+    after_opening = _PROBE_NAME + tool_format.middle + json.dumps(_PROBE_ARGUMENTS)
+    return any(opening + after_opening in text for opening in tool_format.openings)
+
+
+def with_tools(tool_format: CallFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
+    """Returns the messages and the tools as a template of this format is to get them."""
+    if tool_format is GENERIC:
+        plain = _as_plain_text(messages)
+        if tools:
+            _add_instructions(plain, tools)
+        return plain, []
+    if tool_format and tool_format.name == "mistral":
+        return [_with_mistral_ids(message) for message in messages], tools
     return messages, tools
 
 
-def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
-    def short(id_: object) -> str:
-        text = str(id_)
-        return text if re.fullmatch("[a-zA-Z0-9]{9}", text) else hashlib.sha256(text.encode()).hexdigest()[:9]
-
+def _with_mistral_ids(message: dict[str, Any]) -> dict[str, Any]:
     if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+        tool_calls = [one | {"id": _mistral_id(one.get("id"))} for one in message["tool_calls"]]
+        return message | {"tool_calls": tool_calls}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _mistral_id(message.get("tool_call_id"))}
+    return message
 
 
-def _as_plain_text(messages: Messages, tools: Messages) -> Messages:
-    def text(message: dict[str, Any]) -> str:
-        if message["role"] == "tool":
-            return f"<tool_response>\n{message['content']}\n</tool_response>"
-        calls = message.get("tool_calls")
-        return "\n".join(filter(None, [message["content"], calls and GENERIC.write(calls)]))
+def _mistral_id(id_: object) -> str:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+    text = str(id_)
+    if len(text) == _MISTRAL_ID_LENGTH and text.isascii() and text.isalnum():
+        return text
+    return hashlib.sha256(text.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
 
-    plain = []  # results are the user's, in one message with what the user says next, as many templates insist
-    for role, group in itertools.groupby(messages, lambda m: "user" if m["role"] == "tool" else m["role"]):
-        plain.append({"role": role, "content": "\n".join(map(text, group))})
-    if tools:  # not as a new system message, which some templates refuse
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        about = _INSTRUCTIONS.format(tools=listed, opening=_BEGIN, middle=_ARGUMENTS, closing=_END)
-        first = next((message for message in plain if message["role"] != "assistant"), plain[0])
-        first["content"] = f"{about}\n\n{first['content']}"
-    return plain
+
+def _as_plain_text(messages: Messages) -> Messages:
+    """Writes tool calls and their results into the messages' text.
+
+    Results become the user's, in one message with what the user says next, since many templates insist on alternation.
+    """
+
+    def speaker(message: dict[str, Any]) -> str:
+        return "user" if message["role"] == "tool" else str(message["role"])
+
+    turns = itertools.groupby(messages, speaker)
+    return [{"role": role, "content": "\n".join(map(_plain_text, turn))} for role, turn in turns]
+
+
+def _plain_text(message: dict[str, Any]) -> str:
+    if message["role"] == "tool":
+        return f"<tool_response>\n{message['content']}\n</tool_response>"
+    lines = []
+    if message["content"]:
+        lines.append(message["content"])
+    if message.get("tool_calls"):
+        lines.append(GENERIC.write(message["tool_calls"]))
+    return "\n".join(lines)
+
+
+def _add_instructions(messages: Messages, tools: Messages) -> None:
+    """They go into the first message that is not the assistant's, since some templates refuse a system message."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instructions = _INSTRUCTIONS.format(
+        tools=listed, opening=GENERIC.openings[0], middle=GENERIC.middle, closing=GENERIC.closing
+    )
+    first = next((message for message in messages if message["role"] != "assistant"), messages[0])
+    first["content"] = f"{instructions}\n\n{first['content']}"

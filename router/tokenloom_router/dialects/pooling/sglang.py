@@ -12,7 +12,7 @@ from tokenloom_router.dialects.pooling.common import Job, large_json
 from tokenloom_router.http.body import Body, Many, Name, Positive, Priority, TokenId, is_one_prompt
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.prompts.capabilities import abilities, require
+from tokenloom_router.prompts.capabilities import capabilities, require
 from tokenloom_router.request import Tag
 
 
@@ -34,7 +34,7 @@ async def encode(exchange: Exchange) -> ASGIApp:
     """An embedder's vector for each input, or a classifier's logits."""
     exchange.errors, info = sglang.ERRORS, exchange.model.fleet.info
     body = await exchange.parse(EncodeBody)
-    is_classifier = "classify" in abilities(info)
+    is_classifier = "classify" in capabilities(info)
     require(info, "classify" if is_classifier else "embed")
     if (body.text is None) == (body.input_ids is None):
         raise InvalidRequest("Send exactly one of `text` and `input_ids`")

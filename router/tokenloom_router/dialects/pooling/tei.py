@@ -16,7 +16,7 @@ from tokenloom_router.http.body import Body, Many, Positive, TokenId, is_one_pro
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import ErrorFormat, Json
-from tokenloom_router.prompts.capabilities import Ability, require
+from tokenloom_router.prompts.capabilities import Capability, require
 from tokenloom_router.prompts.pooling_input import max_characters
 
 OneOrPair = Annotated[Many[str], Field(min_length=1, max_length=2)]
@@ -32,8 +32,8 @@ class TeiBody(Body):
     prompt_name: str | None = None
     parameters: NoParameters | None = None
 
-    def job(self, exchange: Exchange, ability: Ability, name: str, **options: Any) -> Job:
-        require(exchange.model.fleet.info, ability)
+    def job(self, exchange: Exchange, capability: Capability, name: str, **options: Any) -> Job:
+        require(exchange.model.fleet.info, capability)
         fields = {"truncate_side": self.truncation_direction.lower(), "truncate": self.truncate and -self.truncate}
         hint = "set `truncate` to true"
         return Job(

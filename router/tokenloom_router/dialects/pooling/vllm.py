@@ -20,7 +20,7 @@ from tokenloom_router.http.body import Body, Count, Many, Positive, TokenId, is_
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json
-from tokenloom_router.prompts.capabilities import Ability, require, task_name
+from tokenloom_router.prompts.capabilities import Capability, require, task_name
 from tokenloom_router.workers import giving_way, off_loop
 
 MAX_DESCRIBED = 512  # clients refuse a header of over 64 KiB
@@ -36,9 +36,9 @@ class PoolingBase(OpenAiBody):
         validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax"),
     )
 
-    def job(self, exchange: Exchange, ability: Ability, prefix: str, name: str) -> Job:
+    def job(self, exchange: Exchange, capability: Capability, prefix: str, name: str) -> Job:
         exchange.model.check_name(self.model)
-        require(exchange.model.fleet.info, ability)
+        require(exchange.model.fleet.info, capability)
         fields = {
             "tag": self.tag(exchange.model, self.reply_id(exchange, prefix)),
             "truncate": self.truncate_prompt_tokens,

@@ -14,7 +14,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.http.body import Body, Folder, Name
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.replies import Json
-from tokenloom_router.prompts.capabilities import abilities
+from tokenloom_router.prompts.capabilities import capabilities
 from tokenloom_router.request import max_input_tokens
 from tokenloom_router.serving.served_model import Model
 from tokenloom_text.files import read_json
@@ -52,7 +52,7 @@ async def model_info(exchange: Exchange) -> ASGIApp:
     return Json(
         {
             **_identity(model),
-            "is_generation": "generate" in abilities(model.fleet.info),
+            "is_generation": "generate" in capabilities(model.fleet.info),
             "preferred_sampling_params": None,
             "has_image_understanding": "image" in model.fleet.info.modalities,
             "has_audio_understanding": "audio" in model.fleet.info.modalities,
