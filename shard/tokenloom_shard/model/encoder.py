@@ -62,7 +62,7 @@ class Encoder(NativeNetwork):
         x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start))
         normed = k.layer_norm(x, k.embed(batch.places, self.places, 0).to(k.activation_dtype), self.first_norm, epsilon)
         for layer in self.layers:
-            attended = k.attend(k.linear(normed, layer.qkv), caches[0], batch, self.attentions[0])
+            attended = k.attend(k.linear(normed, layer.qkv), caches[0], batch, self._by_layer[0])
             if layer is self.layers[-1]:  # a classifier needs only the first token's
                 x, attended = k.take_rows(x, batch.output_rows), k.take_rows(attended, batch.output_rows)
             normed = k.layer_norm(x, self._add_up(k.linear(attended, layer.out)), layer.attention_norm, epsilon)
@@ -102,7 +102,7 @@ class Encoder(NativeNetwork):
                 places + read("embeddings.token_type_embeddings.weight", (config.type_vocab_size, hidden))[:2, None]
             )
         self.places = self.kernels.pack(places.reshape(-1, hidden))  # by segment, then position
-        if (bias := self.attentions[0].bias) is not None:
+        if (bias := self._by_layer[0].bias) is not None:
             shape, context = (BUCKETS, config.num_attention_heads), bias.shape[1] // 2
             table = read("encoder.relative_attention_bias.weight", shape, range(BUCKETS), self._share.heads)
             bias.copy_(table[_buckets(torch.arange(-context, context))].T)

@@ -17,9 +17,11 @@ from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
+from tokenloom_shard.model.caching import attention_cache_spec
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.model.rotary import rotary_table
+from tokenloom_shard.scheduler.cache_specs import CacheSpec
 
 Linear = tuple[Tensor | Coded, Tensor | None]  # weight and bias
 
@@ -39,8 +41,7 @@ class NativeNetwork(Network):
         self._inner = (config.intermediate_size, share.inner)
         self._share = share
         self._by_layer = attentions_for(config, group, kernels.device, context)
-        # A model that sees its whole input at once keeps nothing between steps, so its layers share one cache.
-        self.attentions = self._by_layer if config.is_causal else self._by_layer[:1]
+        self.cache_specs = cache_specs_for(config, self._by_layer, kernels, context)
         self.pooling_head = load_head(config, checkpoint, kernels)
         self._load()
         self.digest = checkpoint.digest.hexdigest()
@@ -127,6 +128,14 @@ def attentions_for(config: ModelConfig, group: Group, device: Device, context: i
             torch.tensor(axes, dtype=torch.int32, device=device.torch) if axes and rotates else None,
         )
     return [made[kind] for kind in kinds]
+
+
+def cache_specs_for(
+    config: ModelConfig, attentions: list[Attention], kernels: Kernels, context: int
+) -> list[CacheSpec]:
+    """A model that sees its whole input at once keeps nothing between steps, so its layers share one cache."""
+    specs = [attention_cache_spec(attention, kernels, context, config.is_causal) for attention in attentions]
+    return specs if config.is_causal else specs[:1]
 
 
 def _tensors_in(part: Any) -> Iterator[Tensor]:

@@ -10,8 +10,9 @@ from tokenloom_shard.adapters.slots import Slots
 from tokenloom_shard.checkpoint.config import Outline
 from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels.batch import BatchBuffer
-from tokenloom_shard.kernels.reference import Attention, Kernels, Site
+from tokenloom_shard.kernels.reference import Kernels, Site
 from tokenloom_shard.model.head import HeadLayer
+from tokenloom_shard.scheduler.cache_specs import CacheSpec
 from tokenloom_shard.scheduler.sequence import Sequence
 
 
@@ -21,14 +22,14 @@ class Network(ABC):
     kernels: Kernels
     group: Group
     digest: str  # of this rank's weights
-    attentions: list[Attention]  # one for each cache
+    cache_specs: list[CacheSpec]  # one for each of the caches that `compile` takes
     slots: Slots | None = None  # if it may have adapters
     pooling_head: list[HeadLayer] = []
 
     @property
     def page_bytes(self) -> int:
         """On this rank."""
-        return sum(math.prod(self.kernels.page_shape(a)) for a in self.attentions) * self.kernels.dtype.itemsize
+        return sum(math.prod(spec.page_shape) for spec in self.cache_specs) * self.kernels.dtype.itemsize
 
     @abstractmethod
     def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:

@@ -25,7 +25,10 @@ class Runner:
     def __init__(self, network: Network, limits: pb.Limits) -> None:
         self.network = network
         self.kernels = network.kernels
-        self.caches = [self.kernels.new_cache(attention, limits.num_pages) for attention in network.attentions]
+        self.caches = [
+            self.kernels.device.allocate((limits.num_pages, *spec.page_shape), self.kernels.dtype)
+            for spec in network.cache_specs
+        ]
         self._group = network.group
         self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device)
         self._forward = network.compile(self._buffer, self.caches)

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def check_can_speculate(network: Network) -> None:
     if pooling_config := network.config.pooling_config:
         raise StartupError(f"--speculate needs a model that generates, and this one's task is {pooling_config.task}")
-    if not network.attentions:
+    if not network.cache_specs:
         raise StartupError(
             "--speculate needs the paged cache: this model keeps its own, which cannot take a draft back"
         )

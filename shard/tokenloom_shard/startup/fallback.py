@@ -109,7 +109,7 @@ def _ways(padded: Padded, settings: ShardSettings, device: Device) -> Iterator[t
         network = Paged(model, _outline(model), kernels, group, padded.digest)
         network.plug_in(max(2 * PAGE_SIZE, sizing.context_length(network.config, settings)))
         own = choose_kernels(kernels.name, kernels.dtype, device)
-        network.kernels = checked_kernels(own, map(cases.Attend.of, network.attentions), group)
+        network.attend_with(checked_kernels(own, network.kernel_cases(), group))
         return network
 
     if not padded.config.is_encoder_decoder:

@@ -73,7 +73,7 @@ def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
 
 
 def check_role(network: Network, settings: ShardSettings) -> None:
-    if settings.role != "both" and (not network.attentions or network.config.pooling_config):
+    if settings.role != "both" and (not network.cache_specs or network.config.pooling_config):
         raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
 
 

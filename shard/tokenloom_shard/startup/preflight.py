@@ -22,8 +22,9 @@ from tokenloom_shard.hardware.ranks import Group, Placement
 from tokenloom_shard.kernels.reference import Attention, Kernels
 from tokenloom_shard.model.decoder import Decoder
 from tokenloom_shard.model.encoder import Encoder
-from tokenloom_shard.model.native import attentions_for
+from tokenloom_shard.model.native import attentions_for, cache_specs_for
 from tokenloom_shard.model.network import Network
+from tokenloom_shard.scheduler.cache_specs import CacheSpec
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_can_speculate, check_vocabulary, draft_config
@@ -36,8 +37,11 @@ log = logging.getLogger(__name__)
 class Unloaded(Network):
     """Enough of a network to size its cache."""
 
-    def __init__(self, config: Outline, kernels: Kernels, group: Group, attentions: list[Attention]) -> None:
-        self.config, self.kernels, self.group, self.attentions = config, kernels, group, attentions
+    def __init__(self, config: Outline, kernels: Kernels, group: Group, cache_specs: list[CacheSpec]) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.group = group
+        self.cache_specs = cache_specs
 
     def compile(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError
@@ -115,7 +119,8 @@ class Trial:
     def networks(self, config: ModelConfig, kernels: Kernels) -> list[Network]:
         """Give one for each rank on this host."""
         layers = [self.attentions(config, rank) for rank in self._placement.neighbours]
-        return [Unloaded(config, kernels, self.group, own if config.is_causal else own[:1]) for own in layers]
+        context = sizing.context_length(config, self._settings)
+        return [Unloaded(config, kernels, self.group, cache_specs_for(config, own, kernels, context)) for own in layers]
 
     def fit_cache(self, networks: list[Network], spare_bytes: int) -> tuple[pb.Limits, int]:
         """Give the limits, and the pages that there is room for."""

@@ -17,7 +17,7 @@ class Fallback(Network):
 
     def __init__(self, model: Any, config: Outline, kernels: Kernels, group: Group, digest: str) -> None:
         self.model, self.config, self.kernels, self.group, self.digest = model, config, kernels, group, digest
-        self.attentions = []
+        self.cache_specs = []
 
     def prepare(self, sequence: Sequence) -> None:
         if sequence.request.hidden_states:

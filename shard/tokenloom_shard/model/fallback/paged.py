@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import NO_TOKEN, Batch, BatchBuffer
-from tokenloom_shard.kernels.reference import Attention
+from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.model.caching import attention_cache_spec
 from tokenloom_shard.model.fallback.network import Fallback
 
 NAME, PROBE = "tokenloom", "tokenloom_probe"
@@ -21,6 +23,8 @@ class Paged(Fallback):
 
     def plug_in(self, context: int) -> None:
         """Learns each layer's attention from a first pass. Raises if the model asks for what ours does not do."""
+        self._attentions: list[Attention] = []
+        self._context = context
         model, text = self.model, self.model.config.get_text_config()
         if "position_ids" not in inspect.signature(model.forward).parameters:
             raise ValueError("it takes no position_ids")
@@ -41,16 +45,25 @@ class Paged(Fallback):
                 raise ValueError(f"its attention has {extras[0] if extras else 'a mask or a shape of its own'}")
             window, dim = windows.get(mask, options.get("sliding_window")), q.shape[3]
             scale, cap = options.get("scaling") or dim**-0.5, options.get("softcap") or 0
-            self.attentions.append(Attention(q.shape[1], k.shape[1], dim, scale, window or 0, no_rotary, cap=cap))
+            self._attentions.append(Attention(q.shape[1], k.shape[1], dim, scale, window or 0, no_rotary, cap=cap))
             return q.transpose(1, 2)[..., : v.shape[3]].contiguous(), None
 
         AttentionInterface.register(PROBE, note)
         AttentionMaskInterface.register(PROBE, make_mask)
         self._use(PROBE)
         model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
-        if not self.attentions:
+        if not self._attentions:
             raise ValueError("its attention cannot be replaced")
         self._use(NAME)  # under which no mask is made
+
+    def kernel_cases(self) -> list[cases.Case]:
+        """Give the uses of our attention that `plug_in` found, for the start-up check."""
+        return [cases.Attend.of(attention) for attention in self._attentions]
+
+    def attend_with(self, kernels: Kernels) -> None:
+        """Take the kernels that passed the check. They decide the shape of a page."""
+        self.kernels = kernels
+        self.cache_specs = [attention_cache_spec(each, kernels, self._context) for each in self._attentions]
 
     def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
         return lambda: self._forward(buffer.trimmed(), caches)
@@ -61,7 +74,7 @@ class Paged(Fallback):
                 module.config._attn_implementation = attention
 
     def _forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        layers = zip(caches, self.attentions, strict=True)
+        layers = zip(caches, self._attentions, strict=True)
 
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
             heads = torch.cat([q, k, functional.pad(v, (0, q.shape[3] - v.shape[3]))], 1)[0].transpose(0, 1)
