@@ -39,6 +39,11 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.Ping = channel.unary_unary(
+                '/tokenloom.v1.Shard/Ping',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PingRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PingResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/tokenloom.v1.Shard/Generate',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateRequest.SerializeToString,
@@ -111,6 +116,15 @@ class ShardServicer(object):
 
     def Info(self, request, context):
         """Describes the model, the limits and the current load.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Ping(self, request, context):
+        """Returns once the step that is under way has ended, or at once if there is none. Info and health checks are answered
+        by another thread, so they succeed even while a step hangs. Until it returns it counts as an open stream, and like
+        one it is refused with UNAVAILABLE when the shard is stopping.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +242,11 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.SerializeToString,
             ),
+            'Ping': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ping,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.PingRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.PingResponse.SerializeToString,
+            ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.GenerateRequest.FromString,
@@ -321,6 +340,33 @@ class Shard(object):
             '/tokenloom.v1.Shard/Info',
             tokenloom__proto_dot_v1_dot_shard__pb2.InfoRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Ping',
+            tokenloom__proto_dot_v1_dot_shard__pb2.PingRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.PingResponse.FromString,
             options,
             channel_credentials,
             insecure,

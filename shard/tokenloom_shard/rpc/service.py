@@ -45,6 +45,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         response.limits.CopyFrom(self._streams.limits(self._is_direct(context)))
         return response
 
+    @with_statuses
+    async def Ping(self, request: pb.PingRequest, context: Context) -> pb.PingResponse:
+        self._open(context)  # counts towards the limit on open calls
+        return await asyncio.wrap_future(self._engine.between_steps(pb.PingResponse))
+
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[pb.GenerateResponse]:
         try:
             async for response in await self._generator.start(self._open(context), request):

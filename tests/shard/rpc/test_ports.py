@@ -383,6 +383,9 @@ def test_keys_and_tls_and_then_sigterm(tiny_chat, tmp_path):
                 next(ShardStub(main).Generate(pb.GenerateRequest(text="a"), metadata=bearer(wrong)))
         with refused(StatusCode.UNAUTHENTICATED):
             TextGenerationServiceStub(other).Info(tgi.InfoRequest())
+        with refused(StatusCode.UNAUTHENTICATED):
+            ShardStub(main).Ping(pb.PingRequest())
+        ShardStub(main).Ping(pb.PingRequest(), metadata=bearer("key"))
         for name in ("LoadAdapter", "UnloadAdapter", "FlushCache", "UpdateWeights"):
             with refused(StatusCode.PERMISSION_DENIED, "admin key"):
                 getattr(ShardStub(main), name)(getattr(pb, f"{name}Request")(), metadata=bearer("key"))
