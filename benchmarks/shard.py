@@ -24,7 +24,7 @@ from benchmarks.shard_matmul import compare_matmuls
 from benchmarks.shard_process import SPAWNING, StepTimer, running_shard
 from benchmarks.shard_trial import Sizes, Trial, measure_machine
 from tokenloom_shard.checkpoint.config import read_config
-from tokenloom_shard.startup.sizing import gigabytes
+from tokenloom_shard.hardware.memory import gigabytes
 
 T = TypeVar("T")
 

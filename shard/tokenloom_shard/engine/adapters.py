@@ -13,9 +13,9 @@ from tokenloom_shard.adapters.adapter import Adapter, read_adapter
 from tokenloom_shard.adapters.slots import Slots
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.kernels.selection import choose_kernels
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.startup.sizing import WORKING_BYTES
 
 MAX_ADAPTERS = 4096
 MAX_NAME_CHARACTERS = 256

@@ -11,10 +11,10 @@ from tokenloom_shard.checkpoint.config import Foreign, read_config
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.fingerprint import describe_arithmetic
 from tokenloom_shard.hardware.device import Gpu
+from tokenloom_shard.hardware.memory import gigabytes
 from tokenloom_shard.kernels.selection import choose_kernels
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.startup.sizing import gigabytes
 
 
 def fingerprint(network: Network) -> str:

@@ -12,6 +12,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device, Gpu
+from tokenloom_shard.hardware.memory import WORKING_BYTES, gigabytes
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
@@ -24,7 +25,6 @@ from tokenloom_shard.speculation.speculator import STEP_TOKENS
 
 log = logging.getLogger(__name__)
 
-WORKING_BYTES = 256 * 2**20  # for activations and logits; on a GPU they are measured later
 CPU_CACHE_SHARE = 0.5  # of free memory; the prefix cache fills it in time, and a CPU host has other work
 PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic busy; more only delays decoding sequences
 POOLING_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -131,10 +131,6 @@ def choose_limits(
     limits.max_total_tokens = min(context, capacity)
     limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
     return limits
-
-
-def gigabytes(num_bytes: int) -> str:
-    return f"{num_bytes / 1e9:.2f} GB"
 
 
 def _measure_spare_bytes(
