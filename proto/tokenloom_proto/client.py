@@ -17,6 +17,8 @@ Prompt = str | Sequence[int] | pb.GenerateRequest
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `generate`. They are merged into a prompt that is a whole request."""
+
     max_new_tokens: int
     sampling: pb.Sampling
     logprobs: pb.Logprobs
@@ -26,7 +28,7 @@ class Options(TypedDict, total=False):
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    request, rest = pb.GenerateRequest(), cast(dict[str, Any], dict(options))
+    request = pb.GenerateRequest()
     if isinstance(prompt, pb.GenerateRequest):
         request.CopyFrom(prompt)
     elif isinstance(prompt, str):
@@ -35,25 +37,34 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         raise TypeError("`prompt` must be text, token ids or a GenerateRequest, not bytes: decode it first")
     else:
         request.sequence.prompt_ids.extend(prompt)
-    stop, stopping = rest.pop("stop", []), pb.Stopping(max_new_tokens=rest.pop("max_new_tokens", None))
+    fields: dict[str, Any] = dict(options)
+    stop = fields.pop("stop", [])
+    stopping = pb.Stopping(max_new_tokens=fields.pop("max_new_tokens", None))
     request.stop.extend([stop] if isinstance(stop, str) else stop)
-    request.sequence.MergeFrom(pb.Sequence(stopping=stopping, **rest))
+    request.sequence.MergeFrom(pb.Sequence(stopping=stopping, **fields))
     return request
 
 
 class _Caller:
+    """Calls the shard's methods by name, with the key. The result is awaitable if the channel is asynchronous."""
+
     def __init__(self, channel: grpc.Channel | grpc.aio.Channel, key: str | None) -> None:
-        self._stub, self._metadata = ShardStub(channel), transport.bearer(key)
+        self._stub = ShardStub(channel)
+        self._metadata = transport.bearer(key)
 
     def __call__(self, method: str, request: object, timeout_s: float | None = None) -> Any:
         return getattr(self._stub, method)(request, timeout=timeout_s, metadata=self._metadata)
 
 
 class Stream:
-    """Iterate over it for the outputs of all its sequences. That goes on until you stop."""
+    """An open `Decode` call, which runs any number of sequences.
+
+    Iterate over it for the outputs of all its sequences. That goes on until you stop.
+    """
 
     def __init__(self, call: _Caller, messages: Iterator[pb.DecodeResponse]) -> None:
-        self._call, self._handle = call, next(messages).handle
+        self._call = call
+        self._handle = next(messages).handle
         self._outputs = (output for message in messages for output in message.outputs)
 
     def __iter__(self) -> Iterator[pb.Output]:
@@ -70,10 +81,11 @@ class Stream:
 
 
 class AsyncStream:
-    """As `Stream`."""
+    """An open `Decode` call for asyncio. It works as `Stream` does."""
 
     def __init__(self, call: _Caller, handle: str, messages: AsyncIterator[pb.DecodeResponse]) -> None:
-        self._call, self._handle = call, handle
+        self._call = call
+        self._handle = handle
         self._outputs = (output async for message in messages for output in message.outputs)
 
     def __aiter__(self) -> AsyncIterator[pb.Output]:
@@ -90,7 +102,10 @@ class AsyncStream:
 
 
 class Client:
-    """`address` is host:port. With `tls_ca`, a PEM file of certificates to trust, it connects by TLS."""
+    """A blocking client of the shard at `address`, which is host:port.
+
+    With `tls_ca`, a PEM file of certificates to trust, it connects by TLS.
+    """
 
     def __init__(self, address: str, *, key: str | None = None, tls_ca: str | Path | None = None) -> None:
         options = [*transport.OPTIONS, *transport.PING_OPTIONS, ("grpc.enable_http_proxy", 0)]
@@ -119,7 +134,7 @@ class Client:
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """From text, token ids or a whole request. Closing the generator ends the sequence."""
+        """Generate from text, token ids or a whole request. Closing the generator ends the sequence."""
         with _cancelling(self._call("Generate", _request(prompt, options), timeout_s)) as responses:
             yield from responses
 
@@ -130,7 +145,7 @@ class Client:
 
 
 class AsyncClient:
-    """As `Client`. Make it within the event loop that uses it."""
+    """A client for asyncio, which works as `Client` does. Make it within the event loop that uses it."""
 
     def __init__(self, address: str, *, key: str | None = None, tls_ca: str | Path | None = None) -> None:
         self._channel = transport.open_channel(address, Path(tls_ca) if tls_ca else None)
@@ -149,7 +164,8 @@ class AsyncClient:
         return cast(pb.InfoResponse, await self._call("Info", pb.InfoRequest(), timeout_s))
 
     async def pool(self, sequences: Iterable[pb.Sequence], *, timeout_s: float | None = None) -> list[pb.Output]:
-        return list((await self._call("Pool", pb.PoolRequest(sequences=sequences), timeout_s)).outputs)
+        response = await self._call("Pool", pb.PoolRequest(sequences=sequences), timeout_s)
+        return list(response.outputs)
 
     async def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
@@ -162,7 +178,8 @@ class AsyncClient:
     async def stream(self, *, timeout_s: float | None = None) -> AsyncIterator[AsyncStream]:
         with _cancelling(self._call("Decode", pb.DecodeRequest(), timeout_s)) as call:
             messages = aiter(call)
-            yield AsyncStream(self._call, (await anext(messages)).handle, messages)
+            first = await anext(messages)
+            yield AsyncStream(self._call, first.handle, messages)
 
 
 @contextlib.contextmanager

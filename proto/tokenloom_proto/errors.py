@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Self
 
+_MESSAGE_WITH_FIELD = re.compile(r"`(?P<field>[\w.]+)` (?P<problem>.*)", re.DOTALL)
+
 
 class TokenloomError(Exception):
     """The message is one line that names the cause."""
@@ -14,6 +16,8 @@ class StartupError(TokenloomError):
 
 
 class InvalidRequest(TokenloomError):
+    """The request is at fault. If one field is, the message is that field's name in backticks, and then the problem."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(f"`{field}` {message}" if field else message)
         self.field = field
@@ -21,15 +25,23 @@ class InvalidRequest(TokenloomError):
 
     @classmethod
     def from_message(cls, message: str) -> Self:
-        match = re.fullmatch(r"`([\w.]+)` (.*)", message, re.DOTALL)
-        return cls(match[2], match[1]) if match else cls(message)
+        """Rebuild the error that a shard has sent.
+
+        `tokenloom.v1` carries only the message, in a call's status or a `Finish`. So its form is part of the contract
+        between routers and shards of any release, and this is the inverse of `__init__`.
+        """
+        if match := _MESSAGE_WITH_FIELD.fullmatch(message):
+            return cls(match["problem"], match["field"])
+        return cls(message)
 
     def renamed(self, names: Mapping[str, str]) -> Self:
-        return type(self)(self.problem, names.get(self.field or "", self.field))
+        """Give the same error with the name that a dialect has for the field, if `names` lists one."""
+        field = names.get(self.field or "", self.field)
+        return type(self)(self.problem, field)
 
 
 class TooLong(InvalidRequest):
-    pass
+    """An input to pool has too many tokens."""
 
 
 class TooCostly(InvalidRequest):
@@ -37,23 +49,23 @@ class TooCostly(InvalidRequest):
 
 
 class NotFound(TokenloomError):
-    pass
+    """The request names something that does not exist, such as a model."""
 
 
 class Unauthorized(TokenloomError):
-    pass
+    """The request's key is missing or wrong."""
 
 
 class Forbidden(TokenloomError):
-    pass
+    """The caller may not do this here."""
 
 
 class TooLarge(TokenloomError):
-    pass
+    """The request is over a limit on its size."""
 
 
 class Overloaded(TokenloomError):
-    pass
+    """There is no room for the request now. It may be sent again later."""
 
 
 class Unavailable(TokenloomError):
@@ -65,4 +77,4 @@ class GenerationFailed(TokenloomError):
 
 
 class TimedOut(TokenloomError):
-    pass
+    """The request has taken longer than it may."""

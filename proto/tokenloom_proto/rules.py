@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 
-GREEDY_BELOW = 1e-5  # temperature
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy
 MAX_SALT_BYTES = 1024
 MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
@@ -13,10 +13,12 @@ MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
 LOWEST_ROUTER_PRIORITY = -(2**63) + 2**32 + 1  # a shard keeps those below for its direct callers
 PREFILL_PORT = 8998  # a prefill group's by default, where SGLang's gateway expects it
-MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # by default
+MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # the defaults of `pb.MediaLimits`
 REPETITION_PENALTY_RANGE = (1e-6, 1e6)
 LOGIT_BIAS_RANGE = (-100, 100)
 
+_FLOAT32_BYTES = 4
+_OFFSETS_PER_ROW = 3  # an embedding's rotary position has three dimensions
 _POOLING_FIELDS = {"id", "prompt_ids", "priority", "cache_salt", "allowance", "pooling"}
 SAMPLING_RANGES = {
     "temperature": (0, 1e6),
@@ -28,6 +30,7 @@ SAMPLING_RANGES = {
 
 
 def max_new_tokens(sequence: pb.Sequence, limits: pb.Limits) -> int:
+    """Give the most tokens that the sequence may generate. Without a limit of its own, it may fill the context."""
     if sequence.stopping.HasField("max_new_tokens") or sequence.HasField("pooling"):
         return sequence.stopping.max_new_tokens
     return limits.max_total_tokens - len(sequence.prompt_ids)
@@ -35,29 +38,48 @@ def max_new_tokens(sequence: pb.Sequence, limits: pb.Limits) -> int:
 
 def check_sequence(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     """Raise `InvalidRequest`, naming the field, unless the shard that `info` describes can run `sequence`."""
-    task = sequence.pooling.task if sequence.HasField("pooling") else pb.TASK_GENERATE
-    if task not in info.tasks or (task == pb.TASK_GENERATE and sequence.HasField("pooling")):
+    pools = sequence.HasField("pooling")
+    task = sequence.pooling.task if pools else pb.TASK_GENERATE
+    if task not in info.tasks or (pools and task == pb.TASK_GENERATE):
         raise InvalidRequest(f"must suit this model's tasks: {', '.join(map(pb.Task.Name, info.tasks))}", "pooling")
     if not sequence.prompt_ids:
         raise InvalidRequest("The prompt is empty: it needs at least one token")
-    (_check_generation if task == pb.TASK_GENERATE else _check_pooling)(sequence, info)
+    if pools:
+        _check_pooling(sequence, info)
+    else:
+        _check_generation(sequence, info)
     check_token_ids("prompt_ids", sequence.prompt_ids, info.vocab_size)
     if len(sequence.cache_salt) > MAX_SALT_BYTES:
         raise InvalidRequest(f"must have at most {MAX_SALT_BYTES} bytes", "cache_salt")
 
 
 def _check_pooling(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
-    asked, length = sequence.pooling, len(sequence.prompt_ids)
-    if others := {field.name for field, _ in sequence.ListFields()} - _POOLING_FIELDS:
-        raise InvalidRequest("cannot be used with `pooling`", min(others))
+    asked = sequence.pooling
+    length = len(sequence.prompt_ids)
+    other_fields = {field.name for field, _ in sequence.ListFields()} - _POOLING_FIELDS
+    if other_fields:
+        raise InvalidRequest("cannot be used with `pooling`", min(other_fields))
     if length > info.limits.max_total_tokens:
         raise InvalidRequest(f"may have {info.limits.max_total_tokens} tokens, got {length}", "prompt_ids")
-    _check_range("dimensions", asked.dimensions, 0, info.pooled_size if asked.task == pb.TASK_EMBED else 0)
+    max_dimensions = info.pooled_size if asked.task == pb.TASK_EMBED else 0
+    _check_range("dimensions", asked.dimensions, 0, max_dimensions)
     _check_range("second_segment", asked.second_segment, 0, length)
     _check_range("skip_tokens", asked.skip_tokens, 0, length - 1)
 
 
 def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
+    _check_token_lists(sequence, info.vocab_size)
+    _check_lengths(sequence, info.limits)
+    _check_something_is_allowed(sequence, info)
+    _check_sampling(sequence.sampling)
+    _check_logprobs(sequence, info.limits)
+    _check_embeddings(sequence, info.hidden_size, info.limits)
+    _check_transfer(sequence)
+    check_preparable(sequence, info)
+    check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
+
+
+def _check_token_lists(sequence: pb.Sequence, vocab_size: int) -> None:
     sampling = sequence.sampling
     num_banned = sum(len(word.ids) for word in sampling.bad_words)
     if num_banned > MAX_LISTED_TOKENS:  # before they are listed, since a message can hold a billion
@@ -71,27 +93,28 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     ]
     for field, ids, limit in lists:
         check_num_tokens(field, ids, limit)
-        check_token_ids(field, ids, info.vocab_size)
-    _check_lengths(sequence, info.limits)
-    _check_something_is_allowed(sequence, info)
-    _check_sampling(sampling)
-    _check_logprobs(sequence, info.limits)
-    _check_embeddings(sequence, info.hidden_size, info.limits)
-    if sequence.HasField("transfer") and not 0 < len(sequence.transfer.room.encode()) <= MAX_SALT_BYTES:
+        check_token_ids(field, ids, vocab_size)
+
+
+def _check_transfer(sequence: pb.Sequence) -> None:
+    if not sequence.HasField("transfer"):
+        return
+    if not 0 < len(sequence.transfer.room.encode()) <= MAX_SALT_BYTES:
         raise InvalidRequest(f"must have 1 to {MAX_SALT_BYTES} bytes", "transfer.room")
-    if sequence.transfer.room and len(sequence.generated_ids) > bool(sequence.transfer.source):
+    max_generated = 1 if sequence.transfer.source else 0  # a decode group may get the token that prefill drew
+    if len(sequence.generated_ids) > max_generated:
         raise InvalidRequest("is only for the start of a sequence", "transfer")
-    check_preparable(sequence, info)
-    check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
 
 
 def needs_preparing(asked: pb.Sequence | pb.PrepareRequest) -> bool:
+    """Tell whether there is a grammar to compile or a logit processor to set up."""
     return asked.HasField("grammar") or asked.HasField("processor")
 
 
 def check_preparable(asked: pb.Sequence | pb.PrepareRequest, info: pb.InfoResponse) -> None:
-    """What can be seen without compiling the grammar or calling the processor."""
-    if (size := asked.grammar.ByteSize()) > MAX_GRAMMAR_BYTES:
+    """Check what can be seen without compiling the grammar or calling the processor."""
+    size = asked.grammar.ByteSize()
+    if size > MAX_GRAMMAR_BYTES:
         raise InvalidRequest(f"may have {MAX_GRAMMAR_BYTES} bytes, got {size}", "grammar")
     if asked.HasField("grammar") and not info.eos_token_ids:
         raise InvalidRequest("needs a model that has an end-of-sequence token", "grammar")
@@ -121,7 +144,8 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
-    num_prompt, num_new = len(sequence.prompt_ids), max_new_tokens(sequence, limits)
+    num_prompt = len(sequence.prompt_ids)
+    num_new = max_new_tokens(sequence, limits)
     num_needed = num_new if sequence.stopping.HasField("max_new_tokens") else 1
     if num_prompt + num_needed > limits.max_total_tokens:
         raise InvalidRequest(
@@ -160,10 +184,13 @@ def _check_logprobs(sequence: pb.Sequence, limits: pb.Limits) -> None:
 
 
 def _check_something_is_allowed(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
-    allowed, stopping = set(sequence.sampling.allowed_token_ids), sequence.stopping
+    allowed = set(sequence.sampling.allowed_token_ids)
+    stopping = sequence.stopping
     banned = {word.ids[0] for word in sequence.sampling.bad_words if len(word.ids) == 1}
     if stopping.min_new_tokens:
-        banned.update(stopping.stop_token_ids, [] if stopping.ignore_eos else info.eos_token_ids)
+        banned.update(stopping.stop_token_ids)
+        if not stopping.ignore_eos:
+            banned.update(info.eos_token_ids)
     if allowed and allowed <= banned:
         raise InvalidRequest("has only bad words, and tokens that would stop before the minimum", "allowed_token_ids")
 
@@ -171,12 +198,12 @@ def _check_something_is_allowed(sequence: pb.Sequence, info: pb.InfoResponse) ->
 def _check_embeddings(sequence: pb.Sequence, hidden_size: int, limits: pb.Limits) -> None:
     end = 0
     for span in sequence.embeddings:
-        rows, rest = divmod(len(span.values), 4 * hidden_size)
+        rows, rest = divmod(len(span.values), _FLOAT32_BYTES * hidden_size)
         if rest or not rows:
             raise InvalidRequest(f"must have rows of {hidden_size} numbers", "embeddings")
         if span.start < end or span.start + rows > len(sequence.prompt_ids):
             raise InvalidRequest("must lie within the prompt, in order", "embeddings")
-        if len(span.offsets) not in (0, 3 * rows):
+        if len(span.offsets) not in (0, _OFFSETS_PER_ROW * rows):
             raise InvalidRequest("must be three for each row", "embeddings.offsets")
         if span.bidirectional and rows > limits.max_batch_prefill_tokens:
             raise InvalidRequest(f"An image of {rows} tokens needs a server with --max-batch-prefill-tokens {rows}")

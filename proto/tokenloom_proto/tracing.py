@@ -37,7 +37,8 @@ def start(endpoint: str, service_name: str, process: str) -> None:
     global _provider, _tracer
     resource = Resource.create({"service.name": service_name, "tokenloom.process": process})
     _provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, not endpoint.startswith("https://"))))
+    exporter = OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https://"))
+    _provider.add_span_processor(BatchSpanProcessor(exporter))
     _tracer = _provider.get_tracer("tokenloom")
 
 
@@ -46,32 +47,40 @@ def is_on() -> bool:
 
 
 def flush() -> None:
+    """Send the spans that are still held, but wait no longer than `FLUSH_S`."""
     if _provider:
-        (thread := threading.Thread(target=_provider.force_flush, daemon=True)).start()
+        thread = threading.Thread(target=_provider.force_flush, daemon=True)
+        thread.start()
         thread.join(FLUSH_S)
 
 
 def carrier_of(headers: Mapping[str, str | bytes]) -> Carrier:
-    """What is valid of a caller's ids."""
+    """Pick the ids out of a caller's headers or metadata, and drop those that are malformed."""
     given = {name: str(headers.get(name, "")) for name in _VALID}
     given[REQUEST_ID] = given[REQUEST_ID][:MAX_ID_CHARACTERS]
     return {name: value for name, value in given.items() if _VALID[name].fullmatch(value)}
 
 
 def current_carrier() -> Carrier:
-    return span.carrier if (span := current.get()) else {}
+    span = current.get()
+    return span.carrier if span else {}
 
 
 def write_trace(carrier: Carrier, trace: "pb.Trace") -> None:
-    trace.traceparent, trace.tracestate, trace.request_id = (carrier.get(name, "") for name in _VALID)
+    trace.traceparent = carrier.get("traceparent", "")
+    trace.tracestate = carrier.get("tracestate", "")
+    trace.request_id = carrier.get(REQUEST_ID, "")
 
 
 def read_trace(trace: "pb.Trace") -> Carrier:
-    return carrier_of(dict(zip(_VALID, (trace.traceparent, trace.tracestate, trace.request_id), strict=True)))
+    return carrier_of({"traceparent": trace.traceparent, "tracestate": trace.tracestate, REQUEST_ID: trace.request_id})
 
 
 class Span:
-    """Times are those of `time.monotonic`. With tracing off, or without a name, it only passes its parent's ids on."""
+    """One timed piece of work in a trace. With tracing off, or without a name, it only passes its parent's ids on.
+
+    Times are those of `time.monotonic`, and 0 means now.
+    """
 
     def __init__(
         self, name: str, parent: Carrier, kind: Literal["INTERNAL", "SERVER", "CLIENT"] = "INTERNAL", at: float = 0
@@ -85,11 +94,13 @@ class Span:
             from opentelemetry import trace
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-            w3c, self.carrier = TraceContextTextMapPropagator(), dict(parent)
+            w3c = TraceContextTextMapPropagator()
+            self.carrier = dict(parent)
             self._span = _tracer.start_span(name, w3c.extract(parent), trace.SpanKind[kind], start_time=_epoch_ns(at))
             w3c.inject(self.carrier, trace.set_span_in_context(self._span))
 
     def add_phase(self, name: str, start: float, end: float) -> None:
+        """Add a child span that is already over."""
         if self._span:
             Span(name, self.carrier, at=start).end(end)
 
@@ -105,4 +116,8 @@ class Span:
 
 
 def _epoch_ns(at: float) -> int | None:
-    return time.time_ns() - int(1e9 * (time.monotonic() - at)) if at else None
+    """Convert a time of `time.monotonic` to OpenTelemetry's, where None means now."""
+    if not at:
+        return None
+    ago_s = time.monotonic() - at
+    return time.time_ns() - int(1e9 * ago_s)

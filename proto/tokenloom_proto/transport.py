@@ -1,4 +1,4 @@
-"""gRPC options that both ends must agree on."""
+"""The gRPC options that both ends must agree on, and how a caller connects to a shard."""
 
 from pathlib import Path
 
@@ -31,12 +31,13 @@ def open_channel(address: str, trusted: Path | None = None, name: str = "") -> g
     if address.startswith("unix:"):
         return grpc.aio.insecure_channel(address, options)
     options += PING_OPTIONS
-    options += [("grpc.default_authority", name)] if name else []
+    if name:
+        options.append(("grpc.default_authority", name))
     if trusted:
         return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted.read_bytes()), options)
     return grpc.aio.insecure_channel(address, options)
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
-    """A call's metadata."""
+    """Give the metadata with which a call presents this key, if there is one."""
     return (("authorization", f"Bearer {key}"),) if key else ()

@@ -17,21 +17,23 @@ _START = "\ufdd0"
 _END = "\ufdd1"
 _GAP = "\ufdd2"
 _MARKS = re.compile(f"[{_START}{_END}{_GAP}]")
+_NEVER_MATCHES = "(?!)"
 
 
 class ControlTokens:
     """Finds a tokenizer's control tokens in the input of a chat template, and disarms them in its output."""
 
     def __init__(self, added: Iterable[tokenizers.AddedToken], listed: list[str] | None, template: str) -> None:
-        """Beside special tokens, they are the `listed` ones or, without a list, those that the template writes."""
+        """They are the special tokens, and the `listed` ones or, without a list, those that the template writes."""
         self._disarmed: dict[str, str] = {}
         for token in added:
             text = token.content
-            is_written = text in template and not text.isspace() if listed is None else text in listed
-            if token.special or is_written:
+            is_in_template = listed is None and text in template and not text.isspace()
+            is_listed = listed is not None and text in listed
+            if token.special or is_in_template or is_listed:
                 gap = _END if token.normalized else _GAP  # such a token is looked for after _GAP has been dropped
                 self._disarmed[text] = gap.join(text)
-        self._token = re.compile(_any_of(sorted(self._disarmed)) or "(?!)")
+        self._token = re.compile(_any_of(sorted(self._disarmed)) or _NEVER_MATCHES)
         self._marked_token = re.compile(f"(?<={_START}){self._token.pattern}(?={_END})")
 
     def mark(self, value: Any) -> Any:
@@ -45,6 +47,7 @@ class ControlTokens:
         return value
 
     def disarm(self, prompt: str) -> str:
+        """Break up each marked token in a rendered prompt, so that it is tokenized as text."""
         return self._marked_token.sub(lambda match: self._disarmed[match[0]], prompt)
 
 
@@ -66,6 +69,7 @@ class Sanitizer:
 
 
 def _steps(stage: Any) -> list[Any]:
+    """List the steps of a tokenizer's normalizer or pre-tokenizer, which may be one, a sequence or None."""
     if isinstance(stage, normalizers.Sequence | pre_tokenizers.Sequence):
         return list(iter(stage))
     return [] if stage is None else [stage]

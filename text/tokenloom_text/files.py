@@ -1,4 +1,4 @@
-"""Where things are in a model folder."""
+"""Finds and reads the files of a model folder, and says what is wrong with one that cannot be used."""
 
 import hashlib
 import json
@@ -14,8 +14,16 @@ from tokenloom_proto.errors import StartupError
 TEKKEN = "tekken.json"  # Mistral's format
 TIKTOKEN = "tiktoken.model"
 # What checkpoints have in place of tokenizer.json.
-TOKENIZER_SOURCES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "sentencepiece.bpe.model"]
-TOKENIZER_SOURCES += ["spiece.model", TEKKEN, TIKTOKEN]
+TOKENIZER_SOURCES = [
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    TEKKEN,
+    TIKTOKEN,
+]
 
 # transformers once gave this pattern to tokenizers that it converted from tekken.json, such as Mistral Small 3.1's.
 LLAMA3_SPLIT = (
@@ -59,33 +67,37 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
 
 
 def describe_problem(error: ValidationError) -> str:
-    """What is wrong with a file's content, to follow a colon."""
+    """Say what is wrong with a file's content, in words that can follow a colon directly."""
     first = error.errors()[0]
     got = f", got {first['input']!r}" if first["loc"] and first["type"] != "missing" else ""
-    where = "".join(f" `{name}`" for name in [name for name in first["loc"] if isinstance(name, str)][-1:])
+    keys = [part for part in first["loc"] if isinstance(part, str)]  # the others are indices of lists
+    where = f" `{keys[-1]}`" if keys else ""
     return f"{where} {first['msg']}{got}"
 
 
 def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) -> list[Path]:
     """Give the files that hold a model's weights. Before a download, `exists` says which files the Hub has."""
-    gptq = read_json(folder / "quantize_config.json", required=False)  # AutoGPTQ has its own names for them
-    stems = ["model", gptq.get("model_file_base_name"), f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"]
-    paths = [folder / "model.safetensors"]
-    for stem in filter(None, stems):
-        whole = folder / Path(f"{stem}.safetensors").name
-        index = whole.with_name(f"{whole.name}.index.json")
-        if exists(whole):
-            paths = [whole]
-            break
-        if index.is_file():
-            paths = _indexed_files(index)
-            break
+    paths = _expected_weight_files(folder, exists)
     for path in paths:
         if not exists(path):
             name = path.relative_to(folder)
             raise StartupError(f"{folder} has no {name}; weights are read from safetensors files only")
         refuse_lfs_pointer(path)
     return paths
+
+
+def _expected_weight_files(folder: Path, exists: Callable[[Path], bool]) -> list[Path]:
+    """Find a single file or an index, under the usual name or else under one of AutoGPTQ's."""
+    gptq = read_json(folder / "quantize_config.json", required=False)
+    stems = ["model", gptq.get("model_file_base_name"), f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"]
+    for stem in filter(None, stems):
+        single_file = folder / Path(f"{stem}.safetensors").name
+        index = single_file.with_name(f"{single_file.name}.index.json")
+        if exists(single_file):
+            return [single_file]
+        if index.is_file():
+            return _indexed_files(index)
+    return [folder / "model.safetensors"]
 
 
 def _indexed_files(index: Path) -> list[Path]:
@@ -117,7 +129,7 @@ def tokenizer_source(folder: Path) -> Path:
 
 
 def tokenizer_file(folder: Path) -> Path:
-    """The folder's `tokenizer.json`, or else where the one converted from its other files belongs."""
+    """Give the folder's `tokenizer.json`, or else the path where the one converted from its other files belongs."""
     if (folder / "tokenizer.json").is_file():
         return folder / "tokenizer.json"
     names = [*TOKENIZER_SOURCES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
@@ -143,8 +155,9 @@ def tekken_config(folder: Path) -> dict[str, Any]:
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like."""
-    entries = read_json(folder / "special_tokens_map.json", False) | read_json(folder / "tokenizer_config.json", False)
+    """Give the text of `bos_token`, `eos_token` and the like, by those names."""
+    entries = read_json(folder / "special_tokens_map.json", required=False)
+    entries |= read_json(folder / "tokenizer_config.json", required=False)
     if not entries and (folder / TEKKEN).is_file():  # the format fixes them
         return {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in entries.items()}

@@ -24,12 +24,16 @@ SEARCH_BUDGET_S = 0.2  # for a burst
 SEARCH_S_PER_TOKEN = 0.0005  # what each token gives back to that budget
 
 _REPETITION = re.compile(r"(?<!\\[xuU])\{((?:[\d\s,]|#[^\n]*+\n)++)\}")  # the x flag allows spaces and comments
+_MAY_END_GROUP = re.compile(r"[)*+?\n]\s*\Z|[\d,\s]\}\s*\Z")  # or a repetition, or a comment that hides either
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
 _CLASS = re.compile(r"\[|\\[pP]|&&|--|~~")
 
 
 class PatternPool:
-    """The patterns of all of a request's sequences. Each is compiled once, and freed with the request."""
+    """Owns the compiled patterns of all of a request's sequences, and the request's budgets of time.
+
+    Each pattern is compiled once, and freed with the request.
+    """
 
     def __init__(self) -> None:
         self._compiled: dict[str, SchemaValidator] = {}
@@ -38,7 +42,7 @@ class PatternPool:
         self._search_left_s = SEARCH_BUDGET_S
 
     def add(self, pattern: str) -> None:
-        """Compiles the pattern, so run it off the event loop."""
+        """Compile the pattern, unless it is known. That can take long, so run it off the event loop."""
         with self._compiling:
             if pattern not in self._compiled:
                 self._compile(pattern)
@@ -61,11 +65,11 @@ class PatternPool:
             time.sleep(spent_s)
 
     def search(self, patterns: Sequence[str], tail: str) -> str | None:
-        """The first of the patterns that matches."""
+        """Give the first of the patterns that matches, if any does."""
         return next((pattern for pattern in patterns if self._compiled[pattern].isinstance_python(tail)), None)
 
     def timed_search(self, patterns: Sequence[str], tail: str) -> str | None:
-        """As `search`, within the budget. Call it once for each token."""
+        """Do as `search` does, but raise `TooCostly` once the budget is spent. Call it once for each token."""
         budget_s = min(self._search_left_s + SEARCH_S_PER_TOKEN, SEARCH_BUDGET_S)
         start = time.thread_time()
         for pattern in patterns:
@@ -80,7 +84,7 @@ class PatternPool:
 
 
 class StopPatterns:
-    """The patterns of one sequence."""
+    """Matches one sequence's patterns, within the pool's budget if they are large."""
 
     def __init__(self, patterns: Sequence[str], pool: PatternPool | None = None) -> None:
         self.patterns = patterns
@@ -96,7 +100,10 @@ class StopPatterns:
 
 
 def _size(pattern: str) -> int:
-    """At least its length with the repetitions written out. One that may be of a group repeats all that precedes it."""
+    """Give an upper bound on the pattern's length with its counted repetitions written out.
+
+    A repetition that may be of a group counts as repeating all that precedes it.
+    """
     size = 0
     read = 0
     for repetition in _REPETITION.finditer(pattern):
@@ -104,9 +111,10 @@ def _size(pattern: str) -> int:
         read = repetition.end()
         numbers = re.sub(r"#.*|\s", "", repetition[1]).split(",")
         count = max(1, *(int(number or 0) for number in numbers))
-        before = pattern[: repetition.start()]
-        is_of_one_character = not re.search(r"[)*+?\n]\s*\Z|[\d,\s]\}\s*\Z", before)
-        size = size + count if is_of_one_character else size * count
+        if _MAY_END_GROUP.search(pattern[: repetition.start()]):
+            size *= count
+        else:  # it repeats one character
+            size += count
     size += len(pattern) - read
     if _IGNORES_CASE.search(pattern):
         size += FOLDED_CLASS_SIZE * len(_CLASS.findall(pattern))

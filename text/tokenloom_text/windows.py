@@ -28,7 +28,7 @@ class Window:
         return ids[self.first : self.stop]
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
-        """Each token's id, and where in the whole text it starts and ends."""
+        """Give each token's id, and where in the whole text it starts and ends."""
         for index, id_ in enumerate(self.ids(), self.first):  # `offsets` would keep the GIL while it makes every pair
             yield id_, *self.span(index)
 
@@ -40,19 +40,24 @@ class Window:
         return index == 0 or self._encoding.token_to_word(index) != self._encoding.token_to_word(index - 1)
 
     def starting_within(self, start: int, end: int) -> range:
-        """The indices of the tokens that start in this part of the whole text."""
+        """Give the indices of the tokens that start in this part of the whole text."""
         indices = range(len(self._encoding))
-        first, stop = (bisect.bisect_left(indices, at, key=lambda index: self.span(index)[0]) for at in (start, end))
+
+        def start_of(index: int) -> int:
+            return self.span(index)[0]
+
+        first = bisect.bisect_left(indices, start, key=start_of)
+        stop = bisect.bisect_left(indices, end, key=start_of)
         return range(first, stop)
 
     def outline(self, indices: range) -> list[tuple[int, tuple[int, int], bool]]:
-        """All that two windows must agree on."""
+        """Give all that two windows must agree on for these tokens: their ids, their spans, and which start a word."""
         ids = self._encoding.ids
         return [(ids[index], self.span(index), self.starts_word(index)) for index in indices]
 
 
 def windows(text: str, encode: Callable[[str], tokenizers.Encoding], may_cut_words: bool) -> Iterator[Window]:
-    """Windows whose tokens, one after another, are the text's.
+    """Give windows whose tokens, one after another, are the text's.
 
     Only byte-pair encoding `may_cut_words`: its tokens are right whenever each two neighbours are.
     """
@@ -77,17 +82,18 @@ def windows(text: str, encode: Callable[[str], tokenizers.Encoding], may_cut_wor
 
 
 def _next_start(current: Window) -> int:
-    """At a word or else at a token, so that the next window groups a run of digits or letters in the same way."""
+    """Start the next window at a word or else a token, so that it groups a run of digits or letters in the same way."""
     latest = current.end - 3 * MARGIN_CHARACTERS
     indices = current.starting_within(latest - MARGIN_CHARACTERS, latest)
     if not indices:
         return latest
-    start, _ = current.span(next(filter(current.starts_word, indices), indices[0]))
+    first_word = next(filter(current.starts_word, indices), indices[0])
+    start, _ = current.span(first_word)
     return start
 
 
 def _join(current: Window, following: Window, seam: tuple[int, int], may_cut_words: bool) -> bool:
-    """Lets `following` take over within the seam, if it can."""
+    """Let `following` take over within the seam, and tell whether it could."""
     ours = current.starting_within(*seam)
     theirs = following.starting_within(*seam)
     if current.outline(ours) != following.outline(theirs):
