@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
 import resource
 import signal
@@ -19,6 +18,7 @@ from tokenloom_launcher.processes.shard_group import Shards, watch
 from tokenloom_launcher.processes.startup_server import StandIn
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.ports import open_port
 from tokenloom_router.settings import BACKLOG, RouterSettings
 from tokenloom_shard.checkpoint.config import Foreign, ModelConfig
 
@@ -121,13 +121,7 @@ def _example(config: ModelConfig | Foreign) -> str:
 
 
 def _bind(hostname: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=hostname == "::")
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is in use on {hostname}; choose another with --port") from None
-        raise StartupError(f"Cannot listen on {hostname} port {port}: {error}") from None
+    return open_port(hostname, port, "--port", backlog=BACKLOG, is_dual_stack=hostname == "::")
 
 
 def _url(listener: socket.socket) -> str:

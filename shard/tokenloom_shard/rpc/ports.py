@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
 import signal
-import socket
 import ssl
 import sys
 import threading
@@ -20,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tokenloom_proto import tracing, transport
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.ports import open_port
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine.engine import Engine
@@ -58,16 +57,8 @@ def check_ports(settings: GrpcSettings) -> None:
             raise StartupError(f"--grpc-tls-cert and --grpc-tls-key are not a PEM pair: {error}") from None
     with contextlib.ExitStack() as held:
         for flag, port in (("--grpc-port", settings.grpc_port), ("--tgi-grpc-port", settings.tgi_grpc_port)):
-            try:
-                if port is not None:
-                    family, _, _, _, address = socket.getaddrinfo(settings.hostname, port, type=socket.SOCK_STREAM)[0]
-                    held.enter_context(socket.create_server(address, family=family))
-            except (OSError, UnicodeError) as error:
-                if getattr(error, "errno", None) == errno.EADDRINUSE:
-                    raise StartupError(
-                        f"Port {port} is in use on {settings.hostname}; choose another with {flag}"
-                    ) from None
-                raise StartupError(f"Cannot listen on {settings.hostname} port {port}: {error}") from None
+            if port is not None:
+                held.enter_context(open_port(settings.hostname, port, flag))
 
 
 def serve(
