@@ -36,7 +36,7 @@ def main() -> None:
         parser.error(f"it needs at least one piece of {PIECE} tokens; the text has {len(ids)} tokens")
     for quantize in (None, "int8", "int4"):
         settings = ShardSettings(quantize=quantize, max_batch_total_tokens=16384)
-        engine, logprobs = load_engine(flags.model, Checkpoint(folder), settings, Placement()), []
+        engine, logprobs = load_engine(flags.model, Checkpoint(folder, bits=settings.bits), settings, Placement()), []
         engine.add("", [pb.Sequence(id=i, prompt_ids=ids[i * PIECE :][:PIECE], **asked) for i in range(count)])
         while engine.planner.sequences:
             logprobs += [token.logprob for output in engine.step().get("", []) for token in output.prompt_tokens]

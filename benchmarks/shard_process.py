@@ -31,11 +31,11 @@ HOLD_CYCLES = 40 * 10**6  # some 20 ms, in which the host launches a whole step
 class RandomCheckpoint(Checkpoint):
     """Makes up each weight on the device, so that no time goes on files."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, bits: int) -> None:
         # One stored tensor gives the type, and the name under which tied tables are found.
         path = trial.folder / "placeholder.safetensors"
         save_file({"embed_tokens.weight": torch.zeros(1, dtype=trial.machine.dtype)}, path)
-        super().__init__(trial.folder, [path])
+        super().__init__(trial.folder, [path], bits=bits)
         self._machine = trial.machine
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
@@ -149,7 +149,7 @@ def _serve(trial: Trial, address: str, timer: StepTimer, ready: Event) -> None:
             "max_batch_total_tokens": trial.cache_tokens,
         }
     )
-    engine = load_engine(trial.name, RandomCheckpoint(trial), settings, Placement())
+    engine = load_engine(trial.name, RandomCheckpoint(trial, settings.bits), settings, Placement())
     timer.attach(engine.runner)
     gc.freeze()  # as a real shard does
     serve(engine, trial.folder, address, GrpcSettings(), ready.set)

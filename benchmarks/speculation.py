@@ -84,7 +84,7 @@ def main() -> None:
     settings = ShardSettings.model_validate(
         {"speculate": flags.speculate, "draft_model": draft, "max_batch_total_tokens": 16384}
     )
-    engine = load_engine(flags.model, Checkpoint(folder), settings, Placement())
+    engine = load_engine(flags.model, Checkpoint(folder, bits=settings.bits), settings, Placement())
     limits = engine.info.limits
     plain = Engine(engine.info, Planner(limits), Runner(engine.runner.network, limits), engine.guides)
     gc.freeze()

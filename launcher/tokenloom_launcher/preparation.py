@@ -15,7 +15,7 @@ from tokenloom_launcher.processes.layout import lay_out, settle_devices
 from tokenloom_launcher.processes.process import Process
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, read_config
+from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_config
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.settings import ShardSettings
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 
-def prepare(settings: Settings) -> tuple[Settings, Path, ModelConfig | Foreign]:
+def prepare(settings: Settings) -> tuple[Settings, Path, ModelConfig | FallbackConfig]:
     """Give the settled settings, the model's folder and its config. This blocks, and runs event loops of its own."""
     if settings.command == "router":
         folder = find(settings, find_model_without_weights)
@@ -83,9 +83,9 @@ def ask_shard(settings: Settings, folder: Path | None, module: str, run_folder: 
     asyncio.run(_run_child("check", module, run_folder, replica.variables, asked))
 
 
-def settle_shards(settings: Settings, folder: Path, config: ModelConfig | Foreign) -> Settings:
+def settle_shards(settings: Settings, folder: Path, config: ModelConfig | FallbackConfig) -> Settings:
     _check_quantized(folder, None if settings.bits else settings.quantize)
-    if isinstance(config, Foreign):
+    if isinstance(config, FallbackConfig):
         settings = _settle_fallback(settings, config)
     settings = settle_devices(settle_adapters(settings))
     if isinstance(config, ModelConfig):
@@ -111,7 +111,7 @@ def _check_quantized(folder: Path, asked: str | None) -> None:
         )
 
 
-def _settle_fallback(settings: Settings, config: Foreign) -> Settings:
+def _settle_fallback(settings: Settings, config: FallbackConfig) -> Settings:
     is_split = settings.sharded or (settings.num_shard or 1) > 1
     asked = {
         "runs on one shard only": is_split,

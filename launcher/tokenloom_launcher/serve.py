@@ -20,7 +20,7 @@ from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port
 from tokenloom_router.settings import BACKLOG, RouterSettings
-from tokenloom_shard.checkpoint.config import Foreign, ModelConfig
+from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -105,16 +105,16 @@ async def _announce(processes: list[Process], hint: str) -> None:
     print(f"Ready in {time.time() - psutil.Process().create_time():.1f} s{hint}", flush=True)
 
 
-def _example(config: ModelConfig | Foreign) -> str:
-    if not config.pooling_config:
+def _example(config: ModelConfig | FallbackConfig) -> str:
+    if not config.pooling:
         path, body = "/generate", '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
-    elif len(config.pooling_config.labels) == 1:
+    elif len(config.pooling.labels) == 1:
         path, body = "/rerank", '{"query": "Where is Paris?", "documents": ["Tea is hot.", "Paris is in France."]}'
-    elif config.pooling_config.task == "token_classify":
+    elif config.pooling.task == "token_classify":
         path, body = "/", '{"inputs": "Ada lives in Paris."}'
     else:
         path, body = (
-            "/v1/embeddings" if config.pooling_config.task == "embed" else "/classify",
+            "/v1/embeddings" if config.pooling.task == "embed" else "/classify",
             '{"input": "What fine tea!"}',
         )
     return f"{path} -d '{body}'"

@@ -69,7 +69,7 @@ def main(
         media = MediaWorker(folder, settings, open_device(settings, placement))
     tower_bytes = media.working_bytes() if media else 0
     try:
-        engine = load_engine(model_id, Checkpoint(folder), settings, placement, tower_bytes)
+        engine = load_engine(model_id, Checkpoint(folder, bits=settings.bits), settings, placement, tower_bytes)
     except torch.OutOfMemoryError:
         raise StartupError(
             "Not enough GPU memory for the largest step: lower --max-batch-prefill-tokens, --max-batch-size or "

@@ -59,8 +59,9 @@ class HollowCheckpoint(Checkpoint):
 
     dtype = torch.bfloat16
 
-    def __init__(self, folder):
+    def __init__(self, folder, *, bits):
         self.folder = folder
+        self.bits = bits
         self.unread = {"embed_tokens.weight"}  # so a model with tied tables has only this one
         self.digest = xxhash.xxh3_128()
         self._headers, self._quantized = {}, {}

@@ -25,11 +25,12 @@ def start(setup, folder, rank=0, tower_bytes=0):
     settings = {"device": "cuda", **setup.settings}
     if setup.draft:
         settings["draft_model"] = str(save_model(folder / "draft", setup.draft))
-    checkpoint = HollowCheckpoint(save_model(folder / "model", setup.shape))
+    settings = ShardSettings(**settings)
+    checkpoint = HollowCheckpoint(save_model(folder / "model", setup.shape), bits=settings.bits)
     placement = Placement(rank, setup.ranks, rendezvous="a stand-in" * (setup.ranks > 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "Checkpoint", HollowCheckpoint)
-        return loading.load_engine("rehearsal", checkpoint, ShardSettings(**settings), placement, tower_bytes)
+        return loading.load_engine("rehearsal", checkpoint, settings, placement, tower_bytes)
 
 
 def rehearse(setup, folder):

@@ -32,7 +32,12 @@ DEFAULTS |= {"max_loras": 0}  # as the launcher has it when no adapter can be lo
 
 
 def engine_for(folder, **settings):
-    return load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement())
+    return _load(folder, DEFAULTS | settings, Placement())
+
+
+def _load(folder, settings, placement):
+    settings = ShardSettings(**settings)
+    return load_engine("test", Checkpoint(Path(folder), bits=settings.bits), settings, placement)
 
 
 def leave_group(engine):
@@ -46,7 +51,7 @@ def follow_each():
     """A rank other than 0. Each line of its input is a model to load, and to follow until rank 0 says to leave."""
     for line in sys.stdin:
         folder, settings, placement = json.loads(line)
-        engine = load_engine("test", Checkpoint(Path(folder)), ShardSettings(**settings), Placement(**placement))
+        engine = _load(folder, settings, Placement(**placement))
         with contextlib.suppress(KeyError):  # there is no such command
             follow(engine)
         leave_group(engine)
@@ -70,9 +75,7 @@ def ranks_for_each(size):
         places = [{"rank": rank, "size": size, "rendezvous": f"{meeting}/{len(engines)}"} for rank in range(size)]
         for follower, place in zip(followers, places[1:], strict=True):
             print(json.dumps([str(folder), DEFAULTS | settings, place]), file=follower.stdin, flush=True)
-        engines.append(
-            load_engine("test", Checkpoint(folder), ShardSettings(**DEFAULTS | settings), Placement(**places[0]))
-        )
+        engines.append(_load(folder, DEFAULTS | settings, Placement(**places[0])))
         return engines[-1]
 
     with tempfile.TemporaryDirectory() as meeting:

@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from tokenloom_launcher.downloads.hub import Repository, Selection, explain, summarize
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, read_config
+from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, refuse_lfs_pointer, tokenizer_source, weight_files
 from tokenloom_text.pooling_config import Task
 from tokenloom_text.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -95,7 +95,7 @@ def find_model_without_weights(
 
 @contextlib.contextmanager
 def with_hollow_weights(
-    model_id: str, folder: Path, config: ModelConfig | Foreign, cache: str | None, scratch: Path
+    model_id: str, folder: Path, config: ModelConfig | FallbackConfig, cache: str | None, scratch: Path
 ) -> Iterator[Path]:
     """Give the folder or, if it lacks weights, a copy within `scratch` whose weight files have only headers."""
     if _has_weights(folder, config):
@@ -164,9 +164,9 @@ def _complete_copy(repository: Repository, use: _Use) -> Path | None:
     return copy
 
 
-def _may_lack_small_files(repository: Repository, use: _Use, copy: Path, config: ModelConfig | Foreign) -> bool:
-    lacks_code = use.trusts and isinstance(config, Foreign) and config.has_code and not any(copy.glob("*.py"))
-    may_lack_pooling_config = bool(config.pooling_config) and not repository.has_asked_for("modules.json", copy)
+def _may_lack_small_files(repository: Repository, use: _Use, copy: Path, config: ModelConfig | FallbackConfig) -> bool:
+    lacks_code = use.trusts and isinstance(config, FallbackConfig) and config.has_code and not any(copy.glob("*.py"))
+    may_lack_pooling_config = bool(config.pooling) and not repository.has_asked_for("modules.json", copy)
     return lacks_code or may_lack_pooling_config or repository.lacks_any(use.small_files, copy)
 
 
@@ -207,7 +207,7 @@ def _fetch_weights(repository: Repository, folder: Path, use: _Use, before_weigh
             repository.fetch(str(path.relative_to(folder)), folder, shows_progress=sizes[path] > PROGRESS_BYTES)
 
 
-def _has_weights(folder: Path, config: ModelConfig | Foreign) -> bool:
+def _has_weights(folder: Path, config: ModelConfig | FallbackConfig) -> bool:
     try:
         _all_weight_files(folder, config)
     except StartupError:
@@ -216,26 +216,26 @@ def _has_weights(folder: Path, config: ModelConfig | Foreign) -> bool:
 
 
 def _all_weight_files(
-    folder: Path, config: ModelConfig | Foreign, exists: Callable[[Path], bool] = Path.is_file
+    folder: Path, config: ModelConfig | FallbackConfig, exists: Callable[[Path], bool] = Path.is_file
 ) -> list[Path]:
     """Give the model's own, and those of an embedder's dense layers."""
-    dense_layers = config.pooling_config.dense if config.pooling_config else []
+    dense_layers = config.pooling.dense if config.pooling else []
     folders = [folder, *(folder / layer.path for layer in dense_layers)]
     return [path for each in folders for path in weight_files(each, exists)]
 
 
-def _check(folder: Path, use: _Use) -> ModelConfig | Foreign:
+def _check(folder: Path, use: _Use) -> ModelConfig | FallbackConfig:
     config = _check_small_files(folder, use)
     _all_weight_files(folder, config)
     return config
 
 
-def _check_small_files(folder: Path, use: _Use) -> ModelConfig | Foreign:
+def _check_small_files(folder: Path, use: _Use) -> ModelConfig | FallbackConfig:
     code = folder.glob("*.py") if use.trusts else []
     for path in [folder / "modules.json", *folder.glob("*processor_config.json"), *code]:  # libraries read these
         refuse_lfs_pointer(path)
     config = read_config(folder, use.task, impl=use.impl)
-    if isinstance(config, Foreign) and config.has_code and not use.trusts:
+    if isinstance(config, FallbackConfig) and config.has_code and not use.trusts:
         own = distribution("transformers").locate_file(f"transformers/models/{config.model_type.replace('-', '_')}")
         if not Path(str(own)).exists():
             raise StartupError(

@@ -23,7 +23,7 @@ def _width(site: Site, max_rank: int) -> int:
     return padded(max_rank * len(site.modules))
 
 
-class Slots:
+class AdapterSlots:
     def __init__(self, sites: list[Site], kernels: Kernels, count: int, max_rank: int) -> None:
         self.sites, self.max_rank = sites, max_rank
         self.adapters: dict[int, Adapter] = {}  # by serial

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.checkpoint.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_TOWERS, Family, Values
+from tokenloom_shard.checkpoint.families import COMMON_KEYS, FAMILIES, ROBERTA, WITH_MEDIA_ENCODERS, Family, Values
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.pooling_config import Mode, PoolingConfig, Task, read_pooling_config
@@ -44,11 +44,11 @@ class Rope(BaseModel, extra="forbid"):
     mrope_section: list[PositiveInt] = []
 
 
-class Outline(BaseModel):
+class NetworkConfig(BaseModel):
     """What the engine must know of any model."""
 
     model_type: str
-    pooling_config: PoolingConfig | None = None  # if it pools
+    pooling: PoolingConfig | None = None  # if it pools
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     max_position_embeddings: PositiveInt
@@ -60,7 +60,7 @@ class Outline(BaseModel):
     pad_token_id: int | None = None
 
 
-class ModelConfig(Outline):
+class ModelConfig(NetworkConfig):
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
@@ -75,7 +75,7 @@ class ModelConfig(Outline):
     layer_types: list[LayerType]
     no_rope_layers: list[bool]  # despite the name: whether each has it
     ropes: dict[LayerType, Rope]
-    has_towers: bool = False
+    has_media_encoders: bool = False
     unused_keys: Annotated[list[str], Field(repr=False)] = []
     # Scales and caps.
     query_pre_attn_scalar: PositiveFloat | None = None
@@ -112,7 +112,7 @@ class ModelConfig(Outline):
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
-        self.usual_context = self.pooling_config.max_seq_length if self.pooling_config else None
+        self.usual_context = self.pooling.max_seq_length if self.pooling else None
         if self.family is ROBERTA:
             self.first_position = (self.pad_token_id or 0) + 1
         elif self.model_type == "mpnet":
@@ -129,7 +129,7 @@ class ModelConfig(Outline):
             raise ValueError("layer_types and no_rope_layers must have an entry for each layer")
         if 0 < self.num_local_experts < self.num_experts_per_tok:
             raise ValueError("num_experts_per_tok is more than there are experts")
-        if not self.is_causal and (self.sliding_window or not self.pooling_config):
+        if not self.is_causal and (self.sliding_window or not self.pooling):
             raise ValueError("a model that reads its input both ways can neither generate nor have a sliding window")
         for rope in ropes:
             pairs, is_long = int(self.head_dim * rope.partial_rotary_factor) / 2, rope.rope_type == "longrope"
@@ -140,22 +140,22 @@ class ModelConfig(Outline):
 
 
 @dataclass(frozen=True)
-class Foreign:
+class FallbackConfig:
     """A model for transformers to run."""
 
     reason: str
     model_type: str
     has_code: bool  # of its own
-    pooling_config: None = None
+    pooling: None = None
 
 
 def read_config(
     folder: Path, task: Task = "auto", mode: Mode | None = None, impl: str = "auto"
-) -> ModelConfig | Foreign:
+) -> ModelConfig | FallbackConfig:
     raw = read_json(folder / "config.json")
     read_quantization(folder)  # refuses what cannot be expanded
     text = raw
-    if (usual := WITH_TOWERS.get(str(raw.get("model_type")))) is not None:
+    if (usual := WITH_MEDIA_ENCODERS.get(str(raw.get("model_type")))) is not None:
         text = usual | (raw.get("text_config") or raw)
     family = FAMILIES.get(str(text.get("model_type")))
     pooling_config = read_pooling_config(folder, task, mode, bool(family and family.is_encoder))
@@ -164,7 +164,7 @@ def read_config(
         reason = "--model-impl is transformers"
     elif family:
         try:
-            values = _values(text, family) | {"pooling_config": pooling_config, "has_towers": text is not raw}
+            values = _values(text, family) | {"pooling": pooling_config, "has_media_encoders": text is not raw}
             config = ModelConfig.model_validate(values)
             if (config.hidden_act == "gelu") == family.is_encoder:
                 return config
@@ -179,7 +179,7 @@ def read_config(
         raise StartupError(
             f"Cannot serve this config.json for the task {pooling_config.task if pooling_config else task}: {reason}"
         )
-    return Foreign(reason, str(raw.get("model_type")), "auto_map" in raw)
+    return FallbackConfig(reason, str(raw.get("model_type")), "auto_map" in raw)
 
 
 def _values(raw: Values, family: Family) -> Values:

@@ -125,7 +125,7 @@ FAMILIES = {
 }
 
 # Checkpoints that are one of those and towers which only give it embeddings: what their `text_config` may leave out.
-WITH_TOWERS: dict[str, Values] = {
+WITH_MEDIA_ENCODERS: dict[str, Values] = {
     **{name: {"model_type": "llama"} for name in ("idefics3", "smolvlm", "llava", "llava_next")},
     **{name: {"model_type": "qwen2"} for name in ("llava_onevision", "internvl", "qwen2_audio")},
     **{name: {"model_type": name} for name in ("qwen2_vl", "qwen2_5_vl")},

@@ -50,10 +50,9 @@ class Stored:
 
 
 class Checkpoint:
-    bits = 0  # to which `read_linear` quantises what is not stored as integers; 0: it does not
-
-    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None, *, bits: int = 0) -> None:
         self.folder = folder
+        self.bits = bits  # to which `read_linear` quantises what is not stored as integers; 0: it does not
         self._headers: dict[str, Header] = {}
         self._quantized: dict[str, tuple[QuantizedLayer, dict[str, Header]]] = {}
         self._idle: set[str] = set()  # tensors that change nothing, and need no place

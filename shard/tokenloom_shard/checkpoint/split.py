@@ -21,7 +21,7 @@ class Share:
         mlp = (2 if config.is_encoder else 3) * len(self.inner)
         experts = config.num_local_experts * (3 * len(self.expert_inner) + 1)
         layers = sum(attention + (experts if config.has_experts(i) else mlp) for i in range(config.num_hidden_layers))
-        tables = len(self.vocabulary) * (1 if config.tie_word_embeddings or config.pooling_config else 2)
+        tables = len(self.vocabulary) * (1 if config.tie_word_embeddings or config.pooling else 2)
         return (layers + tables) * config.hidden_size
 
 

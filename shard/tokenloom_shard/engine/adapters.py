@@ -10,7 +10,7 @@ import xxhash
 from tokenloom_proto.errors import InvalidRequest, NotFound, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.adapter import Adapter, read_adapter
-from tokenloom_shard.adapters.slots import Slots
+from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.memory import WORKING_BYTES
@@ -86,7 +86,7 @@ class Registry:
         return ""
 
     @property
-    def _slots(self) -> Slots:
+    def _slots(self) -> AdapterSlots:
         if not self._network.slots:
             raise InvalidRequest(
                 "Adapters are off: they need a model that generates, --max-loras above 0, and on a GPU, "

@@ -7,7 +7,7 @@ import xxhash
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.fingerprints import HALF_DIGITS
-from tokenloom_shard.checkpoint.config import Foreign, read_config
+from tokenloom_shard.checkpoint.config import FallbackConfig, read_config
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.fingerprint import describe_arithmetic
 from tokenloom_shard.hardware.device import Gpu
@@ -40,13 +40,13 @@ def update(network: Network, on_opened: Callable[[Checkpoint], None], folder: st
 
 
 def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint], None]) -> NativeNetwork:
-    pooling_config, kernels = network.config.pooling_config, network.kernels
+    pooling_config, kernels = network.config.pooling, network.kernels
     config = (
         read_config(folder, pooling_config.task, pooling_config.forced_mode)
         if pooling_config
         else read_config(folder, "generate")
     )
-    if isinstance(config, Foreign):
+    if isinstance(config, FallbackConfig):
         raise StartupError(f"In the new config.json, {config.reason}")
     if changed := [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")
@@ -55,8 +55,7 @@ def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint
     if not isinstance(kernels.device, Gpu) and needed > kernels.device.free_bytes():  # a GPU refuses by itself
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")
     packer = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
-    checkpoint = Checkpoint(folder)
-    checkpoint.bits = network.bits
+    checkpoint = Checkpoint(folder, bits=network.bits)
     on_opened(checkpoint)
     staged = type(network)(config, checkpoint, packer, network.group, network.context)
     if [(t.shape, t.dtype) for t in staged.tensors()] != [(t.shape, t.dtype) for t in network.tensors()]:

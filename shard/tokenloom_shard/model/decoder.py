@@ -94,7 +94,7 @@ class Decoder(NativeNetwork):
             sequence.max_new_tokens = room
 
     def sites(self) -> list[Site]:
-        if self.config.pooling_config:  # adapters are for models that generate
+        if self.config.pooling:  # adapters are for models that generate
             return []
         return [site for i in range(len(self.layers)) for site in self._sites(i, f"model.layers.{i}")]
 
@@ -116,7 +116,7 @@ class Decoder(NativeNetwork):
             yield from matmuls
             if has_adapters:
                 yield from (replace(matmul, has_adapters=True) for matmul in matmuls)
-        if not config.pooling_config:
+        if not config.pooling:
             yield cases.Matmul(shape(self.head), "logits", cap=config.final_logit_softcapping)
             yield cases.Logsumexp(config.vocab_size)
             yield cases.Draw(config.vocab_size)
@@ -129,8 +129,10 @@ class Decoder(NativeNetwork):
         self.layers = [self._load_layer(i, f"layers.{i}") for i in range(config.num_hidden_layers)]
         self.final_norm = self._gains("norm")
         # As in transformers, tied tables may be stored under either name, and are not tied if both are and differ.
-        names = ["embed_tokens.weight", "lm_head.weight"][: 1 if config.pooling_config else 2]
-        if config.tie_word_embeddings or config.has_towers:  # with towers, two levels of the config may each say so
+        names = ["embed_tokens.weight", "lm_head.weight"][: 1 if config.pooling else 2]
+        if (
+            config.tie_word_embeddings or config.has_media_encoders
+        ):  # with towers, two levels of the config may each say so
             names = [name for name in names if name in checkpoint.unread] or names
         first, *others = map(self._table, names)
         self.head = self.embedding = self._embedding(names[0])
@@ -140,7 +142,7 @@ class Decoder(NativeNetwork):
             lambda name: (
                 name.startswith(("lm_head.", "score."))
                 or ".inv_freq" in name
-                or (config.has_towers and not name.startswith("layers."))
+                or (config.has_media_encoders and not name.startswith("layers."))
             )
         )
 

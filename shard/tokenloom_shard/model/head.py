@@ -19,7 +19,7 @@ def load_head(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> 
         bias = source.read(f"{name}.bias", (outputs,)) if has_bias else None
         return HeadLayer(kernels.pack(source.read(f"{name}.weight", (outputs, inputs)), bias), activation)
 
-    if not (pooling_config := config.pooling_config):
+    if not (pooling_config := config.pooling):
         return []
     layers, width = [], config.hidden_size * len(pooling_config.pooling_mode)
     for dense in pooling_config.dense:

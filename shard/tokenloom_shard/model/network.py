@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from tokenloom_shard.adapters.slots import Slots
-from tokenloom_shard.checkpoint.config import Outline
+from tokenloom_shard.adapters.slots import AdapterSlots
+from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.reference import Kernels, Site
@@ -18,12 +18,12 @@ from tokenloom_shard.scheduler.sequence import Sequence
 
 class Network(ABC):
     impl: str  # as InfoResponse.model_impl
-    config: Outline
+    config: NetworkConfig
     kernels: Kernels
     group: Group
     digest: str  # of this rank's weights
     cache_specs: list[CacheSpec]  # one for each of the caches that `compile` takes
-    slots: Slots | None = None  # if it may have adapters
+    slots: AdapterSlots | None = None  # if it may have adapters
     pooling_head: list[HeadLayer] = []
 
     @property

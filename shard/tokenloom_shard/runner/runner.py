@@ -35,7 +35,7 @@ class Runner:
         self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.kind] // network.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
         self._last_ids = self._buffer.whole.token_ids.new_zeros(1)
-        self._pooler = network.config.pooling_config and Pooler(network, network.config.pooling_config)
+        self._pooler = network.config.pooling and Pooler(network, network.config.pooling)
 
     def prepare(self, sequence: Sequence) -> None:
         self.network.prepare(sequence)

@@ -38,7 +38,7 @@ def _costliest_chunk(runner: Runner, length: int, limits: pb.Limits) -> Chunk:
         sampling=pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2),
         logprobs=pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED),
     )
-    if pooling_config := runner.network.config.pooling_config:
+    if pooling_config := runner.network.config.pooling:
         request = pb.Sequence(prompt_ids=[0] * length, pooling=pb.Pooling(task=f"TASK_{pooling_config.task.upper()}"))
     sequence = Sequence(None, request, pb.InfoResponse(limits=limits))
     runner.prepare(sequence)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_shard.checkpoint.config import ModelConfig, Outline, read_config
+from tokenloom_shard.checkpoint.config import ModelConfig, NetworkConfig, read_config
 from tokenloom_shard.model.network import Network
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def check_can_speculate(network: Network) -> None:
-    if pooling_config := network.config.pooling_config:
+    if pooling_config := network.config.pooling:
         raise StartupError(f"--speculate needs a model that generates, and this one's task is {pooling_config.task}")
     if not network.cache_specs:
         raise StartupError(
@@ -32,7 +32,7 @@ def draft_config(folder: Path) -> ModelConfig:
     return config
 
 
-def check_vocabulary(draft_folder: Path, draft: Outline, folder: Path, target: Outline) -> None:
+def check_vocabulary(draft_folder: Path, draft: NetworkConfig, folder: Path, target: NetworkConfig) -> None:
     """The two may differ in padding and in added tokens, as the sizes and tunings of one family do."""
     problem = "--draft-model needs the model's vocabulary, but"
     try:

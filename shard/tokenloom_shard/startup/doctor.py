@@ -62,7 +62,7 @@ def _check_model(folder: Path, settings: ShardSettings, placement: Placement, de
     if isinstance(config, ModelConfig):
         attends = [cases.Attend.of(attention, config.is_causal) for attention in trial.attentions(config, rank=0)]
         kernels = _check_kernels(settings, trial.dtype, device, attends)
-        task = config.pooling_config.task if config.pooling_config else "generate"
+        task = config.pooling.task if config.pooling else "generate"
         say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task}")
     else:
         _check_kernels(settings, trial.dtype, device, [])

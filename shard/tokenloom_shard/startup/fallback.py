@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.checkpoint.config import Outline
+from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.checkpoint.quantization_config import forget_quantization, read_quantization
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.hardware.device import Device, Gpu
@@ -124,7 +124,7 @@ def _ways(padded: Padded, settings: ShardSettings, device: Device) -> Iterator[t
     yield "without a cache, which is slow", lambda: padded
 
 
-def read_outline(folder: Path, trusts: bool) -> Outline:
+def read_outline(folder: Path, trusts: bool) -> NetworkConfig:
     """Refuse a model that transformers cannot build, without reading its weights."""
     with _as_startup_error():
         config = _read_config(folder, trusts)
@@ -167,7 +167,7 @@ def _load_model(checkpoint: Checkpoint, trusts: bool, dtype: torch.dtype) -> Any
     return model
 
 
-def _outline(model: Any) -> Outline:
+def _outline(model: Any) -> NetworkConfig:
     text, is_two = model.config.get_text_config(), model.config.is_encoder_decoder
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
     usual = None if positions > 0 else PADDED_CONTEXT
@@ -176,7 +176,7 @@ def _outline(model: Any) -> Outline:
         positions = rope["original_max_position_embeddings"]
     head, pad = model.get_output_embeddings(), getattr(text, "pad_token_id", None)
     vocab_size = getattr(head, "out_features", text.vocab_size)
-    return Outline(
+    return NetworkConfig(
         model_type=model.config.model_type,
         vocab_size=vocab_size,
         hidden_size=model.get_input_embeddings().weight.shape[1],

@@ -8,7 +8,7 @@ import torch
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.adapters.slots import Slots
+from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.config import ModelConfig, read_config
 from tokenloom_shard.checkpoint.reader import Checkpoint, choose_dtype
 from tokenloom_shard.engine.engine import Engine
@@ -73,7 +73,7 @@ def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
 
 
 def check_role(network: Network, settings: ShardSettings) -> None:
-    if settings.role != "both" and (not network.cache_specs or network.config.pooling_config):
+    if settings.role != "both" and (not network.cache_specs or network.config.pooling):
         raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
 
 
@@ -85,14 +85,14 @@ def load_engine(
     device = open_device(settings, placement)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
     warn_of_old_card(device, dtype)
-    checkpoint.bits = settings.bits
+    assert checkpoint.bits == settings.bits
     if placement.rank == 0 and (fate := checkpoint.describe_quantized(isinstance(config, ModelConfig))):
         log.info(fate)
     weight_bytes = sizing.weight_bytes(config, checkpoint, dtype, placement.size)
     drafts, draft_bytes = None, 0  # rank 0 runs the draft model alone
     if settings.most_drafts and settings.draft_model and placement.rank == 0:
-        drafts, draft_checkpoint = draft_config(Path(settings.draft_model)), Checkpoint(Path(settings.draft_model))
-        draft_checkpoint.bits = settings.bits
+        drafts = draft_config(Path(settings.draft_model))
+        draft_checkpoint = Checkpoint(Path(settings.draft_model), bits=settings.bits)
         (draft_bytes,) = sizing.weight_bytes(drafts, draft_checkpoint, dtype, 1)
     spare_bytes = sizing.check_weights_fit([weight_bytes[0] + draft_bytes, *weight_bytes[1:]], placement, device)
     group = Group(placement, device)
@@ -132,7 +132,7 @@ def load_engine(
 
     info = pb.InfoResponse(
         model_id=model_id,
-        tasks=TASKS[outline.pooling_config.task if outline.pooling_config else "generate"],
+        tasks=TASKS[outline.pooling.task if outline.pooling else "generate"],
         dtype=str(dtype).removeprefix("torch."),
         device=device.kind,
         kernels=kernels.name,
@@ -141,7 +141,7 @@ def load_engine(
         batch_invariant=kernels.batch_invariant,
         vocab_size=outline.vocab_size,
         eos_token_ids=_eos_ids(checkpoint.folder, outline.vocab_size)
-        if group.rank == 0 and not outline.pooling_config
+        if group.rank == 0 and not outline.pooling
         else [],
         limits=limits,
         hidden_size=outline.hidden_size,
@@ -149,7 +149,7 @@ def load_engine(
         role=settings.role,
         encoder_decoder=outline.is_encoder_decoder,
     )
-    if pooling_config := outline.pooling_config:
+    if pooling_config := outline.pooling:
         head, whole = network.pooling_head, outline.hidden_size * len(pooling_config.pooling_mode)
         info.pooled_size = head[-1].weight.outputs if head else whole
         info.labels.extend(pooling_config.labels)
@@ -198,14 +198,13 @@ def _load_native(
 
     # Only a CPU gets here. The weights are packed for the kernels that failed, so they are freed and read again.
     del network, used, kernels
-    unread = Checkpoint(checkpoint.folder)
-    unread.bits = checkpoint.bits
+    unread = Checkpoint(checkpoint.folder, bits=checkpoint.bits)
     return network_class(config, unread, Kernels(dtype, device), group, context)
 
 
 def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:
     if count:
-        network.slots = Slots(network.sites(), network.kernels, count, settings.max_lora_rank)
+        network.slots = AdapterSlots(network.sites(), network.kernels, count, settings.max_lora_rank)
         log.info(f"Slots for adapters: {count}, in up to {sizing.gigabytes(network.slots.pool.nbytes)}")
     if count < sizing.wanted_slots(network, settings):
         log.warning(

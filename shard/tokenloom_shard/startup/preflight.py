@@ -13,7 +13,7 @@ from pydantic import validate_call
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.checkpoint.config import ModelConfig, Outline, read_config
+from tokenloom_shard.checkpoint.config import ModelConfig, NetworkConfig, read_config
 from tokenloom_shard.checkpoint.quantization_config import Quantization
 from tokenloom_shard.checkpoint.quantized_tensors import Headers, Load, QuantizedLayer
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece, choose_dtype
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Unloaded(Network):
     """Enough of a network to size its cache."""
 
-    def __init__(self, config: Outline, kernels: Kernels, group: Group, cache_specs: list[CacheSpec]) -> None:
+    def __init__(self, config: NetworkConfig, kernels: Kernels, group: Group, cache_specs: list[CacheSpec]) -> None:
         self.config = config
         self.kernels = kernels
         self.group = group
@@ -98,8 +98,7 @@ class Trial:
         self._placement = placement
         self._device = device
         self.config = read_config(folder, settings.task, settings.pooling, settings.model_impl)
-        self.checkpoint = Weightless(folder)
-        self.checkpoint.bits = settings.bits
+        self.checkpoint = Weightless(folder, bits=settings.bits)
         self.dtype = choose_dtype(settings.dtype, self.checkpoint.dtype, device)
         self.checkpoint.given_dtype = self.dtype
         self.group = Alike(placement, device)

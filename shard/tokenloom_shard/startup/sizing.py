@@ -7,7 +7,7 @@ import torch
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import slot_size
-from tokenloom_shard.checkpoint.config import Foreign, ModelConfig, Outline
+from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware import machine
@@ -37,7 +37,7 @@ USEFUL_TOKENS = 4096  # a first slot may shrink the cache down to this
 TOWERS_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the towers
 
 
-def context_length(config: Outline, settings: ShardSettings) -> int:
+def context_length(config: NetworkConfig, settings: ShardSettings) -> int:
     context = config.max_position_embeddings - config.first_position
     if settings.max_total_tokens and settings.max_total_tokens > context:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
@@ -45,10 +45,10 @@ def context_length(config: Outline, settings: ShardSettings) -> int:
 
 
 def weight_bytes(
-    config: ModelConfig | Foreign, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
+    config: ModelConfig | FallbackConfig, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
 ) -> list[int]:
     """For each rank."""
-    if isinstance(config, Foreign):
+    if isinstance(config, FallbackConfig):
         return [checkpoint.num_parameters * dtype.itemsize]
     each = checkpoint.bytes_per_weight(dtype, num_ranks)
     return [round(share.num_parameters(config) * each) for share in split(config, num_ranks)]
@@ -74,7 +74,7 @@ def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
     """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
     config = network.config
     context = context_length(config, settings)
-    usual_tokens = (POOLING_TOKENS if config.pooling_config else PREFILL_TOKENS)[network.kernels.device.kind]
+    usual_tokens = (POOLING_TOKENS if config.pooling else PREFILL_TOKENS)[network.kernels.device.kind]
     step_tokens = settings.max_batch_prefill_tokens or usual_tokens
     return pb.Limits(
         max_total_tokens=context,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.checkpoint.config import Outline
+from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.network import Network
@@ -15,7 +15,7 @@ from tokenloom_shard.scheduler.sequence import Sequence
 class Fallback(Network):
     """Models cap and scale their logits in ways of their own, so here the final state of a token is its logits."""
 
-    def __init__(self, model: Any, config: Outline, kernels: Kernels, group: Group, digest: str) -> None:
+    def __init__(self, model: Any, config: NetworkConfig, kernels: Kernels, group: Group, digest: str) -> None:
         self.model, self.config, self.kernels, self.group, self.digest = model, config, kernels, group, digest
         self.cache_specs = []
 
