@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.shard_trial import Trial
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup.loading import keep_out_hub_code
+from tokenloom_shard.startup.environment import keep_out_hub_code
 from tokenloom_shard.startup.sizing import PREFILL_TOKENS
 
 BLOCK_TOKENS = 256  # transformers' default

@@ -13,7 +13,7 @@ from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.kernels.selection import choose_kernels
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup.loading import open_device
+from tokenloom_shard.startup.environment import open_device
 
 # A step finds no weight in the card's L2 cache. So the matmuls take turns among copies that fill it several times.
 COPIES_BYTES = {"cuda": 512 * 2**20, "cpu": 1}

@@ -14,7 +14,7 @@ from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup.loading import open_device
+from tokenloom_shard.startup.environment import open_device
 
 
 @dataclass(frozen=True)

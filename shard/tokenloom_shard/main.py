@@ -21,7 +21,8 @@ from tokenloom_shard.media.worker import MediaWorker, has_towers
 from tokenloom_shard.rpc.ports import check_ports, serve
 from tokenloom_shard.rpc.transfer import Transfers
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
-from tokenloom_shard.startup.loading import keep_out_hub_code, load_engine, open_device
+from tokenloom_shard.startup.environment import keep_out_hub_code, open_device
+from tokenloom_shard.startup.loading import load_engine
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +68,9 @@ def main(
     media = None
     if placement.rank == 0 and has_towers(folder):
         media = MediaWorker(folder, settings, open_device(settings, placement))
-    tower_bytes = media.working_bytes() if media else 0
+    media_bytes = media.working_bytes() if media else 0
     try:
-        engine = load_engine(model_id, Checkpoint(folder, bits=settings.bits), settings, placement, tower_bytes)
+        engine = load_engine(model_id, Checkpoint(folder, bits=settings.bits), settings, placement, media_bytes)
     except torch.OutOfMemoryError:
         raise StartupError(
             "Not enough GPU memory for the largest step: lower --max-batch-prefill-tokens, --max-batch-size or "

@@ -14,13 +14,13 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.main import follow
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup import loading
+from tokenloom_shard.startup import loading, plan
 
 # They are spread over the range of a step's sizes, with no regard to where the tiles change.
 PROMPT_LENGTHS = [1, 3, 30, 101, 200, 333, 700, 1100, 2100, 3500, 4500]
 
 
-def start(setup, folder, rank=0, tower_bytes=0):
+def start(setup, folder, rank=0, media_bytes=0):
     """Load one rank's engine, within a `StandIn`."""
     settings = {"device": "cuda", **setup.settings}
     if setup.draft:
@@ -29,8 +29,8 @@ def start(setup, folder, rank=0, tower_bytes=0):
     checkpoint = HollowCheckpoint(save_model(folder / "model", setup.shape), bits=settings.bits)
     placement = Placement(rank, setup.ranks, rendezvous="a stand-in" * (setup.ranks > 1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "Checkpoint", HollowCheckpoint)
-        return loading.load_engine("rehearsal", checkpoint, settings, placement, tower_bytes)
+        patch.setattr(plan, "Checkpoint", HollowCheckpoint)
+        return loading.load_engine("rehearsal", checkpoint, settings, placement, media_bytes)
 
 
 def rehearse(setup, folder):

@@ -24,9 +24,9 @@ SMALL = Setup(SHAPES["135M"], L4).shallow()
 TIGHT = replace(SMALL, shape=SMALL.shape | {"head_dim": 256, "max_position_embeddings": 2**17})
 
 
-def started(setup, folder, tower_bytes=0, **settings):
+def started(setup, folder, media_bytes=0, **settings):
     with StandIn(setup.card) as card:
-        return start(replace(setup, settings=settings), folder, tower_bytes=tower_bytes), card
+        return start(replace(setup, settings=settings), folder, media_bytes=media_bytes), card
 
 
 def cache_tokens(engine):
@@ -98,8 +98,8 @@ def test_the_largest_step_is_counted_beside_a_draft_model(tmp_path, monkeypatch)
 
 
 def test_the_towers_keep_their_memory_but_never_all(tmp_path):
-    def cache_bytes(tower_bytes):
-        engine, _ = started(TIGHT, tmp_path, tower_bytes, max_loras=0)
+    def cache_bytes(media_bytes):
+        engine, _ = started(TIGHT, tmp_path, media_bytes, max_loras=0)
         return sum(cache.nbytes for cache in engine.runner.caches)
 
     whole = cache_bytes(0)

@@ -1,4 +1,4 @@
-"""The part of `tokenloom doctor` that needs torch. It decides as `loading.py` does, but reads no weights."""
+"""The part of `tokenloom doctor` that needs torch. It prints the plan of a start, and what a dry run makes of it."""
 
 import logging
 from collections.abc import Callable
@@ -7,18 +7,19 @@ from pathlib import Path
 import torch
 from pydantic import validate_call
 
-from tokenloom_shard.checkpoint.config import ModelConfig
+from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
 from tokenloom_shard.checkpoint.reader import choose_dtype
 from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.memory import gigabytes
 from tokenloom_shard.hardware.ranks import Group, Placement
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import available_kernels, checked_kernels, choose_kernels
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup import sizing
-from tokenloom_shard.startup.loading import keep_out_hub_code, open_device, warn_of_old_card
-from tokenloom_shard.startup.preflight import Trial
+from tokenloom_shard.startup import dry_run
+from tokenloom_shard.startup.environment import keep_out_hub_code, open_device, warn_of_old_card
+from tokenloom_shard.startup.plan import LoadPlan, task_of
 
 
 def say(label: str, text: str) -> None:
@@ -30,59 +31,81 @@ def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_
     logging.getLogger("tokenloom_shard").setLevel(logging.WARNING)
     keep_out_hub_code(settings)
     device = open_device(settings, placement)
-    say("Device", f"{device.kind}{', as torch sees no GPU' * (not torch.cuda.is_available())}")
-    for index in range(torch.cuda.device_count()):
-        free, total = map(sizing.gigabytes, torch.cuda.mem_get_info(index))
-        say(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, {free} free of {total}")
+    _report_devices(device)
     if folder:
-        _check_model(folder, settings, placement, device)
+        plan = dry_run.plan_without_weights(folder, settings, placement, device)
+        if isinstance(plan.config, ModelConfig):
+            _report_native(plan, plan.config)
+        else:
+            _report_fallback(plan, plan.config)
     else:
         dtype = choose_dtype(settings.dtype, torch.bfloat16, device)
-        _check_kernels(settings, dtype, device, [cases.Attend(heads=4, kv_heads=2, head_dim=64)])
+        _report_kernels(settings, dtype, device, [cases.Attend(heads=4, kv_heads=2, head_dim=64)])
     on_ready()
 
 
-def _check_kernels(settings: ShardSettings, dtype: torch.dtype, device: Device, attends: list[cases.Attend]) -> Kernels:
+def _report_native(plan: LoadPlan, config: ModelConfig) -> None:
+    attends = [cases.Attend.of(attention, config.is_causal) for attention in dry_run.attentions_on(0, plan, config)]
+    kernels = _report_kernels(plan.settings, plan.dtype, plan.device, attends)
+    say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task_of(config)}")
+    _report_weights(plan)
+    spare_bytes = plan.check_weights_fit()
+    dry_run.check_tensors(plan, config)
+    page_bytes = dry_run.native_page_bytes(plan, config, kernels)
+    dry_run.check_settings(plan, config, kernels, has_paged_cache=True)
+    _report_cache(plan, config, page_bytes, spare_bytes)
+
+
+def _report_fallback(plan: LoadPlan, config: FallbackConfig) -> None:
+    _report_kernels(plan.settings, plan.dtype, plan.device, [])
+    say("Path", f"transformers, since {config.reason}")
+    _report_weights(plan)
+    spare_bytes = plan.check_weights_fit()
+
+    from tokenloom_shard.startup.fallback import guess_fallback  # transformers takes seconds to import
+
+    way, network = guess_fallback(plan)
+    say("", f"It will probably run {way}")
+    dry_run.check_settings(plan, network.config, network.kernels, has_paged_cache=bool(network.cache_specs))
+    _report_cache(plan, network.config, [network.page_bytes], spare_bytes)
+
+
+def _report_devices(device: Device) -> None:
+    say("Device", device.kind if torch.cuda.is_available() else f"{device.kind}, as torch sees no GPU")
+    for index in range(torch.cuda.device_count()):
+        free, total = torch.cuda.mem_get_info(index)
+        say(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, {gigabytes(free)} free of {gigabytes(total)}")
+
+
+def _report_kernels(
+    settings: ShardSettings, dtype: torch.dtype, device: Device, attends: list[cases.Attend]
+) -> Kernels:
+    """Run the start-up check on the usual shapes and these attentions, and give the kernels that a start would use."""
     warn_of_old_card(device, dtype)
     available = available_kernels(device)
     wanted = available[0] if settings.kernels == "auto" else settings.kernels
     chosen = choose_kernels(settings.kernels, dtype, device)
     kernels = checked_kernels(chosen, [*cases.usual_cases(), *attends], Group(Placement(), device))
-    if kernels.name == "torch":
-        verdict = "which are slow" if wanted == "torch" else f"since the {wanted} kernels FAIL the start-up check"
+    if wanted == "torch":
+        verdict = "which are slow"
+    elif kernels.name == "torch":
+        verdict = f"since the {wanted} kernels FAIL the start-up check"
+    elif kernels.batch_invariant:
+        verdict = "which pass the start-up check"
     else:
-        verdict = "which pass the start-up check" + " but VARY WITH THE BATCH" * (not kernels.batch_invariant)
+        verdict = "which pass the start-up check but VARY WITH THE BATCH"
     say("Kernels", f"{kernels.name} in {str(dtype).removeprefix('torch.')}, {verdict}. Here: {', '.join(available)}")
     return kernels
 
 
-def _check_model(folder: Path, settings: ShardSettings, placement: Placement, device: Device) -> None:
-    trial = Trial(folder, settings, placement, device)
-    config = trial.config
-    if isinstance(config, ModelConfig):
-        attends = [cases.Attend.of(attention, config.is_causal) for attention in trial.attentions(config, rank=0)]
-        kernels = _check_kernels(settings, trial.dtype, device, attends)
-        task = config.pooling.task if config.pooling else "generate"
-        say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task}")
-    else:
-        _check_kernels(settings, trial.dtype, device, [])
-        say("Path", f"transformers, since {config.reason}")
+def _report_weights(plan: LoadPlan) -> None:
+    text = f"{gigabytes(sum(plan.weight_bytes))} in memory"
+    if plan.placement.size > 1:
+        text += f", at most {gigabytes(max(plan.weight_bytes))} in each of {plan.placement.size} shards"
+    say("Weights", text)
 
-    weights = f"{sizing.gigabytes(sum(trial.weight_bytes))} in memory"
-    if placement.size > 1:
-        weights += f", at most {sizing.gigabytes(max(trial.weight_bytes))} in each of {placement.size} shards"
-    say("Weights", weights)
-    spare_bytes = sizing.check_weights_fit(trial.weight_bytes, placement, device)
-    if isinstance(config, ModelConfig):
-        trial.check_tensors(config)
-        networks = trial.networks(config, kernels)
-    else:
-        from tokenloom_shard.startup.fallback import guess_fallback  # transformers takes seconds to import
 
-        way, fallback = guess_fallback(trial.checkpoint, settings, Kernels(trial.dtype, Device()), trial.group)
-        say("", f"It will probably run {way}")
-        networks = [fallback]
-
-    limits, room = trial.fit_cache(networks, spare_bytes)
-    say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {room * PAGE_SIZE:,}")
+def _report_cache(plan: LoadPlan, config: NetworkConfig, page_bytes: list[int], spare_bytes: int) -> None:
+    limits, fitting_pages = dry_run.estimate_limits(plan, config, page_bytes, spare_bytes)
+    say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {fitting_pages * PAGE_SIZE:,}")
     say("Context", f"{limits.max_total_tokens:,} tokens")

@@ -1,27 +1,23 @@
-"""Builds one rank's engine from a model folder and the settings."""
+"""Carries out a `LoadPlan`: reads the weights, checks the kernels, divides memory and builds one rank's engine."""
 
 import logging
-import os
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
-from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import AdapterSlots
-from tokenloom_shard.checkpoint.config import ModelConfig, read_config
-from tokenloom_shard.checkpoint.reader import Checkpoint, choose_dtype
+from tokenloom_shard.checkpoint.config import ModelConfig
+from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.engine.reload import fingerprint
 from tokenloom_shard.guidance.guide import Guides
-from tokenloom_shard.hardware import machine
-from tokenloom_shard.hardware.device import Device, Gpu
+from tokenloom_shard.hardware.device import Gpu
+from tokenloom_shard.hardware.memory import gigabytes
 from tokenloom_shard.hardware.ranks import Group, Placement
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import choose_kernels, pass_check
-from tokenloom_shard.model.decoder import Decoder
-from tokenloom_shard.model.encoder import Encoder
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
@@ -29,17 +25,28 @@ from tokenloom_shard.runner.warm_up import warm_up
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.speculation.compatibility import check_can_speculate, check_vocabulary, draft_config
+from tokenloom_shard.speculation.compatibility import check_vocabulary
 from tokenloom_shard.speculation.draft_model import ModelDrafter
 from tokenloom_shard.speculation.ngrams import NgramDrafter
-from tokenloom_shard.speculation.speculator import STEP_TOKENS, Speculator
+from tokenloom_shard.speculation.speculator import Speculator
 from tokenloom_shard.startup import sizing
+from tokenloom_shard.startup.environment import open_device, warn_of_old_card
+from tokenloom_shard.startup.plan import LoadPlan, check_features, network_class, plan_draft, plan_load, task_of
 from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
 
-SAME_ON_ALL_RANKS = ["task", "pooling", "max_loras", "max_lora_rank", "max_total_tokens", "quantize"]
-SAME_ON_ALL_RANKS += ["max_batch_size", "max_batch_prefill_tokens", "max_batch_total_tokens"]
+SAME_ON_ALL_RANKS = [
+    "task",
+    "pooling",
+    "max_loras",
+    "max_lora_rank",
+    "max_total_tokens",
+    "quantize",
+    "max_batch_size",
+    "max_batch_prefill_tokens",
+    "max_batch_total_tokens",
+]
 TASKS = {
     "generate": [pb.TASK_GENERATE],
     "embed": [pb.TASK_EMBED, pb.TASK_TOKEN_EMBED],
@@ -48,164 +55,96 @@ TASKS = {
 }
 
 
-def keep_out_hub_code(settings: ShardSettings) -> None:
-    """Call before transformers is imported."""
-    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download code and run it,
-    if not settings.trust_remote_code:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # for some models whatever that says
-
-
-def open_device(settings: ShardSettings, placement: Placement) -> Device:
-    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
-        return Gpu(placement.neighbours.index(placement.rank), len(placement.neighbours))
-    return Device()
-
-
-def warn_of_old_card(device: Device, dtype: torch.dtype) -> None:
-    if device.has_bfloat16:
-        return
-    if dtype == torch.float16:
-        log.warning(
-            f"The {device.name} has no bfloat16, so the model runs in float16. "
-            "If its numbers overflow float16, as Gemma's do, use --dtype float32"
-        )
-    log.warning(f"Prompts will be slow on the {device.name}: Triton uses tensor cores only on cards of sm_80 or later")
-
-
-def check_role(network: Network, settings: ShardSettings) -> None:
-    if settings.role != "both" and (not network.cache_specs or network.config.pooling):
-        raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
-
-
 def load_engine(
-    model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement, tower_bytes: int = 0
+    model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement, media_bytes: int = 0
 ) -> Engine:
-    """Every rank of the group calls this at once. `tower_bytes` of a GPU are to stay free for reading media."""
-    config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
-    device = open_device(settings, placement)
-    dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
-    warn_of_old_card(device, dtype)
-    assert checkpoint.bits == settings.bits
-    if placement.rank == 0 and (fate := checkpoint.describe_quantized(isinstance(config, ModelConfig))):
-        log.info(fate)
-    weight_bytes = sizing.weight_bytes(config, checkpoint, dtype, placement.size)
-    drafts, draft_bytes = None, 0  # rank 0 runs the draft model alone
-    if settings.most_drafts and settings.draft_model and placement.rank == 0:
-        drafts = draft_config(Path(settings.draft_model))
-        draft_checkpoint = Checkpoint(Path(settings.draft_model), bits=settings.bits)
-        (draft_bytes,) = sizing.weight_bytes(drafts, draft_checkpoint, dtype, 1)
-    spare_bytes = sizing.check_weights_fit([weight_bytes[0] + draft_bytes, *weight_bytes[1:]], placement, device)
-    group = Group(placement, device)
-    flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in SAME_ON_ALL_RANKS}
-    flags["--speculate"] = settings.most_drafts
-    group.check_same({"dtype": dtype, **flags, "the model's size": sum(weight_bytes), "device": device.kind})
+    """Every rank of the group calls this at once. `media_bytes` of a GPU are to stay free for the media encoder."""
+    plan = plan_load(checkpoint, settings, placement, open_device(settings, placement))
+    _log_plan(plan)
+    draft_plan = plan_draft(plan)
+    spare_bytes = plan.check_weights_fit(draft_plan)
 
-    threads = max(1, (settings.num_threads or machine.usable_cores()) // len(placement.neighbours))
-    torch.set_num_threads(threads)  # for packing
-    if isinstance(config, ModelConfig):
-        network: Network = _load_native(config, checkpoint, settings, dtype, device, group)
-        network.kernels.use_threads(threads)
-    else:
-        from tokenloom_shard.startup.fallback import load_fallback  # transformers takes seconds to import
+    group = _join_group(plan)
+    network = _load_network(plan, group)
+    check_features(plan, network.config, network.kernels, has_paged_cache=bool(network.cache_specs))
+    draft = _load_draft(draft_plan, plan, network) if draft_plan else None
 
-        log.info(f"Loading with transformers, since {config.reason}")
-        network = load_fallback(checkpoint, settings, dtype, device, group)
-    check_role(network, settings)
-    kernels, outline = network.kernels, network.config
-    draft = speculator = None
-    if settings.most_drafts:
-        check_can_speculate(network)
-    if drafts:
-        check_vocabulary(draft_checkpoint.folder, drafts, checkpoint.folder, outline)
-        context = min(sizing.context_length(outline, settings), drafts.max_position_embeddings)
-        plain = settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
-        draft = _load_native(drafts, draft_checkpoint, plain, dtype, device, Group(Placement(), device))
-    limits = sizing.choose_limits(network, settings, spare_bytes, draft, tower_bytes)
-    _make_slots(network, settings, limits.max_batch_adapters)
-    runner = Runner(network, limits)
-    if settings.most_drafts and group.rank == 0:
-        drafter = ModelDrafter(draft, network, limits, draft_bytes / weight_bytes[0]) if draft else NgramDrafter()
-        speculator = Speculator(drafter, settings.most_drafts, limits, device.kind)
-        log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
-    if isinstance(device, Gpu):  # if memory is short after all, better now than later
-        warm_up(runner, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
-
-    info = pb.InfoResponse(
-        model_id=model_id,
-        tasks=TASKS[outline.pooling.task if outline.pooling else "generate"],
-        dtype=str(dtype).removeprefix("torch."),
-        device=device.kind,
-        kernels=kernels.name,
-        num_shards=group.size,
-        fingerprint=fingerprint(network),
-        batch_invariant=kernels.batch_invariant,
-        vocab_size=outline.vocab_size,
-        eos_token_ids=_eos_ids(checkpoint.folder, outline.vocab_size)
-        if group.rank == 0 and not outline.pooling
-        else [],
-        limits=limits,
-        hidden_size=outline.hidden_size,
-        model_impl=network.impl,
-        role=settings.role,
-        encoder_decoder=outline.is_encoder_decoder,
-    )
-    if pooling_config := outline.pooling:
-        head, whole = network.pooling_head, outline.hidden_size * len(pooling_config.pooling_mode)
-        info.pooled_size = head[-1].weight.outputs if head else whole
-        info.labels.extend(pooling_config.labels)
-        if group.rank == 0:
-            how = f", by {' and '.join(pooling_config.pooling_mode)} pooling" * (pooling_config.task == "embed")
-            log.info(f"The task is {pooling_config.task}{how}")
-    log.info(
-        f"Rank {group.rank} of {group.size} is loaded: {sizing.gigabytes(weight_bytes[group.rank])} of weights on "
-        f"{device.torch}, {info.dtype}, {kernels.name} kernels, {threads} thread{'s' * (threads > 1)}, context of "
-        f"{limits.max_total_tokens} tokens, cache of up to {limits.num_pages * PAGE_SIZE} "
-        f"({sizing.gigabytes(limits.num_pages * network.page_bytes)})"
-    )
-    guides = Guides(checkpoint.folder, info)
-    info.processors.extend(sorted(guides.processors.factories))
-    return Engine(info, Planner(limits, settings.prefix_caching and outline.is_causal), runner, guides, speculator)
+    limits = sizing.choose_limits(network, settings, spare_bytes, draft, media_bytes)
+    _make_adapter_slots(network, settings, limits.max_batch_adapters)
+    info = _describe(model_id, plan, network, limits)
+    draft_cost = draft_plan.weight_bytes[0] / plan.weight_bytes[0] if draft_plan else 0
+    engine = _build_engine(plan, info, network, draft, draft_cost)
+    _log_loaded(plan, network, info)
+    return engine
 
 
-def _load_native(
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    settings: ShardSettings,
-    dtype: torch.dtype,
-    device: Device,
-    group: Group,
-) -> NativeNetwork:
+def _join_group(plan: LoadPlan) -> Group:
+    """Meet the other ranks, and refuse to go on unless they all have the same plan."""
+    group = Group(plan.placement, plan.device)
+    facts: dict[str, object] = {"dtype": plan.dtype}
+    for name in SAME_ON_ALL_RANKS:
+        facts[f"--{name.replace('_', '-')}"] = getattr(plan.settings, name)
+    facts["--speculate"] = plan.settings.most_drafts
+    facts["the model's size"] = sum(plan.weight_bytes)
+    facts["device"] = plan.device.kind
+    group.check_same(facts)
+    return group
+
+
+def _load_network(plan: LoadPlan, group: Group) -> Network:
+    torch.set_num_threads(plan.num_threads)  # for packing the weights
+    if isinstance(plan.config, ModelConfig):
+        network = _load_native(plan, plan.config, group)
+        network.kernels.use_threads(plan.num_threads)
+        return network
+
+    from tokenloom_shard.startup.fallback import load_fallback  # transformers takes seconds to import
+
+    log.info(f"Loading with transformers, since {plan.config.reason}")
+    return load_fallback(plan, group)
+
+
+def _load_draft(plan: LoadPlan, target_plan: LoadPlan, target: Network) -> NativeNetwork:
+    """Load the draft model, which takes no adapters and needs no longer a context than its target has."""
+    config = plan.config
+    assert isinstance(config, ModelConfig)
+    check_vocabulary(plan.checkpoint.folder, config, target_plan.checkpoint.folder, target.config)
+    context = min(sizing.context_length(target.config, plan.settings), config.max_position_embeddings)
+    settings = plan.settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
+    return _load_native(replace(plan, settings=settings), config, Group(plan.placement, plan.device))
+
+
+def _load_native(plan: LoadPlan, config: ModelConfig, group: Group) -> NativeNetwork:
     """Load the weights, and then check the kernels, since the weights' shapes and codes decide which will run."""
-    network_class = Encoder if config.is_encoder else Decoder
-    context = sizing.context_length(config, settings)
+    context = sizing.context_length(config, plan.settings)
     # On a CPU the weights get an arena of their own, which is freed if they must be packed again for torch.
-    kernels = choose_kernels(settings.kernels, dtype, device.scratch())
-    if isinstance(device, Gpu):  # a missing compiler should not cost minutes of loading
+    kernels = choose_kernels(plan.settings.kernels, plan.dtype, plan.device.scratch())
+    if isinstance(plan.device, Gpu):  # a missing compiler should not cost minutes of loading
         pass_check(kernels, [cases.Norm(config.hidden_size)], 1, group)
     if group.rank == 0:
-        log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")
-    if config.unused_keys and not config.is_encoder and group.rank == 0:
-        log.warning(
-            f"These keys of config.json have no effect on a {config.model_type}: {', '.join(config.unused_keys)}"
-        )
-    network = network_class(config, checkpoint, kernels, group, context)
-
-    limits = sizing.step_limits(network, settings)
-    used = network.kernel_cases(has_adapters=sizing.wanted_slots(network, settings) > 0)
-    most_rows = limits.max_batch_prefill_tokens + limits.max_batch_size
-    if pass_check(kernels, used, most_rows, group):
+        _log_native(config)
+    network = network_class(config)(config, plan.checkpoint, kernels, group, context)
+    if _kernels_pass_check(network, plan):
         return network
 
     # Only a CPU gets here. The weights are packed for the kernels that failed, so they are freed and read again.
-    del network, used, kernels
-    unread = Checkpoint(checkpoint.folder, bits=checkpoint.bits)
-    return network_class(config, unread, Kernels(dtype, device), group, context)
+    del network, kernels
+    unread = Checkpoint(plan.checkpoint.folder, bits=plan.checkpoint.bits)
+    return network_class(config)(config, unread, Kernels(plan.dtype, plan.device), group, context)
 
 
-def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:
+def _kernels_pass_check(network: NativeNetwork, plan: LoadPlan) -> bool:
+    """Compare every use that the network makes of a kernel with plain torch, up to the size of the largest step."""
+    limits = sizing.step_limits(network.config, plan.settings, plan.device)
+    most_rows = limits.max_batch_prefill_tokens + limits.max_batch_size
+    used = network.kernel_cases(has_adapters=sizing.wanted_slots(network, plan.settings) > 0)
+    return pass_check(network.kernels, used, most_rows, network.group)
+
+
+def _make_adapter_slots(network: Network, settings: ShardSettings, count: int) -> None:
     if count:
         network.slots = AdapterSlots(network.sites(), network.kernels, count, settings.max_lora_rank)
-        log.info(f"Slots for adapters: {count}, in up to {sizing.gigabytes(network.slots.pool.nbytes)}")
+        log.info(f"Slots for adapters: {count}, in up to {gigabytes(network.slots.pool.nbytes)}")
     if count < sizing.wanted_slots(network, settings):
         log.warning(
             f"Slots for adapters: {count}, as no more fit beside the cache. "
@@ -213,5 +152,85 @@ def _make_slots(network: Network, settings: ShardSettings, count: int) -> None:
         )
 
 
-def _eos_ids(folder: Path, vocab_size: int) -> list[int]:
-    return [id_ for id_ in eos_token_ids(folder) if 0 <= id_ < vocab_size]
+def _describe(model_id: str, plan: LoadPlan, network: Network, limits: pb.Limits) -> pb.InfoResponse:
+    """Give what the `Info` call will say of the model."""
+    config = network.config
+    info = pb.InfoResponse(
+        model_id=model_id,
+        tasks=TASKS[task_of(config)],
+        dtype=str(plan.dtype).removeprefix("torch."),
+        device=plan.device.kind,
+        kernels=network.kernels.name,
+        num_shards=network.group.size,
+        fingerprint=fingerprint(network),
+        batch_invariant=network.kernels.batch_invariant,
+        vocab_size=config.vocab_size,
+        limits=limits,
+        hidden_size=config.hidden_size,
+        model_impl=network.impl,
+        role=plan.settings.role,
+        encoder_decoder=config.is_encoder_decoder,
+    )
+    if config.pooling:
+        info.labels.extend(config.pooling.labels)
+        if network.pooling_head:
+            info.pooled_size = network.pooling_head[-1].weight.outputs
+        else:
+            info.pooled_size = config.hidden_size * len(config.pooling.pooling_mode)
+    elif network.group.rank == 0:
+        info.eos_token_ids.extend(id_ for id_ in eos_token_ids(plan.checkpoint.folder) if 0 <= id_ < config.vocab_size)
+    return info
+
+
+def _build_engine(
+    plan: LoadPlan, info: pb.InfoResponse, network: Network, draft: NativeNetwork | None, draft_cost: float
+) -> Engine:
+    """Allocate the KV cache, warm a GPU up, and put the engine together.
+
+    `draft_cost` is that of one of the draft model's steps, as a share of one of the network's.
+    """
+    settings = plan.settings
+    limits = info.limits
+    runner = Runner(network, limits)
+    speculator = None
+    if settings.most_drafts and network.group.rank == 0:
+        drafter = ModelDrafter(draft, network, limits, draft_cost) if draft else NgramDrafter()
+        speculator = Speculator(drafter, settings.most_drafts, limits, plan.device.kind)
+        log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
+    if isinstance(plan.device, Gpu):  # if memory is short after all, better now than later
+        warm_up(runner, limits, sizing.most_draft_rows(settings))
+
+    guides = Guides(plan.checkpoint.folder, info)
+    info.processors.extend(sorted(guides.processors.factories))
+    planner = Planner(limits, settings.prefix_caching and network.config.is_causal)
+    return Engine(info, planner, runner, guides, speculator)
+
+
+def _log_plan(plan: LoadPlan) -> None:
+    warn_of_old_card(plan.device, plan.dtype)
+    quantized_layers = plan.checkpoint.describe_quantized(isinstance(plan.config, ModelConfig))
+    if quantized_layers and plan.placement.rank == 0:
+        log.info(quantized_layers)
+
+
+def _log_native(config: ModelConfig) -> None:
+    log.info(f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'} runs this {config.model_type}")
+    if config.unused_keys and not config.is_encoder:
+        keys = ", ".join(config.unused_keys)
+        log.warning(f"These keys of config.json have no effect on a {config.model_type}: {keys}")
+
+
+def _log_loaded(plan: LoadPlan, network: Network, info: pb.InfoResponse) -> None:
+    group = network.group
+    pooling = network.config.pooling
+    if pooling and group.rank == 0:
+        how = f", by {' and '.join(pooling.pooling_mode)} pooling" if pooling.task == "embed" else ""
+        log.info(f"The task is {pooling.task}{how}")
+    threads = "1 thread" if plan.num_threads == 1 else f"{plan.num_threads} threads"
+    num_pages = info.limits.num_pages
+    log.info(
+        f"Rank {group.rank} of {group.size} is loaded: {gigabytes(plan.weight_bytes[group.rank])} of weights on "
+        f"{plan.device.torch}, {info.dtype}, {info.kernels} kernels, {threads}, context of "
+        f"{info.limits.max_total_tokens} tokens, cache of up to {num_pages * PAGE_SIZE} "
+        f"({gigabytes(num_pages * network.page_bytes)})"
+    )

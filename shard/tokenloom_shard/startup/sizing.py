@@ -1,4 +1,4 @@
-"""How long a context, how large a cache and how many slots for adapters fit into memory."""
+"""Divides memory between the weights, the KV cache, the slots for adapters and the media encoder."""
 
 import logging
 
@@ -30,11 +30,12 @@ PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}  # enough to keep the arithmetic bus
 POOLING_TOKENS = {"cpu": 1024, "cuda": 16384}
 MAX_STREAM_SEQUENCES = 4096
 MAX_TOP_LOGPROBS = 100
+MAX_PAGES = 2**31 // PAGE_SIZE  # the kernels address a token's place in the cache with an int32
 USUAL_SLOTS = 8
 ADAPTER_GRAPH_BYTES = 256 * 2**20  # an allowance for the second set of graphs, which steps with adapters replay
 SLOTS_SHARE = 0.25  # of a GPU's spare memory, which slots may take even if the cache then holds less than one context
 USEFUL_TOKENS = 4096  # a first slot may shrink the cache down to this
-TOWERS_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the towers
+MEDIA_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the media encoder
 
 
 def context_length(config: NetworkConfig, settings: ShardSettings) -> int:
@@ -47,7 +48,7 @@ def context_length(config: NetworkConfig, settings: ShardSettings) -> int:
 def weight_bytes(
     config: ModelConfig | FallbackConfig, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
 ) -> list[int]:
-    """For each rank."""
+    """Estimate the memory that each rank's share of the weights takes. A fallback model has only one rank."""
     if isinstance(config, FallbackConfig):
         return [checkpoint.num_parameters * dtype.itemsize]
     each = checkpoint.bytes_per_weight(dtype, num_ranks)
@@ -55,36 +56,45 @@ def weight_bytes(
 
 
 def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:
-    """Call before any rank loads. Gives the bytes that will be left. A host's CPU ranks share its memory."""
-    ours = [weight_bytes[rank] for rank in ([placement.rank] if isinstance(device, Gpu) else placement.neighbours)]
-    needed, free = sum(ours) + len(ours) * WORKING_BYTES, device.free_bytes()
-    if placement.memory_bytes is not None and not isinstance(device, Gpu):
+    """Give the bytes that the weights will leave free, or refuse them. Call this before any rank loads."""
+    free = device.free_bytes()
+    ranks = list(placement.neighbours)  # a host's CPU ranks share its memory
+    where = ""
+    if isinstance(device, Gpu):
+        ranks = [placement.rank]
+        where = f" on {device.torch}; try more shards"
+    elif placement.memory_bytes is not None:
         free = min(free, machine.share_left(placement.memory_bytes))
+        where = " for each replica"
+    needed = sum(weight_bytes[rank] + WORKING_BYTES for rank in ranks)
     if needed > free:
-        where = "" if placement.memory_bytes is None else " for each replica"
-        if isinstance(device, Gpu):
-            where = f" on {device.torch}; try more shards"
         raise StartupError(
             f"Not enough memory: the model needs {gigabytes(needed)}, and {gigabytes(free)} is free{where}"
         )
     return free - needed
 
 
-def step_limits(network: Network, settings: ShardSettings) -> pb.Limits:
+def step_limits(config: NetworkConfig, settings: ShardSettings, device: Device) -> pb.Limits:
     """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
-    config = network.config
     context = context_length(config, settings)
-    usual_tokens = (POOLING_TOKENS if config.pooling else PREFILL_TOKENS)[network.kernels.device.kind]
-    step_tokens = settings.max_batch_prefill_tokens or usual_tokens
+    usual_tokens = POOLING_TOKENS if config.pooling else PREFILL_TOKENS
+    step_tokens = settings.max_batch_prefill_tokens or usual_tokens[device.kind]
+    if not config.is_causal:  # such a model's input cannot be cut into chunks
+        step_tokens = max(step_tokens, context)
     return pb.Limits(
         max_total_tokens=context,
         max_batch_size=settings.max_batch_size,
-        max_batch_prefill_tokens=step_tokens if config.is_causal else max(step_tokens, context),
+        max_batch_prefill_tokens=step_tokens,
         max_stream_sequences=max(MAX_STREAM_SEQUENCES, 2 * settings.max_batch_size),
         max_top_logprobs=min(MAX_TOP_LOGPROBS, config.vocab_size),
         page_size=PAGE_SIZE,
         num_pages=1,
     )
+
+
+def most_draft_rows(settings: ShardSettings) -> int:
+    """Give the most rows of logits in a GPU's step that checks drafts, or 0 if there are no drafts."""
+    return STEP_TOKENS["cuda"] if settings.most_drafts else 0
 
 
 def wanted_slots(network: Network, settings: ShardSettings) -> int:
@@ -99,56 +109,75 @@ def choose_limits(
     settings: ShardSettings,
     spare_bytes: int,
     draft: NativeNetwork | None = None,
-    tower_bytes: int = 0,
+    media_bytes: int = 0,
 ) -> pb.Limits:
-    """The same on every rank. A draft model has a page of its own beside each of the network's."""
-    limits, device, group = step_limits(network, settings), network.kernels.device, network.group
-    context = limits.max_total_tokens
-    our_page_bytes = network.page_bytes + (draft.page_bytes if draft else 0)
+    """Divide the memory that the weights have left. Every rank calls this, and gets the same limits.
+
+    `spare_bytes` is an estimate, which serves for a CPU. On a GPU the largest step is run, and what it leaves counts.
+    """
+    device = network.kernels.device
+    group = network.group
+    limits = step_limits(network.config, settings, device)
+    page_bytes = network.page_bytes
+    if draft:  # it has a page of its own beside each of the network's
+        page_bytes += draft.page_bytes
+
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
-        spare_bytes -= _keep_for_towers(tower_bytes, settings, spare_bytes, our_page_bytes)
-        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, our_page_bytes)
-        usual = fitting = min(group.collect(max(0, spare_bytes - slot_bytes) // our_page_bytes))
+        spare_bytes -= _keep_for_media(media_bytes, settings, spare_bytes, page_bytes)
+        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, page_bytes)
+        our_pages = max(0, spare_bytes - slot_bytes) // page_bytes
     else:
         limits.max_batch_adapters = wanted_slots(network, settings)  # an empty slot takes no memory
-        page_bytes = group.collect(our_page_bytes)
-        fitting = min(group.collect(spare_bytes // sum(page_bytes[rank] for rank in group.neighbours)))
-        usual = int(fitting * CPU_CACHE_SHARE)
-
-    least = pages_for(settings.max_total_tokens or 1)
-    limits.num_pages = max(least, min(usual, settings.max_batch_size * pages_for(context)))
-    if settings.max_batch_total_tokens:
-        if pages_for(settings.max_batch_total_tokens) < least:
-            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
-        limits.num_pages = min(pages_for(settings.max_batch_total_tokens), 2**31 // PAGE_SIZE)
-    capacity = limits.num_pages * PAGE_SIZE
-    if limits.num_pages > fitting:
-        raise StartupError(
-            f"Not enough memory: the cache needs {capacity} tokens, and {fitting * PAGE_SIZE} fit beside the model. "
-            + _memory_advice(settings, limits, device)
-        )
-    limits.max_total_tokens = min(context, capacity)
-    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
+        page_bytes_by_rank = group.collect(page_bytes)
+        our_pages = spare_bytes // sum(page_bytes_by_rank[rank] for rank in group.neighbours)
+    size_cache(limits, min(group.collect(our_pages)), settings, device)
     return limits
+
+
+def size_cache(limits: pb.Limits, fitting_pages: int, settings: ShardSettings, device: Device) -> None:
+    """Give `limits` a KV cache of at most `fitting_pages`, and lower the other limits to what that cache holds."""
+    least_pages = pages_for(settings.max_total_tokens or 1)
+    if settings.max_batch_total_tokens:
+        asked_pages = pages_for(settings.max_batch_total_tokens)
+        if asked_pages < least_pages:
+            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
+        limits.num_pages = min(asked_pages, MAX_PAGES)
+    else:
+        usual_pages = fitting_pages if isinstance(device, Gpu) else int(fitting_pages * CPU_CACHE_SHARE)
+        useful_pages = settings.max_batch_size * pages_for(limits.max_total_tokens)
+        limits.num_pages = max(least_pages, min(usual_pages, useful_pages))
+
+    capacity = limits.num_pages * PAGE_SIZE
+    if limits.num_pages > fitting_pages:
+        raise StartupError(
+            f"Not enough memory: the cache needs {capacity} tokens, and {fitting_pages * PAGE_SIZE} fit beside the "
+            f"model. {_memory_advice(settings, limits, device)}"
+        )
+    limits.max_total_tokens = min(limits.max_total_tokens, capacity)
+    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
 
 
 def _measure_spare_bytes(
     network: Network, draft: NativeNetwork | None, limits: pb.Limits, gpu: Gpu, settings: ShardSettings
 ) -> int:
     """Graphs hold the cache's address, so they are captured once with a cache of one page, to learn their size."""
-    network.group.collect(0)  # ranks may finish loading further apart than an exchange would wait
+    _wait_for_all_ranks(network)  # they may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(network, limits)
-    drafter = draft and ModelDrafter(draft, network, limits)
+    drafter = ModelDrafter(draft, network, limits) if draft else None
     # This comes last, since a capture makes torch return the memory that it has kept from earlier steps.
-    warm_up(trial, limits, STEP_TOKENS["cuda"] * bool(settings.most_drafts))
-    network.group.collect(0)  # ranks that share a card have all taken theirs
+    warm_up(trial, limits, most_draft_rows(settings))
+    _wait_for_all_ranks(network)  # those that share a card have then all taken their memory
     spare = gpu.spare_bytes(settings.cuda_memory_fraction)
-    network.group.collect(0)
+    _wait_for_all_ranks(network)
     del trial, drafter
     gpu.forget_graphs()
     return spare
+
+
+def _wait_for_all_ranks(network: Network) -> None:
+    network.group.collect(0)
 
 
 def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
@@ -156,11 +185,13 @@ def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
     return pages_for(settings.max_batch_total_tokens or settings.max_total_tokens or 0) * page_bytes
 
 
-def _keep_for_towers(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
+def _keep_for_media(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
     unasked_bytes = max(0, spare_bytes - _asked_cache_bytes(settings, page_bytes))
-    kept = min(wanted_bytes, int(spare_bytes * TOWERS_SHARE), unasked_bytes)
+    kept = min(wanted_bytes, int(spare_bytes * MEDIA_SHARE), unasked_bytes)
     if wanted_bytes:
-        log.info(f"{gigabytes(kept)} is kept for the towers, which took {gigabytes(wanted_bytes)} for a large item")
+        log.info(
+            f"{gigabytes(kept)} is kept for the media encoder, which took {gigabytes(wanted_bytes)} for a large item"
+        )
     return kept
 
 

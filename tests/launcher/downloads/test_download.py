@@ -30,7 +30,7 @@ from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup import preflight
+from tokenloom_shard.startup import dry_run, preflight, sizing
 from tokenloom_text.files import weight_files
 
 INDEX = "model.safetensors.index.json"
@@ -229,11 +229,11 @@ def test_hollow_weights_are_sized_as_the_real_ones(hub, folder, smol, reorder, t
     save_tiny(folder, "mixtral", smol, hidden_size=64, intermediate_size=96, head_dim=16)
     config = packers.gptq_config(desc_act=reorder)
     packers.quantize(folder, config, lambda _, weight: packers.gptq(weight, reorder=reorder))
-    real = preflight.Checkpoint(folder)
+    real = dry_run.Checkpoint(folder)
     small_files = find_model_without_weights(MODEL, None, None, "auto", False)
     with with_hollow_weights(MODEL, small_files, read_config(folder), None, tmp_path / "scratch") as hollow:
-        trial = preflight.Trial(hollow, ShardSettings(), Placement(size=2), Device())
-    assert trial.weight_bytes == preflight.sizing.weight_bytes(trial.config, real, trial.dtype, 2)
+        plan = dry_run.plan_without_weights(hollow, ShardSettings(), Placement(size=2), Device())
+    assert plan.weight_bytes == sizing.weight_bytes(plan.config, real, plan.dtype, 2)
 
 
 @pytest.fixture
@@ -269,7 +269,7 @@ def test_a_check_that_fails_by_itself_refuses_nothing(tiny, in_process, monkeypa
     def fail(*_):
         raise NotImplementedError("no such operation without values")
 
-    monkeypatch.setattr(preflight.Trial, "check_tensors", fail)
+    monkeypatch.setattr(dry_run, "check_tensors", fail)
     passed = []
     preflight.main(tiny, ShardSettings(device="cpu"), Placement(), lambda: passed.append(True))
     assert passed and "no such operation" in caplog.text
@@ -291,7 +291,7 @@ def test_an_embedders_dense_layer_is_checked_and_fetched(hub, folder, cached, tm
 
     def check(small_files):
         with with_hollow_weights(MODEL, small_files, read_config(folder), None, tmp_path / "scratch") as hollow:
-            trial = preflight.Trial(hollow, ShardSettings(), Placement(), Device())
-            trial.check_tensors(trial.config)
+            plan = dry_run.plan_without_weights(hollow, ShardSettings(), Placement(), Device())
+            dry_run.check_tensors(plan, plan.config)
 
     assert weight_files(find_model(MODEL, None, before_weights=check) / "2_Dense")

@@ -16,7 +16,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.padded import MAX_COHORTS
-from tokenloom_shard.startup.fallback import read_outline
+from tokenloom_shard.startup.transformers_model import read_network_config
 
 PAGED, PADDED = "with our paged cache", "in padded batches"
 SIZES = {"vocab_size": 301, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -70,7 +70,10 @@ def test_a_decoder_takes_its_way_and_matches_transformers(tmp_path, caplog, name
     engine = engine_for(save(tmp_path, name), max_batch_prefill_tokens=48)
     assert f"transformers runs the model, {DECODERS[name][0]}." in caplog.text
     assert not engine.info.batch_invariant
-    assert read_outline(tmp_path, False).max_position_embeddings == engine.runner.network.config.max_position_embeddings
+    assert (
+        read_network_config(tmp_path, False).max_position_embeddings
+        == engine.runner.network.config.max_position_embeddings
+    )
     check_against_transformers(engine, tmp_path, lengths=(70, 35))
     requests = [sequence(random_ids(30 + 3 * i, i), 3 + i) for i in range(4)]
     alone = [ids_of(generate(engine, [request])[0]) for request in requests]

@@ -9,13 +9,13 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup.preflight import Trial
+from tokenloom_shard.startup import dry_run
 
 
 def check_tensors(folder, **settings):
-    trial = Trial(folder, ShardSettings(**settings), Placement(), Device())
-    trial.check_tensors(trial.config)
-    return trial.checkpoint.unread
+    plan = dry_run.plan_without_weights(folder, ShardSettings(**settings), Placement(), Device())
+    dry_run.check_tensors(plan, plan.config)
+    return plan.checkpoint.unread
 
 
 @pytest.mark.parametrize("name", CASES)

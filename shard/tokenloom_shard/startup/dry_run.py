@@ -1,0 +1,114 @@
+"""Tries a `LoadPlan` without the weights, for `tokenloom doctor` and the check before a download.
+
+The weight files may be hollow: their headers are real, and the rest reads as zeros.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.checkpoint.config import ModelConfig, NetworkConfig
+from tokenloom_shard.checkpoint.quantization_config import Quantization
+from tokenloom_shard.checkpoint.quantized_tensors import Headers, Load, QuantizedLayer
+from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
+from tokenloom_shard.hardware.device import Device, Gpu
+from tokenloom_shard.hardware.memory import WORKING_BYTES
+from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.model.native import attentions_for, cache_specs_for
+from tokenloom_shard.scheduler.pages import PAGE_SIZE
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation.compatibility import check_vocabulary, draft_config
+from tokenloom_shard.startup import sizing
+from tokenloom_shard.startup.plan import LoadPlan, check_features, network_class, plan_load
+
+
+class WeightlessCheckpoint(Checkpoint):
+    """Gives tensors of the right shapes that take no memory."""
+
+    given_dtype = torch.float32
+
+    def read_linear(self, pieces: list[Piece], may_repack: bool = True) -> torch.Tensor:
+        shapes = [self.read(*piece).shape for piece in pieces]
+        return torch.empty(sum(outputs for outputs, _ in shapes), shapes[0][1], device="meta")
+
+    def _read(self, name: str, part: Sequence[range]) -> torch.Tensor:
+        self.unread.discard(name)
+        shape = [*map(len, part), *self._headers[name][1][len(part) :]]
+        return torch.zeros((), dtype=self.given_dtype).expand(shape)
+
+    def _quantized_layer(self, name: str, quantization: Quantization, shapes: Headers, load: Load) -> QuantizedLayer:
+        def load_layout(role: str) -> torch.Tensor:
+            """In a hollow file the group of each input reads as 0, which looks reordered. -1 says that it is not."""
+            if role == "groups" and not quantization.is_reordered:
+                return torch.full(shapes[role][0], -1)
+            return load(role)
+
+        return QuantizedLayer(name, quantization, shapes, load_layout)
+
+
+class MetaDevice(Device):
+    """Holds tensors that have shapes and no values, on torch's meta device."""
+
+    def __init__(self) -> None:
+        self.torch = torch.device("meta")
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.torch)
+
+
+def plan_without_weights(folder: Path, settings: ShardSettings, placement: Placement, device: Device) -> LoadPlan:
+    """Give the plan that a start would make. A draft model is left out of it, since its weights may not be here."""
+    checkpoint = WeightlessCheckpoint(folder, bits=settings.bits)
+    plan = plan_load(checkpoint, settings, placement, device)
+    checkpoint.given_dtype = plan.dtype
+    return plan
+
+
+def check_tensors(plan: LoadPlan, config: ModelConfig) -> None:
+    """Build the network from shapes alone, which refuses a tensor that is missing, misshapen or left over."""
+    device = MetaDevice()
+    context = sizing.context_length(config, plan.settings)
+    network_class(config)(config, plan.checkpoint, Kernels(plan.dtype, device), Group(Placement(), device), context)
+
+
+def attentions_on(rank: int, plan: LoadPlan, config: ModelConfig) -> list[Attention]:
+    """Give each layer's attention as that rank would have it, but with a rotary table of only one page."""
+    group = Group(Placement(rank, plan.placement.size), plan.device)  # without a rendezvous, it meets nobody
+    return attentions_for(config, group, plan.device, PAGE_SIZE)
+
+
+def native_page_bytes(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> list[int]:
+    """Give the size of a page on each rank of this host."""
+    context = sizing.context_length(config, plan.settings)
+    sizes = []
+    for rank in plan.placement.neighbours:
+        specs = cache_specs_for(config, attentions_on(rank, plan, config), kernels, context)
+        sizes.append(sum(math.prod(spec.page_shape) for spec in specs) * plan.dtype.itemsize)
+    return sizes
+
+
+def check_settings(plan: LoadPlan, config: NetworkConfig, kernels: Kernels, has_paged_cache: bool) -> None:
+    """Refuse the role, the speculation or the draft model that a start would refuse."""
+    check_features(plan, config, kernels, has_paged_cache)
+    if plan.settings.most_drafts and plan.settings.draft_model:
+        draft = Path(plan.settings.draft_model)
+        check_vocabulary(draft, draft_config(draft), plan.checkpoint.folder, config)
+
+
+def estimate_limits(
+    plan: LoadPlan, config: NetworkConfig, page_bytes: list[int], spare_bytes: int
+) -> tuple[pb.Limits, int]:
+    """Give the limits, and the pages that there is room for. `page_bytes` has an entry for each rank of this host."""
+    if isinstance(plan.device, Gpu):
+        # A start measures its largest step, which takes weights. Here it gets the same allowance as on a CPU.
+        usable_bytes = plan.device.spare_bytes(plan.settings.cuda_memory_fraction)
+        fitting_pages = max(0, usable_bytes - max(plan.weight_bytes) - WORKING_BYTES) // max(page_bytes)
+    else:
+        fitting_pages = spare_bytes // sum(page_bytes)
+    limits = sizing.step_limits(config, plan.settings, plan.device)
+    sizing.size_cache(limits, fitting_pages, plan.settings, plan.device)
+    return limits, fitting_pages
