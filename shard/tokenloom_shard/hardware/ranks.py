@@ -112,6 +112,17 @@ class Group:
             with _contact():
                 dist.broadcast(plan, 0)
 
+    def share_bytes(self, data: bytes) -> bytes:
+        """Give every rank the bytes that rank 0 passes. They travel as plans do, so the wait has no limit."""
+        if self.is_alone:
+            return data
+        length = torch.tensor([len(data)])
+        self.share_plan(length)
+        received = bytearray(data if self.rank == 0 else int(length))
+        if received:
+            self.share_plan(torch.frombuffer(received, dtype=torch.uint8))
+        return bytes(received)
+
     def share(self, x: Tensor) -> None:
         """From rank 0's device to the others'."""
         if not self.is_alone:

@@ -1,178 +1,234 @@
 """A step's input to the model: all its sequences end to end, in one flat buffer that never moves."""
 
 from array import array
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
-from tokenloom_shard.scheduler.planner import Chunk
-from tokenloom_shard.scheduler.sequence import Sequence
 
-NO_TOKEN = 2**31 - 1
-PADDINGS = (None, *[0] * 6, -1, 0, None, 0, -1, -1, None, None)  # of the fields of `Batch`
+NO_TOKEN = 2**31 - 1  # the id of a token for which an embedding stands in
+
+CountName = Literal["tokens", "sequences", "outputs", "draws", "scored", "table_entries", "embedded", "adapted"]
 
 
 class Counts(NamedTuple):
-    tokens: int
-    sequences: int
-    outputs: int  # rows whose final state is needed
-    draws: int  # the first of those, from which a token is drawn
-    scored: int  # the next of those, which score a prompt's tokens
-    pages: int
-    embedded: int  # spans of rows
-    adapted: int  # tokens that have an adapter
+    """Says how much of each thing a step has."""
+
+    tokens: int = 0
+    sequences: int = 0
+    outputs: int = 0  # rows whose final state is needed
+    draws: int = 0  # the first of those, from which a token is drawn
+    scored: int = 0  # the next of those, which score a prompt's tokens
+    table_entries: int = 0  # in all page tables together
+    embedded: int = 0  # spans of rows for which embeddings stand in
+    adapted: int = 0  # tokens that have an adapter
+
+
+class Size(Enum):
+    """Says what a field of the batch has one number for."""
+
+    COUNTS = auto()
+    TOKENS = auto()
+    OUTPUTS = auto()
+    SEQUENCE_EDGES = auto()  # one more than there are sequences; the padding repeats the last number
+    GROUPS_BY_SEQUENCES = auto()  # a row for each cache group, as long as the most sequences that a step can have
+    ADAPTER_SLOTS = auto()
+    TABLE_ENTRIES = auto()
+
+
+def _int32(size: Size, padding: int | None = None) -> dict[str, object]:
+    """Describe a field that lies in the buffer. With no `padding`, nothing reads past the part in use."""
+    return {"size": size, "padding": padding}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Views of int32. They may reach past what is in use, where tokens have slot -1 and sequences have no tokens."""
+    """The tensors that a model reads in one step. This is the one table of them, from which `BatchBuffer` is laid out.
 
-    counts: Tensor  # as in `Counts`
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    places: Tensor  # [tokens]: the row of the rotary table, or of an encoder's position and segment embeddings
-    heights: Tensor  # [tokens]: two more rows of the rotary table, which differ within an image
-    widths: Tensor
-    horizons: Tensor  # [tokens]: the last position that each one sees
-    slots: Tensor  # [tokens]: page * PAGE_SIZE + offset, where the token's key and value go
-    output_rows: Tensor  # [outputs]: into the tokens
-    query_starts: Tensor  # [sequences + 1]: into the tokens
-    page_starts: Tensor  # [sequences + 1]: into `pages`
-    adapters: Tensor  # [tokens]: the slot of each one's adapter, or -1
-    output_adapters: Tensor  # [outputs]: the same
-    serials: Tensor  # [slots]: the adapter that each is to hold
-    pages: Tensor  # every sequence's pages, end to end
+    They may reach past what is in use. The tokens there belong to no sequence, and the sequences have no tokens.
+    """
+
+    counts: Tensor = field(metadata=_int32(Size.COUNTS))
+    token_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    # Which of the batch's sequences each token belongs to.
+    sequence_indices: Tensor = field(metadata=_int32(Size.TOKENS, padding=-1))
+    # How many tokens of its sequence come before each token.
+    positions: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    # Each token's row of the rotary table, or of an encoder's position and segment embeddings.
+    position_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    # Two more rows of the rotary table, which differ from `position_ids` within an image.
+    height_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    width_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    # The last position that each token attends to. It is the token's own, except in a bidirectional span.
+    last_visible: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    # The tokens whose final state is needed.
+    output_rows: Tensor = field(metadata=_int32(Size.OUTPUTS, padding=0))
+    # Where each sequence's tokens start, and where the last one's end.
+    query_starts: Tensor = field(metadata=_int32(Size.SEQUENCE_EDGES))
+    # The slot of each token's adapter, or -1. Then the same for each output row.
+    adapters: Tensor = field(metadata=_int32(Size.TOKENS, padding=-1))
+    output_adapters: Tensor = field(metadata=_int32(Size.OUTPUTS, padding=-1))
+    # The serial number of the adapter that each slot is to hold.
+    serials: Tensor = field(metadata=_int32(Size.ADAPTER_SLOTS))
+    # Where in `page_tables` each sequence's page 0 is, or would be if the table had it. See `LayerCache`.
+    table_starts: Tensor = field(metadata=_int32(Size.GROUPS_BY_SEQUENCES))
+    # All page tables, end to end. This comes last in the buffer, so that only the part in use is sent and uploaded.
+    page_tables: Tensor = field(metadata=_int32(Size.TABLE_ENTRIES))
+
     embeddings: Tensor  # float32 [tokens, hidden]: zeros, or what stands in for a token whose id is NO_TOKEN
-    may_adapt: bool = False
+    may_adapt: bool = False  # if not, no token has an adapter
+
+    def count(self, name: CountName) -> Tensor:
+        """Give one of the `Counts` as a view, from which a recording or a graph reads each step's own number."""
+        return self.counts[Counts._fields.index(name)]
+
+
+_IN_BUFFER = [each for each in fields(Batch) if each.metadata]
+FIELD_SIZES: dict[str, Size] = {each.name: each.metadata["size"] for each in _IN_BUFFER}
+
+
+class _HostField:
+    """One field's part of the host's buffer. What follows the last values written always holds the field's padding."""
+
+    def __init__(self, memory: Tensor, size: Size, padding: int | None) -> None:
+        self.memory = memory.numpy().data  # numpy takes longer to slice
+        self._repeats_last = size is Size.SEQUENCE_EDGES
+        self._padding = None if padding is None else memoryview(array("i", [padding]) * len(memory))
+        self._num_used = len(memory)
+
+    def write(self, values: "array[int]") -> None:
+        count = len(values)
+        self.memory[:count] = values
+        if self._repeats_last:
+            self.memory[count:] = values[-1:] * (len(self.memory) - count)
+        elif count < self._num_used and self._padding is not None:
+            self.memory[count : self._num_used] = self._padding[count : self._num_used]
+        self._num_used = count
+
+
+class _HostRows:
+    """Does what `_HostField` does for a field with several rows, whose values come row after row without gaps."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._rows = [row.numpy().data for row in memory]
+
+    def write(self, values: "array[int]") -> None:
+        count = len(values) // len(self._rows)
+        for index, row in enumerate(self._rows):
+            row[:count] = values[index * count : (index + 1) * count]
 
 
 class BatchBuffer:
-    """Filled on rank 0's host, sent to the other ranks as it is, and uploaded to each device."""
+    """Owns the memory of every step's `Batch`, which never moves, so that recordings and graphs can point into it.
 
-    def __init__(self, limits: pb.Limits, hidden_size: int, device: Device) -> None:
-        sequences = limits.max_batch_size
-        tokens = limits.max_batch_prefill_tokens + sequences
-        pages = sequences * pages_for(limits.max_total_tokens)
-        slots = limits.max_batch_adapters
-        sizes = [len(Counts._fields), *[tokens] * 8, sequences + 1, sequences + 1, tokens, tokens, slots, pages]
+    It is written on rank 0's host, sent to the other ranks as it is (`head`, then `tail`), and uploaded to each device.
+    """
+
+    def __init__(
+        self, limits: pb.Limits, hidden_size: int, device: Device, num_groups: int, most_table_entries: int
+    ) -> None:
+        most_sequences = limits.max_batch_size
+        most_tokens = limits.max_batch_prefill_tokens + most_sequences
+        capacities = {
+            Size.COUNTS: len(Counts._fields),
+            Size.TOKENS: most_tokens,
+            Size.OUTPUTS: most_tokens,
+            Size.SEQUENCE_EDGES: most_sequences + 1,
+            Size.GROUPS_BY_SEQUENCES: num_groups * most_sequences,
+            Size.ADAPTER_SLOTS: limits.max_batch_adapters,
+            Size.TABLE_ENTRIES: most_table_entries,
+        }
+        lengths = [capacities[size] for size in FIELD_SIZES.values()]
+
+        def split(memory: Tensor) -> dict[str, Tensor]:
+            parts = dict(zip(FIELD_SIZES, memory.split(lengths), strict=True))
+            for name, size in FIELD_SIZES.items():
+                if size is Size.GROUPS_BY_SEQUENCES:
+                    parts[name] = parts[name].view(num_groups, most_sequences)
+            return parts
+
         self._device = device
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
-        self._fields = [field.numpy().data for field in self._host.split(sizes)]  # numpy takes longer to slice
-        self._paddings = {value: memoryview(array("i", [value]) * tokens) for value in (0, -1)}
-        self._used = sizes  # of each field, by the last step; what follows is padding already
-        self.head, self._pages = self._host[:-pages], self._host[-pages:]
-        self._data = self._host.to(device.torch)
-        self._embedded: list[tuple[int, Tensor]] = []  # by first row
+        self._host = torch.zeros(sum(lengths), dtype=torch.int32)
+        self._on_device = self._host.to(device.torch)
+        self.head = self._host[: len(self._host) - most_table_entries]  # all but the page tables
+
+        on_host = split(self._host)
+        self._page_tables = on_host["page_tables"]
+        self._counts = on_host["counts"].numpy().data
+        self._serials = on_host["serials"].numpy().data
+        self._writers: dict[str, _HostField | _HostRows] = {}
+        for each in _IN_BUFFER:
+            memory = on_host[each.name]
+            if memory.dim() > 1:
+                self._writers[each.name] = _HostRows(memory)
+            elif each.name != "counts":
+                self._writers[each.name] = _HostField(memory, **each.metadata)
+
+        self._embeddings: Sequence[tuple[int, Tensor]] = []
         self._has_old_embeddings = False
-        fields = dict(zip(Batch.__dataclass_fields__, self._data.split(sizes), strict=False))
-        embeddings = device.allocate((tokens, hidden_size), torch.float32).zero_()
-        self.whole = Batch(**fields, embeddings=embeddings, may_adapt=slots > 0)
-        self.fill([], {}, [])
+        embeddings = device.allocate((most_tokens, hidden_size), torch.float32).zero_()
+        self.whole = Batch(**split(self._on_device), embeddings=embeddings, may_adapt=limits.max_batch_adapters > 0)
+        self.chunks: list[Any] = []  # for the padded fallback, which reads no tensors
+        self.clear()
         self.upload()
 
     @property
     def counts(self) -> Counts:
-        return Counts(*self._fields[0].tolist())
+        return Counts(*self._counts.tolist())
 
     @property
     def serials(self) -> list[int]:
-        return list(self._fields[-2])
+        return list(self._serials)
 
     @property
     def tail(self) -> Tensor:
-        """What follows `head`, which says how long it is."""
-        return self._pages[: self.counts.pages]
+        """The page tables that are in use. They follow `head`, which says how long they are."""
+        return self._page_tables[: self.counts.table_entries]
 
-    def fill(self, chunks: list[Chunk], last_draws: Mapping[Sequence, int], serials: list[int]) -> None:
-        """A token that is still on the device is written as -1 - its row in the last step's draws."""
-        token_ids, positions, slots, drawn, scored, hidden, pages = [array("i") for _ in range(7)]
-        self.chunks, self._embedded = chunks, []
-        query_starts, page_starts, row = array("i", [0]), array("i", [0]), 0
-        for chunk in chunks:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            own_pages, shift = sequence.pages, row - start  # from a position to its row
-            row = end + shift
-            if chunk.scored:
-                scored.extend(range(chunk.scored.start + shift - 1, chunk.scored.stop + shift - 1))
-            if chunk.hidden:
-                rest = range(chunk.hidden.start, chunk.hidden.stop - chunk.draws)
-                hidden.extend([i + shift for i in rest if i + 1 not in chunk.scored])
-            token_ids += sequence.tokens[start:end]
-            if end > len(sequence.tokens):
-                token_ids.extend(chunk.drafts or [-1 - last_draws[sequence]])
-            for first, rows in sequence.embeddings_within(start, end) if sequence.embeddings else ():
-                low, high = max(first, start), min(first + len(rows), end)
-                token_ids[low + shift : high + shift] = array("i", [NO_TOKEN]) * (high - low)
-                self._embedded.append((low + shift, torch.tensor(rows[low - first : high - first])))
-            for position in range(start, end):
-                positions.append(position)
-                slots.append(own_pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-                if position >= end - chunk.draws:
-                    drawn.append(position + shift)
-            pages += own_pages[: pages_for(end)]
-            query_starts.append(row)
-            page_starts.append(len(pages))
-        outputs = self.output_rows = drawn + scored + hidden
-        adapters = array("i")
-        for chunk in chunks if serials else ():
-            serial = chunk.sequence.adapter_serial
-            adapters.extend([serials.index(serial) if serial else -1] * (chunk.end - chunk.start))
-        counted: list[Sized] = [token_ids, chunks, outputs, drawn, scored, pages, self._embedded]
-        counts = array("i", [*map(len, counted), len(adapters) - adapters.count(-1)])
-        adapting = (adapters, array("i", [adapters[row] for row in outputs] if adapters else []), array("i", serials))
-        query_starts += array("i", [row]) * (len(self._fields[9]) - len(query_starts))
-        values = (counts, token_ids, *[positions] * 5, slots, outputs, query_starts, page_starts, *adapting, pages)
-        sizes = list(map(len, values))
-        for field, used, size, old_size, padding in zip(self._fields, values, sizes, self._used, PADDINGS, strict=True):
-            field[:size] = used
-            if size < old_size and padding is not None:
-                field[size:old_size] = self._paddings[padding][: old_size - size]
-        self._used = sizes
-        for chunk, row in zip(chunks, query_starts, strict=False):
-            if chunk.sequence.layout is not None:
-                for field, used in zip(
-                    self._fields[3:7], chunk.sequence.layout_of(chunk.start, chunk.end), strict=True
-                ):
-                    field[row : row + len(used)] = used.copy().data
+    def write(
+        self, counts: Counts, values: Mapping[str, "array[int]"], embeddings: Sequence[tuple[int, Tensor]] = ()
+    ) -> None:
+        """Put a step into the host's buffer.
+
+        `values` has the part in use of every int32 field of `Batch` but `counts`, by name. `table_starts` has one
+        number for each of the step's sequences in the first group, then in the second, and so on. The three fields for
+        adapters may be empty if no token has one. `embeddings` are spans of rows, each with the index of its first.
+        """
+        self._counts[:] = array("i", counts)
+        for name, writer in self._writers.items():
+            writer.write(values[name])
+        self._embeddings = embeddings
+
+    def clear(self) -> None:
+        """Write a step that has no tokens."""
+        values = dict.fromkeys(self._writers, array("i"))
+        self.write(Counts(), values | {"query_starts": array("i", [0])})
 
     def upload(self) -> None:
-        if self._data is not self._host:
-            size = len(self.head) + self.counts.pages
-            self._device.upload_to(self._data[:size], self._host[:size])
+        counts = self.counts
+        if self._on_device is not self._host:
+            length = len(self.head) + counts.table_entries
+            self._device.upload_to(self._on_device[:length], self._host[:length])
         if self._has_old_embeddings:
             self.whole.embeddings.zero_()
-        self._has_old_embeddings = bool(self.counts.embedded)
-        for row, values in self._embedded:
-            self._device.upload_to(self.whole.embeddings[row : row + len(values)], values)
+        self._has_old_embeddings = counts.embedded > 0
+        for first_row, rows in self._embeddings:
+            self._device.upload_to(self.whole.embeddings[first_row : first_row + len(rows)], rows)
 
     def trimmed(self) -> Batch:
-        """The part in use."""
-        return self.view(*self.counts[:3], self.counts.adapted > 0)
+        """Give the part of the batch that is in use."""
+        counts = self.counts
+        return self.view(counts.tokens, counts.sequences, counts.outputs, may_adapt=counts.adapted > 0)
 
     def view(self, tokens: int, sequences: int, outputs: int, may_adapt: bool) -> Batch:
+        """Give the batch with room for so many tokens, sequences and output rows. Other fields keep their length."""
+        lengths = {Size.TOKENS: tokens, Size.OUTPUTS: outputs, Size.SEQUENCE_EDGES: sequences + 1}
         whole = self.whole
-        return Batch(
-            whole.counts,
-            whole.token_ids[:tokens],
-            whole.positions[:tokens],
-            whole.places[:tokens],
-            whole.heights[:tokens],
-            whole.widths[:tokens],
-            whole.horizons[:tokens],
-            whole.slots[:tokens],
-            whole.output_rows[:outputs],
-            whole.query_starts[: sequences + 1],
-            whole.page_starts[: sequences + 1],
-            whole.adapters[:tokens],
-            whole.output_adapters[:outputs],
-            whole.serials,
-            whole.pages,
-            whole.embeddings[:tokens],
-            may_adapt,
-        )
+        cut = {name: getattr(whole, name)[: lengths[size]] for name, size in FIELD_SIZES.items() if size in lengths}
+        return replace(whole, **cut, embeddings=whole.embeddings[:tokens], may_adapt=may_adapt)

@@ -28,9 +28,10 @@ class PackedWeight(Structure):
 class PagedCache(Structure):
     _fields_ = (
         _fields(c_void_p, "data")
+        + _fields(c_int64, "frames_per_page frame_offset")
         + _fields(c_int64, "format heads kv_heads head_dim window rotary_dim context")
-        + _fields(c_void_p, "bias head_norm axes num_sequences positions places heights widths horizons")
-        + _fields(c_void_p, "slots query_starts page_starts pages")
+        + _fields(c_void_p, "bias head_norm axes num_sequences sequence_indices positions")
+        + _fields(c_void_p, "position_ids height_ids width_ids last_visible query_starts table_starts page_tables")
     )
 
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.kernels import codes, tiles
-from tokenloom_shard.kernels.batch import Batch
+from tokenloom_shard.kernels.batch import FIELD_SIZES, Batch, Counts
 from tokenloom_shard.kernels.codes import Coded
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight, padded
 from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 
@@ -34,15 +35,22 @@ class Sizes:
     expert_inner: int
     vocabulary: int
     context: int
+    window: float  # a longer one is cut to this, so that the context has pages behind it
     companions: int  # other sequences in an attention's batch
 
 
 SIZES = {
     # Just over one block of everything, so that a start takes no noticeable time.
-    "cpu": Sizes(matrix=128, experts=128, expert_inner=128, vocabulary=128, context=270, companions=2),
+    "cpu": Sizes(matrix=128, experts=128, expert_inner=128, vocabulary=128, context=270, window=100, companions=2),
     # Enough to fill every pipeline, to give a lane several segments, and to search for a tile in several blocks.
     "cuda": Sizes(
-        matrix=tiles.ALIKE_FROM, experts=1024, expert_inner=256, vocabulary=10_240, context=1100, companions=300
+        matrix=tiles.ALIKE_FROM,
+        experts=1024,
+        expert_inner=256,
+        vocabulary=10_240,
+        context=1100,
+        window=math.inf,  # a window is a constant of the binary
+        companions=300,
     ),
 }
 
@@ -263,7 +271,7 @@ class Attend(Case):
             self.kv_heads,
             self.head_dim,
             scale=self.head_dim**-0.5,
-            window=self.window,
+            window=int(min(self.window, inputs.sizes.window)),
             rotary=torch.cat([angles.cos(), angles.sin()], 1),
             bias=inputs.random(self.heads, 2 * context) if self.has_bias else None,
             cap=self.cap,
@@ -278,10 +286,12 @@ class Attend(Case):
         def run(k: Kernels) -> Iterator[Tensor]:
             yield attend_in_chunks(k, attention, qkv, context, both_ways)[-1]
             if self.is_causal:
-                *_, short, single = attend_in_chunks(k, attention, qkv, [context - 8, 7, 1], both_ways, companions)
+                *_, short, single = attend_in_chunks(
+                    k, attention, qkv, [context - 8, 7, 1], both_ways, companions, is_strided=True
+                )
                 yield torch.cat([short, single])
             else:
-                yield attend_in_chunks(k, attention, qkv, context, both_ways, companions)[-1]
+                yield attend_in_chunks(k, attention, qkv, context, both_ways, companions, is_strided=True)[-1]
 
         return run
 
@@ -356,33 +366,51 @@ def attend_in_chunks(
     sizes: int | list[int],
     both_ways: range = range(0),
     companions: int = 0,
+    is_strided: bool = False,
 ) -> list[Tensor]:
-    """Attend one sequence chunk by chunk, on pages that are out of order and start full of NaN.
+    """Attend one sequence chunk by chunk, on frames that are out of order and start full of NaN.
 
     In each batch, `companions` sequences of one token come before it. They are all alike, and share a page.
+
+    With `is_strided`, the layer is in a second group and has one of each page's three frames. Its page table omits the
+    pages behind the window, whose frames become NaN again. All entries that it should not read name a frame of NaN.
     """
     num_pages = pages_for(len(qkv))
-    cache = kernels.new_cache(attention, num_pages + 1).fill_(math.nan)
-    pages = torch.arange(num_pages, -1, -1)  # the companions' comes first
-    horizons = torch.arange(len(qkv))
-    horizons[both_ways.start : both_ways.stop] = both_ways.stop - 1
+    frames = kernels.new_cache(attention, num_pages + 2).fill_(math.nan)
+    cache = LayerCache(frames, group=1, frames_per_page=3, frame_offset=1) if is_strided else LayerCache(frames)
+    stride = cache.frames_per_page
+    table = torch.zeros(num_pages + 1, stride, dtype=torch.int32)  # the last page is the companions'
+    table[:, cache.frame_offset] = torch.arange(num_pages + 1, 0, -1)
+
+    last_visible = torch.arange(len(qkv))
+    last_visible[both_ways.start : both_ways.stop] = both_ways.stop - 1
     zeros = torch.zeros(companions, dtype=torch.int64)
     results = []
-    for span in torch.arange(len(qkv)).split(sizes):
-        positions = torch.cat([zeros, span])
-        own_pages = torch.cat([zeros, 1 + span // PAGE_SIZE])
+    for chunk in torch.arange(len(qkv)).split(sizes):
+        first_page = 0
+        if is_strided and attention.window:
+            first_page = max(0, int(chunk[0]) + 1 - attention.window) // PAGE_SIZE
+            frames[num_pages + 2 - first_page :] = math.nan
+            table[:first_page] = 0
+        table_starts = torch.zeros(cache.group + 1, companions + 1, dtype=torch.int32)
+        table_starts[cache.group, :-1] = (num_pages - first_page) * stride
+        table_starts[cache.group, -1] = -first_page * stride
+
+        positions = torch.cat([zeros, chunk])
         # A field that is not named below gets the positions, which is right for it or is not read by attention.
-        fields = dict.fromkeys(Batch.__dataclass_fields__.keys() - {"may_adapt"}, positions) | {
-            "counts": torch.tensor([len(positions), companions + 1]),
-            "heights": positions // 3,
-            "widths": positions % 7,
-            "horizons": torch.cat([zeros, horizons[span]]),
-            "slots": pages[own_pages] * PAGE_SIZE + positions % PAGE_SIZE,
+        fields = dict.fromkeys([*FIELD_SIZES, "embeddings"], positions) | {
+            "counts": torch.tensor(Counts(tokens=len(positions), sequences=companions + 1)),
+            "sequence_indices": torch.arange(len(positions)).clamp(max=companions),
+            "height_ids": positions // 3,
+            "width_ids": positions % 7,
+            "last_visible": torch.cat([zeros, last_visible[chunk]]),
             "query_starts": torch.tensor([*range(companions + 1), len(positions)]),
-            "page_starts": torch.tensor([*[0] * companions, 1, len(pages)]),
-            "pages": pages,
+            "table_starts": table_starts,
+            "page_tables": table.flatten(),
         }
-        batch = Batch(**{name: values.to(qkv.device, torch.int32) for name, values in fields.items()}, may_adapt=False)
+        fields = {name: values.to(qkv.device, torch.int32) for name, values in fields.items()}
+        fields["page_tables"] = fields["page_tables"][first_page * stride :]
+        batch = Batch(**fields, may_adapt=False)
         rows = qkv[batch.positions].to(kernels.activation_dtype)
         results.append(kernels.attend(rows, cache, batch, attention)[companions:])
     return results

@@ -25,6 +25,7 @@ from tokenloom_shard.kernels.c_abi import (
     PackedWeight,
     PagedCache,
 )
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
@@ -38,8 +39,9 @@ class Recording:
         self.ops: list[Op] = []  # since Python last had a turn
         self.kept: list[object] = []  # what they point to
         self.stages: list[Callable[[], object]] = []
-        tokens, _, outputs, *_ = (count.data_ptr() for count in batch.counts)
-        lists = [(batch.token_ids, tokens), (batch.places, tokens), (batch.output_rows, outputs)]
+        tokens = batch.count("tokens").data_ptr()
+        outputs = batch.count("outputs").data_ptr()
+        lists = [(batch.token_ids, tokens), (batch.position_ids, tokens), (batch.output_rows, outputs)]
         self.row_counts = {values.data_ptr(): count for values, count in lists}
         self.buffers: dict[int, Tensor] = {}  # by address
         self._device = device
@@ -168,12 +170,9 @@ class CpuKernels(Kernels):
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(self._set.gelu, x, weight)
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
-        a, b = attention, batch
-        shape = (self._format, a.heads, a.kv_heads, a.head_dim, a.window, *a.rotary.shape[::-1])
-        arrays = [a.bias, a.head_norm, a.axes, b.counts[1], b.positions, b.places, b.heights, b.widths, b.horizons]
-        arrays += [b.slots, b.query_starts, b.page_starts, b.pages]
-        paged = PagedCache(cache.data_ptr(), *shape, *map(_address, arrays))
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+        a = attention
+        paged = _paged_cache(cache, batch, attention, self._format)
         x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
         self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr(), scalar=a.epsilon))
         op = Op(self._set.attend, x=x, y=_matrix(y), cache=paged, scratch=spans.data_ptr(), scalar=a.scale)
@@ -254,6 +253,35 @@ class CpuKernels(Kernels):
 
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _paged_cache(cache: LayerCache, batch: Batch, attention: Attention, cache_format: int) -> PagedCache:
+    context, rotary_dim = attention.rotary.shape
+    return PagedCache(
+        data=cache.frames.data_ptr(),
+        frames_per_page=cache.frames_per_page,
+        frame_offset=cache.frame_offset,
+        format=cache_format,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        window=attention.window,
+        rotary_dim=rotary_dim,
+        context=context,
+        bias=_address(attention.bias),
+        head_norm=_address(attention.head_norm),
+        axes=_address(attention.axes),
+        num_sequences=batch.count("sequences").data_ptr(),
+        sequence_indices=batch.sequence_indices.data_ptr(),
+        positions=batch.positions.data_ptr(),
+        position_ids=batch.position_ids.data_ptr(),
+        height_ids=batch.height_ids.data_ptr(),
+        width_ids=batch.width_ids.data_ptr(),
+        last_visible=batch.last_visible.data_ptr(),
+        query_starts=batch.query_starts.data_ptr(),
+        table_starts=batch.table_starts[cache.group].data_ptr(),
+        page_tables=batch.page_tables.data_ptr(),
+    )
 
 
 def _matrix(tensor: Tensor) -> Matrix:

@@ -13,6 +13,7 @@ from triton import cdiv, next_power_of_2
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import tiles
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
@@ -108,21 +109,25 @@ class TritonKernels(Kernels):
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return self._multiply(x, weight, self.dtype, "gelu")
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         a = attention
         tokens, sequences, group = len(qkv), len(batch.query_starts) - 1, a.heads // a.kv_heads
         dim = max(16, next_power_of_2(a.head_dim))
         row_bytes = dim * self.dtype.itemsize
         tile_rows = max(tiles.attention_rows(row_bytes, self._shared_bytes), next_power_of_2(group))
         shape = {"HEADS": a.heads, "KV_HEADS": a.kv_heads, "DIM": a.head_dim, "PADDED_DIM": dim}
+        paging = (cache.frames, batch.page_tables, batch.table_starts[cache.group])
+        strides = (cache.frames_per_page, cache.frame_offset)
         arguments: tuple[object, ...] = (
             qkv,
-            cache,
+            *paging,
+            *strides,
             a.head_norm,
             float(a.epsilon),
             a.rotary if a.rotary.numel() else None,
         )
-        arguments += (a.axes, batch.places, batch.heights, batch.widths, batch.slots, a.rotary.shape[1] // 2)
+        arguments += (a.axes, batch.position_ids, batch.height_ids, batch.width_ids)
+        arguments += (batch.sequence_indices, batch.positions, a.rotary.shape[1] // 2)
         self.launch(paged.rotate_and_store, (tokens, a.kv_heads), *arguments, GROUP=next_power_of_2(group), **shape)
 
         segments = paged.count_segments(len(a.rotary))
@@ -131,7 +136,7 @@ class TritonKernels(Kernels):
         y = qkv.new_empty((tokens, a.heads * a.head_dim))
         partials = qkv.new_empty((partial_rows, a.heads, segments, dim), dtype=torch.float32)
         totals = partials.new_empty((partial_rows, a.heads, segments, 2))
-        arguments = (y, partials, totals, batch.positions, batch.horizons, batch.query_starts)
+        arguments = (y, partials, totals, batch.positions, batch.last_visible, batch.query_starts)
         arguments += (sequences, spare_rows, segments)
         shape |= {"ROWS": tile_rows, "WINDOW": a.window, "num_warps": 4 if dim <= 128 else 8}
         num_tiles = tokens // (tile_rows // group) + sequences
@@ -139,7 +144,7 @@ class TritonKernels(Kernels):
         self.launch(
             paged.attend,
             (num_tiles, a.kv_heads, lanes),
-            *(qkv, cache, a.bias, len(a.rotary), batch.page_starts, batch.pages, a.scale * math.log2(math.e)),
+            *(qkv, *paging, *strides, a.bias, len(a.rotary), a.scale * math.log2(math.e)),
             *arguments,
             CAP=a.cap * math.log2(math.e),
             KEYS=min(64, max(16, 8192 // row_bytes)),

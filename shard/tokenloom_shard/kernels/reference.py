@@ -13,6 +13,7 @@ from torch.nn import functional
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded, Coding, decode
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 
 MAX_SCORES = 2**24  # that attention holds at once
@@ -83,7 +84,7 @@ class Attention:
     cap: float = 0  # scores become cap * tanh(scores / cap); 0: off
     head_norm: Tensor | None = None  # [2, head_dim] in float32: the gains of an RMS norm of each query, and of each key
     epsilon: float = 0  # of that norm
-    axes: Tensor | None = None  # int32 [rotated dimensions / 2]: which of places, heights and widths turns each pair
+    axes: Tensor | None = None  # int32 [rotated dimensions / 2]: which of the batch's three ids turns each pair
 
 
 class Kernels:
@@ -216,7 +217,7 @@ class Kernels:
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.gelu(self.linear(x, weight))
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> Tensor:
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         """Norm and rotate queries and keys, store keys and values, and attend over the cache. May overwrite `qkv`."""
         a, heads = attention, qkv.unflatten(1, (-1, attention.head_dim))
         queries, keys, values = heads.split([a.heads, a.kv_heads, a.kv_heads], dim=1)
@@ -224,18 +225,22 @@ class Kernels:
             queries = functional.rms_norm(queries, [a.head_dim], a.head_norm[0], a.epsilon)
             keys = functional.rms_norm(keys, [a.head_dim], a.head_norm[1], a.epsilon)
         if a.rotary.numel():
-            rotary = a.rotary[batch.places]
+            rotary = a.rotary[batch.position_ids]
             if a.axes is not None:
-                places = torch.stack([batch.places, batch.heights, batch.widths], 1)
+                places = torch.stack([batch.position_ids, batch.height_ids, batch.width_ids], 1)
                 rotary = a.rotary.gather(0, places[:, a.axes.repeat(2)].long())
             queries, keys = _rotate(queries, rotary[:, None]), _rotate(keys, rotary[:, None])
-        cache[batch.slots // PAGE_SIZE, :, :, batch.slots % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.dtype)
+        frames = _frames_of(cache, batch, batch.sequence_indices, batch.positions // PAGE_SIZE)
+        cache.frames[frames, :, :, batch.positions % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.frames.dtype)
 
         attended = torch.empty_like(queries)
-        spans = itertools.pairwise(batch.query_starts.tolist())
-        for (start, end), first_page in zip(spans, batch.page_starts.tolist(), strict=False):
+        for sequence, (start, end) in enumerate(itertools.pairwise(batch.query_starts.tolist())):
             length = int(batch.positions[end - 1]) + 1
-            pages = cache[batch.pages[first_page : first_page + pages_for(length)]]
+            first_page = max(0, int(batch.positions[start]) + 1 - a.window) // PAGE_SIZE if a.window else 0
+            held = torch.arange(first_page, pages_for(length), device=qkv.device)
+            pages = cache.frames[_frames_of(cache, batch, sequence, held)]
+            if first_page:  # zeros stand in for the pages behind the window
+                pages = torch.cat([pages.new_zeros(first_page, *pages.shape[1:]), pages])
             keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :length].float()
             size, all_keys = max(1, MAX_SCORES // (length * a.heads)), torch.arange(length, device=qkv.device)
             for rows in (slice(first, min(first + size, end)) for first in range(start, end, size)):
@@ -244,7 +249,7 @@ class Kernels:
                 scores = _capped(scores, a.cap)
                 if a.bias is not None:
                     scores += a.bias[:, len(a.rotary) - distance].view_as(scores)
-                visible = (all_keys <= batch.horizons[rows, None]) & (distance < (a.window or length))
+                visible = (all_keys <= batch.last_visible[rows, None]) & (distance < (a.window or length))
                 attended[rows] = (scores.where(visible, -math.inf).softmax(3) @ values).flatten(0, 1).transpose(0, 1)
         return attended.flatten(1)
 
@@ -272,6 +277,11 @@ class Kernels:
 
     def _pack_bias(self, bias: Tensor) -> Tensor:
         return bias.to(self.device.torch, self.dtype, copy=True)
+
+
+def _frames_of(cache: LayerCache, batch: Batch, sequences: Tensor | int, pages: Tensor) -> Tensor:
+    starts = batch.table_starts[cache.group, sequences]
+    return batch.page_tables[starts + pages * cache.frames_per_page + cache.frame_offset]
 
 
 def _capped(x: Tensor, cap: float) -> Tensor:

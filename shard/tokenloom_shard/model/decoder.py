@@ -11,6 +11,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Features, Gate, LowRank, Site, Weight
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.scheduler.sequence import Sequence
@@ -35,18 +36,20 @@ class Layer:
 
 
 class Decoder(NativeNetwork):
-    def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         k, config, epsilon = self.kernels, self.config, self.config.rms_norm_eps
         scale = config.embedding_multiplier  # of the next update
         token_scale = config.hidden_size**0.5 if config.family.is_gemma else scale
         x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start, token_scale))
         update, adapters, sites = batch.embeddings, batch.adapters, itertools.count()
-        live_rows, _, live_outputs, *_ = batch.counts.unbind()
+        live_rows, live_outputs = batch.count("tokens"), batch.count("outputs")
 
         def adapted() -> LowRank | None:
             """For the next of `sites`."""
             return (
-                self.slots.low_rank(next(sites), adapters, batch.counts[-1]) if self.slots and batch.may_adapt else None
+                self.slots.low_rank(next(sites), adapters, batch.count("adapted"))
+                if self.slots and batch.may_adapt
+                else None
             )
 
         def settled(partial: Tensor, post_norm: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Weight
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.scheduler.sequence import Sequence
@@ -57,10 +58,12 @@ class Layer:
 
 
 class Encoder(NativeNetwork):
-    def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         k, epsilon = self.kernels, self.config.layer_norm_eps
         x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start))
-        normed = k.layer_norm(x, k.embed(batch.places, self.places, 0).to(k.activation_dtype), self.first_norm, epsilon)
+        normed = k.layer_norm(
+            x, k.embed(batch.position_ids, self.places, 0).to(k.activation_dtype), self.first_norm, epsilon
+        )
         for layer in self.layers:
             attended = k.attend(k.linear(normed, layer.qkv), caches[0], batch, self._by_layer[0])
             if layer is self.layers[-1]:  # a classifier needs only the first token's

@@ -16,6 +16,7 @@ from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Features, Kernels, Weight
 from tokenloom_shard.model.caching import attention_cache_spec
 from tokenloom_shard.model.head import load_head
@@ -46,11 +47,11 @@ class NativeNetwork(Network):
         self._load()
         self.digest = checkpoint.digest.hexdigest()
 
-    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
         return self.kernels.compile(lambda batch: self.forward(batch, caches), buffer)
 
     @abstractmethod
-    def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """The final hidden states of the batch's output rows."""
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:

@@ -10,6 +10,7 @@ from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels.batch import BatchBuffer
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Kernels, Site
 from tokenloom_shard.model.head import HeadLayer
 from tokenloom_shard.scheduler.cache_specs import CacheSpec
@@ -32,7 +33,7 @@ class Network(ABC):
         return sum(math.prod(spec.page_shape) for spec in self.cache_specs) * self.kernels.dtype.itemsize
 
     @abstractmethod
-    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
         """A function that gives the final states of the output rows of whatever `buffer` then holds."""
 
     @abstractmethod

@@ -9,10 +9,13 @@ from torch import Tensor
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels.batch import BatchBuffer
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.model.network import Network
+from tokenloom_shard.runner import batch_builder
 from tokenloom_shard.sampling import logprobs as scoring
 from tokenloom_shard.sampling import sampler
 from tokenloom_shard.sampling.pooling import Pooler
+from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.scheduler.planner import Chunk, Result
 from tokenloom_shard.scheduler.sequence import Draw, Sequence
 
@@ -30,8 +33,9 @@ class Runner:
             for spec in network.cache_specs
         ]
         self._group = network.group
-        self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device)
-        self._forward = network.compile(self._buffer, self.caches)
+        most_table_entries = limits.max_batch_size * pages_for(limits.max_total_tokens)
+        self._buffer = BatchBuffer(limits, network.config.hidden_size, self.kernels.device, 1, most_table_entries)
+        self._forward = network.compile(self._buffer, [LayerCache(frames) for frames in self.caches])
         self._scored_rows = max(1, SCORED_LOGITS[self.kernels.device.kind] // network.config.vocab_size)
         self._last_rows: dict[Sequence, int] = {}
         self._last_ids = self._buffer.whole.token_ids.new_zeros(1)
@@ -44,7 +48,8 @@ class Runner:
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         slots, needed = self.network.slots, [c.sequence.adapter_serial for c in chunks if c.sequence.adapter]
-        self._buffer.fill(chunks, self._last_rows, slots.choose(needed) if slots and needed else [])
+        serials = slots.choose(needed) if slots and needed else []
+        self._output_rows = batch_builder.fill(self._buffer, chunks, self._last_rows, serials)
         self._share_plan()
         return self._run()
 
@@ -94,7 +99,7 @@ class Runner:
         return True
 
     def interrupt(self) -> None:
-        self._buffer.fill([], {}, [])
+        self._buffer.clear()
         self._share_plan()
 
     def read_pages(self, pages: list[int]) -> bytes:
@@ -117,7 +122,7 @@ class Runner:
     def _share_plan(self) -> None:
         if not self._group.is_alone:
             self._group.share_plan(self._buffer.head)
-            if self._buffer.counts.pages:
+            if self._buffer.counts.table_entries:
                 self._group.share_plan(self._buffer.tail)
 
     def _run(self) -> Tensor:
@@ -138,7 +143,7 @@ class Runner:
         """By the index of the chunk."""
         if not any(chunk.hidden for chunk in chunks):
             return {}
-        device, places = self.kernels.device, {row: place for place, row in enumerate(self._buffer.output_rows)}
+        device, places = self.kernels.device, {row: place for place, row in enumerate(self._output_rows)}
         ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         wanted = {
             index: torch.tensor([places[row] for row in range(end - len(chunk.hidden), end)])

@@ -163,7 +163,7 @@ class Sequence:
         return min(first_needed - 1, self.next_hidden) // PAGE_SIZE
 
     def lay_out(self) -> NDArray[np.int32]:
-        """[4, prompt tokens + 1]: places, heights, widths and horizons, as in `Batch`. Later tokens count on."""
+        """[4, prompt tokens + 1]: the three kinds of ids and `last_visible`, as in `Batch`. Later tokens count on."""
         layout = self.layout = np.tile(np.arange(self.num_prompt + 1, dtype=np.int32), (4, 1))
         for span in self.request.embeddings:
             if span.offsets:

@@ -270,6 +270,38 @@ def test_attention_matches_torch_however_it_is_chunked(make, dtype, heads, kv_he
         assert torch.equal(torch.cat(attend_in_chunks(make(dtype), attention, qkv, sizes)), whole)
 
 
+def check_a_strided_trimmed_table(kernels, window, sizes):
+    torch.manual_seed(window)
+    length = sum(sizes)
+    angles = torch.randn(length, 4)
+    attention = Attention(2, 1, 22, 0.3, window, torch.cat([angles.cos(), angles.sin()], 1), cap=5)
+    qkv = torch.randn(length, 4 * 22)
+    plain = torch.cat(attend_in_chunks(kernels, attention, qkv, sizes, companions=1))
+    strided = torch.cat(attend_in_chunks(kernels, attention, qkv, sizes, companions=1, is_strided=True))
+    assert torch.equal(strided, plain)
+    close(strided, attend_in_chunks(EXACT, attention, qkv, length)[0], TOLERANCE[kernels.dtype])
+
+
+# Windows and chunks that end on, before and after the edges of pages (32 keys) and of blocks (64 and 256).
+WINDOWS_AND_CHUNKS = [
+    (0, [31, 2, 37]),
+    (1, [32, 1, 30, 1, 1, 32]),
+    (33, [63, 1, 1, 30, 1, 1, 9]),
+    (45, [77, 1, 62, 1, 114, 2, 42, 1, 1, 33]),
+]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("window", "sizes"), WINDOWS_AND_CHUNKS)
+def test_a_strided_table_without_the_pages_behind_the_window_changes_no_bit(make, dtype, window, sizes):
+    check_a_strided_trimmed_table(make(dtype), window, sizes)
+
+
+@pytest.mark.parametrize(("window", "sizes"), WINDOWS_AND_CHUNKS)
+def test_a_strided_table_without_the_pages_behind_the_window_changes_no_bit_in_torch(window, sizes):
+    check_a_strided_trimmed_table(EXACT, window, sizes)
+
+
 @settings(max_examples=150)
 @given(
     vocabulary=st.integers(1, 1500),

@@ -17,6 +17,7 @@ from tokenloom_shard.kernels import codes, gpu, tiles
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.cases import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Experts, Kernels
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
@@ -132,15 +133,15 @@ def batch_of(chunks, padding):
     """Each chunk is a range of positions of its own sequence. `padding` adds so many tokens and empty sequences."""
     pages_each = pages_for(CONTEXT)
     positions = [position for chunk in chunks for position in chunk]
-    slots = [i * pages_each * PAGE_SIZE + position for i, chunk in enumerate(chunks) for position in chunk]
+    sequence_indices = [i for i, chunk in enumerate(chunks) for _ in chunk]
     query_starts = [0, *itertools.accumulate(map(len, chunks))]
     batch = Batch(**dict.fromkeys(Batch.__dataclass_fields__, ints(positions + [0] * padding)))
     return replace(
         batch,
-        slots=ints(slots + [-1] * padding),
+        sequence_indices=ints(sequence_indices + [-1] * padding),
         query_starts=ints(query_starts + [len(positions)] * padding),
-        page_starts=ints([i * pages_each for i in range(len(chunks) + 1)] + [0] * padding),
-        pages=ints(range(len(chunks) * pages_each)),
+        table_starts=ints([[i * pages_each for i in range(len(chunks))] + [0] * padding]),
+        page_tables=ints(range(len(chunks) * pages_each)),
     )
 
 
@@ -154,7 +155,7 @@ def attend(kernels, attention, chunks, padding=0):
     tokens = sum(map(len, chunks))
     qkv = torch.randn(tokens, (attention.heads + 2) * attention.head_dim, generator=generator)
     qkv = torch.cat([qkv, qkv.new_full((padding, qkv.shape[1]), math.nan)])
-    return kernels.attend(qkv, cache, batch_of(chunks, padding), attention)[:tokens]
+    return kernels.attend(qkv, LayerCache(cache), batch_of(chunks, padding), attention)[:tokens]
 
 
 class Unmerged(Watched):

@@ -31,13 +31,19 @@ typedef struct {
     matrix narrow, pairs;          // scratch, for x * A and for x in BF16_PAIRS
 } adapters;
 
-// One layer's cache, as [page][kv head][keys, values], and the step's view of it. See `batch.py` for the arrays.
+// One layer's KV cache, as [frame][kv head][keys, values], and the step's view of it.
 typedef struct {
     char *data;
+    int64_t frames_per_page, frame_offset;  // as in `LayerCache`
     int64_t format, heads, kv_heads, head_dim, window, rotary_dim, context;
     const float *bias, *head_norm;  // as in `Attention`, or NULL
     const int32_t *axes;            // the same
-    const int32_t *num_sequences, *positions, *places[3], *horizons, *slots, *query_starts, *page_starts, *pages;
+    // The rest are as in `Batch`.
+    const int32_t *num_sequences, *sequence_indices, *positions;
+    const int32_t *position_ids[3];  // and `height_ids` and `width_ids`
+    const int32_t *last_visible, *query_starts;
+    const int32_t *table_starts;  // the row of this layer's group
+    const int32_t *page_tables;
 } paged_cache;
 
 typedef struct op op;

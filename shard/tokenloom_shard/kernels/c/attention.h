@@ -15,8 +15,12 @@ enum {
 
 INLINE int64_t padded_dim(const paged_cache *c) { return ceil_div(c->head_dim, PANEL) * PANEL; }
 INLINE int64_t half_page_bytes(const paged_cache *c) { return PAGE_SIZE_TOKENS * padded_dim(c) * element_bytes(c->format); }
-INLINE int64_t page_offset(const paged_cache *c, int64_t page, int64_t head) {
-    return (page * c->kv_heads + head) * 2 * half_page_bytes(c);
+
+// Where one head's part of the page that holds a sequence's position lies, in bytes from the start of the cache.
+INLINE int64_t page_offset(const paged_cache *c, int64_t sequence, int64_t position, int64_t head) {
+    const int64_t entry = c->table_starts[sequence] + position / PAGE_SIZE_TOKENS * c->frames_per_page;
+    const int64_t frame = c->page_tables[entry + c->frame_offset];
+    return (frame * c->kv_heads + head) * 2 * half_page_bytes(c);
 }
 
 INLINE void store_head(int format, int64_t dim, int64_t token, char *keys, char *values, const float *key,
@@ -48,10 +52,11 @@ INLINE void store_head_in_pairs(int64_t dim, int64_t token, char *keys, char *va
 INLINE void rotate_and_store_row(const op *o, int64_t row) {
     const paged_cache *c = &o->cache;
     const int64_t dim = c->head_dim, half = c->rotary_dim / 2;
-    const float *table = o->table, *cos = table + c->places[0][row] * c->rotary_dim;
+    const float *table = o->table, *cos = table + c->position_ids[0][row] * c->rotary_dim;
     float mixed[c->rotary_dim + 1];
     if (c->axes) {
-        for (int64_t i = 0; i < 2 * half; i++) mixed[i] = table[c->places[c->axes[i % half]][row] * c->rotary_dim + i];
+        for (int64_t i = 0; i < 2 * half; i++)
+            mixed[i] = table[c->position_ids[c->axes[i % half]][row] * c->rotary_dim + i];
         cos = mixed;
     }
     const float *sin = cos + half;
@@ -66,10 +71,11 @@ INLINE void rotate_and_store_row(const op *o, int64_t row) {
             high[i] = b * cos[i] + a * sin[i];
         }
     }
-    const int64_t page = c->slots[row] / PAGE_SIZE_TOKENS, token = c->slots[row] % PAGE_SIZE_TOKENS;
+    const int64_t sequence = c->sequence_indices[row], position = c->positions[row];
+    const int64_t token = position % PAGE_SIZE_TOKENS;
     for (int64_t head = 0; head < c->kv_heads; head++) {
         const float *key = heads + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
-        char *keys = c->data + page_offset(c, page, head), *values = keys + half_page_bytes(c);
+        char *keys = c->data + page_offset(c, sequence, position, head), *values = keys + half_page_bytes(c);
         if (c->format == BF16_PAIRS) store_head_in_pairs(dim, token, keys, values, key, value);
         else if (c->format == BF16) store_head(BF16, dim, token, keys, values, key, value);  // a constant is faster
         else if (c->format == F32) store_head(F32, dim, token, keys, values, key, value);
@@ -77,13 +83,16 @@ INLINE void rotate_and_store_row(const op *o, int64_t row) {
     }
 }
 
+INLINE bool continues_page(const paged_cache *c, int64_t row) {
+    return row && c->positions[row] % PAGE_SIZE_TOKENS && c->sequence_indices[row] == c->sequence_indices[row - 1];
+}
+
 // The rows of one page share cache lines, and even words, so the task of the first takes them all.
 FUNCTION void rotate_and_store_page(const void *context, int64_t row) {
     const op *o = context;
-    const int32_t *slots = o->cache.slots;
-    if (row && slots[row] % PAGE_SIZE_TOKENS && slots[row - 1] == slots[row] - 1) return;
+    if (continues_page(&o->cache, row)) return;
     do rotate_and_store_row(o, row++);
-    while (row < *o->rows && slots[row] % PAGE_SIZE_TOKENS && slots[row - 1] == slots[row] - 1);
+    while (row < *o->rows && continues_page(&o->cache, row));
 }
 
 // x is [queries, keys, values]. In place, norms queries and keys with epsilon `scalar` and rotates them by `table`.
@@ -136,34 +145,39 @@ INLINE void weigh_scores(int format, query_state *q, float *scores, int64_t firs
 
 // A block of one head's keys and values.
 typedef struct {
-    int64_t start, page_offsets[BLOCK_PAGES];
+    int64_t start;
+    int64_t skipped;  // leading keys, in whole pages, that lie behind the window and may no longer exist
+    int64_t page_offsets[BLOCK_PAGES];
     const char *key_panels[BLOCK_KEYS / PANEL], *const *value_panels;
 } key_block;
 
 // Takes up to TILE_ROWS queries, in order of position, through one block.
 INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t rows, const float *queries,
                         query_state *states, float *gathered, float cap) {
-    const int64_t width = padded_dim(c);
+    const int64_t width = padded_dim(c), skipped = block->skipped;
     int64_t ends[TILE_ROWS];
     for (int64_t r = 0; r < rows; r++) ends[r] = max(0, min(BLOCK_KEYS, states[r].end_key - block->start));
     if (!ends[rows - 1]) return;
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS][BLOCK_KEYS];
-    multiply(c->format, (product){queries, scores[0], width, BLOCK_KEYS, rows, block->key_panels,
-                                  ceil_div(ends[rows - 1], PANEL), .end = steps(c->format, c->head_dim)});
+    multiply(c->format, (product){queries, scores[0] + skipped, width, BLOCK_KEYS, rows,
+                                  block->key_panels + skipped / PANEL, ceil_div(ends[rows - 1] - skipped, PANEL),
+                                  .end = steps(c->format, c->head_dim)});
     for (int64_t r = 0; r < rows; r++) {
         const int64_t first = states[r].first_key - block->start;
         if (cap)
-            for (int64_t i = 0; i < ends[r]; i += LANES) store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
+            for (int64_t i = skipped; i < ends[r]; i += LANES)
+                store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
         if (c->bias)
-            for (int64_t i = 0; i < ends[r]; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
+            for (int64_t i = skipped; i < ends[r]; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
         weigh_scores(c->format, &states[r], scores[r], first, ends[r], gathered + r * width, width);
         ends[r] = steps(c->format, ends[r]);
     }
 
     // First the keys that all rows see, then each row's own: a later value must not be touched even with weight 0.
     product values = {scores[0], gathered, BLOCK_KEYS, width, rows, block->value_panels, width / PANEL,
-                      .end = ends[0], .page_offsets = block->page_offsets, .accumulate = true};
+                      .begin = steps(c->format, skipped), .end = ends[0], .page_offsets = block->page_offsets,
+                      .accumulate = true};
     multiply(c->format, values);
     for (int64_t r = 1; r < rows; r++) {
         values.x = scores[r], values.y = gathered + r * width, values.rows = 1;
@@ -180,7 +194,6 @@ FUNCTION void attend_span(const void *context, int64_t item) {
     const span s = job->spans[item % job->num_spans];
     const int64_t head = item / job->num_spans, group = c->heads / c->kv_heads, rows = s.num_tokens * group;
     const int64_t dim = c->head_dim, width = padded_dim(c), bytes = step_bytes(c->format);
-    const int32_t *pages = c->pages + c->page_starts[s.sequence];
 
     _Alignas(CACHE_LINE) float queries[rows][width], gathered[rows][width];
     query_state states[rows];
@@ -191,7 +204,7 @@ FUNCTION void attend_span(const void *context, int64_t item) {
         const float *query = o->x.data + token * o->x.stride + query_head * dim;
         for (int64_t d = 0; d < dim; d++) queries[r][d] = query[d] * (float)(o->scalar * LOG2_E);
         if (c->format == BF16_PAIRS) to_pairs(queries[r], queries[r], dim);
-        states[r] = (query_state){splat(0), -INFINITY, first, c->horizons[token] + 1};
+        states[r] = (query_state){splat(0), -INFINITY, first, c->last_visible[token] + 1};
         if (c->bias) states[r].bias = c->bias + (2 * query_head + 1) * c->context - c->positions[token];
     }
 
@@ -200,8 +213,9 @@ FUNCTION void attend_span(const void *context, int64_t item) {
         value_panels[p] = c->data + half_page_bytes(c) + p * steps(c->format, PAGE_SIZE_TOKENS) * bytes;
     key_block block = {states[0].first_key / BLOCK_KEYS * BLOCK_KEYS, .value_panels = value_panels};
     for (const int64_t end = states[rows - 1].end_key; block.start < end; block.start += BLOCK_KEYS) {
-        for (int64_t key = 0; key < min(BLOCK_KEYS, end - block.start); key += PANEL) {
-            int64_t offset = page_offset(c, pages[(block.start + key) / PAGE_SIZE_TOKENS], head);
+        block.skipped = max(0, states[0].first_key / PAGE_SIZE_TOKENS * PAGE_SIZE_TOKENS - block.start);
+        for (int64_t key = block.skipped; key < min(BLOCK_KEYS, end - block.start); key += PANEL) {
+            int64_t offset = page_offset(c, s.sequence, block.start + key, head);
             block.page_offsets[key / PAGE_SIZE_TOKENS] = offset;
             block.key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * steps(c->format, dim) * bytes;
         }

@@ -1,4 +1,4 @@
-"""Paged attention over a cache of [page, key/value head, keys or values, token, dimension].
+"""Paged attention over a KV cache of [frame, key/value head, keys or values, token, dimension].
 
 The context is cut into segments at fixed positions. A query goes through each from a fresh state, and the results are
 merged in order. A long chunk's tile does so itself. A short chunk, such as one token or a few drafts, has too few tiles
@@ -70,18 +70,34 @@ def _norm_and_rotate(
     return own
 
 
-@triton.jit(do_not_specialize_on_alignment=["places", "heights", "widths", "slots"])
+@triton.jit(
+    do_not_specialize=["frames_per_page", "frame_offset"],
+    do_not_specialize_on_alignment=[
+        "page_tables",
+        "table_starts",
+        "position_ids",
+        "height_ids",
+        "width_ids",
+        "sequence_indices",
+        "positions",
+    ],
+)
 def rotate_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
+    page_tables: tl.tensor,
+    table_starts: tl.tensor,
+    frames_per_page: tl.tensor,
+    frame_offset: tl.tensor,
     head_norm: tl.tensor,
     epsilon: tl.tensor,
     rotary: tl.tensor,
     axes: tl.tensor,
-    places: tl.tensor,
-    heights: tl.tensor,
-    widths: tl.tensor,
-    slots: tl.tensor,
+    position_ids: tl.tensor,
+    height_ids: tl.tensor,
+    width_ids: tl.tensor,
+    sequence_indices: tl.tensor,
+    positions: tl.tensor,
     HALF: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
@@ -91,18 +107,22 @@ def rotate_and_store(
 ) -> None:
     """For one token and key/value head: ready its queries in place, and write its key and value to the cache."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot < 0:
+    sequence = tl.load(sequence_indices + token)
+    if sequence < 0:
         return
+    position = tl.load(positions + token)
+    page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
+    frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
     d, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, GROUP)[:, None]
     qkv += token * (HEADS + 2 * KV_HEADS) * DIM
     HAS_NORM: tl.constexpr = head_norm is not None
     gains, angles = head_norm if HAS_NORM else qkv, qkv  # what is not there is never read
     if HALF > 0:
-        place = tl.load(places + token)
+        place = tl.load(position_ids + token)
         if axes is not None:
             axis = tl.load(axes + d % HALF)
-            place = tl.where(axis == 0, place, tl.where(axis == 1, tl.load(heights + token), tl.load(widths + token)))
+            height_or_width = tl.where(axis == 1, tl.load(height_ids + token), tl.load(width_ids + token))
+            place = tl.where(axis == 0, place, height_or_width)
         angles = rotary + place.to(tl.int64) * 2 * HALF + d % HALF
     if HAS_NORM or HALF > 0:
         queries, is_query = (
@@ -113,7 +133,7 @@ def rotate_and_store(
         tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
         tl.store(queries + d, ready, is_query)
     key = qkv + (HEADS + kv_head) * DIM
-    cache += ((slot // PAGE * KV_HEADS + kv_head) * 2 * PAGE + slot % PAGE) * DIM + d
+    cache += ((frame * KV_HEADS + kv_head) * 2 * PAGE + position % PAGE) * DIM + d
     tl.store(cache, _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF), d < DIM)
     tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
 
@@ -148,22 +168,24 @@ def _find_tile(
 
 
 @triton.jit(
-    do_not_specialize=["num_sequences", "spare_rows", "num_segments", "num_places"],
-    do_not_specialize_on_alignment=["page_starts", "pages", "positions", "horizons", "query_starts"],
+    do_not_specialize=["num_sequences", "spare_rows", "num_segments", "num_places", "frames_per_page", "frame_offset"],
+    do_not_specialize_on_alignment=["page_tables", "table_starts", "positions", "last_visible", "query_starts"],
 )
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
+    page_tables: tl.tensor,
+    table_starts: tl.tensor,
+    frames_per_page: tl.tensor,
+    frame_offset: tl.tensor,
     bias: tl.tensor,
     num_places: tl.tensor,
-    page_starts: tl.tensor,
-    pages: tl.tensor,
     scale: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
     positions: tl.tensor,
-    horizons: tl.tensor,
+    last_visible: tl.tensor,
     query_starts: tl.tensor,
     num_sequences: tl.tensor,
     spare_rows: tl.tensor,
@@ -193,9 +215,9 @@ def attend(
     is_row = row < count * GROUP
     inside = is_row[:, None] & (d < DIM)[None, :]
     queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
-    pages += tl.load(page_starts + sequence)
-    first_key, end_key = _first_key(first_position, WINDOW), tl.load(horizons + start + count - 1) + 1
-    horizon = tl.load(horizons + token, is_row, 0)
+    page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
+    first_key, end_key = _first_key(first_position, WINDOW), tl.load(last_visible + start + count - 1) + 1
+    horizon = tl.load(last_visible + token, is_row, 0)
 
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
@@ -206,9 +228,13 @@ def attend(
         begin = tl.maximum(_segment_start(segment), first_key // KEYS * KEYS)
         for block in range(begin, tl.minimum(_segment_start(segment + 1), end_key), KEYS):
             key = block + tl.arange(0, KEYS)
-            page = tl.load(pages + key // PAGE, key < end_key, 0).to(tl.int64)
-            at = cache + (((page * KV_HEADS + kv_head) * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
-            is_written = (key < end_key)[:, None] & (d < DIM)[None, :]  # past the end lies junk, which 0 does not hide
+            # Past the end lies junk, which a weight of 0 does not hide. The pages behind the window are gone.
+            is_cached = key < end_key
+            if WINDOW > 0:
+                is_cached &= key >= first_key // PAGE * PAGE
+            frame = tl.load(page_table + key // PAGE * frames_per_page, is_cached, 0).to(tl.int64)
+            at = cache + (((frame * KV_HEADS + kv_head) * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
+            is_written = is_cached[:, None] & (d < DIM)[None, :]
             scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
             if CAP > 0:
                 scores = soft_cap(scores, CAP)
@@ -241,14 +267,14 @@ def attend(
 
 @triton.jit(
     do_not_specialize=["num_sequences", "spare_rows", "num_segments"],
-    do_not_specialize_on_alignment=["positions", "horizons", "query_starts"],
+    do_not_specialize_on_alignment=["positions", "last_visible", "query_starts"],
 )
 def merge_segments(
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
     positions: tl.tensor,
-    horizons: tl.tensor,
+    last_visible: tl.tensor,
     query_starts: tl.tensor,
     num_sequences: tl.tensor,
     spare_rows: tl.tensor,
@@ -270,7 +296,7 @@ def merge_segments(
     head = tl.program_id(1) * GROUP + row % GROUP
     is_row = row < count * GROUP
     first_key = _first_key(tl.load(positions + start), WINDOW)
-    last_key = tl.load(horizons + start + count - 1)
+    last_key = tl.load(last_visible + start + count - 1)
     peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
     for segment in range(_segment_of(first_key), _segment_of(last_key) + 1):

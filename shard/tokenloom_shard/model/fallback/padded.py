@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_shard.kernels.batch import BatchBuffer
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.scheduler.planner import Chunk
@@ -84,7 +85,7 @@ class Padded(Fallback):
             ahead = sum(place <= sequence.rank[0] for place in running.values())
             sequence.is_held = not sequence.pages and ahead >= MAX_COHORTS
 
-    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
         return lambda: self._step(buffer.chunks)
 
     def _step(self, chunks: list[Chunk]) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import NO_TOKEN, Batch, BatchBuffer
+from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Kernels
 from tokenloom_shard.model.caching import attention_cache_spec
 from tokenloom_shard.model.fallback.network import Fallback
@@ -65,7 +66,7 @@ class Paged(Fallback):
         self.kernels = kernels
         self.cache_specs = [attention_cache_spec(each, kernels, self._context) for each in self._attentions]
 
-    def compile(self, buffer: BatchBuffer, caches: list[Tensor]) -> Callable[[], Tensor]:
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
         return lambda: self._forward(buffer.trimmed(), caches)
 
     def _use(self, attention: str) -> None:
@@ -73,7 +74,7 @@ class Paged(Fallback):
             if hasattr(module, "config"):
                 module.config._attn_implementation = attention
 
-    def _forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def _forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         layers = zip(caches, self._attentions, strict=True)
 
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
