@@ -1,4 +1,4 @@
-"""The `tokenloom` command."""
+"""The `tokenloom` command. It imports only what the chosen subcommand needs, so that each starts quickly."""
 
 import argparse
 import importlib
@@ -16,6 +16,7 @@ from tokenloom_proto.errors import TokenloomError
 if TYPE_CHECKING:
     from tokenloom_launcher.settings import Command, Settings
 
+SIGNAL_STATUS = 128  # plus the signal's number
 PURPOSES = {
     "serve": "Serve a model over HTTP",
     "shard": "Run only the model, on a gRPC port; also under torchrun",
@@ -49,10 +50,11 @@ def main() -> None:
 def _run_with_settings(
     name: str, command: "Command", arguments: list[str], run: Callable[["Settings"], int | None]
 ) -> str | int | None:
-    """Runs a command that takes the settings of `command`, and gives what `sys.exit` takes."""
+    """Run a command that takes the settings of `command`, and give what `sys.exit` takes."""
     from tokenloom_launcher.flags.help import help_text
     from tokenloom_launcher.flags.reading import Flags
-    from tokenloom_launcher.settings import BadSettings, MonitoringSettings
+    from tokenloom_launcher.flags.validation import BadSettings
+    from tokenloom_launcher.settings import MonitoringSettings
 
     flags = Flags(arguments, os.environ, command)
     if flags.wants_help:
@@ -79,7 +81,7 @@ def _doctor(settings: "Settings") -> int:
 
 
 def _run_client(name: str, arguments: list[str]) -> str | int:
-    """Runs `chat` or `bench`, and gives what `sys.exit` takes."""
+    """Run `chat` or `bench`, and give what `sys.exit` takes."""
     tool = importlib.import_module(f"tokenloom_launcher.commands.{name}")
     parser = argparse.ArgumentParser(f"tokenloom {name}", description=tool.__doc__, allow_abbrev=False)
     tool.add_flags(parser)
@@ -90,13 +92,14 @@ def _run_client(name: str, arguments: list[str]) -> str | int:
 
 
 def _run_tool(run: Callable[[], None]) -> int:
+    """Run a command that serves nothing. After a signal, the exit status is the one that a shell would report."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it has a terminal or a child to put right
     try:
         run()
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return SIGNAL_STATUS + signal.SIGINT
     except BrokenPipeError:  # as after `| head`
-        os._exit(128 + signal.SIGPIPE)
+        os._exit(SIGNAL_STATUS + signal.SIGPIPE)
     return 0
 
 

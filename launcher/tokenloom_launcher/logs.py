@@ -37,6 +37,7 @@ def set_up_logging(process: str = "launcher") -> None:
 
 
 def _add_ids(record: logging.LogRecord) -> bool:
+    """Add the ids of the request that is being answered. As a filter, it lets every record through."""
     ids = tracing.current_carrier()
     if tracing.REQUEST_ID in ids:
         record.request_id = ids[tracing.REQUEST_ID]
@@ -46,20 +47,28 @@ def _add_ids(record: logging.LogRecord) -> bool:
 
 
 class TextFormatter(logging.Formatter):
+    """Spells out control characters and newlines in a message, and ends the line with the request's ids."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        ids = [f" {name}={value!a}" for name in ("request_id", "trace_id") if (value := getattr(record, name, ""))]
-        return super().formatMessage(record).replace("\n", r"\n") + "".join(ids)
+        line = super().formatMessage(record).replace("\n", r"\n")
+        for name in ("request_id", "trace_id"):
+            if value := getattr(record, name, ""):
+                line += f" {name}={value!a}"
+        return line
 
     def format(self, record: logging.LogRecord) -> str:
-        """A traceback is indented."""
-        return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], super().format(record)).replace("\n", "\n  ")
+        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], super().format(record))
+        return text.replace("\n", "\n  ")  # the only newlines left are a traceback's
 
 
 class _Printed(io.TextIOBase):
     """Makes records of what is printed: libraries' warnings, and the launcher's first and last words."""
 
     def __init__(self, stream: TextIO, name: str, level: int) -> None:
-        self._stream, self._log, self._level, self._text = stream, logging.getLogger(name), level, ""
+        self._stream = stream
+        self._log = logging.getLogger(name)
+        self._level = level
+        self._text = ""
 
     def fileno(self) -> int:
         return self._stream.fileno()
@@ -71,6 +80,7 @@ class _Printed(io.TextIOBase):
         return len(text)
 
     def flush(self) -> None:
-        text, self._text = self._text.strip(), ""
+        text = self._text.strip()
+        self._text = ""
         if text:
             self._log.log(self._level, text)

@@ -12,7 +12,7 @@ from tests.support.hub import MODEL, Hub
 from tests.support.models import EMBEDDER, edit_json
 from tests.support.server import Server, failure
 from tokenloom_launcher.downloads.models import find_model
-from tokenloom_launcher.settings import Settings
+from tokenloom_launcher.flags.validation import read_settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.pooling_config import read_pooling_config
 
@@ -100,11 +100,11 @@ def test_threads_follow_affinity(tiny_chat):
 
 def test_flags_beat_variables_and_stray_variables_are_handled():
     variables = {"PORT": "81", "DTYPE": "float32", "HOSTNAME": "pod-7", "REVISION": "", "PREFIX_CACHING": "0"}
-    settings = Settings.read({"port": "82"}, variables)
+    settings = read_settings({"port": "82"}, variables)
     assert (settings.port, settings.dtype, settings.hostname, settings.revision) == (82, "float32", "127.0.0.1", None)
     assert not settings.prefix_caching
     with pytest.raises(StartupError, match=r"The variable PORT is 'tcp://10\.0\.0\.1:80'"):
-        Settings.read({}, {"PORT": "tcp://10.0.0.1:80"})
+        read_settings({}, {"PORT": "tcp://10.0.0.1:80"})
 
 
 def test_a_copy_that_transformers_left_gets_its_pooling_files(tmp_path):

@@ -10,7 +10,7 @@ from tokenloom_launcher.flags.kinds import NoEffect, Refused
 from tokenloom_launcher.settings import COMMANDS, Settings, choices, flag
 
 PAGE = ROOT / "docs/settings.md"
-FOREIGN_PAGE = ROOT / "docs/other-flags.md"
+OTHER_FLAGS_PAGE = ROOT / "docs/other-flags.md"
 HEAD = """\
 <!-- Written by `python -m tests.manual.test_settings_page`, from the fields that define the settings. -->
 # Settings
@@ -23,7 +23,7 @@ Flags may be [written in several ways](migrating.md#how-flags-may-be-written),
 or kept in a [YAML file](migrating.md#a-file-of-flags).
 [Other servers' flags](other-flags.md) lists the rest of TGI's, vLLM's and SGLang's.
 """
-FOREIGN_HEAD = """\
+OTHER_FLAGS_HEAD = """\
 <!-- Written by `python -m tests.manual.test_settings_page`, from the tables in launcher/tokenloom_launcher/flags. -->
 # Other servers' flags
 
@@ -76,8 +76,8 @@ def refusal(refused):
     return refused.reason, refused.remedy, ", ".join(allowed)
 
 
-def foreign_page():
-    lines = [FOREIGN_HEAD, "## Translated\n", "| Flags | Set |", "|---|---|"]
+def other_flags_page():
+    lines = [OTHER_FLAGS_HEAD, "## Translated\n", "| Flags | Set |", "|---|---|"]
     lines += [row(quoted(each.names), f"`{flag(each.setting)}`, {each.summary}") for each in TRANSLATED]
     lines += [
         "\n## Refused\n",
@@ -98,9 +98,9 @@ def foreign_page():
 
 def test_the_pages_are_up_to_date():
     assert PAGE.read_text() == settings_page(), "run `python -m tests.manual.test_settings_page`"
-    assert FOREIGN_PAGE.read_text() == foreign_page(), "run `python -m tests.manual.test_settings_page`"
+    assert OTHER_FLAGS_PAGE.read_text() == other_flags_page(), "run `python -m tests.manual.test_settings_page`"
 
 
 if __name__ == "__main__":
     PAGE.write_text(settings_page())
-    FOREIGN_PAGE.write_text(foreign_page())
+    OTHER_FLAGS_PAGE.write_text(other_flags_page())

@@ -1,1 +1,1 @@
-"""The commands that serve nothing. Each module has `add_flags` and `run`, and is imported only when it is asked for."""
+"""The commands that serve nothing. Each has a function `run`, and is imported only when it is asked for."""

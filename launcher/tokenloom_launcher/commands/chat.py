@@ -10,12 +10,29 @@ from typing import Any
 
 import httpx
 
-from tokenloom_launcher.commands.remote import CONNECT_S, Remote, Reply, add_server_flags, decode, printable, refusal
+from tokenloom_launcher.commands.remote import (
+    CONNECT_S,
+    Remote,
+    ReplyReader,
+    add_server_flags,
+    decode,
+    printable,
+    refusal,
+)
 from tokenloom_proto.errors import TokenloomError
 
 DEFAULT_URL = "http://127.0.0.1:3000"
-SAMPLING = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int}
-SAMPLING |= {"repetition_penalty": float, "presence_penalty": float, "frequency_penalty": float}
+SAMPLING = {
+    "max_tokens": int,
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "min_p": float,
+    "seed": int,
+    "repetition_penalty": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+}
 HELP = """\
 /clear              Start a new conversation
 /retry              Ask for the last reply again
@@ -38,19 +55,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     chat = Chat(Remote(flags.url, flags.api_key, flags.model), flags.system)
     for name in SAMPLING:
-        if (value := getattr(flags, name)) is not None:
+        value = getattr(flags, name)
+        if value is not None:
             chat.set(name, str(value))
     if sys.stdin.isatty():
         chat.converse()
-    elif message := decode(sys.stdin.buffer.read(), "The input").strip():
-        chat.ask([], message)
-    else:
+        return
+    message = decode(sys.stdin.buffer.read(), "The input").strip()
+    if not message:
         raise TokenloomError("The input is empty")
+    chat.ask([], message)
 
 
 class Chat:
+    """Owns one conversation: its messages, its system prompt and its sampling settings."""
+
     def __init__(self, remote: Remote, system: str) -> None:
-        self._remote, self._system = remote, system
+        self._remote = remote
+        self._system = system
         self._sampling: dict[str, Any] = {}
         self._messages: list[dict[str, str]] = []  # the user's and the model's, in pairs
 
@@ -92,7 +114,8 @@ class Chat:
             self._system = rest.strip()
             _note(f"The system prompt is {'set' if self._system else 'removed'}.")
         elif command == "/set":
-            if words := rest.replace("=", " ").split():
+            words = rest.replace("=", " ").split()
+            if words:
                 self.set(words[0].lstrip("-").replace("-", "_"), " ".join(words[1:]))
             _note(", ".join(f"{name} {value}" for name, value in self._sampling.items()) or "The server's defaults.")
         elif command.startswith("/") and not command.startswith("//"):
@@ -107,20 +130,26 @@ class Chat:
             self._sampling.pop(name, None)
             return
         with contextlib.suppress(ValueError, OverflowError):
-            if math.isfinite(number := SAMPLING[name](value)):
+            number = SAMPLING[name](value)
+            if math.isfinite(number):
                 self._sampling[name] = number
                 return
-        raise TokenloomError(f"{name} must be a {'whole ' * (SAMPLING[name] is int)}number, not {value}")
+        kind = "whole number" if SAMPLING[name] is int else "number"
+        raise TokenloomError(f"{name} must be a {kind}, not {value}")
 
     def ask(self, earlier: list[dict[str, str]], message: str) -> None:
-        """What came of a reply that is stopped or fails is kept. If nothing did, the conversation stays as it was."""
+        """Send a message after the `earlier` ones, and print the reply as it comes.
+
+        What came of a reply that is stopped or fails is kept. If nothing did, the conversation stays as it was.
+        """
         messages = [*earlier, {"role": "user", "content": message}]
-        body = {"model": self._remote.model, "stream": True, "stream_options": {"include_usage": True}}
-        body |= {"messages": [{"role": "system", "content": self._system}] * bool(self._system) + messages}
-        url, timeout = f"{self._remote.url}/v1/chat/completions", httpx.Timeout(None, connect=CONNECT_S)
-        reply, answer, started = Reply(), "", time.monotonic()
+        url = f"{self._remote.url}/v1/chat/completions"
+        timeout = httpx.Timeout(None, connect=CONNECT_S)
+        reply = ReplyReader()
+        answer = ""
+        started = time.monotonic()
         try:
-            with self._remote.http.stream("POST", url, json=body | self._sampling, timeout=timeout) as response:
+            with self._remote.http.stream("POST", url, json=self._body(messages), timeout=timeout) as response:
                 if response.status_code != 200:
                     raise TokenloomError(refusal(response.status_code, response.read()))
                 for data in response.iter_bytes():
@@ -128,7 +157,7 @@ class Chat:
                         answer += text
                         _note(reasoning, end="")
                         print(printable(text), end="", flush=True)
-            reply.check_whole()
+            reply.check_finished()
         except httpx.HTTPError as error:
             raise TokenloomError(f"Lost the connection to {self._remote.url} ({error})") from None
         except UnicodeEncodeError as error:
@@ -143,8 +172,22 @@ class Chat:
             count = reply.usage["completion_tokens"]
             _note(f"[{count} tokens, {count / (time.monotonic() - started):.0f} a second]")
 
+    def _body(self, messages: list[dict[str, str]]) -> dict[str, Any]:
+        if self._system:
+            messages = [{"role": "system", "content": self._system}, *messages]
+        return {
+            "model": self._remote.model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "messages": messages,
+            **self._sampling,
+        }
+
 
 def _note(text: str, end: str = "\n") -> None:
     """All but the answer goes to stderr, dimmed on a terminal."""
-    is_dim = text and sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    print(f"\x1b[2m{printable(text)}\x1b[0m" if is_dim else printable(text), end=end, file=sys.stderr, flush=True)
+    text = printable(text)
+    has_colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if text and has_colour:
+        text = f"\x1b[2m{text}\x1b[0m"
+    print(text, end=end, file=sys.stderr, flush=True)

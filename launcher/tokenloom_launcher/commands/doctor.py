@@ -22,6 +22,15 @@ SHARD_PART = "tokenloom_shard.startup.doctor"  # it prints the lines that need t
 
 
 def run(settings: Settings) -> None:
+    _describe_machine()
+    if "model_id" in settings.model_fields_set:
+        _check_model(settings)
+    else:
+        with new_run_folder() as run_folder:
+            ask_shard(settle_devices(settings), None, SHARD_PART, run_folder)
+
+
+def _describe_machine() -> None:
     versions = []
     for name in PACKAGES:
         with contextlib.suppress(PackageNotFoundError):
@@ -29,12 +38,12 @@ def run(settings: Settings) -> None:
     _say("Versions", ", ".join(versions))
     _say("System", f"Python {platform.python_version()} on {platform.platform()}")
     _say("Cores", f"{machine.usable_cores()} usable within affinity and quota; the host has {os.cpu_count()} threads")
-    free, total = machine.free_bytes() / 1e9, psutil.virtual_memory().total / 1e9
-    _say("Memory", f"{free:.2f} GB free within any container limit; the host has {total:.2f} GB")
-    if "model_id" not in settings.model_fields_set:
-        with new_run_folder() as run_folder:
-            ask_shard(settle_devices(settings), None, SHARD_PART, run_folder)
-        return
+    free_gb = machine.free_bytes() / 1e9
+    total_gb = psutil.virtual_memory().total / 1e9
+    _say("Memory", f"{free_gb:.2f} GB free within any container limit; the host has {total_gb:.2f} GB")
+
+
+def _check_model(settings: Settings) -> None:
     _say("Model", settings.model_id)
     try:
         is_local = Path(settings.model_id).expanduser().is_dir()

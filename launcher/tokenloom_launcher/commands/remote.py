@@ -14,17 +14,22 @@ from pydantic_core import from_json
 from tokenloom_proto.errors import TokenloomError
 
 CONNECT_S = 10
+MAX_MESSAGE_CHARACTERS = 300
+DATA_PREFIX = b"data:"
 # Control characters but tab and newline, the marks that reorder a line, and halves of surrogate pairs.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Works on each character alone, so a sequence that is split between two events cannot get through."""
+    """Spell out the characters that could control a terminal, and drop carriage returns.
+
+    It works on each character alone, so an escape sequence that is split between two events cannot get through.
+    """
     return UNSAFE.sub(lambda found: "" if found[0] == "\r" else ascii(found[0])[1:-1], text)
 
 
 def decode(data: bytes, name: str) -> str:
-    """A user's file, with plain line ends."""
+    """Decode a user's file from whichever UTF it is in, with plain line ends."""
     try:
         return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
@@ -38,7 +43,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class Remote:
-    """Fails at once if the server cannot be used."""
+    """An OpenAI-compatible server, and the model to ask it for. Making one fails if the server cannot be used."""
 
     def __init__(self, url: str, key: str | None, model: str | None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
@@ -66,6 +71,7 @@ class Remote:
 
 
 def refusal(status: int, body: bytes) -> str:
+    """Describe an error reply in one line."""
     try:
         return f"HTTP {status}: {_message(from_json(body))}"
     except ValueError:
@@ -73,12 +79,16 @@ def refusal(status: int, body: bytes) -> str:
 
 
 def _message(error: Any) -> str:
-    while isinstance(error, dict) and (inner := error.get("message") or error.get("error")):
-        error = inner
-    return printable(" ".join(str(error).split())[:300])
+    """Find the text in an error body, however deep the server has nested it."""
+    if isinstance(error, dict):
+        inner = error.get("message") or error.get("error")
+        if inner:
+            return _message(inner)
+    one_line = " ".join(str(error).split())
+    return printable(one_line[:MAX_MESSAGE_CHARACTERS])
 
 
-class Reply:
+class ReplyReader:
     """Reads a streamed completion or chat reply."""
 
     def __init__(self) -> None:
@@ -87,27 +97,33 @@ class Reply:
         self._rest = b""
 
     def feed(self, data: bytes) -> Iterator[tuple[str, str]]:
-        """The reasoning and the text of each event that stands for tokens. Both are empty for part of a character."""
+        """Give the reasoning and text of each event that stands for tokens. Both are empty for part of a character."""
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
-            if not line.startswith(b"data:") or line[5:].strip() in (b"[DONE]", b""):
+            payload = line.removeprefix(DATA_PREFIX)
+            if not line.startswith(DATA_PREFIX) or payload.strip() in (b"[DONE]", b""):
                 continue
             try:
-                event = from_json(line[5:])
-                if event.get("error"):
-                    raise TokenloomError(f"The stream failed: {_message(event)}")
-                if usage := event.get("usage"):
-                    self.usage = {name: int(usage[name]) for name in ("prompt_tokens", "completion_tokens")}
-                for choice in event.get("choices") or []:
-                    delta, finish = choice.get("delta") or {}, choice.get("finish_reason")
-                    reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
-                    text = choice.get("text") or delta.get("content") or ""
-                    if reasoning or text or delta.get("tool_calls") or not (finish or delta.get("role")):
-                        yield str(reasoning), str(text)
-                    self.finish_reason = finish or self.finish_reason
+                yield from self._read_event(from_json(payload))
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise TokenloomError(f"An event is not in OpenAI's format: {line[:100]!r}") from None
 
-    def check_whole(self) -> None:
+    def _read_event(self, event: Any) -> Iterator[tuple[str, str]]:
+        if event.get("error"):
+            raise TokenloomError(f"The stream failed: {_message(event)}")
+        if usage := event.get("usage"):
+            self.usage = {name: int(usage[name]) for name in ("prompt_tokens", "completion_tokens")}
+        for choice in event.get("choices") or []:
+            delta = choice.get("delta") or {}
+            finish_reason = choice.get("finish_reason")
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+            text = choice.get("text") or delta.get("content") or ""
+            has_content = reasoning or text or delta.get("tool_calls")
+            is_start_or_end = delta.get("role") or finish_reason
+            if has_content or not is_start_or_end:
+                yield str(reasoning), str(text)
+            self.finish_reason = finish_reason or self.finish_reason
+
+    def check_finished(self) -> None:
         if not self.finish_reason:
             raise TokenloomError("The stream ended before the reply did")

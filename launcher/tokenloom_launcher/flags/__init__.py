@@ -1,4 +1,7 @@
 """Reads the flags of `serve`, `router`, `shard` and `doctor`, as tokenloom, TGI, vLLM or SGLang spell them.
 
 argparse cannot do this, since it stops at the first bad flag and forgets how a flag was spelled.
+
+Start at `reading.py`. It gathers flags from `command_line.py` and `config_file.py`, which look names up in
+`catalog.py`. Then `validation.py` adds the `variables.py`, and checks the values.
 """

@@ -1,7 +1,6 @@
-"""What TGI, vLLM, SGLang and SageMaker call our settings. Their other flags are in the tables of `flags/`."""
+"""What TGI, vLLM, SGLang and SageMaker call our settings. Their other flags are in the .toml tables."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 # Other names for our settings.
 ALIASES = {
@@ -77,30 +76,3 @@ TGI_VARIABLES = """
     KV_CACHE_DTYPE LOG_LEVEL MASTER_ADDR MASTER_PORT MAX_WAITING_TOKENS NGROK NGROK_AUTHTOKEN NGROK_EDGE PROMETHEUS_PORT
     ROPE_FACTOR ROPE_SCALING SHARD_UDS_PATH USAGE_STATS VALIDATION_WORKERS WAITING_SERVED_RATIO WEIGHTS_CACHE_OVERRIDE
 """
-
-
-def sagemaker_defaults(environment: Mapping[str, str]) -> dict[str, object]:
-    """What SageMaker expects of a container, if we are in one."""
-    folder = Path(environment.get("SAGEMAKER_MODEL_PATH") or "/opt/ml/model")
-    has_model = (folder / "config.json").is_file()
-    signs = ("HF_MODEL_ID", "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_BATCH", "SM_VLLM_")
-    if not has_model and not any(name.startswith(signs) for name in environment):
-        return {}
-    defaults: dict[str, object] = {"port": 8080, "hostname": "0.0.0.0"}
-    if has_model:
-        defaults["model_id"] = str(folder)
-    if environment.get("HF_MODEL_ID"):
-        defaults["compat"] = "tgi"
-    if script := environment.get("CUSTOM_SCRIPT_FILENAME"):
-        defaults["sagemaker_handler_script"] = str(folder / script)
-    return defaults
-
-
-def sagemaker_flags(environment: Mapping[str, str]) -> dict[str, str]:
-    """For each variable such as SM_VLLM_FOO_BAR=x, the flag that vLLM's container makes of it: --foo_bar=x."""
-    flags = {}
-    for variable, value in environment.items():
-        if variable.startswith("SM_VLLM_"):
-            name = "--" + variable.removeprefix("SM_VLLM_").lower()
-            flags[variable] = f"{name}={value.strip()}" if value.strip() else name
-    return flags

@@ -48,6 +48,7 @@ def _setting_flag(name: str) -> SettingFlag:
 
 
 def _read_table(file_name: str, kind: type[NoEffect | Refused]) -> Iterator[Flag]:
+    """Make a flag of each name in a .toml table. The flags of a group share its other keys, such as `reason`."""
     table = tomllib.loads(files(__package__).joinpath(file_name).read_text("utf-8"))
     for group in table["group"]:
         shared: dict[str, typing.Any] = {
@@ -71,7 +72,7 @@ FLAGS: list[Flag] = [
 
 
 def _opposites(name: str) -> Iterator[str]:
-    """The names that turn a switch off. vLLM also pairs each --enable-x with --disable-x."""
+    """Give the names that turn a switch off. vLLM also pairs each --enable-x with --disable-x."""
     if name.startswith("--"):
         yield "--no-" + name.removeprefix("--")
     if name.startswith("--enable-"):
@@ -96,7 +97,7 @@ SPELLINGS = _spellings()
 
 
 def find(typed: str, command: Command) -> Spelling:
-    """What a name means. It may have underscores for dashes, and may stop as soon as no other flag fits."""
+    """Find what a typed name means. It may have underscores for dashes, and may stop as soon as no other flag fits."""
     name = typed.replace("_", "-")
     matches = [SPELLINGS[name]] if name in SPELLINGS else _starting_with(name)
     if len({(match.flag, match.is_on) for match in matches}) > 1:
@@ -112,7 +113,7 @@ def find(typed: str, command: Command) -> Spelling:
 
 
 def _starting_with(start: str) -> list[Spelling]:
-    """Those of our own settings come first."""
+    """List the spellings that begin so, with those of our own settings first."""
     if not start.startswith("--"):
         return []
     matches = [spelling for name, spelling in SPELLINGS.items() if name.startswith(start)]

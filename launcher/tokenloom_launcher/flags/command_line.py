@@ -22,7 +22,10 @@ JOINED_SHORT_FLAG = re.compile(r"(-[a-zA-Z])(\d+)")  # -p8080, -O3
 
 
 class CommandLine:
-    """`given` has every use of a flag. One that sets a field of a JSON object has the earlier uses' fields too."""
+    """Parses a command line into `given`, which has every use of a flag, and `problems`.
+
+    A use that sets one field of a JSON object has the earlier uses' fields too.
+    """
 
     def __init__(self, words: Sequence[str], command: Command) -> None:
         self.given: list[Given] = []
@@ -73,11 +76,12 @@ class CommandLine:
             return [inline] if arity is Arity.MANY else inline
         if self._has_value():
             return self._take_words() if arity is Arity.MANY else self._words.popleft()
-        is_foreign_list = arity is Arity.MANY and not isinstance(spelling.flag, SettingFlag)
-        if arity is Arity.OPTIONAL or is_foreign_list:
+        is_other_servers_list = arity is Arity.MANY and not isinstance(spelling.flag, SettingFlag)
+        if arity is Arity.OPTIONAL or is_other_servers_list:
             return True
         if spelling.flag in SECRETS and self._words:
-            if self._words[0].partition("=")[0].replace("_", "-") not in SPELLINGS:
+            next_name = self._words[0].partition("=")[0].replace("_", "-")
+            if next_name not in SPELLINGS:
                 self._words.popleft()  # probably the key, which must not be shown as an unknown flag
             raise BadFlag("needs a value; join one that begins with a dash to the flag with =")
         raise BadFlag("needs a value")
@@ -121,7 +125,7 @@ class CommandLine:
 
 
 def switch_value(spelling: Spelling, text: str) -> bool:
-    """Whether the switch is on, where this name of it is given this value."""
+    """Tell whether the switch is on, if this spelling of it is given this value: `--no-x=false` turns it on."""
     try:
         return TypeAdapter(bool).validate_python(text) == spelling.is_on
     except ValueError:
@@ -132,11 +136,11 @@ def _with_field(earlier: Given | None, path: str, text: object) -> str:
     """vLLM's `--flag.a.b 1` sets one field of a JSON value, and `--flag.a+ x,y` adds to a list in it."""
     if not isinstance(text, str):
         raise BadFlag("names a field, but that flag takes no JSON")
-    whole = _json_or_text(earlier.text) if earlier else None
-    if not isinstance(whole, dict):
-        whole = {}
+    root = _json_or_text(earlier.text) if earlier else None
+    if not isinstance(root, dict):
+        root = {}
     *parents, last = path.removesuffix("+").split(".")
-    fields = whole
+    fields = root
     for key in parents:
         if not isinstance(fields.get(key), dict):
             fields[key] = {}
@@ -147,7 +151,7 @@ def _with_field(earlier: Given | None, path: str, text: object) -> str:
         fields[last] += text.split(",")
     else:
         fields[last] = text.split(",")
-    return json.dumps(whole)
+    return json.dumps(root)
 
 
 def _json_or_text(text: str) -> Any:

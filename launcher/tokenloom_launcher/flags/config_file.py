@@ -17,7 +17,10 @@ QUOTED_WORD = re.compile(r"(?:(?<=alias)|(?<=tag)) '.*")  # YAML takes a key tha
 
 
 class ConfigFile:
-    """Works on YAML's nodes, which know their line and their text. As a number, a key of `0123` would become 83."""
+    """Parses a file of flags into `given` and `problems`, as `CommandLine` does a command line.
+
+    It works on YAML's nodes, which know their line and their text. As a number, an API key of `0123` would become 83.
+    """
 
     def __init__(self, config: Given, command: Command) -> None:
         self.given: list[Given] = []
@@ -79,12 +82,12 @@ class ConfigFile:
         return self._text(items[0])
 
     def _text(self, node: yaml.Node) -> str:
-        """A scalar as it was written, and anything else as JSON."""
+        """Give a scalar as it was written, and anything else as JSON."""
         if isinstance(node, yaml.ScalarNode):
             return str(node.value)
         return json.dumps(self._loader.construct_document(node), default=str)
 
 
 def _is_empty(node: yaml.Node) -> bool:
-    """Whether it is null or an empty list."""
+    """Tell whether it is null or an empty list."""
     return str(node.tag).endswith(":null") or (isinstance(node, yaml.SequenceNode) and not node.value)

@@ -1,4 +1,4 @@
-"""The groups in which `--help` and the manual list the settings."""
+"""Writes `--help`, and sorts the settings into the groups in which it and the manual list them."""
 
 import shutil
 import textwrap
@@ -39,11 +39,12 @@ EPILOG = (
 
 
 def grouped(names: list[str]) -> dict[str, list[str]]:
-    """These settings under their groups' titles."""
+    """Sort these settings under their groups' titles."""
     left = set(names)
     groups = {}
     for title, members in GROUPS.items():
-        if found := [name for name in members.split() if name in left]:
+        found = [name for name in members.split() if name in left]
+        if found:
             groups[title] = found
             left -= set(found)
     return groups
@@ -73,7 +74,8 @@ def _describe(name: str) -> str:
     if values := choices(field.annotation):
         text += f" One of: {', '.join(values)}."
     if field.annotation is bool:
-        text += f" On by default; {flag('no_' + name)} turns it off." if field.default else ""
+        if field.default:
+            text += f" On by default; {flag('no_' + name)} turns it off."
     elif field.default not in (None, [], {}):
         text += f" Default: {field.default}."
     if name in ALIASES:
@@ -82,7 +84,7 @@ def _describe(name: str) -> str:
 
 
 def _placeholder(name: str) -> str:
-    """What stands for the setting's value."""
+    """Give what stands for the setting's value."""
     field = Settings.model_fields[name]
     if field.annotation is bool:
         return ""

@@ -11,6 +11,8 @@ NEUTRAL_VALUES = ("", "false", "off", "no", "none", "null", "auto", "{}")
 
 
 class Arity(Enum):
+    """How many values follow a flag."""
+
     SWITCH = auto()
     ONE = auto()
     OPTIONAL = auto()
@@ -25,6 +27,8 @@ class Flag:
 
 @dataclass(frozen=True, eq=False)
 class SettingFlag(Flag):
+    """A flag whose value is that of one of our settings."""
+
     setting: str
 
 
@@ -39,12 +43,14 @@ class Translated(Flag):
 
 @dataclass(frozen=True, eq=False)
 class NoEffect(Flag):
+    """Another server's flag that is accepted, and named in the log as having no effect."""
+
     reason: str
 
 
 @dataclass(frozen=True, eq=False)
 class Refused(Flag):
-    """refused.toml explains the fields."""
+    """Another server's flag that stops the start. refused.toml explains the fields."""
 
     reason: str
     remedy: str = ""
@@ -53,7 +59,7 @@ class Refused(Flag):
     same_as: str = ""
 
     def is_harmless(self, text: str, settings: Mapping[str, Any]) -> bool:
-        """Whether this value asks for what we do anyway."""
+        """Tell whether this value asks for what we do anyway."""
         if text.lower() in self.harmless or text == settings.get(self.same_as):
             return True
         try:
@@ -65,6 +71,8 @@ class Refused(Flag):
 
 @dataclass(frozen=True)
 class Spelling:
+    """One of the names by which a flag may be written."""
+
     name: str
     flag: Flag
     is_on: bool  # false for a switch's opposite, such as its --no- form

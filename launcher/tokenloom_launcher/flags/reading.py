@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenloom_launcher.flags.aliases import TGI_VARIABLES, sagemaker_flags
+from tokenloom_launcher.flags.aliases import TGI_VARIABLES
 from tokenloom_launcher.flags.catalog import CONFIG, HELP, SPELLINGS, belongs_to
 from tokenloom_launcher.flags.command_line import CommandLine
 from tokenloom_launcher.flags.config_file import ConfigFile
@@ -20,7 +20,9 @@ from tokenloom_launcher.flags.kinds import (
     SettingFlag,
     Translated,
 )
-from tokenloom_launcher.settings import BadSettings, Command, Settings, flag, is_under_torchrun
+from tokenloom_launcher.flags.validation import BadSettings, read_settings
+from tokenloom_launcher.flags.variables import is_under_torchrun, sagemaker_flags
+from tokenloom_launcher.settings import Command, Settings, flag
 from tokenloom_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,11 @@ OUR_DRAFT_ALGORITHMS = ("ngram", "standalone", "none")  # by SGLang's names
 
 
 class Flags:
-    """From weakest to strongest: TGI's variables, the `--config` file, SageMaker's variables, the command line."""
+    """Owns the flags of one start, from all their sources, and every problem that was found in them.
+
+    The sources, from weakest to strongest, are TGI's variables, the `--config` file, SageMaker's variables and the
+    command line. Nothing is raised or logged until `settings` is called.
+    """
 
     def __init__(self, words: Sequence[str], environment: Mapping[str, str], command: Command = "serve") -> None:
         self.values: dict[str, Any] = {}  # by setting, not yet checked
@@ -47,12 +53,12 @@ class Flags:
             self._apply(given)
 
     def settings(self) -> Settings:
-        """Logs the flags that have no effect, or raises BadSettings."""
+        """Give the settings and log the flags that have no effect, or raise `BadSettings`."""
         problems = list(self._problems)
         notes = list(self._notes)
         settled = self.values
         try:
-            settings = Settings.read(self.values, self._environment, self._command, self._sources)
+            settings = read_settings(self.values, self._environment, self._command, self._sources)
             settled = dict(settings)
         except BadSettings as error:
             problems += error.problems
@@ -73,7 +79,7 @@ class Flags:
         return settings
 
     def as_typed(self, message: str) -> str:
-        """Rewrites a later error, which knows only our names for the flags, with the names that the user typed."""
+        """Rewrite a later error, which knows only our names for the flags, with the names that the user typed."""
         typed = {}
         for given in self._given:
             is_typed = not given.source.startswith("The ")  # as variables and the bare model are called
@@ -82,7 +88,7 @@ class Flags:
         return re.sub(r"(?<![\w-])--[\w-]+", lambda found: typed.get(found[0], found[0]), message)
 
     def _gather(self, words: Sequence[str]) -> list[Given]:
-        """Every use of a flag, the strongest last."""
+        """List every use of a flag, the strongest last."""
         line = CommandLine(words, self._command)
         self._problems += line.problems
         stronger = _with_lists_added_up(self._sagemaker_flags() + line.given)
@@ -95,7 +101,7 @@ class Flags:
         return weaker + stronger
 
     def _tgi_variables(self) -> list[Given]:
-        """Those that are not settings of ours; `Settings.read` takes the others."""
+        """Read those of TGI's variables that are not settings of ours. `read_variables` takes the others."""
         found = []
         for variable in TGI_VARIABLES.split():
             if variable.startswith("MASTER_") and is_under_torchrun(self._environment, self._command):

@@ -17,7 +17,7 @@ OLD_MEDIA_LIMITS = re.compile(r"\w+=\d+(, ?\w+=\d+)*")  # image=2,video=1
 
 
 def read_value(name: str, field: FieldInfo, value: Any) -> Any:
-    """Raises ValueError if the value has no meaning."""
+    """Rewrite a value into the form that its setting takes, or raise ValueError if it has no meaning."""
     if isinstance(value, list) and name == "lora_adapters":
         return [entry for text in value for entry in _adapter_entries(text)]
     if not isinstance(value, str):

@@ -12,7 +12,7 @@ from PIL import Image
 from tests.launcher.commands.conftest import chunk
 from tests.support.server import COMMAND
 from tokenloom_launcher.commands import bench
-from tokenloom_launcher.commands.bench.load import Outcome
+from tokenloom_launcher.commands.bench.load import Measurement
 from tokenloom_launcher.commands.bench.results import Race
 from tokenloom_launcher.commands.bench.workloads import PRESETS, read_prompts
 from tokenloom_proto.errors import TokenloomError
@@ -99,7 +99,7 @@ def test_every_kind_of_failure_is_counted(scripted, run, capsys):
 
 def test_the_arithmetic():
     def outcome(first):
-        return Outcome(200, "", [first, first + 0.01, first + 0.04], first + 1, 10, 3)
+        return Measurement(200, "", [first, first + 0.01, first + 0.04], first + 1, 10, 3)
 
     slow = [outcome(index / 100) for index in range(101)]
     race = Race.of({}, "new", {"a": [(1, slow), (3, slow), (101, slow)], "b": [(4, slow), (6, slow), (101, slow)]})

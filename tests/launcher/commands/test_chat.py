@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.launcher.commands.conftest import chunk
 from tests.support.server import COMMAND
-from tokenloom_launcher.commands.remote import Reply, printable
+from tokenloom_launcher.commands.remote import ReplyReader, printable
 
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04"
 
@@ -118,6 +118,6 @@ def test_no_server():
 @given(st.lists(st.text(), max_size=5), st.integers(1, 40))
 def test_any_text_in_any_chunks_arrives_whole_and_prints_safely(texts, size):
     data = "".join(f"data: {json.dumps(chunk(text), ensure_ascii=False)}\n\n" for text in texts).encode()
-    reply = Reply()
+    reply = ReplyReader()
     assert [text for at in range(0, len(data), size) for _, text in reply.feed(data[at : at + size])] == texts
     assert {c for c in printable("".join(texts)) if unicodedata.category(c) == "Cc"} <= {"\n", "\t"}

@@ -21,8 +21,8 @@ from tokenloom_launcher.downloads.models import (
     find_model_without_weights,
     with_hollow_weights,
 )
+from tokenloom_launcher.flags.validation import read_settings
 from tokenloom_launcher.preparation import prepare
-from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.prompts.chat_template import load_chat_template
 from tokenloom_shard.checkpoint.config import read_config
@@ -207,21 +207,21 @@ def test_what_will_be_refused_is_refused_before_the_weights(hub, folder, changes
         else:
             (folder / name).unlink()
     with pytest.raises(StartupError, match=message):
-        prepare(Settings.read({"model_id": MODEL, "device": "cpu"} | flags, {}))
+        prepare(read_settings({"model_id": MODEL, "device": "cpu"} | flags, {}))
     assert hub.weight_bytes < HEADER_BYTES
 
 
 @pytest.mark.parametrize("status", [200, 403, 416, 501])
 def test_a_mirror_that_sends_only_whole_files_is_no_obstacle(hub, status):
     hub.range_status = status
-    _, copy, _ = prepare(Settings.read({"model_id": MODEL}, {}))
+    _, copy, _ = prepare(read_settings({"model_id": MODEL}, {}))
     assert weight_files(copy)
 
 
 def test_without_headers_doctor_gives_no_verdict(hub):
     hub.range_status = 416
     with pytest.raises(StartupError, match=r"Only a start can tell.*416"):
-        doctor.run(Settings.read({"model_id": MODEL}, {}))
+        doctor.run(read_settings({"model_id": MODEL}, {}))
 
 
 @pytest.mark.parametrize("reorder", [False, True])

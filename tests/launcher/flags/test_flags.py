@@ -17,8 +17,9 @@ from tokenloom_launcher.cli import PURPOSES
 from tokenloom_launcher.flags.catalog import FLAGS, SPELLINGS
 from tokenloom_launcher.flags.kinds import Arity, NoEffect, Refused
 from tokenloom_launcher.flags.reading import Flags
+from tokenloom_launcher.flags.validation import BadSettings
 from tokenloom_launcher.processes.layout import settle_devices
-from tokenloom_launcher.settings import BadSettings, Settings, flag
+from tokenloom_launcher.settings import Settings, flag
 from tokenloom_proto.errors import StartupError
 
 TGI_FLAGS = """model-id revision trust-remote-code tokenizer-config-path sharded num-shard quantize dtype kv-cache-dtype

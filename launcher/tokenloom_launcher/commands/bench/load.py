@@ -10,14 +10,14 @@ from typing import cast
 import httptools
 import httpx
 
-from tokenloom_launcher.commands.bench.workloads import Body
-from tokenloom_launcher.commands.remote import Remote, Reply, refusal
+from tokenloom_launcher.commands.bench.workloads import Body, RoundPlan
+from tokenloom_launcher.commands.remote import Remote, ReplyReader, refusal
 from tokenloom_proto.errors import TokenloomError
 
 
 @dataclass
-class Outcome:
-    """Times are in seconds from the request's start."""
+class Measurement:
+    """What became of one request. Times are in seconds from the request's start."""
 
     status: int
     error: str = ""
@@ -29,26 +29,28 @@ class Outcome:
     has_usage: bool = True
 
 
-class Exchange(asyncio.Protocol):
-    """One request, on a connection of its own."""
+class TimedRequest(asyncio.Protocol):
+    """Sends one request on a connection of its own, and notes when each piece of the reply arrives."""
 
     def __init__(self, remote: Remote, body: Body) -> None:
-        url = httpx.URL(f"{remote.url}/v1/{'chat/' * ('messages' in body)}completions")
-        body = body | {"model": remote.model, "stream": True, "stream_options": {"include_usage": True}}
-        request = httpx.Request("POST", url, headers=remote.headers | {"content-type": "application/json"})
-        content = json.dumps({name: value for name, value in body.items() if value is not None}).encode()
-        request.headers.update({"content-length": str(len(content)), "connection": "close"})
-        head = [b"POST %s HTTP/1.1" % url.raw_path, *map(b": ".join, request.headers.raw)]
-        self._request = b"\r\n".join([*head, b"", content])
-        self._url, self._tls = url, remote.tls
-        self._due_tokens = body.get("max_tokens") or 0 if body.get("ignore_eos") else 0
-        self._parser = httptools.HttpResponseParser(self)
+        path = "chat/completions" if "messages" in body else "completions"
+        self._url = httpx.URL(f"{remote.url}/v1/{path}")
+        self._tls = remote.tls
+        self._request = _http_request(self._url, remote, body)
+        self._due_tokens = 0  # that the reply must have, if the server honours ignore_eos
+        if body.get("ignore_eos"):
+            self._due_tokens = body.get("max_tokens") or 0
+        self._parser = httptools.HttpResponseParser(self)  # which calls the `on_` methods
         self._arrivals: list[tuple[float, bytes]] = []
-        self._ended, self._error, self._started = asyncio.Event(), "", 0.0
+        self._ended = asyncio.Event()
+        self._error = ""
+        self._started = 0.0
 
     async def run(self, timeout_s: float) -> None:
-        host, port = self._url.host, self._url.port or (443 if self._tls else 80)
-        self._started, transport = time.perf_counter(), None
+        host = self._url.host
+        port = self._url.port or (443 if self._tls else 80)
+        transport = None
+        self._started = time.perf_counter()
         try:
             async with asyncio.timeout(timeout_s):
                 transport, _ = await asyncio.get_running_loop().create_connection(
@@ -80,34 +82,56 @@ class Exchange(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._ended.set()
 
-    def outcome(self) -> Outcome:
-        status, reply = self._parser.get_status_code(), Reply()
+    def measurement(self) -> Measurement:
+        """Parse what has arrived."""
+        status = self._parser.get_status_code()
+        reply = ReplyReader()
         if self._error or not status:
-            return Outcome(status, self._error or "The connection closed without a reply")
+            return Measurement(status, self._error or "The connection closed without a reply")
         if status != 200:
-            return Outcome(status, refusal(status, b"".join(data for _, data in self._arrivals)))
+            return Measurement(status, refusal(status, b"".join(data for _, data in self._arrivals)))
         try:
             times = [at for at, data in self._arrivals for _ in reply.feed(data)]
-            reply.check_whole()
+            reply.check_finished()
         except TokenloomError as error:
-            return Outcome(status, str(error))
-        latency, count = self._arrivals[-1][0], reply.usage.get("completion_tokens", len(times))
-        prompt_tokens, is_short = reply.usage.get("prompt_tokens", 0), count < self._due_tokens
-        return Outcome(status, "", times or [latency], latency, prompt_tokens, count, is_short, bool(reply.usage))
+            return Measurement(status, str(error))
+        latency = self._arrivals[-1][0]
+        new_tokens = reply.usage.get("completion_tokens", len(times))
+        return Measurement(
+            status,
+            token_times=times or [latency],
+            latency=latency,
+            prompt_tokens=reply.usage.get("prompt_tokens", 0),
+            new_tokens=new_tokens,
+            is_short=new_tokens < self._due_tokens,
+            has_usage=bool(reply.usage),
+        )
+
+
+def _http_request(url: httpx.URL, remote: Remote, body: Body) -> bytes:
+    """Write out the whole request ahead of time. Null fields are left out."""
+    body = body | {"model": remote.model, "stream": True, "stream_options": {"include_usage": True}}
+    content = json.dumps({name: value for name, value in body.items() if value is not None}).encode()
+    request = httpx.Request("POST", url, headers=remote.headers | {"content-type": "application/json"})
+    request.headers.update({"content-length": str(len(content)), "connection": "close"})
+    header_lines = [b": ".join(header) for header in request.headers.raw]
+    return b"\r\n".join([b"POST %s HTTP/1.1" % url.raw_path, *header_lines, b"", content])
 
 
 async def run_round(
-    remote: Remote, bodies: list[Body], starts: list[float], limit: int, timeout_s: float, advance: Callable[[], None]
-) -> tuple[float, list[Outcome]]:
-    """Each request waits for its start, and until fewer than `limit` are open. Also gives the seconds that all took."""
-    exchanges, turns = [Exchange(remote, body) for body in bodies], asyncio.Semaphore(limit)
+    remote: Remote, plan: RoundPlan, timeout_s: float, on_reply: Callable[[], None]
+) -> tuple[float, list[Measurement]]:
+    """Send the round's requests, and give the seconds that all took and what became of each."""
+    requests = [TimedRequest(remote, body) for body in plan.bodies]
+    clients = asyncio.Semaphore(plan.max_open)
 
-    async def send(exchange: Exchange, start: float) -> None:
-        await asyncio.sleep(start)
-        async with turns:
-            await exchange.run(timeout_s)
-        advance()
+    async def send(request: TimedRequest, start_s: float) -> None:
+        await asyncio.sleep(start_s)
+        async with clients:
+            await request.run(timeout_s)
+        on_reply()
 
     began = time.perf_counter()
-    await asyncio.gather(*map(send, exchanges, starts))
-    return time.perf_counter() - began, [exchange.outcome() for exchange in exchanges]
+    await asyncio.gather(*map(send, requests, plan.starts_s))
+    seconds = time.perf_counter() - began
+    return seconds, [request.measurement() for request in requests]

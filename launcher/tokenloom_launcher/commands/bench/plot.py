@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tokenloom_launcher.commands.bench.results import TIMES, Results, number
+from tokenloom_launcher.commands.bench.results import TIMES, Figures, Race, Results, number
 from tokenloom_proto.errors import TokenloomError
 
 STYLE = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left"}
@@ -20,22 +20,35 @@ def check_format(path: Path) -> None:
 
 
 def draw(results: Results, path: Path) -> None:
-    rows, row_inches = len(results.workloads), 0.65 + 0.3 * len(results.servers)
+    rows = len(results.workloads)
+    row_inches = 0.65 + 0.3 * len(results.servers)
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type,unused-ignore]
         figure = Figure(figsize=(11, 0.4 + rows * row_inches), layout="constrained")
         grid = figure.subplots(rows, 1 + len(TIMES), squeeze=False, sharey="row", width_ratios=[1.4, 1, 1, 1])
-        for (first, *others), (name, race) in zip(grid, results.workloads.items(), strict=True):
-            servers = race.servers.values()
-            rates = [[median(one.tokens_per_s_by_round), *one.tokens_per_s_by_round] for one in servers]
-            _bars(first, f"{race.counts.capitalize()} tokens a second (more is better)", rates)
-            losses = [f"\n{n} unanswered" if (n := one.failed + one.refused) else "" for one in servers]
-            first.set_yticks(range(len(servers)), [a + b for a, b in zip(race.servers, losses, strict=True)])
-            first.set_ylim(len(servers) - 0.5, -0.5)
-            first.set_ylabel(name, fontweight="bold")
-            for axes, (key, label) in zip(others, TIMES.items(), strict=True):
-                _bars(axes, f"{label}, ms", [[value for _, value in getattr(one, key) or []] for one in servers])
+        for row, (name, race) in zip(grid, results.workloads.items(), strict=True):
+            _draw_row(list(row), name, race)
         figure.supxlabel(LEGEND, fontsize=8, color="dimgray")
         figure.savefig(path, dpi=130)
+
+
+def _draw_row(row: list[Axes], name: str, race: Race) -> None:
+    """Draw a workload's rates, with the servers' names beside them, and then each of its times."""
+    rate_axes, *time_axes = row
+    servers = race.servers.values()
+    rates = [[median(one.tokens_per_s_by_round), *one.tokens_per_s_by_round] for one in servers]
+    _bars(rate_axes, f"{race.counts.capitalize()} tokens a second (more is better)", rates)
+    labels = [_server_label(server, figures) for server, figures in race.servers.items()]
+    rate_axes.set_yticks(range(len(servers)), labels)
+    rate_axes.set_ylim(len(servers) - 0.5, -0.5)
+    rate_axes.set_ylabel(name, fontweight="bold")
+    for axes, (key, label) in zip(time_axes, TIMES.items(), strict=True):
+        percentiles = [[value for _, value in getattr(one, key) or []] for one in servers]
+        _bars(axes, f"{label}, ms", percentiles)
+
+
+def _server_label(server: str, figures: Figures) -> str:
+    unanswered = figures.failed + figures.refused
+    return f"{server}\n{unanswered} unanswered" if unanswered else server
 
 
 def _bars(axes: Axes, title: str, servers: list[list[float]]) -> None:
@@ -49,7 +62,8 @@ def _bars(axes: Axes, title: str, servers: list[list[float]]) -> None:
             axes.plot([min(values), max(values)], [index] * 2, color="black", linewidth=0.6)
             axes.plot(values[1:], [index] * len(values[1:]), "|", color="black", markersize=6)
             axes.annotate(number(values[0]), (max(values), index), (5, 0), textcoords="offset points", va="center")
-    axes.set(title=title, xlim=(0, 1.25 * max(value for values in servers for value in values) or 1))
+    largest = max(value for values in servers for value in values)
+    axes.set(title=title, xlim=(0, 1.25 * largest or 1))  # with room for the numbers
     axes.spines[["top", "right"]].set_visible(False)
     axes.locator_params(axis="x", nbins=4)
     axes.tick_params(axis="y", length=0)

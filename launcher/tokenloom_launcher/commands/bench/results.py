@@ -10,14 +10,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from tokenloom_launcher.commands.bench.load import Outcome
+from tokenloom_launcher.commands.bench.load import Measurement
 from tokenloom_launcher.commands.remote import printable
 
-Round = tuple[float, list[Outcome]]  # and its seconds
+Round = tuple[float, list[Measurement]]  # the seconds that it took, and its requests
+MAX_ERRORS_SHOWN = 5
+RATES = {"requests_per_s": "Requests", "prompt_tokens_per_s": "Prompt tokens", "new_tokens_per_s": "New tokens"}
 TIMES = {"first_token_ms": "First token", "between_tokens_ms": "Between tokens", "latency_ms": "Latency"}
 
 
 class Percentiles(BaseModel):
+    """Three percentiles of a time, in milliseconds."""
+
     p50: float
     p90: float
     p99: float
@@ -26,12 +30,14 @@ class Percentiles(BaseModel):
     def of(cls, seconds: list[float]) -> Self | None:
         if not seconds:
             return None
-        cuts = quantiles(seconds * 2 if len(seconds) == 1 else seconds, n=100, method="inclusive")
+        if len(seconds) == 1:  # `quantiles` needs two
+            seconds = [seconds[0], seconds[0]]
+        cuts = quantiles(seconds, n=100, method="inclusive")
         return cls(p50=cuts[49] * 1000, p90=cuts[89] * 1000, p99=cuts[98] * 1000)
 
 
 class Figures(BaseModel):
-    """One server on one workload. Only finished requests add to rates and times."""
+    """The figures of one server on one workload. Only finished requests add to rates and times."""
 
     finished: int
     refused: int  # with 429
@@ -51,7 +57,8 @@ class Figures(BaseModel):
     @classmethod
     def of(cls, rounds: list[Round], counts: str) -> Self:
         every = [outcome for _, outcomes in rounds for outcome in outcomes]
-        good, refused = [one for one in every if not one.error], sum(one.status == 429 for one in every)
+        good = [one for one in every if not one.error]
+        refused = sum(one.status == 429 for one in every)
         rates = {
             kind: [sum(getattr(one, f"{kind}_tokens") for one in outcomes) / seconds for seconds, outcomes in rounds]
             for kind in ("prompt", "new")
@@ -74,7 +81,7 @@ class Figures(BaseModel):
 
 
 class Race(BaseModel):
-    """Every server on one workload."""
+    """The figures of every server on one workload."""
 
     settings: dict[str, object]
     counts: str  # "new" tokens, or "prompt" tokens if replies have only one
@@ -98,17 +105,19 @@ class Results(BaseModel):
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    """Write a figure with about three significant digits."""
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def show(name: str, race: Race, console: Console) -> None:
-    """A column for each server."""
+    """Print a workload's table, with a column for each server, and then what went wrong."""
     servers = race.servers.values()
     columns = [Column(printable(server), justify="right", overflow="fold") for server in race.servers]
     table = Table(printable(name), *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_row("Finished / 429 / failed", *(f"{one.finished} / {one.refused} / {one.failed}" for one in servers))
-    for label in ("Requests", "Prompt tokens", "New tokens"):
-        key = f"{label.lower().replace(' ', '_')}_per_s"
+    for key, label in RATES.items():
         table.add_row(f"{label} a second", *(number(getattr(one, key)) for one in servers))
     if len(servers) > 1:
         table.add_row("First's rate over this", *(f"{one.ratio:.2f}" if one.ratio else "" for one in servers))
@@ -118,10 +127,16 @@ def show(name: str, race: Race, console: Console) -> None:
         table.add_row(f"  {label}", *cells)
     console.line()
     console.print(table)
-    for server, one in race.servers.items():
-        notes = [(count, error) for error, count in one.errors.items()][:5]
-        notes += [(one.short, "Shorter than asked: the server does not honour ignore_eos, or its context is full")]
-        notes += [(one.without_usage, "No usage was reported, so events were counted as new tokens")]
-        for count, note in notes:
-            if count:
-                console.print(printable(f"  {server}, {count} of the requests: {note}"), soft_wrap=True)
+    for server, figures in race.servers.items():
+        for note, count in _notes(figures):
+            console.print(printable(f"  {server}, {count} of the requests: {note}"), soft_wrap=True)
+
+
+def _notes(figures: Figures) -> list[tuple[str, int]]:
+    """List what went wrong, and with how many requests."""
+    notes = [
+        *list(figures.errors.items())[:MAX_ERRORS_SHOWN],
+        ("Shorter than asked: the server does not honour ignore_eos, or its context is full", figures.short),
+        ("No usage was reported, so events were counted as new tokens", figures.without_usage),
+    ]
+    return [(note, count) for note, count in notes if count]
