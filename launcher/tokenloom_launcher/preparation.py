@@ -12,7 +12,7 @@ from tokenloom_launcher.downloads.adapters import settle_adapters
 from tokenloom_launcher.downloads.hub import NoHeaders
 from tokenloom_launcher.downloads.models import find_model, find_model_without_weights, with_hollow_weights
 from tokenloom_launcher.processes.layout import lay_out, settle_devices
-from tokenloom_launcher.processes.process import Process
+from tokenloom_launcher.processes.process import ChildProcess
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_config
@@ -23,6 +23,7 @@ from tokenloom_text.files import tokenizer_file
 
 log = logging.getLogger(__name__)
 
+FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")  # all of which `--quantize fp8` accepts
 MAX_FOLDER_BYTES = 64  # a socket's whole path may have 103 on some systems
 
 
@@ -42,9 +43,16 @@ def prepare(settings: Settings) -> tuple[Settings, Path, ModelConfig | FallbackC
 
 
 def find(settings: Settings, finder: Callable[..., Path]) -> Path:
+    """Find the settings' model with `finder`, which is `find_model` or `find_model_without_weights`."""
     task = "embed" if settings.pooling and settings.task == "auto" else settings.task
-    source = (settings.model_id, settings.revision, settings.huggingface_hub_cache)
-    return finder(*source, task, settings.trust_remote_code, settings.model_impl)
+    return finder(
+        settings.model_id,
+        settings.revision,
+        cache=settings.huggingface_hub_cache,
+        task=task,
+        trusts_code=settings.trust_remote_code,
+        impl=settings.model_impl,
+    )
 
 
 def check_without_weights(settings: Settings, folder: Path, module: str) -> None:
@@ -53,9 +61,8 @@ def check_without_weights(settings: Settings, folder: Path, module: str) -> None
     settings = settle_draft(settle_shards(settings, folder, config), find_model_without_weights)
     _convert_tokenizer(settings, folder)
     if settings.command != "shard":
-        from tokenloom_router.prompts.chat_template import (
-            load_chat_template,  # a warm start needs neither in this process
-        )
+        # A start whose weights are on disk does not come here, and so is spared these imports.
+        from tokenloom_router.prompts.chat_template import load_chat_template
         from tokenloom_text.tokenizer import Tokenizer
 
         Tokenizer(folder)
@@ -75,15 +82,16 @@ def new_run_folder() -> Iterator[Path]:
 
 def ask_shard(settings: Settings, folder: Path | None, module: str, run_folder: Path) -> None:
     """Run the module in the place of a shard. Replicas get equal shares, so the first stands for all."""
-    replica = lay_out(settings, run_folder)[0]
-    placement = {"size": settings.num_shard, "memory_bytes": replica.memory_bytes}
+    layout = lay_out(settings, run_folder)[0]
+    placement = {"size": settings.num_shard, "memory_bytes": layout.memory_bytes}
     if settings.torchrun:
         placement = settings.torchrun.model_dump()
-    asked = {"folder": folder, "settings": replica.settings.part(ShardSettings), "placement": placement}
-    asyncio.run(_run_child("check", module, run_folder, replica.variables, asked))
+    arguments = {"folder": folder, "settings": layout.settings.part(ShardSettings), "placement": placement}
+    asyncio.run(_run_child("check", module, run_folder, arguments, layout.variables))
 
 
 def settle_shards(settings: Settings, folder: Path, config: ModelConfig | FallbackConfig) -> Settings:
+    """Check the settings against the model, and fill in the adapters' folders, the device and the shard count."""
     _check_quantized(folder, None if settings.bits else settings.quantize)
     if isinstance(config, FallbackConfig):
         settings = _settle_fallback(settings, config)
@@ -93,19 +101,22 @@ def settle_shards(settings: Settings, folder: Path, config: ModelConfig | Fallba
     return settings
 
 
-def settle_draft(settings: Settings, find: Callable[..., Path]) -> Settings:
+def settle_draft(settings: Settings, finder: Callable[..., Path]) -> Settings:
+    """Replace the draft model's id by its folder."""
     if not (settings.draft_model and settings.most_drafts):
         return settings
     try:
-        folder = find(settings.draft_model, None, settings.huggingface_hub_cache, "generate", False)
+        folder = finder(settings.draft_model, None, cache=settings.huggingface_hub_cache, task="generate")
     except StartupError as error:
         raise StartupError(f"--draft-model cannot be used: {error}") from None
     return settings.model_copy(update={"draft_model": str(folder)})
 
 
 def _check_quantized(folder: Path, asked: str | None) -> None:
-    found = (quantization := read_quantization(folder)) and quantization.method
-    if asked not in (None, found) and not (asked == "fp8" and found in ("fbgemm_fp8", "compressed-tensors")):
+    quantization = read_quantization(folder)
+    found = quantization.method if quantization else None
+    accepted = FP8_METHODS if asked == "fp8" else (asked,)
+    if asked is not None and found not in accepted:
         raise StartupError(
             f"--quantize is {asked}, but the checkpoint is {found or 'not quantised'}; int8 and int4 quantise at load"
         )
@@ -113,13 +124,14 @@ def _check_quantized(folder: Path, asked: str | None) -> None:
 
 def _settle_fallback(settings: Settings, config: FallbackConfig) -> Settings:
     is_split = settings.sharded or (settings.num_shard or 1) > 1
-    asked = {
+    limits = {
         "runs on one shard only": is_split,
         "takes no adapters": settings.lora_adapters or settings.max_loras,
         f"cannot take --quantize {settings.quantize}": settings.bits,
     }
-    if lacks := next(filter(asked.get, asked), None):
-        raise StartupError(f"This model {lacks}: transformers runs it, since {config.reason}")
+    for limit, is_exceeded in limits.items():
+        if is_exceeded:
+            raise StartupError(f"This model {limit}: transformers runs it, since {config.reason}")
     return settings.model_copy(update={"num_shard": 1, "max_loras": 0})
 
 
@@ -134,17 +146,18 @@ def _refuse_early(settings: Settings, folder: Path) -> None:
 def _convert_tokenizer(settings: Settings, folder: Path) -> None:
     if not tokenizer_file(folder).is_file():
         log.info("Converting the tokenizer; this happens once")
-        asked = {"folder": folder, "trusts": settings.trust_remote_code}
+        arguments = {"folder": folder, "trusts": settings.trust_remote_code}
         with new_run_folder() as run_folder:
             asyncio.run(
-                _run_child("tokenizer converter", "tokenloom_shard.startup.convert_tokenizer", run_folder, {}, asked)
+                _run_child("tokenizer converter", "tokenloom_shard.startup.convert_tokenizer", run_folder, arguments)
             )
 
 
 async def _run_child(
-    name: str, module: str, run_folder: Path, variables: Mapping[str, str], arguments: Mapping[str, object]
+    name: str, module: str, run_folder: Path, arguments: Mapping[str, object], variables: Mapping[str, str] = {}
 ) -> None:
-    child = Process(name, module, run_folder, [], variables, **arguments)
+    """Run a child that has one job to do, which needs torch or transformers, and raise its error if it has one."""
+    child = ChildProcess(name, module, run_folder, arguments, variables=variables)
     try:
         await child.wait_until_ready()
     finally:

@@ -7,15 +7,16 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Coroutine
 from pathlib import Path
 
 import psutil
 
 from tokenloom_launcher.preparation import new_run_folder, prepare
 from tokenloom_launcher.processes.layout import lay_out
-from tokenloom_launcher.processes.process import Process
-from tokenloom_launcher.processes.shard_group import Shards, watch
-from tokenloom_launcher.processes.startup_server import StandIn
+from tokenloom_launcher.processes.process import ChildProcess
+from tokenloom_launcher.processes.shard_group import ShardGroup, watch
+from tokenloom_launcher.processes.startup_server import StartupServer
 from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port
@@ -29,98 +30,138 @@ OPEN_FILES = 10_240  # where there is no hard limit; macOS takes no more
 
 
 def serve(settings: Settings) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # often 1,024, and each connection is a file
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES) if hard < 0 else hard, hard))
-    with contextlib.ExitStack() as cleanup:  # a busy port should not wait for a download
-        stand_in = None
-        if settings.command != "shard":
-            stand_in = StandIn(_bind(settings.hostname, settings.port))
-            cleanup.callback(stand_in.close)
+    """Run `serve`, `router` or `shard` until a signal or a failure."""
+    _raise_open_file_limit()
+    with contextlib.ExitStack() as cleanup:
+        startup_server = None
+        if settings.command != "shard":  # first, so that a busy port is not reported only after a download
+            startup_server = StartupServer(_open_http_port(settings.hostname, settings.port))
+            cleanup.callback(startup_server.close)
         settings, folder, config = prepare(settings)
         run_folder = cleanup.enter_context(new_run_folder())
         with contextlib.suppress(asyncio.CancelledError):
-            asyncio.run(_supervise(settings, folder, run_folder, stand_in, _example(config)))
+            asyncio.run(_supervise(settings, folder, run_folder, startup_server, _example_request(config)))
+
+
+def _raise_open_file_limit() -> None:
+    """The limit is often 1,024, and each connection is a file."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    has_hard_limit = hard >= 0
+    wanted = hard if has_hard_limit else max(soft, OPEN_FILES)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def _supervise(
-    settings: Settings, folder: Path, run_folder: Path, stand_in: StandIn | None, example: str
+    settings: Settings, folder: Path, run_folder: Path, startup_server: StartupServer | None, example: str
 ) -> None:
-    """A signal cancels this task. The first lets open requests finish; the second does not."""
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-
+    """Start the children and wait. A signal cancels this task: the first lets open requests finish, a second not."""
+    _cancel_this_task_on_signals()
     async with contextlib.AsyncExitStack() as cleanup:
-        groups: list[Shards] = []
-        for replica in lay_out(settings, run_folder) if settings.command != "router" else []:
-            groups.append(Shards(replica, folder))
-            cleanup.push_async_callback(groups[-1].stop)
+
+        def in_background(work: Coroutine[None, None, None]) -> None:
+            cleanup.callback(asyncio.create_task(work).cancel)
+
+        groups: list[ShardGroup] = []
+        if settings.command != "router":
+            for layout in lay_out(settings, run_folder):
+                group = ShardGroup(layout, folder)
+                cleanup.push_async_callback(group.stop)
+                groups.append(group)
         watcher: asyncio.Future[str] = asyncio.create_task(watch(groups)) if groups else asyncio.Future()
         cleanup.callback(watcher.cancel)
-        router, hint = None, ""
-        if stand_in:
-            url, descriptor = _url(stand_in.socket), stand_in.socket.fileno()
+
+        router = None
+        if startup_server:
+            url = _url(startup_server.socket)
             addresses = settings.shards or [group.address for group in groups]
-            arguments = {"model_id": settings.model_id, "folder": folder, "addresses": addresses}
-            arguments |= {"listener": descriptor, "settings": settings.part(RouterSettings)}
-            router = Process("router", "tokenloom_router.main", run_folder, [descriptor], {}, **arguments)
+            router = _start_router(settings, folder, run_folder, startup_server.socket, addresses)
             cleanup.push_async_callback(router.stop)
-            handover = asyncio.create_task(_hand_over_port(stand_in, router))
-            cleanup.callback(handover.cancel)
-            hint = f" at {url}. Try:\n  curl {url}{example}"
+            in_background(_hand_over_port(startup_server, router))
+            in_background(_announce([router], f" at {url}. Try:\n  curl {url}{example}"))
             if settings.shards:
                 log.info(f"Listening at {url}, and waiting for {', '.join(addresses)}")
+        else:
+            in_background(_announce([group.ranks[0] for group in groups], ""))
 
-        announcer = asyncio.create_task(_announce([router] if router else [group.ranks[0] for group in groups], hint))
-        cleanup.callback(announcer.cancel)
-        failure = None
-        try:
-            endings = [watcher, router.ended] if router else [watcher]
-            ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            failure = ended.pop()
-        except asyncio.CancelledError:
-            log.info("Stopping once open requests have finished; Ctrl-C again stops at once")
-            watcher.cancel()
+        failure = await _wait_for_signal_or_failure(watcher, router)
         deadline = time.monotonic() + settings.graceful_termination_timeout + EXIT_S
         if router:
             await router.stop(deadline - time.monotonic())
         if failure:
-            raise StartupError(failure.result())
+            raise StartupError(failure.result())  # the watcher's result raises its own error
         if settings.grpc_ports():  # they may have other callers
             await asyncio.gather(*(group.drain(deadline) for group in groups))
 
 
-async def _hand_over_port(stand_in: StandIn, router: Process) -> None:
+def _cancel_this_task_on_signals() -> None:
+    task = asyncio.current_task()
+    assert task
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+
+def _start_router(
+    settings: Settings, folder: Path, run_folder: Path, listener: socket.socket, addresses: list[str]
+) -> ChildProcess:
+    arguments = {
+        "model_id": settings.model_id,
+        "folder": folder,
+        "addresses": addresses,
+        "listener": listener.fileno(),
+        "settings": settings.part(RouterSettings),
+    }
+    return ChildProcess("router", "tokenloom_router.main", run_folder, arguments, pass_fds=[listener.fileno()])
+
+
+async def _wait_for_signal_or_failure(
+    watcher: asyncio.Future[str], router: ChildProcess | None
+) -> asyncio.Future[str] | None:
+    """Give the shards' watcher or the router's `ended`, whichever finishes first. After a signal, give None."""
+    endings = [watcher, router.ended] if router else [watcher]
+    try:
+        ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    except asyncio.CancelledError:
+        log.info("Stopping once open requests have finished; Ctrl-C again stops at once")
+        watcher.cancel()
+        return None
+    return ended.pop()
+
+
+async def _hand_over_port(startup_server: StartupServer, router: ChildProcess) -> None:
     """Answer until the router does. We then close our copy, or the port would outlast the router."""
     await router.accepting.wait()
-    stand_in.close()
+    startup_server.close()
 
 
-async def _announce(processes: list[Process], hint: str) -> None:
+async def _announce(processes: list[ChildProcess], hint: str) -> None:
     for process in processes:
         await process.ready.wait()
-    print(f"Ready in {time.time() - psutil.Process().create_time():.1f} s{hint}", flush=True)
+    seconds = time.time() - psutil.Process().create_time()
+    print(f"Ready in {seconds:.1f} s{hint}", flush=True)
 
 
-def _example(config: ModelConfig | FallbackConfig) -> str:
+def _example_request(config: ModelConfig | FallbackConfig) -> str:
+    """Give the path and body of a request that suits the model, as the end of a curl command."""
     if not config.pooling:
-        path, body = "/generate", '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
+        path = "/generate"
+        body = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}'
     elif len(config.pooling.labels) == 1:
-        path, body = "/rerank", '{"query": "Where is Paris?", "documents": ["Tea is hot.", "Paris is in France."]}'
+        path = "/rerank"
+        body = '{"query": "Where is Paris?", "documents": ["Tea is hot.", "Paris is in France."]}'
     elif config.pooling.task == "token_classify":
-        path, body = "/", '{"inputs": "Ada lives in Paris."}'
+        path = "/"
+        body = '{"inputs": "Ada lives in Paris."}'
     else:
-        path, body = (
-            "/v1/embeddings" if config.pooling.task == "embed" else "/classify",
-            '{"input": "What fine tea!"}',
-        )
+        path = "/v1/embeddings" if config.pooling.task == "embed" else "/classify"
+        body = '{"input": "What fine tea!"}'
     return f"{path} -d '{body}'"
 
 
-def _bind(hostname: str, port: int) -> socket.socket:
+def _open_http_port(hostname: str, port: int) -> socket.socket:
     return open_port(hostname, port, "--port", backlog=BACKLOG, is_dual_stack=hostname == "::")
 
 

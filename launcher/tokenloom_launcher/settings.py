@@ -80,7 +80,7 @@ class Settings(RouterSettings, ShardSettings, GroupSettings, CommonSettings, Mon
         return self.replicas + self.prefill_replicas
 
     def grpc_ports(self) -> dict[str, list[int]]:
-        """Give every group's port, for each gRPC port setting that is given. Groups count up from it, unless it is 0."""
+        """Give every group's port, for each gRPC port that is set. Groups count up from it, unless it is 0."""
         ports = {}
         for name in ("grpc_port", "tgi_grpc_port"):
             first = getattr(self, name)

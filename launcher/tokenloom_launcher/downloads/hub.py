@@ -30,6 +30,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for the other processes
 
 RETRY_DELAYS_S = (1, 2, 4, 8, 16)
 MAX_HEADER_BYTES = 10**8  # safetensors' own limit
+LENGTH_BYTES = 8  # a safetensors file begins with the length of its header
 HEADER_THREADS = 8
 
 Selection = tuple[list[str], list[str]]  # patterns of the files to take, and of the exceptions
@@ -41,7 +42,7 @@ class NoHeaders(StartupError):
 
 
 class _Progress(tqdm):
-    """Shown in a log file too, less often."""
+    """A progress bar that is shown in a log file too, where it moves less often."""
 
     is_hidden = False
 
@@ -55,7 +56,10 @@ class _NoProgress(_Progress):
 
 
 class Repository:
-    """A method that takes a `folder` works on the commit that it is a copy of, wherever the branch points by now."""
+    """Fetches the files of one revision of a Hub repository into the cache.
+
+    A method that takes a `folder` works on the commit that it is a copy of, wherever the branch points by now.
+    """
 
     def __init__(self, hub_id: str, revision: str | None, cache: str | None) -> None:
         self.id = hub_id
@@ -68,11 +72,11 @@ class Repository:
         return Path(path).parent if isinstance(path, str) else None
 
     def has_asked_for(self, name: str, folder: Path) -> bool:
-        """Whether the cache has the file, or knows that there is none."""
+        """Tell whether the cache has the file, or knows that there is none."""
         return huggingface_hub.try_to_load_from_cache(self.id, name, self._cache, folder.name) is not None
 
     def lacks_any(self, selections: list[Selection], folder: Path) -> bool:
-        """Whether the list of files that the cache may have kept shows more matches than the folder has."""
+        """Tell whether the list of files that the cache may have kept shows more matches than the folder has."""
         try:
             self.fetch_matching(selections, folder, local_files_only=True)
         except errors.LocalEntryNotFoundError:
@@ -99,7 +103,7 @@ class Repository:
         return {folder / entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
     def check_room(self, paths: list[Path], folder: Path) -> int:
-        """Give the bytes that fetching these files would add to the cache."""
+        """Give the bytes that fetching these files would add to the cache, or raise if the disk lacks room for them."""
         names = [glob.escape(str(path.relative_to(folder))) for path in paths]
         plan = self._snapshot(folder, allow_patterns=names, dry_run=True)
         needed: int = sum(file.file_size for file in plan if file.will_download)
@@ -139,6 +143,7 @@ class Repository:
 
 
 def explain(error: Exception, revision: str | None) -> str:
+    """Say why a download has failed, and what to do about it."""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
     if isinstance(cause, errors.GatedRepoError):
@@ -194,10 +199,11 @@ def _write_hollow(path: Path, size: int, url: str) -> None:
 
     with path.open("wb") as file:
         file.truncate(size)  # which takes no room on disk
-        end = 8 + int.from_bytes(fetch(0, 8), "little")
-        header = fetch(8, end)
+        data_start = LENGTH_BYTES + int.from_bytes(fetch(0, LENGTH_BYTES), "little")
+        header = fetch(LENGTH_BYTES, data_start)
         with contextlib.suppress(ValueError, TypeError, KeyError):  # safetensors will say what is wrong with it
             tensors = json.loads(header)
-            offsets = [at for name in tensors if name.endswith(".weight_shape") for at in tensors[name]["data_offsets"]]
+            shapes = [tensors[name] for name in tensors if name.endswith(".weight_shape")]
+            offsets = [offset for tensor in shapes for offset in tensor["data_offsets"]]
             if offsets:
-                fetch(end + min(offsets), end + max(offsets))
+                fetch(data_start + min(offsets), data_start + max(offsets))

@@ -19,8 +19,8 @@ from tokenloom_text.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 log = logging.getLogger(__name__)
 
 CONFIGS = ["*config.json", "config_*.json", "modules.json"]
-SMALL_FILES = [*CONFIGS, "*.safetensors.index.json", "*token*.json", *TOKENIZER_SOURCES]
-SMALL_FILES += ["*.jinja", "chat_template.json"]
+TEMPLATES = ["*.jinja", "chat_template.json"]
+SMALL_FILES = [*CONFIGS, "*.safetensors.index.json", "*token*.json", *TOKENIZER_SOURCES, *TEMPLATES]
 SUBFOLDERS = ["[!0-9]*/*"]  # other than those of sentence-transformers, which numbers them
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_HINT = "give the one that holds config.json, or a Hub id"
@@ -28,17 +28,17 @@ PROGRESS_BYTES = 10**7  # a larger file gets a progress bar
 
 
 @dataclass(frozen=True)
-class _Use:
+class _Needs:
     """The settings that decide which of a model's files are needed."""
 
     task: Task
-    trusts: bool
+    trusts_code: bool
     impl: str
 
     @property
     def small_files(self) -> list[Selection]:
-        """All but the weights. The client warns of a selection that matches nothing, so each has config.json."""
-        code = ["*.py"] if self.trusts else []
+        """Select all but the weights. The client warns of a selection that matches nothing, so each has config.json."""
+        code = ["*.py"] if self.trusts_code else []
         return [(SMALL_FILES + code, SUBFOLDERS), (["config.json", EXTRA_TEMPLATES], [])]
 
 
@@ -47,49 +47,58 @@ def find_model(
     revision: str | None,
     cache: str | None = None,
     task: Task = "auto",
-    trusts: bool = False,
+    trusts_code: bool = False,
     impl: str = "auto",
     before_weights: Callable[[Path], None] = lambda _: None,
 ) -> Path:
-    """A complete copy on disk is used as it is, without asking the Hub whether there is a newer one.
+    """Give the folder of a model that is complete, and download what it lacks.
 
+    A complete copy on disk is used as it is, without asking the Hub whether there is a newer one.
     If weights must be downloaded, `before_weights` first gets the folder with all the other files, and may refuse it.
     """
-    use = _Use(task, trusts, impl)
+    needs = _Needs(task, trusts_code, impl)
     if folder := _as_folder(model_id, "model", MODEL_HINT):
-        _check(folder, use)
+        _check(folder, needs)
         return folder
     repository = Repository(model_id, revision, cache)
     with _explained(model_id, revision):
-        if copy := _complete_copy(repository, use):
+        if copy := _complete_copy(repository, needs):
             return copy
         try:
-            folder = _fetch_small_files(repository, use)
-            _fetch_weights(repository, folder, use, before_weights)
+            folder = _fetch_small_files(repository, needs)
+            _fetch_weights(repository, folder, needs, before_weights)
         except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
             if copy := repository.cached_folder("config.json"):
-                _blame_copy(model_id, copy, use)
+                _blame_copy(model_id, copy, needs)
             raise
-    _check(folder, use)
+    _check(folder, needs)
     return folder
 
 
 def find_model_without_weights(
-    model_id: str, revision: str | None, cache: str | None, task: Task, trusts: bool, impl: str = "auto"
+    model_id: str,
+    revision: str | None,
+    cache: str | None = None,
+    task: Task = "auto",
+    trusts_code: bool = False,
+    impl: str = "auto",
 ) -> Path:
-    """What a router needs. Only weights show that a copy on disk is complete, so without them the Hub is asked."""
-    use = _Use(task, trusts, impl)
+    """Give a folder with what a router needs: the configs, the tokenizer and the templates.
+
+    Only weights show that a copy on disk is complete, so without them the Hub is asked.
+    """
+    needs = _Needs(task, trusts_code, impl)
     folder = _as_folder(model_id, "model", MODEL_HINT)
     if not folder:
         repository = Repository(model_id, revision, cache)
         with _explained(model_id, revision):
             try:
-                folder = _complete_copy(repository, use) or _fetch_small_files(repository, use)
+                folder = _complete_copy(repository, needs) or _fetch_small_files(repository, needs)
             except errors.LocalEntryNotFoundError:
                 folder = repository.cached_folder("config.json")
                 if not folder:
                     raise
-    _check_small_files(folder, use)
+    _check_small_files(folder, needs)
     return folder
 
 
@@ -114,7 +123,7 @@ def with_hollow_weights(
 
 
 def find_adapter(source: str, cache: str | None) -> Path:
-    """`source` is a folder, or a Hub id with perhaps @revision."""
+    """Give an adapter's folder. `source` is that folder, or a Hub id with perhaps @revision."""
     if folder := _as_folder(source, "adapter", "give the one that holds adapter_config.json"):
         return folder
     hub_id, _, revision = source.partition("@")
@@ -131,7 +140,7 @@ def find_adapter(source: str, cache: str | None) -> Path:
 
 
 def _as_folder(source: str, kind: str, hint: str) -> Path | None:
-    """None if it is to be taken for a Hub id."""
+    """Give the local folder that `source` names, or None if it is to be taken for a Hub id."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder.resolve()
@@ -142,6 +151,7 @@ def _as_folder(source: str, kind: str, hint: str) -> Path | None:
 
 @contextlib.contextmanager
 def _explained(what: str, revision: str | None) -> Iterator[None]:
+    """Turn any failure of a download into one line that says what to do."""
     try:
         yield
     except StartupError:
@@ -150,56 +160,62 @@ def _explained(what: str, revision: str | None) -> Iterator[None]:
         raise StartupError(f"Cannot get {what}: {explain(error, revision)}") from None
 
 
-def _complete_copy(repository: Repository, use: _Use) -> Path | None:
+def _complete_copy(repository: Repository, needs: _Needs) -> Path | None:
     """Give the cache's copy if it can be served. Another program may have left out small files, which are added."""
     copy = repository.cached_folder("config.json")
     if not copy:
         return None
     try:
-        if _may_lack_small_files(repository, use, copy, _check(copy, use)):
-            _add_small_files(repository, use, copy)
-            _check(copy, use)  # they may tell of further weights
+        config = _check(copy, needs)
+        if _may_lack_small_files(repository, needs, copy, config):
+            _add_small_files(repository, needs, copy)
+            _check(copy, needs)  # they may tell of further weights
     except StartupError:
         return None
     return copy
 
 
-def _may_lack_small_files(repository: Repository, use: _Use, copy: Path, config: ModelConfig | FallbackConfig) -> bool:
-    lacks_code = use.trusts and isinstance(config, FallbackConfig) and config.has_code and not any(copy.glob("*.py"))
+def _may_lack_small_files(
+    repository: Repository, needs: _Needs, copy: Path, config: ModelConfig | FallbackConfig
+) -> bool:
+    has_code = isinstance(config, FallbackConfig) and config.has_code
+    lacks_code = has_code and needs.trusts_code and not any(copy.glob("*.py"))
     may_lack_pooling_config = bool(config.pooling) and not repository.has_asked_for("modules.json", copy)
-    return lacks_code or may_lack_pooling_config or repository.lacks_any(use.small_files, copy)
+    return lacks_code or may_lack_pooling_config or repository.lacks_any(needs.small_files, copy)
 
 
-def _add_small_files(repository: Repository, use: _Use, copy: Path) -> None:
+def _add_small_files(repository: Repository, needs: _Needs, copy: Path) -> None:
     try:
         repository.check_reachable(copy)
-        _fetch_small_files(repository, use, copy)
+        _fetch_small_files(repository, needs, copy)
     except Exception as error:  # the copy is usable, even if the Hub is down or the cache is read-only
         log.warning(f"The copy of {repository.id} may lack small files, and is used as it is. {summarize(error)}")
 
 
-def _blame_copy(model_id: str, copy: Path, use: _Use) -> None:
+def _blame_copy(model_id: str, copy: Path, needs: _Needs) -> None:
+    """If the Hub is out of reach and the copy on disk has a fault, raise an error that names both."""
     try:
-        _check(copy, use)
+        _check(copy, needs)
     except StartupError as error:
         raise StartupError(f"Cannot get {model_id} from the Hub, and the copy on disk will not do: {error}") from None
 
 
-def _fetch_small_files(repository: Repository, use: _Use, copy: Path | None = None) -> Path:
+def _fetch_small_files(repository: Repository, needs: _Needs, copy: Path | None = None) -> Path:
     folder = copy or repository.fetch("config.json").parent
     if not repository.has_asked_for("modules.json", folder):
         # If there is none, the cache notes that. A mirror's plain 404 raises the second error instead.
         with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
             repository.fetch("modules.json", folder)
-    repository.fetch_matching(use.small_files, folder)
+    repository.fetch_matching(needs.small_files, folder)
     return folder
 
 
-def _fetch_weights(repository: Repository, folder: Path, use: _Use, before_weights: Callable[[Path], None]) -> None:
-    config = _check_small_files(folder, use)
+def _fetch_weights(repository: Repository, folder: Path, needs: _Needs, before_weights: Callable[[Path], None]) -> None:
+    config = _check_small_files(folder, needs)
     sizes = repository.list_files(folder)
     paths = _all_weight_files(folder, config, sizes.__contains__)
-    if missing := [path for path in paths if not path.is_file()]:
+    missing = [path for path in paths if not path.is_file()]
+    if missing:
         num_bytes = repository.check_room(missing, folder)
         before_weights(folder)
         log.info(f"Downloading {repository.id} ({num_bytes / 1e6:,.0f} MB)")
@@ -218,24 +234,24 @@ def _has_weights(folder: Path, config: ModelConfig | FallbackConfig) -> bool:
 def _all_weight_files(
     folder: Path, config: ModelConfig | FallbackConfig, exists: Callable[[Path], bool] = Path.is_file
 ) -> list[Path]:
-    """Give the model's own, and those of an embedder's dense layers."""
+    """List the model's own weight files, and those of an embedder's dense layers."""
     dense_layers = config.pooling.dense if config.pooling else []
     folders = [folder, *(folder / layer.path for layer in dense_layers)]
     return [path for each in folders for path in weight_files(each, exists)]
 
 
-def _check(folder: Path, use: _Use) -> ModelConfig | FallbackConfig:
-    config = _check_small_files(folder, use)
+def _check(folder: Path, needs: _Needs) -> ModelConfig | FallbackConfig:
+    config = _check_small_files(folder, needs)
     _all_weight_files(folder, config)
     return config
 
 
-def _check_small_files(folder: Path, use: _Use) -> ModelConfig | FallbackConfig:
-    code = folder.glob("*.py") if use.trusts else []
+def _check_small_files(folder: Path, needs: _Needs) -> ModelConfig | FallbackConfig:
+    code = folder.glob("*.py") if needs.trusts_code else []
     for path in [folder / "modules.json", *folder.glob("*processor_config.json"), *code]:  # libraries read these
         refuse_lfs_pointer(path)
-    config = read_config(folder, use.task, impl=use.impl)
-    if isinstance(config, FallbackConfig) and config.has_code and not use.trusts:
+    config = read_config(folder, needs.task, impl=needs.impl)
+    if isinstance(config, FallbackConfig) and config.has_code and not needs.trusts_code:
         own = distribution("transformers").locate_file(f"transformers/models/{config.model_type.replace('-', '_')}")
         if not Path(str(own)).exists():
             raise StartupError(

@@ -28,11 +28,15 @@ PR_SET_PDEATHSIG = 1
 
 
 def run(module: str, control: socket.socket) -> int:
+    """Run the module's `main`, report how that goes, and give the exit status."""
     if sys.platform == "linux":  # a stopped process must wake up to see that the launcher has gone
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
-    start = json.loads(control.makefile("rb").readline() or sys.exit(1))
+    line = control.makefile("rb").readline()
+    if not line:  # the launcher has gone already
+        return 1
+    start = json.loads(line)
     threading.Thread(target=_watch_launcher, args=[control, start["run_folder"]], daemon=True).start()
-    process = module.removeprefix("tokenloom_").partition(".")[0]
+    process = module.removeprefix("tokenloom_").partition(".")[0]  # "router" or "shard"
     set_up_logging(process)
 
     def report(**message: object) -> None:
@@ -40,9 +44,7 @@ def run(module: str, control: socket.socket) -> int:
             control.sendall(json.dumps(message).encode() + b"\n")
 
     try:
-        if endpoint := os.environ.get("OTLP_ENDPOINT", "").strip():
-            tracing.start(endpoint, os.environ.get("OTLP_SERVICE_NAME", "").strip() or "tokenloom", process)
-            signal.signal(signal.SIGTERM, _flush_and_die)
+        _start_tracing(process)
         arguments = start["arguments"]
         if "listener" in arguments:
             arguments["on_accepting"] = lambda: report(accepting=True)
@@ -61,14 +63,23 @@ def run(module: str, control: socket.socket) -> int:
     return 1
 
 
+def _start_tracing(process: str) -> None:
+    endpoint = os.environ.get("OTLP_ENDPOINT", "").strip()
+    if endpoint:
+        service_name = os.environ.get("OTLP_SERVICE_NAME", "").strip() or "tokenloom"
+        tracing.start(endpoint, service_name, process)
+        signal.signal(signal.SIGTERM, _flush_and_die)
+
+
 def _flush_and_die(number: int, _: object) -> None:
-    """For a signal that the module does not handle, or raises again once it has drained."""
+    """Send the last spans on a signal that the module does not handle, or raises again once it has drained."""
     tracing.flush()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
 
 def _watch_launcher(control: socket.socket, run_folder: str) -> None:
+    """Send heartbeats until the launcher's end closes. Then clean up in its place, and exit."""
     with contextlib.suppress(OSError):
         while not select.select([control], [], [], HEARTBEAT_S)[0]:
             control.sendall(b"{}\n")
@@ -77,4 +88,6 @@ def _watch_launcher(control: socket.socket, run_folder: str) -> None:
 
 
 if __name__ == "__main__":
-    os._exit(run(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))  # without waiting for other threads
+    _, module_name, descriptor = sys.argv
+    status = run(module_name, socket.socket(fileno=int(descriptor)))
+    os._exit(status)  # without waiting for other threads

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+from collections import Counter
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,9 +14,13 @@ from tokenloom_shard.hardware import machine
 
 log = logging.getLogger(__name__)
 
+CUDA_SUCCESS = 0
+
 
 @dataclass(frozen=True)
-class Replica:
+class GroupLayout:
+    """One shard group's share of the host, as the settings and variables that its ranks start with."""
+
     label: str  # follows a process's name; empty for an only group
     socket: Path
     settings: Settings
@@ -30,45 +35,73 @@ def settle_devices(settings: Settings) -> Settings:
         log.warning("There is a GPU, but this build of torch is for CPUs only, so the model runs on the CPU")
         gpus = 0
     device = "cuda" if gpus or settings.device == "cuda" else "cpu"
-    num_shard = settings.num_shard or (settings.sharded is not False and gpus // settings.num_groups) or 1
+    usual_num_shard = 1 if settings.sharded is False else max(1, gpus // settings.num_groups)
+    num_shard = settings.num_shard or usual_num_shard
     if settings.sharded not in (None, num_shard > 1):
         raise StartupError(f"--sharded is {str(settings.sharded).lower()}, but the number of shards is {num_shard}")
-    if 0 < gpus < (here := settings.torchrun.local_size if settings.torchrun else num_shard):
-        log.warning(f"{here} shards share {gpus} GPUs, so they exchange through the host: for testing only")
+    local_ranks = settings.torchrun.local_size if settings.torchrun else num_shard
+    if 0 < gpus < local_ranks:
+        log.warning(f"{local_ranks} shards share {gpus} GPUs, so they exchange through the host: for testing only")
     return settings.model_copy(update={"device": device, "num_shard": num_shard})
 
 
 def count_gpus(driver_name: str = "libcuda.so.1") -> int:
-    """Asks the driver, which honours CUDA_VISIBLE_DEVICES."""
+    """Ask the driver, which honours CUDA_VISIBLE_DEVICES."""
     try:
-        driver, count = ctypes.CDLL(driver_name), ctypes.c_int()
+        driver = ctypes.CDLL(driver_name)
     except OSError:
         return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    count = ctypes.c_int()
+    if driver.cuInit(0) != CUDA_SUCCESS or driver.cuDeviceGetCount(ctypes.byref(count)) != CUDA_SUCCESS:
+        return 0
+    return count.value
 
 
-def lay_out(settings: Settings, run_folder: Path) -> list[Replica]:
-    """Prefill groups come last."""
-    count, size = settings.num_groups, settings.num_shard or 1
+def lay_out(settings: Settings, run_folder: Path) -> list[GroupLayout]:
+    """Divide the host among the groups. Prefill groups come last."""
+    count = settings.num_groups
     sockets = [run_folder / f"shard-{index}" for index in range(count)]
     if count == 1:
-        return [Replica("", sockets[0], settings, {}, None)]
-    gpus = count_gpus() if settings.device == "cuda" else 0
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-    cards = [[names[(index * size + rank) % gpus] for rank in range(min(size, gpus))] for index in range(count)]
+        return [GroupLayout(label="", socket=sockets[0], settings=settings, variables={}, memory_bytes=None)]
+    gpus_by_group = _deal_out_gpus(settings)
+    groups_by_gpu = Counter(gpu for gpus in gpus_by_group for gpu in set(gpus))
     memory_bytes = machine.free_bytes() // count  # now, since later it depends on who has loaded first
-    replicas = []
-    for index, mine in enumerate(cards):
-        sharers = max((sum(card in theirs for theirs in cards) for card in mine), default=1)
+    layouts = []
+    for index, gpus in enumerate(gpus_by_group):
+        most_sharers = max((groups_by_gpu[gpu] for gpu in gpus), default=1)
         changes: dict[str, object] = {name: ports[index] for name, ports in settings.grpc_ports().items()}
         changes["num_threads"] = max(1, (settings.num_threads or machine.usable_cores()) // count)
-        changes["cuda_memory_fraction"] = settings.cuda_memory_fraction / sharers
-        if index >= settings.replicas:
-            changes |= {"role": "prefill", "prefill_peers": []}
-        elif settings.prefill_replicas:
-            peers = [f"unix:{socket}" for socket in sockets[settings.replicas :]]
-            changes |= {"role": "decode", "prefill_peers": peers + settings.prefill_peers}
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(mine)} if mine else {}
-        own = settings.model_copy(update=changes)
-        replicas.append(Replica(f" in replica {index}", sockets[index], own, variables, memory_bytes))
-    return replicas
+        changes["cuda_memory_fraction"] = settings.cuda_memory_fraction / most_sharers
+        changes |= _role_settings(settings, index, sockets)
+        layout = GroupLayout(
+            label=f" in replica {index}",
+            socket=sockets[index],
+            settings=settings.model_copy(update=changes),
+            variables={"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {},
+            memory_bytes=memory_bytes,
+        )
+        layouts.append(layout)
+    return layouts
+
+
+def _deal_out_gpus(settings: Settings) -> list[list[str]]:
+    """Give each group the next GPUs, one for each rank, and start over when they run out."""
+    num_gpus = count_gpus() if settings.device == "cuda" else 0
+    all_gpus = ",".join(map(str, range(num_gpus)))
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
+    num_ranks = settings.num_shard or 1
+    gpus_by_group = []
+    for group in range(settings.num_groups):
+        first = group * num_ranks
+        gpus_by_group.append([names[(first + rank) % num_gpus] for rank in range(min(num_ranks, num_gpus))])
+    return gpus_by_group
+
+
+def _role_settings(settings: Settings, index: int, sockets: list[Path]) -> dict[str, object]:
+    """With --prefill-replicas, the first groups decode, and may fetch prompts from the last."""
+    if not settings.prefill_replicas:
+        return {}
+    if index >= settings.replicas:
+        return {"role": "prefill", "prefill_peers": []}
+    peers = [f"unix:{socket}" for socket in sockets[settings.replicas :]]
+    return {"role": "decode", "prefill_peers": peers + settings.prefill_peers}

@@ -18,16 +18,22 @@ import psutil
 from tokenloom_proto.errors import StartupError
 
 
-class Process:
+class ChildProcess:
+    """Runs a module's `main` with these arguments in a new process, and keeps track of what that reports.
+
+    `ended` finishes once the process has exited, with a sentence that says why.
+    """
+
     def __init__(
         self,
         name: str,
         module: str,
         run_folder: Path,
+        arguments: Mapping[str, object],
+        *,
         pass_fds: Sequence[int] = (),
         variables: Mapping[str, str] = {},
-        **arguments: object,
-    ):
+    ) -> None:
         self.name = name
         self.accepting = asyncio.Event()
         self.ready = asyncio.Event()
@@ -47,7 +53,6 @@ class Process:
             )
         start = json.dumps({"run_folder": run_folder, "arguments": arguments}, default=str)
         self.ended = asyncio.create_task(self._listen(ours, start))
-        """Its result says why."""
 
     async def wait_until_ready(self) -> None:
         waiting = asyncio.create_task(self.ready.wait())
@@ -59,11 +64,17 @@ class Process:
             raise StartupError(self.ended.result())
 
     async def kill_if_frozen(self, timeout_s: int) -> None:
-        """Counts its own ticks, so that a pause of the whole machine is not held against the child."""
+        """Kill the child once its heartbeat has stopped for this long.
+
+        It counts its own ticks, so that a pause of the whole machine is not held against the child.
+        """
         while self._silent_s <= timeout_s:
             await asyncio.sleep(1)
             # Loading holds the GIL for long stretches, so until it is over only a stopped process counts.
-            self._silent_s = self._silent_s + 1 if self.ready.is_set() or self._is_stopped() else 0
+            if self.ready.is_set() or self._is_stopped():
+                self._silent_s += 1
+            else:
+                self._silent_s = 0
         self.error = f"The {self.name} was frozen for {timeout_s} s"
         self.failed_at = time.monotonic()
         self._process.kill()
@@ -75,6 +86,7 @@ class Process:
         self._process.kill()
 
     async def stop(self, grace_s: float = 0) -> None:
+        """Give the child this long to exit after SIGTERM, then kill it, and wait until it is gone."""
         try:
             if grace_s:
                 self.terminate()
@@ -93,19 +105,25 @@ class Process:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             writer.write(start.encode() + b"\n")
             async for line in reader:
-                message, self._silent_s = json.loads(line), 0
-                if "error" in message:
-                    self.failed_at = time.monotonic()
-                    self.error = f"The {self.name} failed: " * self.ready.is_set() + message["error"]
-                if message.get("accepting"):
-                    self.accepting.set()
-                if message.get("ready"):
-                    self.ready_at = time.monotonic()
-                    self.ready.set()
+                self._receive(json.loads(line))
         self.failed_at = min(self.failed_at, time.monotonic())
         status = await asyncio.to_thread(self._process.wait)
-        if self.error:
-            return self.error
+        return self.error or self._describe_exit(status)
+
+    def _receive(self, message: dict[str, object]) -> None:
+        self._silent_s = 0
+        if "error" in message:
+            self.failed_at = time.monotonic()
+            self.error = str(message["error"])
+            if self.ready.is_set():  # the error of a start speaks for itself
+                self.error = f"The {self.name} failed: {self.error}"
+        if message.get("accepting"):
+            self.accepting.set()
+        if message.get("ready"):
+            self.ready_at = time.monotonic()
+            self.ready.set()
+
+    def _describe_exit(self, status: int) -> str:
         if status == -signal.SIGKILL:
             return f"The {self.name} was killed; if nobody killed it, there is not enough memory"
         ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"

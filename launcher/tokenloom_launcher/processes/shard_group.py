@@ -1,15 +1,14 @@
 """Keeps a group of ranks running. If one dies the others cannot go on, so all are killed and started again."""
 
 import asyncio
-import itertools
 import logging
 import math
 import time
 from pathlib import Path
 from typing import NoReturn
 
-from tokenloom_launcher.processes.layout import Replica
-from tokenloom_launcher.processes.process import Process
+from tokenloom_launcher.processes.layout import GroupLayout
+from tokenloom_launcher.processes.process import ChildProcess
 from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_proto.tracing import FLUSH_S
 from tokenloom_shard.rpc.run_folder import restore_run_folder
@@ -22,21 +21,25 @@ MAX_BACK_OFF_S = 30
 HEALTHY_S = 300  # a group that served this long starts the count of restarts anew
 
 
-class Shards:
-    """One group's ranks; under torchrun, the one rank that is ours."""
+class ShardGroup:
+    """Owns the processes of one group's ranks, and restarts them. Under torchrun it has only the rank that is ours.
 
-    def __init__(self, replica: Replica, folder: Path) -> None:
-        self.address = f"unix:{replica.socket}"
-        self.settings = replica.settings
-        self._replica, self._folder = replica, folder
+    `ended` finishes only when the group is given up, and raises the reason.
+    """
+
+    def __init__(self, layout: GroupLayout, folder: Path) -> None:
+        self.address = f"unix:{layout.socket}"
+        self.settings = layout.settings
+        self._layout = layout
+        self._folder = folder
         self._is_stopping = False
-        self.ranks = self._start(0)
+        self.ranks = self._start(attempt=0)
         self.ended = asyncio.create_task(self._keep_running())
-        """Raises why."""
 
     async def drain(self, deadline: float) -> None:
         """Rank 0 finishes what is open and exits. The others must last until then, even if it is not ours."""
-        self._is_stopping, first = True, self.ranks[0]
+        self._is_stopping = True
+        first = self.ranks[0]
         if first.ready.is_set():
             if not self.settings.torchrun or self.settings.torchrun.rank == 0:
                 first.terminate()
@@ -52,65 +55,77 @@ class Shards:
                 rank.kill()
             await asyncio.gather(self.ended, *(rank.ended for rank in self.ranks), return_exceptions=True)
 
-    def _start(self, attempt: int) -> list[Process]:
-        settings, replica, size = self.settings, self._replica, self.settings.num_shard or 1
-        shared = {"size": size, "memory_bytes": replica.memory_bytes}
-        shared_file = f"{replica.socket}-ranks-{attempt}" if size > 1 else ""
-        places = [{"rank": rank, "rendezvous": shared_file, **shared} for rank in range(size)]
-        if settings.torchrun:
-            places = [{"rendezvous": "env://" if size > 1 else "", **settings.torchrun.model_dump()}]
+    def _start(self, attempt: int) -> list[ChildProcess]:
+        arguments = {
+            "model_id": self.settings.model_id,
+            "folder": self._folder,
+            "address": self.address,
+            "settings": self.settings.part(ShardSettings),
+            "grpc": self.settings.part(GrpcSettings),
+        }
         return [
-            Process(
-                f"shard of rank {place['rank']}{replica.label}",
+            ChildProcess(
+                f"shard of rank {placement['rank']}{self._layout.label}",
                 "tokenloom_shard.main",
-                replica.socket.parent,
-                variables=replica.variables,
-                model_id=settings.model_id,
-                folder=self._folder,
-                address=self.address,
-                settings=settings.part(ShardSettings),
-                grpc=settings.part(GrpcSettings),
-                placement=place,
+                self._layout.socket.parent,
+                arguments | {"placement": placement},
+                variables=self._layout.variables,
             )
-            for place in places
+            for placement in self._placements(attempt)
+        ]
+
+    def _placements(self, attempt: int) -> list[dict[str, object]]:
+        """Tell each of our ranks which it is, and where it meets the others. Each attempt has a new file for that."""
+        size = self.settings.num_shard or 1
+        if self.settings.torchrun:
+            return [{"rendezvous": "env://" if size > 1 else "", **self.settings.torchrun.model_dump()}]
+        rendezvous = f"{self._layout.socket}-ranks-{attempt}" if size > 1 else ""
+        return [
+            {"rank": rank, "rendezvous": rendezvous, "size": size, "memory_bytes": self._layout.memory_bytes}
+            for rank in range(size)
         ]
 
     async def _keep_running(self) -> NoReturn:
-        restarts, settings, attempts = 0, self.settings, itertools.count(1)
+        settings = self.settings
+        attempt = 0
+        restarts = 0  # in a row
         while True:
             cause = await _run_until_one_fails(self.ranks, settings.shard_timeout)
-            attempt, ready_at = next(attempts), self.ranks[0].ready_at
-            if attempt == 1 and ready_at is None:
+            ready_at = self.ranks[0].ready_at
+            if attempt == 0 and ready_at is None:
                 raise StartupError(cause)
             if self._is_stopping or settings.torchrun:  # only torchrun can start the other ranks again
                 raise TokenloomError(cause)
             if ready_at is not None and time.monotonic() - ready_at > HEALTHY_S:
                 restarts = 0
             if restarts == settings.max_restarts:
-                raise TokenloomError(f"Giving up after {restarts} restarts{self._replica.label}. {cause}")
+                raise TokenloomError(f"Giving up after {restarts} restarts{self._layout.label}. {cause}")
             delay_s = min(FIRST_BACK_OFF_S * 2**restarts, MAX_BACK_OFF_S)
             restarts += 1
             log.error(f"{cause}. Restart {restarts} of {settings.max_restarts} in {delay_s:g} s")
             await asyncio.sleep(delay_s)
-            restore_run_folder(self._replica.socket.parent)
+            restore_run_folder(self._layout.socket.parent)
+            attempt += 1
             self.ranks = self._start(attempt)
 
 
-async def watch(groups: list[Shards]) -> NoReturn:
-    """Raises when a group cannot start, or when the last group of a role is given up."""
+async def watch(groups: list[ShardGroup]) -> NoReturn:
+    """Raise when a group cannot start, or when the last group of a role is given up."""
     while True:
         await asyncio.wait([group.ended for group in groups], return_when=asyncio.FIRST_COMPLETED)
         lost = next(group for group in groups if group.ended.done())
-        groups, error = [group for group in groups if group is not lost], lost.ended.exception()
+        groups = [group for group in groups if group is not lost]
+        error = lost.ended.exception()
         assert error
         is_needed = all(group.settings.role != lost.settings.role for group in groups)
-        if is_needed or type(error) is not TokenloomError:
+        was_given_up = type(error) is TokenloomError  # rather than failing its first start, or on a bug of ours
+        if is_needed or not was_given_up:
             raise error
         log.error(f"{error}. The other replicas go on")
 
 
-async def _run_until_one_fails(ranks: list[Process], timeout_s: int) -> str:
-    """Why the first to fail did. The others' errors follow from it."""
+async def _run_until_one_fails(ranks: list[ChildProcess], timeout_s: int) -> str:
+    """Wait until a rank ends, kill the rest, and say why the first to fail did. The others' errors follow from it."""
     watchdogs = [asyncio.create_task(rank.kill_if_frozen(timeout_s)) for rank in ranks]
     try:
         await asyncio.wait([rank.ended for rank in ranks], return_when=asyncio.FIRST_COMPLETED)

@@ -12,8 +12,8 @@ POLL_S = 0.05  # the longest that closing takes
 NOT_READY = "The model is not ready: the server is starting, and may be downloading it"
 
 
-class StandIn(ThreadingTCPServer):
-    """`/livez` gets 200, and everything else 503. It owns the listener, which the router is to inherit."""
+class StartupServer(ThreadingTCPServer):
+    """Answers `/livez` with 200, and everything else with 503. It owns the listener, which the router is to inherit."""
 
     daemon_threads = True
 

@@ -172,7 +172,7 @@ def test_a_cached_model_gets_its_code_when_transformers_is_to_run_it(hub, folder
     copy = find_model(MODEL, None)
     assert not (copy / "modeling.py").exists()
     shutil.rmtree(copy.parents[1] / "trees", ignore_errors=True)  # older clients kept no list of the files
-    assert (find_model(MODEL, None, trusts=True, impl="transformers") / "modeling.py").is_file()
+    assert (find_model(MODEL, None, trusts_code=True, impl="transformers") / "modeling.py").is_file()
 
 
 FP4_EXPERTS = {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
