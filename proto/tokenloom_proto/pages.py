@@ -20,7 +20,7 @@ def secure_digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=KEY_BYTES).digest()
 
 
-def root_key(cache_salt: str, adapter: str, variant: bytes = b"") -> bytes:
+def root_key(cache_salt: bytes, adapter: str, variant: bytes = b"") -> bytes:
     """Returns the key that precedes a sequence's first page. Sequences share pages only if they share this.
 
     `adapter` identifies the adapter's weights. `variant`, of 16 bytes at most, names anything else that changes what

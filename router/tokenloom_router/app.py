@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
+from collections.abc import Sequence
 
 import pydantic_core
-from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -31,14 +31,14 @@ from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.http.openapi.document import describe
 from tokenloom_router.http.replies import Json
 from tokenloom_router.http.root_path import RootPath
-from tokenloom_router.metrics.requests import Observed
-from tokenloom_router.metrics.scrape import Readings
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.metrics.middleware import MonitoringMiddleware
+from tokenloom_router.metrics.monitor import Monitor
+from tokenloom_router.serving.server import Server
 from tokenloom_router.settings import RouterSettings
 
 
 def api_endpoints(settings: RouterSettings) -> list[Endpoint]:
-    """The routes of all the dialects."""
+    """Returns the routes of all the dialects."""
     return [
         *shared_paths.ENDPOINTS,
         *tgi.ENDPOINTS,
@@ -52,52 +52,64 @@ def api_endpoints(settings: RouterSettings) -> list[Endpoint]:
     ]
 
 
-def make_app(model: Model) -> Starlette:
-    readings = Readings(model.names[0], model.fleet, model.queue)
-    model.observer.registry.register(readings)
-
-    async def metrics(exchange: Exchange) -> ASGIApp:
-        """Prometheus metrics."""
-        await readings.refresh()
-        return Response(generate_latest(model.observer.registry), media_type="text/plain; version=0.0.4")
-
-    endpoints = [
-        *api_endpoints(model.settings),
-        Endpoint("GET", "/metrics", metrics, tgi.ERRORS, reply=str, access="anyone"),
-    ]
-
-    @functools.cache
-    def openapi_json() -> bytes:
-        return pydantic_core.to_json(describe(endpoints, model.settings))
-
-    async def document(exchange: Exchange) -> ASGIApp:
-        return Response(await asyncio.to_thread(openapi_json), media_type="application/json")
-
-    about = [
-        *(Endpoint("GET", path, document, tgi.ERRORS) for path in ("/openapi.json", "/api-doc/openapi.json")),
-        Endpoint("GET", "/docs", pages.docs, tgi.ERRORS, access="anyone"),
-        Endpoint("GET", "/playground", pages.playground, tgi.ERRORS, access="anyone"),
-    ]
-    app = Starlette(routes=[Route(e.path, e, methods=e.methods.split()) for e in endpoints + about])
+def make_app(server: Server, monitor: Monitor) -> Starlette:
+    settings = server.settings
+    endpoints = [*api_endpoints(settings), _metrics_endpoint(monitor)]
+    endpoints += _reference_endpoints(tuple(endpoints), settings)
+    app = Starlette(routes=[Route(one.path, one, methods=one.methods.split()) for one in endpoints])
+    app.state.server = server
     app.add_exception_handler(HTTPException, _no_such_route)
-    if origins := model.settings.cors_allow_origin:
+
+    # Each middleware wraps those that were added before it.
+    if settings.cors_allow_origin:
         app.add_middleware(
             CORSMiddleware,
-            origins,
+            settings.cors_allow_origin,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=[REQUEST_ID, "retry-after"],
         )
-    app.add_middleware(Observed, model.observer)
-    if prefix := model.settings.http_root_path:
-        app.add_middleware(RootPath, prefix)  # added last, so that all the others see the plain path
-    app.state.model = model
+    app.add_middleware(MonitoringMiddleware, monitor)
+    if settings.http_root_path:
+        app.add_middleware(RootPath, settings.http_root_path)  # last, so that all the others see the plain path
     return app
 
 
+def _metrics_endpoint(monitor: Monitor) -> Endpoint:
+    async def metrics(exchange: Exchange) -> ASGIApp:
+        """Prometheus metrics."""
+        return Response(await monitor.scrape(), media_type="text/plain; version=0.0.4")
+
+    return Endpoint("GET", "/metrics", metrics, tgi.ERRORS, reply=str, access="anyone")
+
+
+def _reference_endpoints(described: Sequence[Endpoint], settings: RouterSettings) -> list[Endpoint]:
+    """Returns the routes of the OpenAPI document and of the two pages. The document does not list them."""
+
+    @functools.cache
+    def openapi_json() -> bytes:
+        return pydantic_core.to_json(describe(described, settings))
+
+    async def document(exchange: Exchange) -> ASGIApp:
+        return Response(await asyncio.to_thread(openapi_json), media_type="application/json")
+
+    return [
+        Endpoint("GET", "/openapi.json", document, tgi.ERRORS),
+        Endpoint("GET", "/api-doc/openapi.json", document, tgi.ERRORS),
+        Endpoint("GET", "/docs", pages.docs, tgi.ERRORS, access="anyone"),
+        Endpoint("GET", "/playground", pages.playground, tgi.ERRORS, access="anyone"),
+    ]
+
+
 def _no_such_route(http: HttpRequest, error: Exception) -> Json:
+    """Answers a 404 or a 405 in the dialect that the path suggests."""
     assert isinstance(error, HTTPException)
-    problem = TokenloomError(f"This server has no route {http.method} {http.url.path[:200]}")
-    errors = openai.ERRORS if http.url.path.startswith("/v1/") else tgi.ERRORS
-    errors = anthropic.ERRORS if http.url.path.startswith("/v1/messages") else errors
+    path = http.url.path
+    if path.startswith("/v1/messages"):
+        errors = anthropic.ERRORS
+    elif path.startswith("/v1/"):
+        errors = openai.ERRORS
+    else:
+        errors = tgi.ERRORS
+    problem = TokenloomError(f"This server has no route {http.method} {path[:200]}")
     return Json(errors.render(problem, error.status_code), error.status_code, error.headers)

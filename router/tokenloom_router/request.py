@@ -1,19 +1,15 @@
-"""The one request type that every dialect parses into, before and after its validation."""
+"""The one request type that every dialect parses into, before and after its validation. It is data only."""
 
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cachetools import LRUCache
 
-from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.reply_format import Layout
-from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stop_patterns import NO_PATTERNS, StopPatterns
-
-MAX_ECHOED_CHARACTERS = 2**26  # over the sequences of one call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,21 +25,24 @@ class Tag:
 
 
 @dataclass(frozen=True)
-class Route:
+class ReplicaHint:
     """Where a request is to run, if its client cares."""
 
-    replica: str = ""  # its address
-    session: str = ""  # its turns stay on one replica
-    room: str = ""  # with `source`, as in a Transfer
+    replica: str = ""  # the address of the one that it must run on
+    session: str = ""  # the turns of a session stay on one replica
+    # An outside load balancer has split the request between two servers. These two are as in a `pb.Transfer`.
+    room: str = ""
     source: str = ""
 
 
 @dataclass(frozen=True)
 class Media:
+    """An image, a video or a sound in a prompt, as the client gave it."""
+
     kind: str  # image, video or audio
     source: str  # a data URL, base64, a URL or a path
     field: str = "prompt"  # for errors
-    shrink_to: int = 0
+    shrink_to: int = 0  # as in a `pb.EncodeRequest`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,12 +98,12 @@ class Request:
     layout: Layout | None = None  # of a chat reply, which is split into sections
 
     tag: Tag = field(default_factory=Tag)
-    route: Route = field(default_factory=Route)
+    hint: ReplicaHint = field(default_factory=ReplicaHint)
 
 
 @dataclass(frozen=True)
 class Shared:
-    """What may be large and does not depend on the prompt. It is prepared once for all the requests that have it."""
+    """The parts of a request that may be large and do not depend on its prompt. Equal ones are prepared once."""
 
     fields: pb.Sequence = field(default_factory=pb.Sequence)  # the sampling, stop token ids, grammar and processor
     stop_patterns: StopPatterns = NO_PATTERNS
@@ -114,44 +113,17 @@ class Shared:
 
 @dataclass(frozen=True)
 class ValidRequest:
+    """A request that has been tokenized and has passed every check. Each of its samples becomes a `Choice`."""
+
     request: Request
     sequence: pb.Sequence  # lacks what is shared, and what differs between the samples
     shared: Shared = field(default_factory=Shared)
-    seed: int = 0
+    seed: int = 0  # of the first sample
     is_new_text: bool = False  # whether the answer stands by itself, and does not continue the prompt
 
 
-def shrinking(request: Request) -> Request:
-    """The request, with a stated maximum of new tokens that shrinks to the room that its prompt leaves."""
-    most = request.stopping.max_new_tokens
-    if most == 0 or most < request.stopping.min_new_tokens:  # none is stated, none is wanted, or it is to be refused
-        return request
-    stopping = pb.Stopping()
-    stopping.CopyFrom(request.stopping)
-    stopping.ClearField("max_new_tokens")
-    return replace(request, stopping=stopping, default_max_new_tokens=most)
-
-
-def check_count(sequences: int, settings: RouterSettings, name: str = "n") -> None:
-    """A dialect calls this before it makes a `Request` of each of a list's prompts."""
-    if sequences > settings.max_client_batch_size:
-        raise InvalidRequest(f"makes {sequences} sequences; the limit is {settings.max_client_batch_size}", name)
-
-
-def check_echo(num_characters: int, n: int, name: str = "echo") -> None:
-    """For a dialect that repeats the request's text in each of `n` samples."""
-    if num_characters * n > MAX_ECHOED_CHARACTERS:
-        raise InvalidRequest(
-            f"would repeat {num_characters * n} characters; the limit is {MAX_ECHOED_CHARACTERS}", name
-        )
-
-
-def max_input_tokens(info: pb.InfoResponse, settings: RouterSettings) -> int:
-    return min(filter(None, (settings.max_input_tokens, info.limits.max_input_tokens, info.limits.max_total_tokens)))
-
-
-def joined(first: pb.Sequence, *others: pb.Sequence) -> pb.Sequence:
-    """A sequence with the fields of all. Copying is faster than merging, so pass the one with long lists first."""
+def merge_sequences(first: pb.Sequence, *others: pb.Sequence) -> pb.Sequence:
+    """Returns a sequence with the fields of all. Copying is faster than merging, so pass the largest first."""
     sequence = pb.Sequence()
     sequence.CopyFrom(first)
     for other in others:

@@ -73,12 +73,14 @@ async def _load(exchange: Exchange, name: str, folder: str, replaces: bool) -> N
     exchange.survives_disconnect = True  # or the shard could change without our knowing
     if not await from_storage(folder, partial(os.path.isdir, folder)):
         raise NotFound(f"The server has no folder {folder}")
-    await exchange.model.load_adapter(name, await from_storage(folder, partial(os.path.realpath, folder)), replaces)
+    await exchange.model.admin.load_adapter(
+        name, await from_storage(folder, partial(os.path.realpath, folder)), replaces
+    )
 
 
 async def _unload(exchange: Exchange, name: str) -> None:
     exchange.survives_disconnect = True
-    await exchange.model.unload_adapter(name)
+    await exchange.model.admin.unload_adapter(name)
 
 
 def _as_sglang(handler: Handler) -> Handler:
@@ -89,7 +91,7 @@ def _as_sglang(handler: Handler) -> Handler:
         except (InvalidRequest, NotFound) as error:
             problem = str(error)
         outcome = AdapterOutcome(
-            success=not problem, error_message=problem, loaded_adapters=exchange.model.fleet.adapters
+            success=not problem, error_message=problem, loaded_adapters=dict(exchange.model.adapters)
         )
         return Json(outcome, 400 if problem else 200)
 

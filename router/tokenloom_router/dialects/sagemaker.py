@@ -67,7 +67,7 @@ async def ping(exchange: Exchange) -> ASGIApp:
 
 async def execution_parameters(exchange: Exchange) -> ASGIApp:
     """What suits this server in a batch transform job."""
-    megabytes = max(1, min(6, exchange.model.settings.payload_limit // 2**20))
+    megabytes = max(1, min(6, exchange.settings.payload_limit // 2**20))
     return Json({"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": megabytes})
 
 
@@ -75,7 +75,7 @@ async def invocations(exchange: Exchange) -> ASGIApp:
     """Any body that the model can serve, told apart by its keys; JSON Lines of them; or a session request."""
     headers = exchange.http.headers
     exchange.adapter = headers.get(HEADER + "adapter-identifier", "")
-    if exchange.adapter and exchange.adapter not in exchange.model.fleet.adapters:
+    if exchange.adapter and exchange.adapter not in exchange.model.adapters:
         raise NotFound(f"The adapter {exchange.adapter[:200]!r} is not loaded")
     is_lines = headers.get("content-type", "").partition(";")[0].strip().lower() in LINES_TYPES
     if reply := await _handle_session(exchange, not is_lines and exchange.has("requestType")):
@@ -84,14 +84,14 @@ async def invocations(exchange: Exchange) -> ASGIApp:
 
 
 async def _dispatch(exchange: Exchange) -> ASGIApp:
-    ours = capabilities(exchange.model.fleet.info)
+    ours = capabilities(exchange.model.require_info())
     kinds = {kind: (keys, handler) for kind, (capability, keys, handler) in KINDS.items() if capability in ours}
     handlers = [handler for keys, handler in kinds.values() if exchange.has(*keys)]
     if len(handlers) != 1:
         expected = ", ".join(f"{kind} ({' or '.join(keys)})" for kind, (keys, _) in kinds.items())
         raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
     # The endpoint has one model, whatever the caller calls it, unless the name might be meant for an adapter.
-    if not exchange.adapter and exchange.model.fleet.info.limits.max_batch_adapters:
+    if not exchange.adapter and exchange.model.require_info().limits.max_batch_adapters:
         name = exchange.json.get("model") or ""
         if not isinstance(name, str):
             raise InvalidRequest("must be a string", "model")
@@ -111,11 +111,11 @@ async def _answer_lines(exchange: Exchange) -> ASGIApp:
     async def work() -> None:
         for index, record in todo:
             while not (reply := await _answer_line(exchange, record)):  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.05)  # a back-off: no event says when a shard is no longer overloaded
             replies[index] = reply
             await asyncio.sleep(0)  # a run of bad records would otherwise hold the loop
 
-    count = max(1, min(LINES_AT_ONCE, exchange.model.queue.capacity // 4, len(records)))
+    count = max(1, min(LINES_AT_ONCE, exchange.model.queue_capacity // 4, len(records)))
     with one_budget():
         workers = [asyncio.create_task(work()) for _ in range(count)]
     try:
@@ -127,10 +127,9 @@ async def _answer_lines(exchange: Exchange) -> ASGIApp:
 
 
 async def _answer_line(exchange: Exchange, record: bytes) -> bytes | None:
-    """None if the queue is full, which the other lines may be the cause of."""
-    if exchange.model.queue.room <= 0:
-        return None
-    line = Exchange(exchange.model, exchange.http, exchange.errors, record, adapter=exchange.adapter)
+    """None if the server is overloaded, which the other lines may be the cause of."""
+    await exchange.model.wait_for_room()
+    line = Exchange(exchange.server, exchange.http, exchange.errors, record, adapter=exchange.adapter)
     try:
         await line.load_json()
         if line.json.get("stream"):
@@ -154,11 +153,11 @@ async def _answer_line(exchange: Exchange, record: bytes) -> bytes | None:
 async def _handle_session(exchange: Exchange, is_about_session: bool) -> Response | None:
     """A session only pins a caller to this instance. It holds no history."""
     model, id_ = exchange.model, exchange.http.headers.get(HEADER + "session-id")
-    if not model.settings.sagemaker_enable_stateful_sessions and (id_ or is_about_session):
+    if not exchange.settings.sagemaker_enable_stateful_sessions and (id_ or is_about_session):
         raise InvalidRequest("Invalid payload. stateful sessions not enabled")
     kind = (await exchange.parse(SessionBody)).requestType if is_about_session else None
     if kind == "NEW_SESSION":
-        id_, lifetime_s = str(uuid.uuid4()), model.settings.sagemaker_sessions_expiration
+        id_, lifetime_s = str(uuid.uuid4()), exchange.settings.sagemaker_sessions_expiration
         model.sessions.open(PREFIX + id_, lifetime_s)
         header = f"{id_}; Expires={datetime.now(UTC) + timedelta(seconds=lifetime_s):%Y-%m-%dT%H:%M:%SZ}"
         return Response(f"Session {id_} created", headers={HEADER + "new-session-id": header}, media_type="text/plain")

@@ -30,13 +30,13 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
 
 async def root(exchange: Exchange) -> ASGIApp:
     """The model's own task on `inputs`. Generation is streamed if `stream` is true, and otherwise an array of one."""
-    is_pooling = exchange.model.fleet.serving and "pool" in capabilities(exchange.model.fleet.info)
+    is_pooling = exchange.model.is_serving and "pool" in capabilities(exchange.model.require_info())
     return await (tei.root if is_pooling else tgi.root)(exchange)
 
 
 async def classify(exchange: Exchange) -> ASGIApp:
     """Class scores: vLLM's way with `input` or `messages`, or SGLang's with `text` or `input_ids`."""
-    require(exchange.model.fleet.info, "classify")
+    require(exchange.model.require_info(), "classify")
     return await (encode if exchange.has("text", "input_ids") else vllm.classify)(exchange)
 
 

@@ -13,7 +13,6 @@ from tokenloom_router.http.body import Body, Many, TokenId
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json
-from tokenloom_router.request import check_count
 from tokenloom_router.workers import giving_way, off_loop
 
 MAX_CHARACTERS = 4_000_000
@@ -59,7 +58,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(TokenizeChat) if exchange.has("messages") else await exchange.parse(TokenizeText)
     prompt = body.prompt if isinstance(body, TokenizeText) else await body.expanded(model)
     texts, pick = ([prompt], 0) if isinstance(prompt, str) else (prompt, slice(None))
-    check_count(len(texts), model.settings, "prompt")
+    model.check_count(len(texts), "prompt")
     check_length("".join(texts), "prompt")
 
     def work() -> Json:
@@ -67,7 +66,7 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
         spellings = [long_list(map(model.tokenizer.spelling, row)) for row in ids]
         reply = Tokenized(
             count=list(map(len, ids))[pick],
-            max_model_len=model.fleet.info.limits.max_total_tokens,
+            max_model_len=model.require_info().limits.max_total_tokens,
             tokens=list(map(long_list, ids))[pick],
             token_strs=spellings[pick] if body.return_token_strs else None,
         )
@@ -81,7 +80,7 @@ async def detokenize(exchange: Exchange) -> ASGIApp:
     body, model = await exchange.parse(DetokenizeBody), exchange.model
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
     rows = cast(list[list[int]], body.tokens if is_batch else [body.tokens])
-    check_count(len(rows), model.settings, "tokens")
+    model.check_count(len(rows), "tokens")
     if sum(map(len, rows)) > MAX_TOKENS:
         raise InvalidRequest(f"may have {MAX_TOKENS} ids", "tokens")
 
@@ -91,7 +90,7 @@ async def detokenize(exchange: Exchange) -> ASGIApp:
 
     def work() -> Json:
         for row in giving_way(rows):
-            check_token_ids("tokens", row, model.fleet.info.vocab_size)
+            check_token_ids("tokens", row, model.require_info().vocab_size)
         if body.skip_special_tokens is None:
             return Json(Detokenized(prompt=decode(False), text=decode(True)))
         text = decode(body.skip_special_tokens)

@@ -1,64 +1,85 @@
-"""What the router knows of one replica's load and cache, and which replica a sequence is best sent to."""
+"""Picks one of the replicas that a sequence may go to, by their load and by what their prefix caches may hold."""
 
 import itertools
-import secrets
 
 from cachetools import LRUCache
 
+from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_router.dispatch.flow_control import Traffic
 from tokenloom_router.dispatch.replica import Replica
-from tokenloom_router.dispatch.ticket import PREFIX_BLOCK, Ticket
+from tokenloom_router.dispatch.ticket import Ticket
 
-BATCHES_IN_FLIGHT = 2  # so that the shard never waits for the router to fill a step
-CONTEXTS_IN_FLIGHT = 4  # of prompt tokens; many are found in the prefix cache, and cost nothing
-MOST_SAVED_BLOCKS = 32  # a block in the cache makes up for one more sequence, up to this many
+MOST_SAVED_PAGES = 32  # a page in the cache makes up for one more sequence, up to this many
 LEAST_SAVED_SHARE = 1 / 8  # of the prompt; a template that all share should not draw them all to one replica
-MAX_SESSIONS = 100_000
-
-_turns = itertools.count(1)
+MAX_SESSIONS = 100_000  # that are remembered for each replica
 
 
-class Lane:
-    """It lasts as long as the replica's stream."""
+class LoadBalancer:
+    """Remembers what each replica was sent since it joined, and guesses its prefix cache from that alone."""
+
+    def __init__(self) -> None:
+        self._histories: dict[Replica, _History] = {}
+        self._choices = itertools.count(1)
+
+    def add(self, replica: Replica) -> None:
+        self._histories[replica] = _History(replica)
+
+    def remove(self, replica: Replica) -> None:
+        del self._histories[replica]
+
+    def choose(self, candidates: list[Traffic], ticket: Ticket) -> Traffic | None:
+        """Returns the best of the candidates, or None if the ticket must wait for room.
+
+        A stuck replica gets work only if all are stuck. A session waits for the replica that has had its other turns.
+        """
+        candidates = [traffic for traffic in candidates if not traffic.replica.is_stuck] or candidates
+        for traffic in candidates:
+            if ticket.hint.session in self._histories[traffic.replica].sessions:
+                return traffic if traffic.has_room else None
+        with_room = [traffic for traffic in candidates if traffic.has_room]
+        if not with_room:
+            return None
+        if len(with_room) == 1:
+            return with_room[0]
+        return self._cheapest(with_room, ticket.page_keys())
+
+    def remember(self, replica: Replica, ticket: Ticket) -> None:
+        """Notes that the ticket was sent to the replica."""
+        history = self._histories[replica]
+        history.last_choice = next(self._choices)
+        for key in reversed(ticket.page_keys()):  # so that a prompt's end is forgotten before its start
+            history.pages[key] = None
+        if ticket.hint.session:
+            history.sessions[ticket.hint.session] = None
+
+    def _cheapest(self, candidates: list[Traffic], page_keys: list[bytes]) -> Traffic:
+        """Weighs each candidate's sequences against the cached pages that it lacks. Equals take turns."""
+        num_cached = {traffic: self._histories[traffic.replica].count_cached(page_keys) for traffic in candidates}
+        most_cached = max(num_cached.values())
+
+        def cost(traffic: Traffic) -> tuple[int, int]:
+            num_missed = most_cached - num_cached[traffic]
+            if num_missed <= LEAST_SAVED_SHARE * len(page_keys):  # too small a difference to be worth a busier replica
+                num_missed = 0
+            load = len(traffic.runs) + min(num_missed, MOST_SAVED_PAGES)
+            return load, self._histories[traffic.replica].last_choice
+
+        return min(candidates, key=cost)
+
+
+class _History:
+    """What one replica has been sent lately."""
 
     def __init__(self, replica: Replica) -> None:
-        self.replica = replica
-        self.is_prefill = replica.info.role == "prefill"
-        self.ids = itertools.count(1 + secrets.randbits(63))  # without gaps, as a stream needs, and no other lane's
-        self.sent: dict[int, Ticket] = {}  # until their final output
-        self.uncomputed: dict[int, int] = {}  # prompt tokens, until their first output
-        self.num_uncomputed = 0
-        self.paused: set[int] = set()  # they wait for their reader, or for another server's half, and take no room
-        self.releases: list[int] = []
-        self.allowances: dict[int, int] = {}
-        num_blocks = replica.info.limits.num_pages * replica.info.limits.page_size // PREFIX_BLOCK
-        self.prefixes = LRUCache[int, None](max(1, num_blocks))  # a guess at its cache
+        limits = replica.info.limits
+        num_pages = limits.num_pages * limits.page_size // PAGE_SIZE
+        self.pages = LRUCache[bytes, None](max(1, num_pages))
         self.sessions = LRUCache[str, None](MAX_SESSIONS)
-        self.last_turn = 0
+        self.last_choice = 0
 
-    @property
-    def has_room(self) -> bool:
-        limits = self.replica.info.limits
-        max_sent = min(BATCHES_IN_FLIGHT * limits.max_batch_size + len(self.paused), limits.max_stream_sequences)
-        max_uncomputed = CONTEXTS_IN_FLIGHT * max(limits.max_total_tokens, limits.max_batch_prefill_tokens)
-        return len(self.sent) < max_sent and self.num_uncomputed < max_uncomputed
-
-    def remember(self, ticket: Ticket) -> None:
-        self.last_turn = next(_turns)
-        self.prefixes.update(dict.fromkeys(reversed(ticket.prefixes)))
-        if ticket.route.session:
-            self.sessions[ticket.route.session] = None
-
-
-def best_lane(lanes: list[Lane], ticket: Ticket) -> Lane | None:
-    """None if it must wait. A session waits for its own; others weigh the cached prefix against the load."""
-    lanes = [lane for lane in lanes if ticket.route.session in lane.sessions][:1] or lanes
-    if len(lanes := [lane for lane in lanes if lane.has_room]) < 2:
-        return lanes[0] if lanes else None
-    found = {lane: sum(1 for _ in itertools.takewhile(lane.prefixes.__contains__, ticket.prefixes)) for lane in lanes}
-
-    def cost(lane: Lane) -> tuple[int, int]:
-        missed = max(found.values()) - found[lane]
-        missed *= missed > LEAST_SAVED_SHARE * len(ticket.prefixes)
-        return min(missed, MOST_SAVED_BLOCKS) + len(lane.sent), lane.last_turn
-
-    return min(lanes, key=cost)
+    def count_cached(self, page_keys: list[bytes]) -> int:
+        """Returns how many of a prompt's leading pages the replica is likely to have."""
+        for count, key in enumerate(page_keys):
+            if key not in self.pages:
+                return count
+        return len(page_keys)

@@ -1,81 +1,144 @@
-"""A sequence on its way through the replicas: where it should go, and what it takes to go on elsewhere."""
+"""The router's record of one sequence: where it should go, and what it takes to resume it on another replica."""
 
+import time
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Protocol
+
+from xxhash import xxh3_64_digest
 
 from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.metrics.token_times import Pace
-from tokenloom_router.request import Route, joined
+from tokenloom_router.dispatch.replica import Fingerprints
+from tokenloom_router.request import ReplicaHint, merge_sequences
 
 ALLOWANCE_TOKENS = 256  # how far a sequence may run ahead of its reader
-PREFIX_BLOCK = 32  # tokens
+PROMPT_RESULTS = ("prompt_tokens", "hidden_states", "pooled")  # the fields of an Output that computing a prompt fills
 
 Delivery = pb.Output | TokenloomError
+Deliver = Callable[[Delivery], None]
+
+
+class TokenTimer(Protocol):
+    """Times the arrivals of one sequence's tokens, for the latency metrics."""
+
+    def add(self, count: int, pauses: bool) -> None:
+        """Notes an output of `count` tokens. `pauses` says that the sequence now waits for its reader."""
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
+    """One sequence, from when the queue admits it until its reader is done with it.
+
+    A *run* is its stay on one replica, under an id of that replica's. Most sequences have one run. Failover, and the
+    split of prefill from decode, start another from the prompt and the ids generated so far. The reader cannot tell.
+
+    The `Queue` writes `order`. The `Dispatcher` changes the rest, and everyone else only reads.
+    """
+
     sequence: pb.Sequence  # has at least the priority, the adapter and the transfer
-    route: Route
-    deliver: Callable[[Delivery], None]
-    rank: tuple[int, int]
-    bulk: Sequence[pb.Sequence] = ()  # its other fields, which many tickets share; copied only as it is sent
-    allowance: int = ALLOWANCE_TOKENS
-    sent_at: float | None = None
-    id: int = 0  # on the replica that it is running on; 0 while it waits
-    ids: list[int] = field(default_factory=list)  # on every replica that it has been sent to
-    fingerprint: tuple[str, str] | None = None  # of the weights and the adapter that it began with
-    handover: pb.Transfer | None = None  # if the router has split it between a prefill and a decode group
-    has_failed_over: bool = False
-    outputs: list[pb.Output] = field(default_factory=list)
-    num_received: int = 0
-    pace: Pace | None = None  # if its tokens are timed
-    _repeats: dict[str, int] = field(default_factory=dict)  # how much of each field a second run gives again
-    _prefixes: list[int] | None = None
+    deliver: Deliver
+    _: KW_ONLY
+    # The sequence's other fields, which many tickets share until they are sent. The last has the prompt.
+    bulk: Sequence[pb.Sequence] = ()
+    hint: ReplicaHint = field(default_factory=ReplicaHint)
+    timer: TokenTimer | None = None
+
+    order: tuple[int, int] = field(default=(0, 0), init=False)  # the negated priority, and the number of its arrival
+    allowance: int = field(default=ALLOWANCE_TOKENS, init=False)  # it pauses once it has generated this many tokens
+    run_id: int = field(default=0, init=False)  # of its current run; 0 while it waits
+    run_ids: list[int] = field(default_factory=list, init=False)  # of all its runs
+    first_sent_at: float | None = field(default=None, init=False)
+    fingerprints: Fingerprints | None = field(default=None, init=False)  # every run must have those of the first
+    handover: pb.Transfer | None = field(default=None, init=False)  # where its prompt's pages lie, if it is split
+    has_failed_over: bool = field(default=False, init=False)
+
+    has_output: bool = field(default=False, init=False)
+    is_finished: bool = field(default=False, init=False)  # its final output has come, though perhaps not been read
+    generated_ids: "array[int]" = field(default_factory=lambda: array("I"), init=False)
+    _cached_tokens: int = field(default=0, init=False)  # as its first output gave them
+    _prompt_results: "_PromptResults | None" = field(default=None, init=False)
+    _page_keys: list[bytes] | None = field(default=None, init=False)
 
     @property
-    def prompted(self) -> pb.Sequence:
-        """The part that has the prompt, and the bounds on the number of new tokens."""
+    def prompt_part(self) -> pb.Sequence:
+        """The part of the sequence that has the prompt, and the bounds on the number of new tokens."""
         return self.bulk[-1] if self.bulk else self.sequence
 
     @property
-    def prefixes(self) -> list[int]:
-        """A hash for each whole block of the prompt, of all up to its end."""
-        if self._prefixes is None:
-            sequence = self.prompted
-            size = 4 * PREFIX_BLOCK
-            ids = array("I", sequence.prompt_ids).tobytes()
-            spans = {span.start // PREFIX_BLOCK: span for span in sequence.embeddings}
-            key, self._prefixes = hash((sequence.cache_salt, sequence.adapter)), []
-            for block in range(len(ids) // size):
-                key = hash((key, ids[block * size : (block + 1) * size], block in spans and spans[block].values))
-                self._prefixes.append(key)
-        return self._prefixes
+    def is_paused(self) -> bool:
+        return len(self.generated_ids) >= self.allowance
+
+    def page_keys(self) -> list[bytes]:
+        """Returns a key for each full page of the prompt. They only guide the load balancer, so a fast hash will do."""
+        if self._page_keys is None:
+            part = self.prompt_part
+            root = root_key(part.cache_salt, part.adapter)
+            keys = PageKeys(root, span_digests(part.embeddings, xxh3_64_digest), xxh3_64_digest)
+            self._page_keys = keys.all_keys(array("I", part.prompt_ids[:]))
+        return self._page_keys
 
     def remainder(self) -> pb.Sequence:
-        """What is left to do, as a new and whole sequence."""
-        sequence = joined(*self.bulk, self.sequence)
-        if not self.ids:
-            return sequence
-        sequence.generated_ids.extend(token.id for output in self.outputs for token in output.tokens)
-        if not sequence.generated_ids:
-            names = ("prompt_tokens", "hidden_states", "pooled")
-            self._repeats = {name: sum(len(getattr(output, name)) for output in self.outputs) for name in names}
-        elif sequence.HasField("logprobs"):
-            sequence.logprobs.ClearField("prompt_from")
+        """Returns what is left to do, as a new and complete sequence for the next run."""
+        sequence = merge_sequences(*self.bulk, self.sequence)
+        if self.generated_ids:
+            sequence.generated_ids.extend(self.generated_ids)
+            if sequence.HasField("logprobs"):
+                sequence.logprobs.ClearField("prompt_from")
+        sequence.allowance = self.allowance
         return sequence
 
-    def receive(self, output: pb.Output) -> None:
-        if len(self.ids) > 1 and self.outputs:  # the client sees one run
-            output.cached_tokens = self.outputs[0].cached_tokens
-            for name, count in self._repeats.items():
-                self._repeats[name] = max(0, count - len(given := getattr(output, name)))
-                rest = given[count:]
+    def start_run(self, run_id: int, fingerprints: Fingerprints) -> None:
+        self.run_id = run_id
+        self.run_ids.append(run_id)
+        self.fingerprints = fingerprints
+        self.first_sent_at = self.first_sent_at or time.monotonic()
+        if self._prompt_results and not self.generated_ids:
+            self._prompt_results.start_again()
+
+    def receive(self, output: pb.Output, is_final: bool = False) -> None:
+        """Records an output of the current run, and edits it so that the reader sees a single run."""
+        if not self.has_output:
+            self.has_output = True
+            self._cached_tokens = output.cached_tokens
+        elif len(self.run_ids) > 1:
+            output.cached_tokens = self._cached_tokens
+            if self._prompt_results:
+                self._prompt_results.drop_repeats(output)
+
+        tokens = output.tokens[:]
+        for token in tokens:
+            self.generated_ids.append(token.id)
+        if tokens and self.timer:
+            self.timer.add(len(tokens), self.is_paused)
+        if is_final:
+            self.is_finished = True
+        elif not self.generated_ids:
+            self._prompt_results = self._prompt_results or _PromptResults()
+            self._prompt_results.count(output)
+
+
+class _PromptResults:
+    """Counts what a sequence has given before its first token. A run that starts over gives all that again."""
+
+    def __init__(self) -> None:
+        self._delivered = dict.fromkeys(PROMPT_RESULTS, 0)
+        self._repeats: dict[str, int] = {}  # how much of each field the current run has yet to repeat
+
+    def count(self, output: pb.Output) -> None:
+        for name in PROMPT_RESULTS:
+            self._delivered[name] += len(getattr(output, name))
+
+    def start_again(self) -> None:
+        self._repeats = dict(self._delivered)
+
+    def drop_repeats(self, output: pb.Output) -> None:
+        for name, count in self._repeats.items():
+            if count:
+                given = getattr(output, name)
+                self._repeats[name] = max(0, count - len(given))
+                new = given[count:]
                 output.ClearField(name)
-                output.MergeFrom(pb.Output(**{name: rest}))
-        self.outputs.append(output)
-        self.num_received += (count := len(output.tokens))
-        if count and self.pace:
-            self.pace.add(count, self.num_received >= self.allowance)
+                output.MergeFrom(pb.Output(**{name: new}))

@@ -19,18 +19,19 @@ class WeightVersion:
         self.relabel(label, holders)
 
     def of(self, fingerprint: str) -> str:
+        """Returns the version of the weights that have this fingerprint."""
         if self._label is not None and weights_of(fingerprint) in self._weights:
             return self._label
         return fingerprint[:UNLABELLED_DIGITS]
 
     def relabel(self, label: str | None, holders: Iterable[pb.InfoResponse]) -> None:
-        """Change the label, and let it stand for these replicas' weights too."""
+        """Changes the label, and lets it stand for these replicas' weights too."""
         self._label = label
         for info in holders:
             self._add(info)
 
     def covers(self, info: pb.InfoResponse) -> bool:
-        """Say whether a replica that joins has the labelled weights.
+        """Says whether a replica that joins has the labelled weights.
 
         Groups of different shard counts cannot be compared, so the first of each count is taken at its word.
         """

@@ -14,6 +14,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
+from tokenloom_router.dispatch.queue import Place
 from tokenloom_router.http.access import Access, check_access
 from tokenloom_router.http.body import Body
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
@@ -21,8 +22,10 @@ from tokenloom_router.http.json_body import read_object
 from tokenloom_router.http.replica_hints import routed
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.serving.server import STOPPING, Server
 from tokenloom_router.serving.submission import Submission, time_left, timed_out
+from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 
 log = logging.getLogger(__name__)
@@ -32,14 +35,13 @@ B = TypeVar("B", bound=Body)
 
 INLINE_BYTES = 2**14  # a body up to this size is read and checked on the event loop
 RETRY_AFTER_S = 1
-STOPPING = "The server is shutting down"
 
 
 @dataclass(eq=False)
 class Exchange:
     """One HTTP request, for its handler. Close it in the end."""
 
-    model: Model
+    server: Server
     http: HttpRequest
     errors: ErrorFormat  # a route that several dialects share changes it once it knows which
     body: bytes = b""
@@ -49,22 +51,30 @@ class Exchange:
     session: str = ""
     _received_at: float = field(default_factory=time.monotonic)
     _calls: list[Submission] = field(default_factory=list)
+    _place: Place | None = None
     _num_bytes: int = 0
     _json: dict[str, Any] | TokenloomError = field(default_factory=dict)
     _json_source: bytes | None = None
 
+    @property
+    def model(self) -> ServedModel:
+        """The model that the request is for."""
+        return self.server.model
+
+    @property
+    def settings(self) -> RouterSettings:
+        return self.server.settings
+
     async def read_body(self) -> None:
         """The limits apply to what a compressed body expands to, as well as to what is sent."""
         encoding = ", ".join(self.http.headers.getlist("content-encoding"))
-        model, pieces = self.model, []
+        pieces = []
         self._check_size(int(self.http.headers.get("content-length", 0)))
         async for piece in expanded(self._received_chunks(), encoding):
             pieces.append(piece)
+            self._check_size(self._num_bytes + len(piece))
             self._num_bytes += len(piece)
-            model.body_bytes += len(piece)
-            self._check_size(self._num_bytes)
-            if piece and model.body_bytes > max(model.settings.payload_limit, model.settings.max_body_memory):
-                raise Overloaded("Model is overloaded: the bodies of open requests fill --max-body-memory")
+            self.server.hold_body_bytes(len(piece))
         self.body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
         self._received_at = time.monotonic()
 
@@ -76,7 +86,7 @@ class Exchange:
             yield chunk
 
     def _check_size(self, num_bytes: int) -> None:
-        limit = self.model.settings.payload_limit
+        limit = self.settings.payload_limit
         if num_bytes > limit:
             raise TooLarge(f"The body is over the limit of {limit} bytes")
 
@@ -110,17 +120,19 @@ class Exchange:
 
     def reserve(self) -> None:
         """Refuse now if the queue is full. For a handler that has costly work to do before `submit`."""
-        self.model.reserve(self, [])
+        self._place = self._place or self.model.reserve()
 
     async def submit(self, requests: Sequence[Request]) -> Submission:
         requests = [replace(request, adapter=self.adapter) for request in requests] if self.adapter else requests
         data = self._json if isinstance(self._json, dict) else {}
-        requests = await self._at_body_size(routed, requests, data, self.session, self.model.fleet)
+        requests = await self._at_body_size(routed, requests, data, self.session, self.model)
+        place = self._place or self.model.reserve(requests)
+        self._place = None  # `submit` takes it over
         try:
-            async with asyncio.timeout(time_left(self.model.settings, self._received_at)):
-                self._calls.append(await self.model.submit(requests, self._received_at, self))
+            async with asyncio.timeout(time_left(self.settings, self._received_at)):
+                self._calls.append(await self.model.submit(requests, place, self._received_at))
         except TimeoutError:
-            raise timed_out(self.model.settings) from None
+            raise timed_out(self.settings) from None
         return self._calls[-1]
 
     def refusal(self, error: TokenloomError) -> ASGIApp:
@@ -128,7 +140,7 @@ class Exchange:
             yield [self.errors.body(error)]
 
         headers = {"retry-after": str(RETRY_AFTER_S)} if isinstance(error, Overloaded | Unavailable) else {}
-        if self.model.is_stopping:
+        if self.server.is_stopping:
             headers["connection"] = "close"
         if isinstance(error, UnknownEncoding):
             return Json(self.errors.render(error, 415), 415, headers | {"accept-encoding": ACCEPTED_ENCODINGS})
@@ -141,8 +153,10 @@ class Exchange:
     def close(self) -> None:
         if isinstance(self._json, TokenloomError):
             _forget_frames(self._json)
-        self.model.queue.reserved.discard(self)
-        self.model.body_bytes, self._num_bytes = self.model.body_bytes - self._num_bytes, 0
+        if self._place:
+            self._place.release()
+        self.server.release_body_bytes(self._num_bytes)
+        self._num_bytes = 0
         while self._calls:
             self.model.close(self._calls.pop())
 
@@ -175,11 +189,11 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
-        model: Model = http.app.state.model
-        exchange = Exchange(model, http, self.errors)
+        server: Server = http.app.state.server
+        exchange = Exchange(server, http, self.errors)
         try:
-            check_access(http, self.access, model.settings)
-            if model.is_stopping and self.body is not None:
+            check_access(http, self.access, server.settings)
+            if server.is_stopping and self.body is not None:
                 raise Unavailable(STOPPING)
             await exchange.read_body()
             await _until_disconnect(self._answer(exchange, scope, receive, send), receive, exchange)

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from tokenloom_proto.errors import InvalidRequest, Unavailable
 from tokenloom_proto.rules import PREFILL_PORT
-from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.http.body import Body, Count, Many, Name, share_of
-from tokenloom_router.request import Request, Route
+from tokenloom_router.request import ReplicaHint, Request
+from tokenloom_router.serving.served_model import ServedModel
 
 Port = Annotated[int, Field(gt=0, le=65535)]
 Room = Annotated[int, Field(ge=0, lt=2**64)]
@@ -25,11 +25,14 @@ class RoutingBody(Body):
     bootstrap_pair_key: Name | Many[Name | None] = ""
 
 
-def routed(requests: Sequence[Request], data: Mapping[str, Any], session: str, fleet: Fleet) -> Sequence[Request]:
+def routed(requests: Sequence[Request], data: Mapping[str, Any], session: str, model: ServedModel) -> Sequence[Request]:
     given = {name: data[name] for name in data.keys() & RoutingBody.model_fields.keys()}
     if not given and not session:
         return requests
-    body, roles = RoutingBody.parse(given), {replica.info.role or "both" for replica in fleet.serving}
+    body, roles = (
+        RoutingBody.parse(given),
+        {replica.role or "both" for replica in model.replicas() if replica.is_serving},
+    )
     field = "data_parallel_rank" if body.routed_dp_rank is None else "routed_dp_rank"
     rank, is_paired = getattr(body, field), body.bootstrap_room is not None
     if body.data_parallel_rank not in (None, rank):
@@ -40,31 +43,31 @@ def routed(requests: Sequence[Request], data: Mapping[str, Any], session: str, f
         raise InvalidRequest("is required with the other bootstrap fields", "bootstrap_room")
     is_decode, address = is_paired and roles == {"decode"}, ""
     if not is_decode and (rank is not None or is_paired):  # to a decode server, the rank is the prefill server's
-        address = _address(fleet, rank or 0, field)
+        address = _address(model, rank or 0, field)
 
     def pick(name: str, index: int) -> Any:
         return share_of(name, getattr(body, name), index, len(requests))
 
-    def route(index: int) -> Route:
+    def hint(index: int) -> ReplicaHint:
         if body.bootstrap_room is None:
-            return Route(address, session)
+            return ReplicaHint(address, session)
         room = pick("bootstrap_room", index) + index * isinstance(body.bootstrap_room, int)
         host, key = pick("bootstrap_host", index), pick("bootstrap_pair_key", index)
         if is_decode and not host:
             raise InvalidRequest("is required by a decode server", "bootstrap_host")
         port = (pick("bootstrap_port", index) or PREFILL_PORT) + (rank or 0)
         source = f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
-        return Route(address, session, f"{room} {key or ''}", source * is_decode)
+        return ReplicaHint(address, session, f"{room} {key or ''}", source if is_decode else "")
 
     names = {"transfer.source": "bootstrap_host", "transfer.room": "bootstrap_pair_key", "transfer": "bootstrap_room"}
-    return [replace(one, route=route(i), names={**one.names, **names}) for i, one in enumerate(requests)]
+    return [replace(one, hint=hint(i), names={**one.names, **names}) for i, one in enumerate(requests)]
 
 
-def _address(fleet: Fleet, rank: int, field: str) -> str:
+def _address(model: ServedModel, rank: int, field: str) -> str:
     """Beside other groups, prefill groups are not counted."""
-    replicas = [replica for replica in fleet.replicas if replica.info.role != "prefill"] or fleet.replicas
+    replicas = [replica for replica in model.replicas() if replica.role != "prefill"] or model.replicas()
     if replicas and rank >= len(replicas):
         raise InvalidRequest(f"must be below {len(replicas)}, the number of replicas", field)
-    if not replicas or replicas[rank] not in fleet.serving:
+    if not replicas or not replicas[rank].is_serving:
         raise Unavailable(f"Replica {rank} is starting or has failed")
     return replicas[rank].address

@@ -3,16 +3,15 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, Overloaded
 from tokenloom_proto.transport import MAX_MESSAGE_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.prompts.media_sources import Sources
 from tokenloom_router.request import Media, Request, ValidRequest
 from tokenloom_router.settings import RouterSettings
@@ -28,11 +27,18 @@ class Measured:
     size: pb.EncodeResponse
 
 
+class Shards(Protocol):
+    """The replicas that have the media encoders."""
+
+    def require_info(self) -> pb.InfoResponse: ...
+    async def ask_one(self, method: str, request: object, key: Hashable) -> Any: ...
+
+
 class MediaRoom:
     """The memory that all open calls share for their files and embeddings."""
 
-    def __init__(self, fleet: Fleet, tokenizer: Tokenizer, settings: RouterSettings) -> None:
-        self.fleet, self.tokenizer, self.settings = fleet, tokenizer, settings
+    def __init__(self, shards: Shards, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+        self.shards, self.tokenizer, self.settings = shards, tokenizer, settings
         self.sources = Sources(settings)
         self.free_bytes = settings.max_media_memory
 
@@ -54,7 +60,7 @@ class MediaJob:
         """With each marker replaced by what the model's processor writes there. No tower runs yet."""
         if not request.media:
             return request
-        info, settings, rows = self._room.fleet.info, self._room.settings, 0
+        info, settings, rows = self._room.shards.require_info(), self._room.settings, 0
         most = min(info.limits.max_total_tokens, MAX_PROMPT_BYTES // (4 * info.hidden_size))
         for number, media in _numbered(request):
             rules.check_modality(media.kind, info, request.names.get(media.field, media.field))
@@ -86,7 +92,7 @@ class MediaJob:
                         span.start = places[span.start]
                         sequence.embeddings.append(span)
             sequence.embeddings.sort(key=lambda span: span.start)
-            await off_loop(rules.check_sequence, sequence, self._room.fleet.info)
+            await off_loop(rules.check_sequence, sequence, self._room.shards.require_info())
         except InvalidRequest as error:
             raise error.renamed(request.names) from None
 
@@ -107,7 +113,7 @@ class MediaJob:
         return self._measured[media]
 
     async def _encode(self, media: Media, asked: pb.EncodeRequest) -> pb.EncodeResponse:
-        response: pb.EncodeResponse = await self._room.fleet.ask_one("Encode", asked, media.source)
+        response: pb.EncodeResponse = await self._room.shards.ask_one("Encode", asked, media.source)
         return response
 
     def _expanded(self, request: Request, modalities: Mapping[str, pb.Modality]) -> Request:

@@ -12,7 +12,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts import generation_input, pooling_input
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.cost_limits import budget_for_submission, check_outputs
-from tokenloom_router.request import Pooling, Request, Shared, ValidRequest, check_count, joined, max_input_tokens
+from tokenloom_router.prompts.request_limits import check_count, max_input_tokens
+from tokenloom_router.request import Pooling, Request, Shared, ValidRequest, merge_sequences
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import give_way, giving_way
 from tokenloom_text.stop_patterns import StopPatterns
@@ -67,7 +68,7 @@ class _Validator:
             self._shared[key] = self._prepare_shared(request)
         shared = self._shared[key]
         sequence = self._own_sequence(request)
-        rules.check_sequence(joined(shared.fields, sequence) if is_first else sequence, self._info)
+        rules.check_sequence(merge_sequences(shared.fields, sequence) if is_first else sequence, self._info)
         self._budget.count_copies(request, shared)
         seed = secrets.randbits(SEED_BITS) if request.seed is None else request.seed
         return ValidRequest(request, sequence, shared, seed=seed, is_new_text=self._info.encoder_decoder)

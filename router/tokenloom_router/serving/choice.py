@@ -1,7 +1,7 @@
 """One sequence as its client sees it: the shard's outputs, turned into text and ended at stop strings."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -25,7 +25,7 @@ _REASONS: dict[int, FinishReason] = {
 
 @dataclass(slots=True)
 class Event:
-    """A token. Only the last event of a choice may have none. A whole reply is its events, collected."""
+    """One token of a choice. Only its last event may have none. A whole reply is its events, collected."""
 
     index: int  # of its choice; a reference would make a cycle, and await a collection that holds up every stream
     token: pb.Token | None
@@ -37,102 +37,141 @@ class Event:
 
 
 class Choice:
+    """One sample of one prompt. It owns all that has been generated for it, as the client is to see it.
+
+    Its `Submission` gives it the shard's outputs, and the dialects only read it. Once `finish` is set, it gets no
+    further event.
+    """
+
     def __init__(self, index: int, valid: ValidRequest, sample: int, tokenizer: Tokenizer) -> None:
-        self.index = index
+        self.index = index  # among the choices of its submission
         self.sample = sample  # which of its request's `n`
         self.request = valid.request
-        self.id = valid.request.tag.id + (f"_{sample}" if valid.request.n > 1 else "")
-        self.seed = (valid.seed + sample) % 2**64
         self.prompt_ids = valid.sequence.prompt_ids
-        self.next_token: pb.Token | None = None  # if the request is for scores only
-        self.hidden_states = bytearray()
-        self.pooled = bytearray()
-        self.cached_tokens = 0
-        self.fingerprint = ""  # of the replicas that compute it, from its first output on
+        self._valid = valid
+        self._tokenizer = tokenizer
+
         self.events: list[Event] = []
         self.finish: FinishReason | None = None
         self.matched: str | int | None = None  # the stop string or token
-        self.bulk = (valid.shared.fields, valid.sequence)  # of its sequence; other choices have the same objects
-        self._valid = valid
-        self._tokenizer = tokenizer
-        self._scored_chunks: list[Sequence[pb.Token]] = []
-        layout = self.request.layout
-        self._parser = Parser(layout) if layout else None
-        self.sections: list[Section] = self._parser.sections if self._parser else []
         self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.fingerprint = ""  # of the replicas that compute it, from its first output on
+        self.next_token: pb.Token | None = None  # if the request is for scores only
+        self.hidden_states = bytearray()
+        self.pooled = bytearray()
+        self._scored_chunks: list[Sequence[pb.Token]] = []
+        self._parser = Parser(self.request.layout) if self.request.layout else None
+
+    @property
+    def id(self) -> str:
+        request_id = self.request.tag.id
+        return f"{request_id}_{self.sample}" if self.request.n > 1 else request_id
+
+    @property
+    def seed(self) -> int:
+        return (self._valid.seed + self.sample) % 2**64
 
     @property
     def prompt_tokens(self) -> Iterator[pb.Token]:
-        """Those that were scored. They are complete before the first event."""
+        """The prompt's tokens that were scored. They are complete before the first event."""
         return itertools.chain.from_iterable(self._scored_chunks)
 
     @property
-    def text(self) -> str:
-        return "".join(event.text for event in self.events)
+    def tokens(self) -> list[pb.Token]:
+        return [event.token for event in self.events if event.token is not None]
 
     @property
     def num_tokens(self) -> int:
         return self.events[-1].position if self.events else 0
 
     @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events)
+
+    @property
+    def sections(self) -> list[Section]:
+        """The reply's reasoning, text and tool calls so far, if the request has a layout."""
+        return self._parser.sections if self._parser else []
+
+    @property
     def has_called(self) -> bool:
-        """Whether it stopped after whole tool calls."""
-        return self.finish not in (None, "length", "abort") and any(last.is_whole_call for last in self.sections[-1:])
+        """Whether it stopped after complete tool calls."""
+        if self.finish in (None, "length", "abort") or not self.sections:
+            return False
+        return self.sections[-1].is_whole_call
 
     @property
     def is_cut(self) -> bool:
         """Whether its last section was ended early."""
-        is_in_call = any(last.kind == "call" and not last.is_whole_call for last in self.sections[-1:])
-        return self.finish in ("length", "abort") or (self.finish is not None and is_in_call)
+        if self.finish in ("length", "abort"):
+            return True
+        if self.finish is None or not self.sections:
+            return False
+        last = self.sections[-1]
+        return last.kind == "call" and not last.is_whole_call
 
     @property
-    def tokens(self) -> list[pb.Token]:
-        return [event.token for event in self.events if event.token is not None]
+    def bulk(self) -> tuple[pb.Sequence, pb.Sequence]:
+        """The large parts of its sequence, which other choices share. The last has the prompt."""
+        return self._valid.shared.fields, self._valid.sequence
 
-    def sequence(self) -> pb.Sequence:
-        """Without its `bulk`."""
-        own = self._valid.sequence
-        sequence = pb.Sequence(priority=own.priority, adapter=own.adapter)
+    def own_fields(self) -> pb.Sequence:
+        """Returns the part of its sequence that is not in `bulk`, and the fields that the queue reads."""
+        sequence = pb.Sequence(priority=self._valid.sequence.priority, adapter=self._valid.sequence.adapter)
         if not self.request.pooling:
             sequence.sampling.seed = self.seed
-        if (route := self.request.route).room:
-            sequence.transfer.CopyFrom(pb.Transfer(room=f"{self.sample} {route.room}", source=route.source))
+        hint = self.request.hint
+        if hint.room:
+            sequence.transfer.CopyFrom(pb.Transfer(room=f"{self.sample} {hint.room}", source=hint.source))
         return sequence
 
-    def add(self, output: pb.Output) -> list[Event]:
-        """The new events. Tokens that ran ahead of a stop string are dropped."""
-        reason = _REASONS.get(code := output.finish.reason)
-        if code == pb.FINISH_REASON_INVALID:
-            raise InvalidRequest.from_message(output.finish.message).renamed(self.request.names)
-        if code and not reason:
-            raise GenerationFailed(output.finish.message or "The shard ended the sequence")
+    def add(self, output: pb.Output, fingerprint: str = "") -> list[Event]:
+        """Takes in an output, and returns the new events. Tokens that ran ahead of a stop string are dropped."""
+        self.fingerprint = fingerprint
+        reason = self._finish_reason(output.finish) if output.finish.reason else None
         self.cached_tokens = output.cached_tokens
         if not self.events and output.prompt_tokens:  # a list that is not there is slow to look at
             self._scored_chunks.append(output.prompt_tokens)
         self.hidden_states += output.hidden_states
         self.pooled += output.pooled
-        first, tokens = len(self.events), output.tokens[:]
+
+        num_old_events = len(self.events)
+        tokens = output.tokens[:]
         if self.request.scores_only and tokens:
             self.next_token = tokens.pop()
-        for i, token in enumerate(tokens):
+        for number, token in enumerate(tokens, 1):
             if not self.finish:
-                self._add_event(token, reason if i == len(tokens) - 1 else None)
+                self._add_event(token, reason if number == len(tokens) else None)
         if reason and not self.finish:
             self._add_event(None, reason)
-        return self.events[first:]
+        return self.events[num_old_events:]
 
     def abort(self) -> Event:
+        """Ends it with a last event, which has the text that was held back."""
         self._add_event(None, "abort")
         return self.events[-1]
 
+    def drop(self) -> None:
+        """Counts it as aborted unless it has finished. There is no event, since nobody reads on."""
+        self.finish = self.finish or "abort"
+
     def close(self) -> None:
-        """A parser is in a cycle with its generator."""
+        """Breaks the reference cycle between its parser and the parser's generator."""
         if self._parser:
             self._parser.close()
 
+    def _finish_reason(self, finish: pb.Finish) -> FinishReason:
+        """Translates the shard's reason, or raises if it is an error."""
+        if finish.reason == pb.FINISH_REASON_INVALID:
+            raise InvalidRequest.from_message(finish.message).renamed(self.request.names)
+        if finish.reason not in _REASONS:
+            raise GenerationFailed(finish.message or "The shard ended the sequence")
+        return _REASONS[finish.reason]
+
     @cached_property
     def _text(self) -> StoppedText:
-        """It is made at the first token, so that a call of thousands of choices starts quickly."""
+        """It is made at the first token, so that a submission of thousands of choices starts quickly."""
         request = self.request
         markers = request.layout.markers() if request.layout else []
         context = None if self._valid.is_new_text else self.prompt_ids
@@ -140,17 +179,30 @@ class Choice:
         return StoppedText(detokenizer, request.stop, request.keep_stop, self._valid.shared.stop_patterns)
 
     def _add_event(self, token: pb.Token | None, reason: FinishReason | None) -> None:
-        position = self.num_tokens + (token is not None)
-        id_ = None if token is None else token.id
+        position = self.num_tokens
+        token_id = None
+        if token is not None:
+            position += 1
+            token_id = token.id
         is_stop_token = reason in ("eos", "stop_token")
-        piece, text = self._text.add(id_, is_stop_token, reason is not None, position > self.request.stops_before)
+        is_last = reason is not None
+        may_stop = position > self.request.stops_before
+        piece, text = self._text.add(token_id, is_stop_token, is_last, may_stop)
         if self._text.matched:
-            reason, self.matched = "stop_string", self._text.matched
+            reason = "stop_string"
+            self.matched = self._text.matched
         elif is_stop_token:
-            self.matched = id_
+            self.matched = token_id
         self.finish = reason
-        self.events.append(Event(self.index, token, position, piece, text, reason))
+        event = Event(self.index, token, position, piece, text, reason)
+        self.events.append(event)
         if self._parser:
             if self._parser.is_reasoning:
                 self.reasoning_tokens = position
-            self.events[-1].pieces = self._parser.add(text, reason is not None)
+            event.pieces = self._parser.add(text, reason is not None)
+
+
+def make_choices(valid_requests: Iterable[ValidRequest], tokenizer: Tokenizer) -> list[Choice]:
+    """Returns a choice for each sample of each request, in that order."""
+    samples = [(valid, sample) for valid in valid_requests for sample in range(valid.request.n)]
+    return [Choice(index, valid, sample, tokenizer) for index, (valid, sample) in enumerate(samples)]

@@ -1,26 +1,32 @@
-"""The served model, as the dialects see it."""
+"""One served model: all that the dialects know of it, and a request's way from its prompts into the queue."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, NotFound, StartupError, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.dispatch.queue import Queue
-from tokenloom_router.metrics.requests import Observer
+from tokenloom_router.dispatch.queue import Place, Queue
+from tokenloom_router.dispatch.replica import Replica
+from tokenloom_router.dispatch.supervisor import FleetSupervisor
+from tokenloom_router.dispatch.synchronizer import Synchronizer
+from tokenloom_router.prompts import request_limits
 from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.prompts.chat_template import load_chat_template
 from tokenloom_router.prompts.media import MediaJob, MediaRoom
 from tokenloom_router.prompts.tokenizer import PacedTokenizer
 from tokenloom_router.prompts.validation import validate
 from tokenloom_router.request import Media, Request, ValidRequest
-from tokenloom_router.serving.choice import Choice
+from tokenloom_router.serving.administration import Administration
+from tokenloom_router.serving.choice import Choice, make_choices
+from tokenloom_router.serving.descriptions import ModelLoad, ReplicaStatus, RequestOptions
+from tokenloom_router.serving.observer import Observer
+from tokenloom_router.serving.open_submissions import OpenSubmissions
 from tokenloom_router.serving.sessions import Sessions
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
@@ -28,188 +34,262 @@ from tokenloom_router.workers import off_loop
 from tokenloom_text.files import read_json
 from tokenloom_text.pooling_config import PoolingConfig, Task, read_pooling_config
 
-DRAIN_TIMEOUT_S = 300
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
 
 
-class Model:
-    def __init__(self, model_id: str, folder: Path, addresses: list[str], settings: RouterSettings) -> None:
+class ServedModel:
+    """Owns one model's tokenizer, chat template, sessions, queue and replicas. It holds nothing of the server's.
+
+    Its public names are the dialects' whole interface. Fields and properties never fail. What only a shard knows comes
+    from a method, which raises `Unavailable` while no replica serves. Changes go through `admin`.
+    """
+
+    def __init__(
+        self, model_id: str, folder: Path, addresses: list[str], settings: RouterSettings, observer: Observer
+    ) -> None:
         self.id = model_id
         self.names = settings.served_model_name or [model_id]
         self.folder = folder
-        self.revision = folder.name if folder.parent.name == "snapshots" else None  # in the hub's cache
         self.created = int(time.time())
-        self.settings = settings
         self.tokenizer = PacedTokenizer(folder)
         self.chat_template = load_chat_template(folder, settings.chat_template)
-        has_defaults = settings.generation_config == "auto"
-        self.generation_config = read_json(folder / "generation_config.json", required=False) if has_defaults else {}
-        self.generation_config.update(settings.override_generation_config)
-        self.fleet = Fleet(addresses, dict(entry.split("=", 1) for entry in settings.lora_adapters), settings)
-        if taken := self.fleet.adapters.keys() & {*self.names, *PLACEHOLDER_NAMES}:
-            raise StartupError(f"--lora-adapters {min(taken)}: that name means the model itself")
-        self.queue = Queue(self.fleet, settings.max_concurrent_requests)
-        self.observer = Observer(settings, self.queue)
+        self.generation_config = _read_generation_config(folder, settings)
+        self.options = RequestOptions.from_settings(settings)
         self.sessions = Sessions()
-        self.body_bytes = 0  # of open requests
-        self.is_stopping = False
-        self.num_held = 0  # calls that wait for `drained` to end
-        self._media = MediaRoom(self.fleet, self.tokenizer, settings)
-        self._calls: dict[Submission, MediaJob] = {}
-        self._changing: set[str] = set()  # adapters that are being loaded or unloaded
-        self._is_open = asyncio.Event()
-        self._is_open.set()
+
+        self._addresses = addresses
+        self._settings = settings
+        self._observer = observer
+        self._pooling_config: PoolingConfig | None = None
+        self._fleet = Fleet()
+        self._synchronizer = Synchronizer(self._fleet, _initial_adapters(settings, self._own_names))
+        self._dispatcher = Dispatcher(self._fleet, Queue(settings.max_concurrent_requests))
+        self._media_room = MediaRoom(self._fleet, self.tokenizer, settings)
+        self._submissions = OpenSubmissions()
+        self.admin = Administration(
+            fleet=self._fleet,
+            synchronizer=self._synchronizer,
+            dispatcher=self._dispatcher,
+            submissions=self._submissions,
+            reserved_names=self._own_names,
+        )
+        observer.watch_model(self.names[0], self._fleet, self._dispatcher.queue)
+
+    # Its life.
+
+    async def run(self) -> None:
+        """Keeps the replicas connected, until it is cancelled."""
+        supervisor = FleetSupervisor(self._fleet, self._synchronizer, self._dispatcher, self._settings)
+        await supervisor.run(self._addresses)
+
+    async def wait_until_started(self) -> None:
+        await self._fleet.has_started.wait()
+
+    def fail_all(self, cause: str) -> None:
+        """Ends every sequence that waits or runs with an error."""
+        self._dispatcher.fail_all(cause)
+
+    # What it is.
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether a replica takes sequences, so that `require_info` would succeed."""
+        return bool(self._fleet.serving)
 
     @property
     def is_ready(self) -> bool:
-        return not self.is_stopping and not self.fleet.stuck.issuperset(self.fleet.serving)
+        """Whether a replica takes sequences and is not stuck."""
+        return self._fleet.is_ready
 
-    @cached_property
-    def recipe(self) -> PoolingConfig:
-        """Of a model that pools."""
-        recipe = read_pooling_config(self.folder, cast(Task, task_name(self.fleet.info.tasks[0])))
-        assert recipe
-        return recipe
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model that lies in the Hub's cache."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The folder of each loaded adapter, by name."""
+        return self._synchronizer.adapters
+
+    @property
+    def weights_folder(self) -> str | None:
+        """Where the weights came from, if they have been updated."""
+        return self._synchronizer.weights_folder
+
+    def weight_version(self, fingerprint: str = "") -> str:
+        """Returns the version of the weights that have this fingerprint, or by default of those that serve."""
+        return self._synchronizer.weight_version(fingerprint)
+
+    def require_info(self) -> pb.InfoResponse:
+        """Returns the shards' description of the model."""
+        return self._fleet.require_info()
+
+    def pooling_config(self) -> PoolingConfig:
+        """Returns how the model pools. It must be one that does."""
+        if self._pooling_config is None:
+            task = cast(Task, task_name(self.require_info().tasks[0]))
+            self._pooling_config = read_pooling_config(self.folder, task)
+            assert self._pooling_config
+        return self._pooling_config
+
+    def max_input_tokens(self) -> int:
+        return request_limits.max_input_tokens(self.require_info(), self._settings)
+
+    def replicas(self) -> list[ReplicaStatus]:
+        return [_status(replica) for replica in self._fleet.replicas]
+
+    async def load(self) -> ModelLoad:
+        """Asks the replicas how busy they are."""
+        loads = await self._fleet.loads()
+        queue = self._dispatcher.queue
+        return ModelLoad(
+            replicas=[(_status(replica), loads.get(replica)) for replica in self._fleet.replicas],
+            num_open_sequences=len(queue.tickets),
+            num_waiting_sequences=len(queue.waiting),
+        )
+
+    # What a body may ask for.
 
     def check_name(self, name: str) -> str:
-        """The name to reply with."""
-        if self.adapter_for(name):
+        """Refuses a body's `model` unless it means this model or an adapter, and returns the name to reply with."""
+        if name in self.names or self.adapter_for(name):
             return name
-        if name not in (*self.names, *PLACEHOLDER_NAMES):
-            raise NotFound(f"The model `{name[:200]}` does not exist. This server has `{self.names[0]}`.")
-        return name if name in self.names else self.names[0]
+        if name in PLACEHOLDER_NAMES:
+            return self.names[0]
+        raise NotFound(f"The model `{name[:200]}` does not exist. This server has `{self.names[0]}`.")
 
     def adapter_for(self, name: str) -> str:
-        """The adapter that a body's `model` names, if any: by itself, or as SGLang's model:adapter."""
+        """Returns the adapter that a body's `model` names, by itself or as SGLang's model:adapter, or else ""."""
         spellings = [name, *(name.removeprefix(f"{base}:") for base in self.names)]
-        return next(filter(self.fleet.adapters.__contains__, spellings), "")
+        return next((spelling for spelling in spellings if spelling in self.adapters), "")
 
-    async def load_adapter(self, name: str, folder: str, replaces: bool) -> None:
-        """Requests that are running keep the weights that they began with."""
-        if name in (*self.names, *PLACEHOLDER_NAMES) or (name in self.fleet.adapters and not replaces):
-            raise InvalidRequest(f"The name {name!r} is in use")
-        with self._change(name):
-            async with self.queue.unsplit(name):
-                await self.fleet.load_adapter(name, folder)
+    def check_count(self, num_sequences: int, field: str) -> None:
+        """Refuses too many sequences. A dialect calls this before it makes a `Request` of each of a list's prompts."""
+        request_limits.check_count(num_sequences, self._settings, field)
 
-    async def unload_adapter(self, name: str) -> None:
-        """New requests are refused at once. Those that are open may finish."""
+    async def expand(self, prompt: str, media: Sequence[Media], field: str) -> str:
+        """Returns the text that is tokenized for a prompt with media."""
+        with contextlib.closing(MediaJob(self._media_room)) as job:
+            expanded = await job.expand(Request(prompt=prompt, media=media, names={"prompt": field}))
+        return str(expanded.prompt)
 
-        def is_user(choice: Choice) -> bool:
-            return choice.request.adapter == name and not choice.finish
+    # A request's life: reserve, submit, close.
 
-        with self._change(name):
-            if not self.fleet.adapters.pop(name, None):
-                raise NotFound(f"The adapter {name[:200]!r} is not loaded")
-            deadline, users = time.monotonic() + DRAIN_TIMEOUT_S, [c for call in self._calls for c in call.choices]
-            while (users := list(filter(is_user, users))) and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-            self.abort(is_user)
-            await self.fleet.unload_adapter(name)
+    @property
+    def queue_capacity(self) -> int:
+        return self._dispatcher.queue.capacity
 
-    def reserve(self, holder: object, requests: Sequence[Request]) -> None:
-        """A place in the queue, so that no request is prepared only to be refused. The holder must give it up."""
-        if holder not in self.queue.reserved:
-            try:
-                self.queue.check_room()
-            except TokenloomError as error:
-                self.observer.refused(requests or [Request(prompt="")], error)
-                raise
-            self.queue.reserved.add(holder)
+    async def wait_for_room(self) -> None:
+        """Returns once `reserve` would succeed."""
+        await self._dispatcher.queue.wait_for_room()
 
-    async def submit(self, requests: Sequence[Request], received_at: float, holder: object) -> Submission:
-        """Pass the call to `close` in the end."""
-        self.reserve(holder, requests)
-        media, call = MediaJob(self._media), None
+    def reserve(self, requests: Sequence[Request] = ()) -> Place:
+        """Takes a place in the queue, or refuses. The requests, if there are any yet, name a refusal in the log."""
         try:
-            requests = [await media.expand(request) for request in requests]
-            valid = await off_loop(validate, requests, self.tokenizer, self.fleet.info, self.settings)
-            await self._prepare(valid)
-            weights = None
-            while weights != self.fleet.info.fingerprint:  # an update meanwhile has replaced the towers too
-                weights = self.fleet.info.fingerprint
-                for one in valid:
-                    await media.embed(one)
-                await self._wait_until_open()
-            for request in requests:  # last, so that an unloading cannot miss the call
-                if request.adapter and request.adapter not in self.fleet.adapters:
-                    problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
-                    raise InvalidRequest(problem, "adapter").renamed(request.names)
-            self.queue.reserved.remove(holder)
-            call = Submission(valid, self.tokenizer, self.queue, self.settings, received_at)
+            return self._dispatcher.queue.reserve()
         except TokenloomError as error:
-            self.observer.refused(requests, error)
+            self._observer.refused(requests or [Request(prompt="")], error)
             raise
-        finally:
-            if not call:
-                media.close()
-        self._calls[call] = media
-        return call
 
-    async def expand(self, prompt: str, media: Sequence[Media], name: str) -> str:
-        """The text that is tokenized for a prompt with media."""
-        with contextlib.closing(MediaJob(self._media)) as job:
-            return str((await job.expand(Request(prompt=prompt, media=media, names={"prompt": name}))).prompt)
+    async def submit(self, requests: Sequence[Request], place: Place, received_at: float) -> Submission:
+        """Prepares and queues one HTTP request's prompts. It takes the place over. Pass the result to `close`."""
+        media = MediaJob(self._media_room)
+        try:
+            valid_requests = await self._prepare(requests, media)
+            self._check_adapters(requests)  # last, with no wait after it, so that an unloading cannot miss them
+            place.release()
+            submission = Submission(
+                make_choices(valid_requests, self.tokenizer),
+                self._dispatcher,
+                self._settings,
+                received_at=received_at,
+                time_tokens=self._observer.time_tokens,
+                on_choice_finished=self._submissions.on_choice_finished,
+            )
+        except BaseException as error:
+            place.release()
+            media.close()
+            if isinstance(error, TokenloomError):
+                self._observer.refused(requests, error)
+            raise
+        self._submissions.add(submission, media)
+        return submission
 
-    def close(self, call: Submission) -> None:
-        call.close()
-        self._calls.pop(call).close()
-        self.observer.ended(call)
-        for choice in call.choices:
+    def abort(self, is_meant: Callable[[Choice], bool] | None = None) -> None:
+        """Ends the open choices that are meant, or by default all."""
+        self._submissions.abort(is_meant)
+
+    def close(self, submission: Submission) -> None:
+        """Releases whatever of a submission still runs, and all that it holds."""
+        submission.close()
+        self._submissions.remove(submission)
+        self._observer.ended(submission)
+        for choice in submission.choices:
             self.sessions.settle(choice)
             choice.close()
 
-    def abort(self, is_meant: Callable[[Choice], bool] = lambda _: True) -> None:
-        for call in self._calls:
-            call.abort(is_meant)
+    async def _prepare(self, requests: Sequence[Request], media: MediaJob) -> list[ValidRequest]:
+        """Does all that can refuse a request, so that no header has been sent when it does."""
+        expanded = [await media.expand(request) for request in requests]
+        valid_requests = await off_loop(validate, expanded, self.tokenizer, self.require_info(), self._settings)
+        await self._compile_guidance(valid_requests)
+        embedded_with = None
+        while embedded_with != self.require_info().fingerprint:  # an update meanwhile replaces the media encoders too
+            embedded_with = self.require_info().fingerprint
+            for valid in valid_requests:
+                await media.embed(valid)
+            await self._submissions.pass_gate()
+        return valid_requests
 
-    @contextlib.asynccontextmanager
-    async def drained(self, aborts: bool) -> AsyncIterator[None]:
-        """Within this nothing runs, and new calls wait."""
-        if not self._is_open.is_set():
-            raise InvalidRequest("Another update is under way")
-        self._is_open.clear()
-        try:
-            if aborts:
-                self.abort()
-            deadline = time.monotonic() + DRAIN_TIMEOUT_S
-            while self.queue.tickets:
-                if time.monotonic() > deadline:
-                    raise InvalidRequest(f"Requests still run after {DRAIN_TIMEOUT_S} s; set `abort_all_requests`")
-                await asyncio.sleep(0.02)
-            yield
-        finally:
-            self._is_open.set()
-
-    @contextlib.contextmanager
-    def _change(self, adapter: str) -> Iterator[None]:
-        if adapter in self._changing:
-            raise InvalidRequest(f"The adapter {adapter!r} is being loaded or unloaded")
-        self._changing.add(adapter)
-        try:
-            yield
-        finally:
-            self._changing.remove(adapter)
-
-    async def _prepare(self, valid: list[ValidRequest]) -> None:
-        """So that a bad grammar is refused before any header is sent."""
-        prepared = set()
-        for one in {id(one.shared): one for one in valid if rules.needs_preparing(one.shared.fields)}.values():
-            fields = one.shared.fields
-            key = (fields.grammar.SerializeToString(), fields.processor.SerializeToString())
-            if key in prepared:
+    async def _compile_guidance(self, valid_requests: list[ValidRequest]) -> None:
+        """Has a shard try each different grammar and logit processor once."""
+        one_for_each_shared = {id(valid.shared): valid for valid in valid_requests}
+        compiled = set()
+        for valid in one_for_each_shared.values():
+            fields = valid.shared.fields
+            if not rules.needs_preparing(fields):
                 continue
-            prepared.add(key)
-            given = {f.name: value for f, value in fields.ListFields() if f.name in ("grammar", "processor")}
+            key = (fields.grammar.SerializeToString(), fields.processor.SerializeToString())
+            if key in compiled:
+                continue
+            compiled.add(key)
+            grammar = fields.grammar if fields.HasField("grammar") else None
+            processor = fields.processor if fields.HasField("processor") else None
             try:
-                await self.fleet.ask_one("Prepare", pb.PrepareRequest(**given), key)
+                await self._fleet.ask_one("Prepare", pb.PrepareRequest(grammar=grammar, processor=processor), key)
             except InvalidRequest as error:
-                raise error.renamed(one.request.names) from None
+                raise error.renamed(valid.request.names) from None
 
-    async def _wait_until_open(self) -> None:
-        while not self._is_open.is_set():
-            self.num_held += 1
-            try:
-                await self._is_open.wait()
-            finally:
-                self.num_held -= 1
+    def _check_adapters(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request.adapter and request.adapter not in self.adapters:
+                problem = f"names {request.adapter[:200]!r}, which is not a loaded adapter"
+                raise InvalidRequest(problem, "adapter").renamed(request.names)
+
+    @property
+    def _own_names(self) -> set[str]:
+        return {*self.names, *PLACEHOLDER_NAMES}
+
+
+def _read_generation_config(folder: Path, settings: RouterSettings) -> dict[str, Any]:
+    """Returns the defaults of OpenAI's routes: the model's own, if they are wanted, under the operator's."""
+    config = {}
+    if settings.generation_config == "auto":
+        config = read_json(folder / "generation_config.json", required=False)
+    return {**config, **settings.override_generation_config}
+
+
+def _initial_adapters(settings: RouterSettings, own_names: set[str]) -> dict[str, str]:
+    adapters = dict(entry.split("=", 1) for entry in settings.lora_adapters)
+    if taken := adapters.keys() & own_names:
+        raise StartupError(f"--lora-adapters {min(taken)}: that name means the model itself")
+    return adapters
+
+
+def _status(replica: Replica) -> ReplicaStatus:
+    return ReplicaStatus(
+        address=replica.address,
+        role=replica.info.role,
+        fingerprint=replica.info.fingerprint,
+        is_serving=replica.is_serving and not replica.is_leaving,
+    )

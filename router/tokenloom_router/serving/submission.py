@@ -3,26 +3,26 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError
-from tokenloom_router.dispatch.queue import Queue
-from tokenloom_router.dispatch.ticket import Delivery, Ticket
-from tokenloom_router.metrics.token_times import Pace
-from tokenloom_router.request import ValidRequest
+from tokenloom_router.dispatch.dispatcher import Dispatcher
+from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.settings import RouterSettings
-from tokenloom_text.tokenizer import Tokenizer
 
-MAX_TRACED_SEQUENCES = 16  # of one call
-SLICE_S = 0.01  # a call that has more than this to read lets others run in between
-REST_S = 0.002  # for so long, since one turn of the event loop takes in only one of a shard's messages
+MAX_TRACED_SEQUENCES = 16  # of one submission
+SLICE_S = 0.01  # a submission that has more than this to read lets others run in between
+REST_S = 0.002  # for so long, since one iteration of the event loop takes in only one of a shard's messages
 
 
 def time_left(settings: RouterSettings, received_at: float) -> float | None:
-    return settings.request_timeout and received_at + settings.request_timeout - time.monotonic()
+    """Returns the seconds until a request's --request-timeout, or None if there is none."""
+    if settings.request_timeout is None:
+        return None
+    return received_at + settings.request_timeout - time.monotonic()
 
 
 def timed_out(settings: RouterSettings) -> TimedOut:
@@ -30,32 +30,40 @@ def timed_out(settings: RouterSettings) -> TimedOut:
 
 
 class Submission:
-    """Whoever makes one must close it."""
+    """Feeds a request's choices to the dispatcher, turns what comes back into events, and keeps the timeouts.
+
+    It owns a ticket for each choice that is under way. Outputs wait in an inbox until the dialect iterates, so a slow
+    client pauses its own sequences and no others. An error in one choice ends them all. It must be closed in the end.
+    """
 
     def __init__(
         self,
-        requests: list[ValidRequest],
-        tokenizer: Tokenizer,
-        queue: Queue,
+        choices: list[Choice],
+        dispatcher: Dispatcher,
         settings: RouterSettings,
+        *,
         received_at: float,
+        time_tokens: Callable[[float], TokenTimer],
+        on_choice_finished: Callable[[], None],
     ) -> None:
-        queue.check_room()
-        samples = [(valid, sample) for valid in requests for sample in range(valid.request.n)]
-        self.choices = [Choice(index, valid, sample, tokenizer) for index, (valid, sample) in enumerate(samples)]
+        self.choices = choices
         self.error: TokenloomError | None = None
-        self.received_at, self.validated_at = received_at, time.monotonic()
+        self.received_at = received_at
+        self.validated_at = time.monotonic()
         parent = tracing.current_carrier()
         self.span = tracing.Span("call" if "traceparent" in parent else "", parent, at=received_at)
-        self._queue = queue
-        self._unfed = deque(self.choices)
+
+        self._dispatcher = dispatcher
+        self._settings = settings
+        self._time_tokens = time_tokens
+        self._on_choice_finished = on_choice_finished
+        self._unfed = deque(choices)
         self._tickets: dict[Choice, Ticket] = {}
-        self._inbox: deque[tuple[Choice, Delivery | None]] = deque()  # None aborts
+        self._inbox: deque[tuple[Choice, Delivery | None]] = deque()  # None aborts the choice
         self._has_mail = asyncio.Event()
         self._feed()
-        self._first_ticket = self._tickets[self.choices[0]]
-        limits = [(settings.queue_timeout, self._end_wait), (time_left(settings, received_at), self._time_out)]
-        self._timers = [asyncio.get_running_loop().call_later(s, end, settings) for s, end in limits if s is not None]
+        self._first_ticket = self._tickets[choices[0]]
+        self._timers = self._start_timers()
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Everything that has arrived comes at once, so a router that falls behind does less work per token."""
@@ -81,14 +89,15 @@ class Submission:
                 await asyncio.sleep(REST_S)
 
     async def finished(self) -> list[Choice]:
+        """Reads all events, and returns the choices, which have collected them."""
         async for _ in self:
             pass
         return self.choices
 
     def seconds(self) -> dict[str, float]:
-        """Spent so far, in all and in each phase."""
+        """Returns the time spent so far, in all and in each phase."""
         now = time.monotonic()
-        sent_at = self._first_ticket.sent_at or now
+        sent_at = self._first_ticket.first_sent_at or now
         return {
             "total": now - self.received_at,
             "validation": self.validated_at - self.received_at,
@@ -96,62 +105,97 @@ class Submission:
             "inference": now - sent_at,
         }
 
-    def abort(self, is_meant: Callable[[Choice], bool]) -> None:
-        for choice in filter(is_meant, self.choices):
-            self._end(
-                choice, None if choice.request.tag.survives_abort else GenerationFailed("The request was aborted")
-            )
+    def abort(self, choices: Iterable[Choice]) -> None:
+        """Ends some of its choices, with an error unless their dialect can report an abort in a reply."""
+        for choice in choices:
+            error = None if choice.request.tag.survives_abort else GenerationFailed("The request was aborted")
+            self._end(choice, error)
 
     def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
         while self._tickets:
-            self._queue.remove(self._tickets.popitem()[1])
+            _, ticket = self._tickets.popitem()
+            self._dispatcher.remove(ticket)
         for choice in self.choices:
-            choice.finish = choice.finish or "abort"
+            choice.drop()
+        self._on_choice_finished()
 
-    def _end_wait(self, settings: RouterSettings) -> None:
-        if not any(t.outputs for t in self._tickets.values()) and not any(c.finish for c in self.choices):
-            for choice in self.choices:
-                self._end(choice, Overloaded(f"Model is overloaded: no token came within {settings.queue_timeout:g} s"))
+    def _feed(self) -> None:
+        """Queues further choices.
 
-    def _time_out(self, settings: RouterSettings) -> None:
-        for choice in self.choices:
-            self._end(choice, timed_out(settings))
+        A large submission goes in bit by bit and leaves half of the queue to others, but always keeps one place.
+        """
+        queue = self._dispatcher.queue
+        while self._unfed:
+            has_its_share = queue.room <= 0 or len(self._tickets) >= queue.capacity // 2
+            if self._tickets and has_its_share:
+                return
+            choice = self._unfed.popleft()
+            if not choice.finish:
+                ticket = self._make_ticket(choice)
+                self._tickets[choice] = ticket
+                self._dispatcher.add(ticket)
 
-    def _end(self, choice: Choice, error: TokenloomError | None) -> None:
-        self._deliver(choice, error)
-        if choice in self._tickets:  # at once, even if the client has stopped reading
-            self._queue.remove(self._tickets[choice])
+    def _make_ticket(self, choice: Choice) -> Ticket:
+        sequence = choice.own_fields()
+        if self.span.name and choice.index < MAX_TRACED_SEQUENCES:
+            tracing.write_trace(self.span.carrier, sequence.trace)
+        timer = self._time_tokens(self.received_at) if choice.request.tag.is_counted else None
+        deliver = partial(self._deliver, choice)
+        return Ticket(sequence, deliver, bulk=choice.bulk, hint=choice.request.hint, timer=timer)
+
+    def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
+        self._inbox.append((choice, delivery))
+        self._has_mail.set()
 
     def _read(self, choice: Choice, delivery: Delivery | None) -> list[Event]:
         if choice.finish:
             return []
         if isinstance(delivery, TokenloomError):
             raise delivery
-        if not choice.fingerprint and delivery is not None:
-            fingerprints = self._tickets[choice].fingerprint
-            assert fingerprints
-            choice.fingerprint, _ = fingerprints
-        events = [choice.abort()] if delivery is None else choice.add(delivery)
-        if not (events and events[-1].finish):
-            self._queue.mark_read(self._tickets[choice], choice.num_tokens)
-        elif choice in self._tickets:
-            self._queue.remove(self._tickets.pop(choice))
+        if delivery is None:
+            event = choice.abort()
+            self._on_finished(choice)
+            return [event]
+
+        ticket = self._tickets[choice]
+        assert ticket.fingerprints
+        events = choice.add(delivery, ticket.fingerprints.model)
+        if choice.finish:
+            self._on_finished(choice)
+        else:
+            self._dispatcher.mark_read(ticket, choice.num_tokens)
         return events
 
-    def _feed(self) -> None:
-        """A large call goes in bit by bit, leaves half of the queue to others, and always keeps one place."""
-        share = max(1, self._queue.capacity // 2)
-        while self._unfed and (not self._tickets or (self._queue.room > 0 and len(self._tickets) < share)):
-            choice = self._unfed.popleft()
-            if not choice.finish:
-                deliver, sequence = partial(self._deliver, choice), choice.sequence()
-                if self.span.name and choice.index < MAX_TRACED_SEQUENCES:
-                    tracing.write_trace(self.span.carrier, sequence.trace)
-                self._tickets[choice] = self._queue.add(sequence, choice.request.route, deliver, choice.bulk)
-                self._tickets[choice].pace = Pace(self.received_at) if choice.request.tag.is_counted else None
+    def _on_finished(self, choice: Choice) -> None:
+        if ticket := self._tickets.pop(choice, None):  # one that was aborted before it was fed has none
+            self._dispatcher.remove(ticket)
+        self._on_choice_finished()
 
-    def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
-        self._inbox.append((choice, delivery))
-        self._has_mail.set()
+    def _end(self, choice: Choice, error: TokenloomError | None) -> None:
+        self._deliver(choice, error)
+        if ticket := self._tickets.get(choice):  # its room is freed at once, even if the client has stopped reading
+            self._dispatcher.remove(ticket)
+
+    def _start_timers(self) -> list[asyncio.TimerHandle]:
+        loop = asyncio.get_running_loop()
+        timers = []
+        if self._settings.queue_timeout is not None:
+            timers.append(loop.call_later(self._settings.queue_timeout, self._on_queue_timeout))
+        left_s = time_left(self._settings, self.received_at)
+        if left_s is not None:
+            timers.append(loop.call_later(left_s, self._on_request_timeout))
+        return timers
+
+    def _on_queue_timeout(self) -> None:
+        has_output = any(ticket.has_output for ticket in self._tickets.values())
+        if has_output or any(choice.finish for choice in self.choices):
+            return
+        problem = f"Model is overloaded: no token came within {self._settings.queue_timeout:g} s"
+        for choice in self.choices:
+            self._end(choice, Overloaded(problem))
+
+    def _on_request_timeout(self) -> None:
+        for choice in self.choices:
+            self._end(choice, timed_out(self._settings))

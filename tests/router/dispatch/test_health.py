@@ -6,11 +6,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import grpc
 import pytest
 
+from tests.router.dispatch.scripted import scripted_shard, supervised, until
 from tests.router.dispatch.test_replicas import ADMIN, ask, replicas
 from tests.support.models import save_adapter, save_tiny
 from tests.support.server import ROUTER, SHARD, Server, is_gone, wait_for
@@ -18,9 +18,8 @@ from tests.support.stalls import stalled
 from tokenloom_proto import errors
 from tokenloom_proto.transport import bearer
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
-from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.dispatch.replica import Replica
+from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
+from tokenloom_router.dispatch.shard_client import ShardClient
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.rpc.access import Keys
 from tokenloom_shard.rpc.run_folder import restore_run_folder
@@ -203,24 +202,6 @@ def test_the_cache_is_flushed_without_an_admin_key(two_hosts):
     assert cached_tokens() == 0
 
 
-@contextlib.asynccontextmanager
-async def scripted_shard(interceptors=(), **methods):
-    """Gives the address of a gRPC server that has only these methods."""
-
-    async def missing(request, context):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "not scripted")
-
-    names = pb.DESCRIPTOR.services_by_name["Shard"].methods_by_name
-    server = grpc.aio.server(interceptors=interceptors)
-    add_ShardServicer_to_server(SimpleNamespace(**dict.fromkeys(names, missing) | methods), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    try:
-        yield f"127.0.0.1:{port}"
-    finally:
-        await server.stop(None)
-
-
 @pytest.mark.parametrize(
     ("keys", "sent", "status"),
     [
@@ -263,27 +244,21 @@ def test_after_an_update_of_the_weights_a_rolling_upgrade_goes_on(after_restart,
 
         return {"Info": info, "UpdateWeights": update, "Decode": decode}
 
-    async def until(condition):
-        async with asyncio.timeout(20):
-            while not condition():  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-
     async def run():
         kept, upgraded = (SimpleNamespace(updated="a" * 32, restart=asyncio.Event()) for _ in range(2))
-        async with scripted_shard(**methods(kept)) as first, scripted_shard(**methods(upgraded)) as second:
-            fleet = Fleet([first, second], {}, RouterSettings())
-            running = asyncio.create_task(fleet.run(Mock()))
+        async with (
+            scripted_shard(**methods(kept)) as first,
+            scripted_shard(**methods(upgraded)) as second,
+            supervised([first, second]) as (fleet, synchronizer),
+        ):
             await until(lambda: len(fleet.serving) == 2)
-            await fleet.update_weights("/new", None)
+            await synchronizer.update_weights("/new", None)
             upgraded.updated = after_restart
             upgraded.restart.set()
             await until(lambda: "other weights" in caplog.text or "no longer holds" in caplog.text)
             if serves:
                 await until(lambda: len(fleet.serving) == 2)
-            addresses = [replica.address for replica in fleet.serving]
-            running.cancel()
-            await asyncio.wait([running])
-            assert addresses == ([first, second] if serves else [first])
+            assert [replica.address for replica in fleet.serving] == ([first, second] if serves else [first])
 
     asyncio.run(run())
 
@@ -343,11 +318,43 @@ def test_each_refusal_is_reported_as_what_it_is(status, kind, words):
 
     async def run():
         async with scripted_shard(Info=refuse, Decode=refuse) as address:
-            replica = Replica(address, "", RouterSettings())
-            async with replica.channel:
-                for call in (replica.ask_info, replica.open):
-                    with pytest.raises(kind, match=words) as caught:
-                        await call()
-                    assert caught.type is kind
+            client = ShardClient(address, RouterSettings())
+            for call in (client.ask_info, client.open_stream):
+                with pytest.raises(kind, match=words) as caught:
+                    await call()
+                assert caught.type is kind
+            await client.close()
 
+    asyncio.run(run())
+
+
+def test_a_shard_is_stuck_while_a_ping_is_overdue_but_not_if_it_lacks_the_call(monkeypatch):
+    async def info(request, context):
+        return pb.InfoResponse()
+
+    async def decode(request, context):
+        yield pb.DecodeResponse()
+        await asyncio.Future()
+
+    async def slow_ping(request, context):
+        await step_has_ended.wait()
+        return pb.PingResponse()
+
+    async def no_ping(request, context):
+        refusals.append(request)
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "an older release")
+
+    async def run():
+        async with (
+            scripted_shard(Info=info, Decode=decode, Ping=slow_ping) as slow,
+            scripted_shard(Info=info, Decode=decode, Ping=no_ping) as older,
+            supervised([slow, older], readiness_timeout=0.2) as (fleet, _),
+        ):
+            await until(lambda: len(refusals) > 1 and [one.is_stuck for one in fleet.serving] == [True, False])
+            step_has_ended.set()
+            await until(lambda: [one.is_stuck for one in fleet.serving] == [False, False])
+
+    monkeypatch.setattr("tokenloom_router.dispatch.supervisor.PING_S", 0.01)
+    step_has_ended = asyncio.Event()
+    refusals = []
     asyncio.run(run())

@@ -2,23 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import pytest
 
+from tests.router.dispatch.scripted import supervised, until
 from tests.support.engines import random_ids
 from tests.support.models import save_adapter, save_tiny
 from tests.support.server import ROUTER, SHARD, Server, is_gone, sse_events, wait_for
-from tokenloom_proto.errors import GenerationFailed, InvalidRequest
-from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dispatch import fleet as fleet_module
-from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.dispatch.queue import Queue
-from tokenloom_router.dispatch.replica import Replica
-from tokenloom_router.request import Route
-from tokenloom_router.settings import RouterSettings
+from tokenloom_router.dispatch import supervisor
 
 ADMIN = {"Authorization": "Bearer boss"}
 
@@ -121,146 +112,20 @@ def test_a_shard_that_stops_under_load_fails_no_request(tiny_chat):
 
 def test_a_dns_name_is_followed_as_it_changes(tiny_chat, monkeypatch):
     async def follow(port):
-        async def until(addresses):
-            async with asyncio.timeout(30):
-                while [replica.address for replica in fleet.serving] != addresses or len(fleet.replicas) != len(hosts):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+        def serves(*addresses):
+            return tuple(one.address for one in fleet.serving) == addresses and len(fleet.replicas) == len(hosts)
 
-        fleet = Fleet([f"dns:///shards.test:{port}"], {}, RouterSettings())
-        running = asyncio.create_task(fleet.run(Queue(fleet, 8)))
-        await until([])
-        hosts[:] = ["127.0.0.1"]
-        await until([f"127.0.0.1:{port}"])
-        hosts[:] = ["127.0.0.2"]  # nothing listens there
-        await until([])
-        hosts[:] = ["127.0.0.2", "127.0.0.1"]
-        await until([f"127.0.0.1:{port}"])
-        running.cancel()
+        async with supervised([f"dns:///shards.test:{port}"]) as (fleet, _):
+            await until(serves)
+            hosts[:] = ["127.0.0.1"]
+            await until(lambda: serves(f"127.0.0.1:{port}"))
+            hosts[:] = ["127.0.0.2"]  # nothing listens there
+            await until(serves)
+            hosts[:] = ["127.0.0.2", "127.0.0.1"]
+            await until(lambda: serves(f"127.0.0.1:{port}"))
 
     with Server(tiny_chat, command=SHARD) as shard:
         hosts = []
-        monkeypatch.setattr(fleet_module, "LOOKUP_S", 0.02)
-        monkeypatch.setattr(fleet_module.socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (h, 0)) for h in hosts])
+        monkeypatch.setattr(supervisor, "LOOKUP_S", 0.02)
+        monkeypatch.setattr(supervisor.socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (h, 0)) for h in hosts])
         asyncio.run(follow(shard.grpc_addresses[0].rpartition(":")[2]))
-
-
-class Scripted:
-    """A replica whose outputs the test writes."""
-
-    def __init__(self, fingerprint, role="both"):
-        limits = pb.Limits(max_batch_size=8, max_stream_sequences=64, max_total_tokens=99)
-        self.info, self.address, self.got = pb.InfoResponse(fingerprint=fingerprint, limits=limits), str(id(self)), []
-        self.info.role = role
-        self.prefill = self.got.extend
-        self.fingerprint = lambda adapter: (fingerprint, adapter)
-
-
-@pytest.mark.parametrize("fingerprints", ["aaa", "aba", "ab"])
-def test_a_sequence_resumes_once_on_the_same_fingerprint_and_repeats_nothing(fingerprints):
-    async def lose(replica):
-        fleet.serving.remove(replica)
-        queue.on_lost(replica)
-        await asyncio.sleep(0.05)
-
-    async def run():
-        for replica in fleet.serving:
-            queue.on_joined(replica)
-        queue.add(pb.Sequence(prompt_ids=[5, 6, 7, 8], logprobs=pb.Logprobs(prompt_from=1)), Route(), seen.append)
-        await asyncio.sleep(0)
-        first, scored = fleet.serving[0], [pb.Token(id=id_) for id_ in (6, 7, 8)]
-        queue.on_outputs(first, [pb.Output(id=first.got[0].id, prompt_tokens=scored[:2], hidden_states=b"ab")])
-        await lose(first)
-        if fingerprints != "ab":
-            [second] = [replica for replica in fleet.serving if replica.got]
-            assert second.info.fingerprint == "a"
-            queue.on_outputs(second, [pb.Output(id=second.got[0].id, prompt_tokens=scored, hidden_states=b"abc")])
-            await asyncio.sleep(0.05)
-            assert (list(seen[1].prompt_tokens), seen[1].hidden_states) == (scored[2:], b"c")
-            await lose(second)
-        assert isinstance(seen[-1], GenerationFailed)
-        assert not any(replica.got for replica in fleet.serving)
-
-    fleet = SimpleNamespace(serving=list(map(Scripted, fingerprints)), replicas=fingerprints, stuck=set())
-    queue, seen = Queue(fleet, 8), []
-    asyncio.run(run())
-
-
-async def scripted(replicas, sequences, deliver=lambda _: None, stuck=()):
-    fleet = SimpleNamespace(serving=list(replicas), replicas=replicas, stuck=set(stuck))
-    queue = Queue(fleet, 64)
-    for replica in replicas:
-        queue.on_joined(replica)
-    for sequence in sequences:
-        queue.add(sequence, Route(), deliver)
-    await asyncio.sleep(0)
-    return fleet, queue
-
-
-def test_each_replica_gets_ids_without_gaps():
-    pair = [Scripted("a"), Scripted("a")]
-    asyncio.run(scripted(pair, [pb.Sequence(prompt_ids=[5]) for _ in range(6)]))
-    assert [[one.id - replica.got[0].id for one in replica.got] for replica in pair] == [[0, 1, 2]] * 2
-
-
-def test_a_stuck_replica_gets_work_only_if_there_is_no_other():
-    stuck, sound = Scripted("a"), Scripted("a")
-    for replicas in ([stuck, sound], [stuck]):
-        asyncio.run(scripted(replicas, [pb.Sequence(prompt_ids=[5]) for _ in range(3)], stuck=[stuck]))
-    assert (len(stuck.got), len(sound.got)) == (3, 3)
-
-
-def test_sequences_that_wait_for_others_leave_room():
-    async def run():
-        first, second, decode = Scripted("a"), Scripted("a"), Scripted("a", "decode")
-        fleet, queue = await scripted([first], [pb.Sequence(prompt_ids=[5]) for _ in range(16)])
-        queue.on_outputs(first, [pb.Output(id=one.id, tokens=[pb.Token()] * 256) for one in first.got])  # never read
-        fleet.serving[:] = [second]
-        queue.on_joined(second)
-        queue.on_lost(first)
-        queue.add(pb.Sequence(prompt_ids=[5]), Route(), print)
-        half = pb.Transfer(room="r", source="prefill:1")
-        await scripted([decode], [pb.Sequence(prompt_ids=[5], transfer=half) for _ in range(17)])
-        assert (len(second.got), len(decode.got)) == (17, 17)
-
-    asyncio.run(run())
-
-
-def test_an_allowance_waits_for_its_own_sequence_and_for_no_other():
-    async def arrive(delay_s, request, metadata):
-        await asyncio.sleep(delay_s)
-        await arrived.put(request)
-
-    async def run():
-        replica = Replica("unix:unused", "", RouterSettings())
-        replica._stub = SimpleNamespace(Prefill=partial(arrive, 0.02), Allow=partial(arrive, 0))
-        replica.prefill([pb.Sequence(id=2)])
-        replica.allow({1: 5, 2: 6})
-        assert [await arrived.get() for _ in range(3)] == [
-            pb.AllowRequest(allowances={1: 5}),
-            pb.PrefillRequest(sequences=[pb.Sequence(id=2)]),
-            pb.AllowRequest(allowances={2: 6}),
-        ]
-
-    arrived = asyncio.Queue()
-    asyncio.run(run())
-
-
-def test_another_model_is_kept_out_while_the_others_are_away():
-    def replica(vocab_size):
-        info = pb.InfoResponse(tasks=[pb.TASK_GENERATE], vocab_size=vocab_size)
-        return SimpleNamespace(
-            address="a:1",
-            is_local=False,
-            adapters={},
-            is_serving=False,
-            is_leaving=False,
-            ask_info=AsyncMock(return_value=info),
-            open=AsyncMock(),
-        )
-
-    fleet = Fleet([], {}, RouterSettings())
-    fleet.replicas = ours, other = [replica(300), replica(400)]
-    asyncio.run(fleet._join(ours))
-    ours.is_serving = False
-    with pytest.raises(InvalidRequest, match="vocab_size"):
-        asyncio.run(fleet._join(other))

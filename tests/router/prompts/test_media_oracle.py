@@ -23,7 +23,9 @@ from tokenloom_proto.transport import open_channel
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
 from tokenloom_router.app import make_app
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.metrics.monitor import Monitor
+from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.serving.server import Server as RouterServer
 from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
@@ -51,10 +53,13 @@ async def hosted(folder, **settings):
         await server.start()
         deliver = [lambda outputs: loop.is_closed() or loop.call_soon_threadsafe(streams.deliver, outputs)]
         threading.Thread(target=engine.run, args=deliver, daemon=True).start()
-        model = Model("test", folder, [address], RouterSettings())
-        link = asyncio.create_task(model.fleet.run(model.queue))
-        await model.fleet.is_ready.wait()
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(make_app(model)), base_url="http://test")
+        settings = RouterSettings()
+        monitor = Monitor(settings)
+        model = ServedModel("test", folder, [address], settings, monitor)
+        link = asyncio.create_task(model.run())
+        await model.wait_until_started()
+        app = make_app(RouterServer(settings, model), monitor)
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
         try:
             yield lambda *parts: client.post(
                 "/v1/chat/completions", json={"messages": m.user(*parts), "max_tokens": 6} | GREEDY

@@ -1,6 +1,5 @@
 """Timeouts, probes, limits and untidy bodies, on one tiny server whose shard can be held still."""
 
-import asyncio
 import contextlib
 import gzip
 import http.client
@@ -11,21 +10,14 @@ import socket
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
-import uvloop
 import zstandard
 
 from tests.support.engines import engine_for, random_ids, sequence
 from tests.support.server import SERVE, Server, sse_events, wait_for
-from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
-from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dispatch.queue import OLDEST_EVERY, Queue
-from tokenloom_router.request import Route
-from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 TURNS = [{"role": "user", "content": "Hi"}]
 PART = {"type": "text"}
@@ -365,25 +357,3 @@ def test_streams_get_a_token_in_every_step_of_a_long_prefill(tiny):
     engine.add("test", requests[-1:])
     steps = [{output.id for output in engine.step()["test"] if output.tokens} for _ in range(24)]
     assert steps == [{0, 1, 2}] * 23 + [{0, 1, 2, 3}]
-
-
-def test_urgent_requests_go_first_but_starve_no_other():
-    limits = pb.Limits(max_batch_size=1, max_stream_sequences=1, max_total_tokens=9)
-    sent = []
-
-    class Replica:
-        address, info, fingerprint, prefill = "a", pb.InfoResponse(limits=limits), str, sent.extend
-
-    async def run():
-        replica = Replica()
-        queue = Queue(SimpleNamespace(serving=[replica], replicas=[replica], stuck=set()), 100)
-        queue.on_joined(replica)
-        queue.add(pb.Sequence(priority=-(2**63) + 1), Route(), lambda _: None)
-        for _ in range(OLDEST_EVERY + 2):
-            queue.add(pb.Sequence(priority=2**63 - 1), Route(), lambda _: None)
-            await asyncio.sleep(0)
-            queue.on_outputs(replica, [pb.Output(id=sent[-1].id, finish={"reason": pb.FINISH_REASON_LENGTH})])
-
-    uvloop.run(run())
-    assert [one.priority for one in sent[: OLDEST_EVERY + 1]] == [2**63 - 1] * OLDEST_EVERY + [LOWEST_ROUTER_PRIORITY]
-    assert DIRECT_PRIORITIES.stop == LOWEST_ROUTER_PRIORITY

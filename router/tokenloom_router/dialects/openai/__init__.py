@@ -10,7 +10,7 @@ from tokenloom_proto.errors import TokenloomError
 from tokenloom_router.dialects.openai import chat, completions
 from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.http.replies import ErrorFormat, Json
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_text.files import read_json
 
 _ERROR_TYPES = {
@@ -65,7 +65,7 @@ async def one_model(exchange: Exchange) -> ASGIApp:
     return Json(next(card for card in _cards(model) if card["id"] == name))
 
 
-def _cards(model: Model) -> list[ModelCard]:
+def _cards(model: ServedModel) -> list[ModelCard]:
     permission = {
         **{"id": "modelperm-0", "object": "model_permission", "created": model.created, "organization": "*"},
         **dict.fromkeys(["allow_sampling", "allow_logprobs", "allow_view"], True),
@@ -79,11 +79,11 @@ def _cards(model: Model) -> list[ModelCard]:
         owned_by="tokenloom",
         root=model.id,
         parent=None,
-        max_model_len=model.fleet.info.limits.max_total_tokens,
+        max_model_len=model.require_info().limits.max_total_tokens,
         permission=[permission],
     )
     cards = [card | {"id": name} for name in model.names]
-    for name, folder in model.fleet.adapters.items():
+    for name, folder in model.adapters.items():
         cards.append(card | {"id": name, "root": folder, "parent": model.names[0], "max_model_len": None})
     return cards
 

@@ -23,10 +23,11 @@ from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.request_limits import check_echo, shrinking
 from tokenloom_router.reply_format import Layout
-from tokenloom_router.request import Request, check_echo, shrinking
+from tokenloom_router.request import Request
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import off_loop
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -209,9 +210,9 @@ def _delta(choice: Choice, section: Section, text: str) -> Delta:
     return Delta(tool_calls=[called])
 
 
-def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> Request:
+def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> Request:
     """Renders the template, so run it off the event loop."""
-    require(model.fleet.info, "generate")  # before a missing template is blamed
+    require(model.require_info(), "generate")  # before a missing template is blamed
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     prompt = body.render(model)
@@ -234,7 +235,9 @@ def chat_request(body: ChatBody, model: Model, id_: str | None = None) -> Reques
     return request
 
 
-def _constrained(request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: Model) -> Request:
+def _constrained(
+    request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: ServedModel
+) -> Request:
     """With one grammar for the reasoning, the answer and the calls."""
     form = body.call_format(model) if body.tools else None
     answer, field = request.grammar, request.names["grammar"]

@@ -19,7 +19,7 @@ from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
 
@@ -42,9 +42,9 @@ class OpenAiBody(Body):
     cache_salt: Annotated[str, Field(max_length=128)] = ""
     custom_labels: Labels = {}
 
-    def tag(self, model: Model, id_: str | None) -> Tag:
+    def tag(self, model: ServedModel, id_: str | None) -> Tag:
         """Labels that are not declared are left out, as on SGLang's OpenAI routes."""
-        labels = {name: value for name, value in self.custom_labels.items() if name in model.settings.custom_labels}
+        labels = {name: value for name, value in self.custom_labels.items() if name in model.options.custom_labels}
         return Tag(id=id_ or secrets.token_hex(16), labels=labels)
 
     def reply_id(self, exchange: Exchange, prefix: str) -> str:
@@ -84,7 +84,7 @@ class GenerationBody(SamplingBody, GuidedBody, OpenAiBody):
             sampling.temperature = min(sampling.temperature, 0)  # a negative one is still refused
         return sampling
 
-    def request(self, model: Model, id_: str | None, max_tokens: int | None, **fields: Any) -> Request:
+    def request(self, model: ServedModel, id_: str | None, max_tokens: int | None, **fields: Any) -> Request:
         model.check_name(self.model)
         if self.lora_path and model.adapter_for(self.model) not in ("", self.lora_path):
             raise InvalidRequest("names another adapter than `model`", "lora_path")
@@ -177,7 +177,7 @@ async def reply(
         "created": int(time.time()),
         "model": exchange.model.check_name(body.model),
     }
-    usual_fingerprint = exchange.model.fleet.info.fingerprint
+    usual_fingerprint = exchange.model.require_info().fingerprint
 
     def envelope(choices: list[Choice]) -> dict[str, object]:
         """Choices that ran on replicas of different fingerprints have them all, joined by commas."""

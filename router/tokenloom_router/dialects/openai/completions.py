@@ -21,9 +21,10 @@ from tokenloom_router.dialects.openai.logprobs import (
 from tokenloom_router.http.body import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.request import Request, check_count, check_echo, shrinking
+from tokenloom_router.prompts.request_limits import check_echo, shrinking
+from tokenloom_router.request import Request
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.tokenizer import Tokenizer
@@ -142,7 +143,7 @@ async def completions(exchange: Exchange) -> ASGIApp:
     """Continue a text or a list of token ids, or several."""
     exchange.reserve()
     body = await exchange.parse(CompletionBody)
-    check_count(len(body.prompts), exchange.model.settings, "prompt")
+    exchange.model.check_count(len(body.prompts), "prompt")
     if body.echo:
         check_echo(sum(len(prompt) for prompt in body.prompts), body.n)
     requests = await off_loop(_requests, body, exchange.model, body.reply_id(exchange, "cmpl-"))
@@ -151,7 +152,7 @@ async def completions(exchange: Exchange) -> ASGIApp:
     return await reply(exchange, body, call, "text_completion", renderer.whole, renderer.chunks)
 
 
-def _requests(body: CompletionBody, model: Model, id_: str) -> list[Request]:
+def _requests(body: CompletionBody, model: ServedModel, id_: str) -> list[Request]:
     request = body.request(
         model,
         id_,

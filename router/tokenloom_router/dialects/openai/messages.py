@@ -16,7 +16,7 @@ from tokenloom_router.prompts.chat_template import media_mark
 from tokenloom_router.prompts.tool_formats import call_format, with_tools
 from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Reasoning
 from tokenloom_router.request import Media
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.control_tokens import ControlTokens
 
@@ -116,14 +116,14 @@ class Conversation(Body):
         parts = (part for message in self.messages if isinstance(message.content, list) for part in message.content)
         return list(filter(None, map(Part.media, parts)))
 
-    def render(self, model: Model) -> str:
+    def render(self, model: ServedModel) -> str:
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
-        info = model.fleet.info
+        info = model.require_info()
         for media in self.media():
             check_modality(media.kind, info, "messages")
         is_unsaid = not self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
-        if is_unsaid and model.settings.compat == "tgi":
+        if is_unsaid and model.options.compat == "tgi":
             self.continue_final_message = self.messages[-1].role == "assistant"
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest("cannot be true together with `add_generation_prompt`", "continue_final_message")
@@ -140,7 +140,7 @@ class Conversation(Body):
         if self.tools or any(message.tool_calls for message in self.messages):
             messages, tools = with_tools(self.call_format(model), messages, tools)
             variables["tools"] = tools or None
-        variables = model.settings.default_chat_template_kwargs | variables
+        variables = model.options.default_chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
         if control_tokens:
             prompt = control_tokens.disarm(prompt)
@@ -149,7 +149,7 @@ class Conversation(Body):
             self.add_special_tokens = not prompt.startswith(model.tokenizer.named_tokens.get("bos_token", ""))
         return prompt
 
-    def _control_tokens(self, model: Model) -> ControlTokens | None:
+    def _control_tokens(self, model: ServedModel) -> ControlTokens | None:
         """Give the tokens that stay plain text if a message has them. The model decides, and not the request."""
         assert model.chat_template
         sanitizer = model.tokenizer.sanitizer
@@ -159,15 +159,15 @@ class Conversation(Body):
             raise InvalidRequest(problem, "chat_template_kwargs")
         return sanitizer.control_tokens(model.chat_template.all_sources) if sanitizer else None
 
-    async def expanded(self, model: Model) -> str:
+    async def expanded(self, model: ServedModel) -> str:
         """The text that the model reads."""
         return await model.expand(await off_loop(self.render, model), self.media(), "messages")
 
-    def call_format(self, model: Model) -> CallFormat | None:
+    def call_format(self, model: ServedModel) -> CallFormat | None:
         assert model.chat_template
-        return call_format(model.chat_template, model.settings.tool_call_parser)
+        return call_format(model.chat_template, model.options.tool_call_parser)
 
-    def reasoning_after(self, prompt: str, model: Model) -> Reasoning:
+    def reasoning_after(self, prompt: str, model: ServedModel) -> Reasoning:
         assert model.chat_template
         if "think>" not in model.chat_template.source and model.tokenizer.token_id(THINK) is None:
             return "none"

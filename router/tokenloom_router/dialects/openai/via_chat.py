@@ -12,7 +12,7 @@ from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.http.body import Labels, SamplingBody
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.request import Request
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
 
@@ -50,7 +50,7 @@ class TranslatedBody(SamplingBody):
         same = self.model_dump(include=set(TranslatedBody.model_fields), exclude_unset=True)
         return ChatBody.parse(same | self.as_chat())
 
-    async def request(self, model: Model, id_: str, names: Mapping[str, str]) -> Request:
+    async def request(self, model: ServedModel, id_: str, names: Mapping[str, str]) -> Request:
         """`names` has the dialect's own names for chat's fields."""
         try:
             request = await off_loop(lambda: chat_request(self.chat_body(), model, id_))

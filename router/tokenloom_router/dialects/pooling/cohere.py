@@ -16,7 +16,6 @@ from tokenloom_router.http.body import Body, Many, Positive
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import require
-from tokenloom_router.request import max_input_tokens
 
 Kind = Literal["float", "base64", "binary", "ubinary"]
 
@@ -54,10 +53,10 @@ async def embed(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(CohereBody)
     version = exchange.http.url.path[2]
     exchange.model.check_name(body.model)
-    require(exchange.model.fleet.info, "embed")
+    require(exchange.model.require_info(), "embed")
     job = Job(exchange=exchange, name="texts", truncate_hint="set `truncate` to END", dimensions=body.output_dimension)
     if body.truncate or body.max_tokens:
-        limit = max_input_tokens(exchange.model.fleet.info, exchange.model.settings)
+        limit = exchange.model.max_input_tokens()
         keep = min(body.max_tokens, limit) if body.max_tokens else limit * (body.truncate != "NONE")
         job.fields = {"truncate": keep, "truncate_side": "left" if body.truncate == "START" else None}
     if body.input_type:

@@ -16,7 +16,7 @@ from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.pooling_input import max_characters
-from tokenloom_router.request import Pooling, Request, check_count, max_input_tokens
+from tokenloom_router.request import Pooling, Request
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.workers import giving_way, off_loop
 
@@ -55,7 +55,7 @@ class Job:
     def prefer_prompts(self, names: Sequence[str]) -> None:
         """Use the first of these that the model has, unless the caller named one."""
         if self.prefers_prompts and not self.prompt_name:
-            self.prompt_name = next(filter(self.exchange.model.recipe.prompts.get, names), None)
+            self.prompt_name = next(filter(self.exchange.model.pooling_config().prompts.get, names), None)
 
     async def run(self, inputs: Sequence[Input]) -> list[Values]:
         """For each input a vector, or for the per-token tasks a matrix."""
@@ -63,7 +63,7 @@ class Job:
 
     async def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
         """One query is paired with every document, and several each with their own."""
-        info = self.exchange.model.fleet.info
+        info = self.exchange.model.require_info()
         require(info, "score")
         if len(queries) not in (1, len(documents)):
             raise InvalidRequest("must have one item for each query, or there must be one query", self.name)
@@ -84,8 +84,8 @@ class Job:
     def _check_repeats(self, query: str, num_documents: int) -> None:
         """A cross-encoder reads the query again with each document."""
         model = self.exchange.model
-        check_count(num_documents, model.settings, self.name)
-        most = max_input_tokens(model.fleet.info, model.settings)
+        model.check_count(num_documents, self.name)
+        most = model.max_input_tokens()
         if most * num_documents <= MAX_REPEATED_TOKENS:
             return
         ids = model.tokenizer.encode_end(query[: max_characters(most)], most, False)
@@ -97,13 +97,13 @@ class Job:
     def _remedy(self) -> str:
         """Some clients cannot send the dialect's own field, so the flag is named too."""
         remedies = [self.truncate_hint] if self.truncate_hint else []
-        if not self.exchange.model.settings.auto_truncate:
+        if not self.exchange.model.options.auto_truncate:
             remedies.append("start the server with --auto-truncate")
         return ", or ".join(remedies)
 
     def _check_ids(self, ids: list[int], name: str) -> None:
         """Only as many as could fit. The rest are checked if a cut keeps them."""
-        info = self.exchange.model.fleet.info
+        info = self.exchange.model.require_info()
         try:
             check_token_ids(name, ids[: info.limits.max_total_tokens], info.vocab_size)
         except InvalidRequest as error:
@@ -111,8 +111,8 @@ class Job:
 
     def _requests(self, inputs: Sequence[Input]) -> list[Request]:
         model = self.exchange.model
-        recipe, name = model.recipe, self.prompt_name or model.recipe.default_prompt_name
-        check_count(len(inputs), model.settings, self.name)
+        recipe, name = model.pooling_config(), self.prompt_name or model.pooling_config().default_prompt_name
+        model.check_count(len(inputs), self.name)
         if not inputs:
             raise InvalidRequest("must not be empty", self.name)
         if name and name not in recipe.prompts:
@@ -121,7 +121,7 @@ class Job:
             raise InvalidRequest("cannot be used with token ids", "prompt_name")
         if self.dimensions and recipe.matryoshka_dimensions and self.dimensions not in recipe.matryoshka_dimensions:
             raise InvalidRequest(f"must be one of the model's: {recipe.matryoshka_dimensions}", "dimensions")
-        task = self.task = self.task or model.fleet.info.tasks[0]
+        task = self.task = self.task or model.require_info().tasks[0]
         how = Pooling(
             asked=pb.Pooling(task=task, activation=self.activation, dimensions=self.dimensions),  # type: ignore[arg-type]
             instruction=recipe.prompts.get(name or "") or "",
@@ -130,7 +130,7 @@ class Job:
             text_limits=self.text_limits,
             remedy=self._remedy(),
         )
-        fields: dict[str, Any] = {"truncate_side": "right", "truncate": -1 if model.settings.auto_truncate else None}
+        fields: dict[str, Any] = {"truncate_side": "right", "truncate": -1 if model.options.auto_truncate else None}
         fields |= {name: value for name, value in self.fields.items() if value is not None}
         requests = []
         for index, item in enumerate(giving_way(inputs)):

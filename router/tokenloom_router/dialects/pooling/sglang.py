@@ -32,7 +32,7 @@ class Encoded(TypedDict):
 
 async def encode(exchange: Exchange) -> ASGIApp:
     """An embedder's vector for each input, or a classifier's logits."""
-    exchange.errors, info = sglang.ERRORS, exchange.model.fleet.info
+    exchange.errors, info = sglang.ERRORS, exchange.model.require_info()
     body = await exchange.parse(EncodeBody)
     is_classifier = "classify" in capabilities(info)
     require(info, "classify" if is_classifier else "embed")
@@ -57,7 +57,7 @@ async def encode(exchange: Exchange) -> ASGIApp:
             "id": rid[index] if isinstance(rid, list) else rid if is_one else f"{rid}_{index}",
             "finish_reason": {"type": "length", "length": 0},
             "prompt_tokens": len(job.choices[index].prompt_ids),
-            "weight_version": exchange.model.fleet.version_of(job.choices[index].fingerprint),
+            "weight_version": exchange.model.weight_version(job.choices[index].fingerprint),
         }
         return Encoded(embedding=vectors[index].tolist(), meta_info=meta)
 

@@ -33,7 +33,7 @@ class TeiBody(Body):
     parameters: NoParameters | None = None
 
     def job(self, exchange: Exchange, capability: Capability, name: str, **options: Any) -> Job:
-        require(exchange.model.fleet.info, capability)
+        require(exchange.model.require_info(), capability)
         fields = {"truncate_side": self.truncation_direction.lower(), "truncate": self.truncate and -self.truncate}
         hint = "set `truncate` to true"
         return Job(
@@ -122,7 +122,7 @@ async def root(exchange: Exchange) -> ASGIApp:
             return await similarity(exchange)
         exchange.json["inputs"] = [inputs.get("text"), inputs["text_pair"]]
         return await predict(exchange)
-    task = exchange.model.fleet.info.tasks[0]
+    task = exchange.model.require_info().tasks[0]
     return await (embed if task == pb.TASK_EMBED else predict if task == pb.TASK_CLASSIFY else _entities)(exchange)
 
 
@@ -145,7 +145,7 @@ async def embed_all(exchange: Exchange) -> ASGIApp:
 async def predict(exchange: Exchange) -> ASGIApp:
     """Each class's score, the best first."""
     body = await exchange.parse(PredictBody)
-    labels = exchange.model.fleet.info.labels
+    labels = exchange.model.require_info().labels
     is_batch = not isinstance(body.inputs, str) and (not body.inputs or isinstance(body.inputs[0], list))
     given: Any = body.inputs if is_batch else [[body.inputs] if isinstance(body.inputs, str) else body.inputs]
     if any(len(item) > 2 for item in given):
@@ -189,7 +189,7 @@ async def _entities(exchange: Exchange) -> ASGIApp:
     """As transformers' token classification pipeline gives them, but a group's `word` is cut from the text."""
     body = await exchange.parse(EntityBody)
     model = exchange.model
-    texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, list(model.fleet.info.labels)
+    texts, labels = [body.inputs] if isinstance(body.inputs, str) else body.inputs, list(model.require_info().labels)
     if body.truncation_direction.lower() == "left" or body.prompt_name:
         raise InvalidRequest(
             "cannot be used to find entities", "prompt_name" if body.prompt_name else "truncation_direction"
@@ -197,7 +197,7 @@ async def _entities(exchange: Exchange) -> ASGIApp:
     job = body.job(exchange, "pool", "inputs")
     matrices, ignored = await job.run(texts), set(body.parameters.ignore_labels)
 
-    readable_characters = max_characters(model.fleet.info.limits.max_total_tokens)
+    readable_characters = max_characters(model.require_info().limits.max_total_tokens)
 
     def entities(index: int) -> list[Entity]:
         ids = job.choices[index].prompt_ids
@@ -241,7 +241,7 @@ def _grouped(tokens: list[Entity], text: str) -> list[Entity]:
 
 def _probabilities(exchange: Exchange, scores: Values) -> Values:
     """TEI's scores lie between 0 and 1, also where the checkpoint asks for logits."""
-    recipe = exchange.model.recipe
+    recipe = exchange.model.pooling_config()
     if recipe.task == "embed" or recipe.activation_fn != "identity":
         return scores
     return np.exp(scores - (np.logaddexp(0, scores) if len(scores) == 1 else np.logaddexp.reduce(scores)))

@@ -38,7 +38,7 @@ class PoolingBase(OpenAiBody):
 
     def job(self, exchange: Exchange, capability: Capability, prefix: str, name: str) -> Job:
         exchange.model.check_name(self.model)
-        require(exchange.model.fleet.info, capability)
+        require(exchange.model.require_info(), capability)
         fields = {
             "tag": self.tag(exchange.model, self.reply_id(exchange, prefix)),
             "truncate": self.truncate_prompt_tokens,
@@ -208,7 +208,7 @@ async def embeddings(exchange: Exchange) -> ASGIApp:
 async def pooling(exchange: Exchange) -> ASGIApp:
     """What any pooling task gives, for each input or each of its tokens."""
     body = await exchange.parse(PoolingBody)
-    info = exchange.model.fleet.info
+    info = exchange.model.require_info()
     job, tasks = body.job(exchange, "pool", "pooling-", "input"), {task_name(task): task for task in info.tasks}
     if body.task and body.task not in tasks:
         raise InvalidRequest(f"must be one of this model's: {', '.join(tasks)}", "task")
@@ -218,7 +218,7 @@ async def pooling(exchange: Exchange) -> ASGIApp:
 
 async def classify(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(InputBody)
-    labels = exchange.model.fleet.info.labels
+    labels = exchange.model.require_info().labels
     job = body.job(exchange, "classify", "classify-", "input")
     rows = await body.run(job)
 
@@ -229,7 +229,7 @@ async def classify(exchange: Exchange) -> ASGIApp:
 
 
 async def by_task(exchange: Exchange) -> ASGIApp:
-    task = task_name(exchange.model.fleet.info.tasks[0])
+    task = task_name(exchange.model.require_info().tasks[0])
     handlers = {"embed": embeddings, "classify": classify} if exchange.json.get("task") in (None, task) else {}
     return await handlers.get(task, pooling)(exchange)
 

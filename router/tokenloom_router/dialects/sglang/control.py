@@ -15,8 +15,7 @@ from tokenloom_router.http.body import Body, Folder, Name
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import capabilities
-from tokenloom_router.request import max_input_tokens
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_text.files import read_json
 from tokenloom_text.storage import from_storage, probe_checkpoint
 
@@ -52,10 +51,10 @@ async def model_info(exchange: Exchange) -> ASGIApp:
     return Json(
         {
             **_identity(model),
-            "is_generation": "generate" in capabilities(model.fleet.info),
+            "is_generation": "generate" in capabilities(model.require_info()),
             "preferred_sampling_params": None,
-            "has_image_understanding": "image" in model.fleet.info.modalities,
-            "has_audio_understanding": "audio" in model.fleet.info.modalities,
+            "has_image_understanding": "image" in model.require_info().modalities,
+            "has_audio_understanding": "audio" in model.require_info().modalities,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
         }
@@ -64,12 +63,14 @@ async def model_info(exchange: Exchange) -> ASGIApp:
 
 async def server_info(exchange: Exchange) -> ASGIApp:
     """The server's settings and load."""
-    model, shard, loads = exchange.model, exchange.model.fleet.info, await exchange.model.fleet.loads()
+    model, shard = exchange.model, exchange.model.require_info()
+    model_load = await model.load()
+    roles = {replica.role for replica, _ in model_load.answers}
     limits = shard.limits
     states = [
         {"num_running_reqs": load.running_sequences, "num_used_tokens": load.used_pages * limits.page_size}
-        | {"num_waiting_reqs": load.waiting_sequences + model.queue.num_waiting * (index == 0)}
-        for index, load in enumerate(loads.values())
+        | {"num_waiting_reqs": load.waiting_sequences + (model_load.num_waiting_sequences if index == 0 else 0)}
+        for index, (_, load) in enumerate(model_load.answers)
     ]
     return Json(
         {
@@ -77,32 +78,32 @@ async def server_info(exchange: Exchange) -> ASGIApp:
             "dtype": shard.dtype,
             "device": shard.device,
             "tp_size": shard.num_shards,
-            "dp_size": len(model.fleet.replicas),
-            "disaggregation_mode": shard.role if {r.info.role for r in loads} in ({"prefill"}, {"decode"}) else "null",
+            "dp_size": len(model_load.replicas),
+            "disaggregation_mode": shard.role if roles in ({"prefill"}, {"decode"}) else "null",
             "page_size": limits.page_size,
             "context_length": limits.max_total_tokens,
             "chunked_prefill_size": limits.max_batch_prefill_tokens,
             "max_running_requests": limits.max_batch_size,
             "max_total_num_tokens": limits.num_pages * limits.page_size,
-            "max_req_input_len": max_input_tokens(shard, model.settings),
+            "max_req_input_len": model.max_input_tokens(),
             "version": version("tokenloom"),
             "internal_states": states,
         }
     )
 
 
-def _identity(model: Model) -> dict[str, str]:
+def _identity(model: ServedModel) -> dict[str, str]:
     return {
-        "model_path": model.fleet.weights_folder or model.id,
+        "model_path": model.weights_folder or model.id,
         "tokenizer_path": model.id,
         "served_model_name": model.names[0],
-        "weight_version": model.fleet.weight_version,
+        "weight_version": model.weight_version(),
     }
 
 
 async def flush_cache(exchange: Exchange) -> ASGIApp:
     """Forget every cached prefix."""
-    await exchange.model.fleet.flush_cache()
+    await exchange.model.admin.flush_cache()
     return PlainTextResponse("Cache flushed.\n")
 
 
@@ -124,9 +125,8 @@ async def update_weights(exchange: Exchange) -> ASGIApp:
         await probe_checkpoint(folder)  # before any request is held or aborted
         if not await from_storage(folder, partial(os.path.isfile, folder / "config.json")):
             raise InvalidRequest("must be a folder on the server that has a config.json", "model_path")
-        async with model.drained(body.abort_all_requests):
-            await model.fleet.update_weights(str(folder), body.weight_version)
-            return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=model.num_held))
+        num_held = await model.admin.update_weights(str(folder), body.weight_version, body.abort_all_requests)
+        return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=num_held))
     except InvalidRequest as error:
         return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)
 
@@ -136,7 +136,7 @@ async def update_weight_version(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(VersionBody)
     if body.abort_all_requests:
         exchange.model.abort()
-    exchange.model.fleet.relabel_weights(body.new_version)
+    exchange.model.admin.relabel_weights(body.new_version)
     return Json(
         Outcome(success=True, message=f"Weight version updated to {body.new_version}", new_version=body.new_version)
     )

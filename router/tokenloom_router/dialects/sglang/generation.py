@@ -21,7 +21,7 @@ from tokenloom_router.http.body import Body, Many, Name, TokenId
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import DONE, EventStream, Json
-from tokenloom_router.request import Pooling, Request, Tag, check_count
+from tokenloom_router.request import Pooling, Request, Tag
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import giving_way, off_loop
@@ -131,10 +131,10 @@ async def score(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(ScoreBody)
     name = exchange.model.check_name(body.model)
     items: list[Any] = [body.items] if isinstance(body.items, str) else body.items
-    check_count(len(items), exchange.model.settings, "items")
+    exchange.model.check_count(len(items), "items")
     if not items or type(items[0]) is not type(body.query):
         raise InvalidRequest("must have an item, and be text or token ids as `query` is", "items")
-    if len(items) * len(body.query) > exchange.model.settings.payload_limit:
+    if len(items) * len(body.query) > exchange.settings.payload_limit:
         raise InvalidRequest("times the query's length is over the payload limit", "items")
     check_num_tokens("label_token_ids", body.label_token_ids, MAX_SCORED_TOKENS)
     common = Request(
@@ -167,11 +167,11 @@ def _label_scores(choice: Choice, applies_softmax: bool) -> list[float]:
 
 async def health_generate(exchange: Exchange) -> ASGIApp:
     """200 if the model can run a token within 20 s, and otherwise 503."""
-    if not exchange.model.is_ready:
+    if not exchange.server.is_ready:
         raise Unavailable("The model is not ready: its shard is starting or stuck, or the server is stopping")
     tag, one = Tag(is_logged=False, is_counted=False), pb.Stopping(max_new_tokens=1)
     try:
-        task = exchange.model.fleet.info.tasks[0]
+        task = exchange.model.require_info().tasks[0]
         pooling = None if task == pb.TASK_GENERATE else Pooling(asked=pb.Pooling(task=task))
         request = Request(prompt=[0], stopping=one, pooling=pooling, priority=2**63 - 1, tag=tag)
         async with asyncio.timeout(PROBE_TIMEOUT_S):

@@ -31,8 +31,8 @@ from tokenloom_router.http.body import (
     share_of,
 )
 from tokenloom_router.http.replica_hints import RoutingBody
-from tokenloom_router.request import Media, Request, Tag, check_count
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.request import Media, Request, Tag
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.settings import MAX_ITEMS
 from tokenloom_router.workers import giving_way
 
@@ -194,7 +194,7 @@ class Item:
         if self._media and (field == "input_embeds" or body.session_params):
             raise InvalidRequest("cannot be used with `input_embeds` or `session_params`", self._media[0].field)
 
-    def request(self, model: Model) -> Request:
+    def request(self, model: ServedModel) -> Request:
         body, p, is_embedded = self.body, self.params, self._field == "input_embeds"
         logprobs = pb.Logprobs(
             top=self.top,
@@ -207,7 +207,7 @@ class Item:
         grammar_field, grammar = p.wanted_grammar
         return Request(
             prompt=[0] * len(self._prompt) if is_embedded else self._prompt,
-            embeddings=_pack(self._prompt, model.fleet.info.hidden_size) if is_embedded else b"",
+            embeddings=_pack(self._prompt, model.require_info().hidden_size) if is_embedded else b"",
             media=self._media,
             names=NAMES
             | PROCESSOR_NAMES
@@ -240,7 +240,7 @@ class Item:
         )
 
 
-def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
+def split_items(body: NativeBody, model: ServedModel) -> tuple[list[Item], bool]:
     """The prompts, and whether the reply is an array."""
     given = [name for name in PROMPT_FIELDS if getattr(body, name) is not None]
     if len(given) != 1:
@@ -254,7 +254,7 @@ def split_items(body: NativeBody, model: Model) -> tuple[list[Item], bool]:
     if not isinstance(inner, list):
         item = Item(body, given[0], prompts, 0, None)
         return [item], item.params.n > 1
-    check_count(len(prompts), model.settings, given[0])
+    model.check_count(len(prompts), given[0])
     if not prompts:
         raise InvalidRequest("must not be empty", given[0])
     return [Item(body, given[0], prompt, i, len(prompts)) for i, prompt in enumerate(giving_way(prompts))], True

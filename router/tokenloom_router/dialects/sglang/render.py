@@ -10,7 +10,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.sglang.native import Item
 from tokenloom_router.http.long_json import growing_list, long_list
 from tokenloom_router.serving.choice import Choice
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -56,11 +56,11 @@ class Reply(TypedDict):
 
 
 class Renderer:
-    def __init__(self, item: Item, choice: Choice, model: Model, received_at: float) -> None:
+    def __init__(self, item: Item, choice: Choice, model: ServedModel, received_at: float) -> None:
         self.item = item
         self.num_rendered = 0  # events
         self._choice, self._model, self._received_at = choice, model, received_at
-        self._hidden_size = model.fleet.info.hidden_size
+        self._hidden_size = model.require_info().hidden_size
         self._text = ""
         self._tokens: list[pb.Token] = []  # those generated
         self._lists = Lists()
@@ -83,7 +83,7 @@ class Renderer:
             "prompt_tokens": len(choice.prompt_ids),
             "completion_tokens": len(self._tokens),
             "cached_tokens": choice.cached_tokens,
-            "weight_version": self._model.fleet.version_of(choice.fingerprint),
+            "weight_version": self._model.weight_version(choice.fingerprint),
             **lists,
         }
         meta = cast(MetaInfo, fields)
@@ -131,7 +131,7 @@ def _make_lists(item: Item, choice: Choice, generated: list[pb.Token], tokenizer
     def listed(token: pb.Token) -> Any:
         return None if token is first else list(map(triple, token.token_logprobs, item.listed))
 
-    has_prompt = 0 <= item.start < len(choice.prompt_ids) and not choice.request.route.source  # or the prefill server's
+    has_prompt = 0 <= item.start < len(choice.prompt_ids) and not choice.request.hint.source  # or the prefill server's
     first = pb.Token(id=choice.prompt_ids[item.start]) if has_prompt else None  # it is never scored
     prompt = [] if first is None else [first]
     prompt += choice.prompt_tokens

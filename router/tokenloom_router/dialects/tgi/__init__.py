@@ -26,16 +26,15 @@ from tokenloom_router.dialects.tgi.generation import (
     split_images,
 )
 from tokenloom_router.dialects.tokenization import check_length
-from tokenloom_router.dispatch.fleet import total_load
-from tokenloom_router.dispatch.replica import Replica
 from tokenloom_router.http.body import Body, Fields, Many
 from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.prompts.chat_template import TemplateRefused
-from tokenloom_router.request import Request, check_count, max_input_tokens
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.request import Request
+from tokenloom_router.serving.descriptions import ReplicaStatus, load_fields
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -95,7 +94,7 @@ async def generate(exchange: Exchange, is_stream: bool = False, is_root: bool = 
 
     generation, request = await off_loop(prepare)
     call = await exchange.submit([request])
-    shard = exchange.model.fleet.info
+    shard = exchange.model.require_info()
     headers = {"x-compute-type": f"{shard.num_shards}-{shard.device}", "x-compute-characters": str(len(body.inputs))}
     if is_stream:
         stream = EventStream(generation.stream(call), keeps_alive=not generation.compat.streams_are_terse)
@@ -115,14 +114,14 @@ async def vertex(exchange: Exchange) -> ASGIApp:
     """Vertex AI's prediction route."""
     exchange.reserve()
     instances = (await exchange.parse(VertexBody)).instances
-    check_count(len(instances), exchange.model.settings, "instances")
+    exchange.model.check_count(len(instances), "instances")
     requests, echoes = await off_loop(_vertex_requests, instances, exchange.model)
     choices = await (await exchange.submit(requests)).finished()
     predictions = long_list(echoes[choice.index] + choice.text for choice in choices)
     return await off_loop(Json, Predictions(predictions=predictions))
 
 
-def _vertex_requests(instances: list[dict[str, Any]], model: Model) -> tuple[list[Request], list[str]]:
+def _vertex_requests(instances: list[dict[str, Any]], model: ServedModel) -> tuple[list[Request], list[str]]:
     """A request for each instance, and the text that its prediction begins with."""
     requests = []
     echoes = [""] * len(instances)
@@ -162,7 +161,7 @@ async def chat_tokenize(exchange: Exchange) -> ASGIApp:
 
 async def health(exchange: Exchange) -> ASGIApp:
     """200 if the model is ready. 503 while it is starting or stuck, or the server is stopping."""
-    if exchange.model.is_ready:
+    if exchange.server.is_ready:
         return Response()
     return Json(TgiError(error="unhealthy", error_type="healthcheck"), 503)
 
@@ -174,10 +173,10 @@ async def alive(exchange: Exchange) -> ASGIApp:
 
 async def info(exchange: Exchange) -> ASGIApp:
     """The model, its limits and its load."""
-    model, shard, settings = exchange.model, exchange.model.fleet.info, exchange.model.settings
-    loads = await model.fleet.loads()
+    model, shard, settings = exchange.model, exchange.model.require_info(), exchange.settings
+    model_load = await model.load()
     limits = {"max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_client_batch_size"}
-    longest = min(max_input_tokens(shard, settings), shard.limits.max_total_tokens - (pb.TASK_GENERATE in shard.tasks))
+    longest = min(model.max_input_tokens(), shard.limits.max_total_tokens - (pb.TASK_GENERATE in shard.tasks))
     return Json(
         {
             "model_id": model.id,
@@ -200,21 +199,21 @@ async def info(exchange: Exchange) -> ASGIApp:
             "kernels": shard.kernels,
             "batch_invariant": shard.batch_invariant,
             "fingerprint": shard.fingerprint,
-            "load": {"open_sequences": len(model.queue.tickets), **total_load(loads.values())},
-            "replicas": [_describe(replica, loads.get(replica)) for replica in model.fleet.replicas],
+            "load": {"open_sequences": model_load.num_open_sequences, **model_load.total()},
+            "replicas": [_describe(replica, load) for replica, load in model_load.replicas],
         }
     )
 
 
-def _describe(replica: Replica, load: pb.Load | None) -> dict[str, object]:
-    about: dict[str, object] = {"address": replica.address, "role": replica.info.role, "serving": load is not None}
+def _describe(replica: ReplicaStatus, load: pb.Load | None) -> dict[str, object]:
+    about: dict[str, object] = {"address": replica.address, "role": replica.role, "serving": load is not None}
     if load is not None:
-        about |= {"fingerprint": replica.info.fingerprint, "load": total_load([load])}
+        about |= {"fingerprint": replica.fingerprint, "load": load_fields(load)}
     return about
 
 
 def errors_for(exchange: Exchange) -> ErrorFormat:
-    return ERRORS if COMPAT[exchange.model.settings.compat].errors_have_type else CLASSIC_ERRORS
+    return ERRORS if COMPAT[exchange.model.options.compat].errors_have_type else CLASSIC_ERRORS
 
 
 def _spans(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[Span]:

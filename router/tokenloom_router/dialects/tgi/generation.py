@@ -14,9 +14,10 @@ from tokenloom_router.dialects.common.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.http.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.request import Media, Request, check_echo
+from tokenloom_router.prompts.request_limits import check_echo
+from tokenloom_router.request import Media, Request
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.served_model import Model
+from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.submission import Submission
 
 NAMES = {"prompt": "inputs", "top_logprobs": "top_n_tokens", "share_penalty": "frequency_penalty", "n": "best_of"}
@@ -82,15 +83,15 @@ class StreamEvent(TypedDict):
     details: NotRequired[Details | None]
 
 
-def split_images(inputs: str, model: Model) -> tuple[str, list[Media]]:
+def split_images(inputs: str, model: ServedModel) -> tuple[str, list[Media]]:
     """With markers in place of `![](url)`. To a text model a link is only markdown, but data are an error."""
     images: list[Media] = []
 
     def take(match: re.Match[str]) -> str:
-        modality = model.fleet.info.modalities.get("image")
-        if not modality and not model.fleet.info.media_refusal and not match[1].startswith("data:"):
+        modality = model.require_info().modalities.get("image")
+        if not modality and not model.require_info().media_refusal and not match[1].startswith("data:"):
             return match[0]
-        if len(images) == model.settings.max_media_items:
+        if len(images) == model.options.max_media_items:
             raise InvalidRequest(f"may have {len(images)} images", "inputs")
         images.append(Media("image", match[1]))
         return modality.framed if modality else ""
@@ -99,8 +100,8 @@ def split_images(inputs: str, model: Model) -> tuple[str, list[Media]]:
 
 
 class Generation:
-    def __init__(self, body: GenerateBody, model: Model, is_root: bool = False) -> None:
-        compat = self.compat = COMPAT[model.settings.compat]
+    def __init__(self, body: GenerateBody, model: ServedModel, is_root: bool = False) -> None:
+        compat = self.compat = COMPAT[model.options.compat]
         given = (
             body.parameters.model_dump(exclude_unset=True, by_alias=True)
             if body.parameters
@@ -120,7 +121,7 @@ class Generation:
         self._inputs, self._model = body.inputs, model
 
     def request(self, is_stream: bool) -> Request:
-        p, settings, compat = self._parameters, self._model.settings, self.compat
+        p, settings, compat = self._parameters, self._model.options, self.compat
         for name, is_wrong, problem in [
             ("decoder_input_details", is_stream and p.decoder_input_details, "cannot be used in a stream"),
             (

@@ -27,7 +27,7 @@ async def docs(exchange: Exchange) -> ASGIApp:
 
 
 async def playground(exchange: Exchange) -> ASGIApp:
-    alternatives = min(MAX_ALTERNATIVES, exchange.model.settings.max_top_n_tokens)
+    alternatives = min(MAX_ALTERNATIVES, exchange.settings.max_top_n_tokens)
     return _response(_assemble("playground.html", alternatives=alternatives))
 
 

@@ -1,0 +1,27 @@
+"""The one interface through which serving reports to logs, metrics and traces. `metrics/` implements it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tokenloom_proto.errors import TokenloomError
+from tokenloom_router.dispatch.fleet import Fleet
+from tokenloom_router.dispatch.queue import Queue
+from tokenloom_router.dispatch.ticket import TokenTimer
+from tokenloom_router.request import Request
+from tokenloom_router.serving.submission import Submission
+
+
+class Observer(Protocol):
+    """Hears what happens to a model's requests. It only reads what it is given."""
+
+    def watch_model(self, name: str, fleet: Fleet, queue: Queue) -> None:
+        """Starts to report the load of a model's replicas and queue."""
+
+    def refused(self, requests: Sequence[Request], error: TokenloomError) -> None:
+        """Notes that one HTTP request's prompts were refused before any was queued."""
+
+    def ended(self, submission: Submission) -> None:
+        """Notes that a submission was closed, however it ended."""
+
+    def time_tokens(self, received_at: float) -> TokenTimer:
+        """Returns a timer for a sequence of a request that arrived at this time."""

@@ -1,0 +1,41 @@
+"""What belongs to the server as a whole, and to no model."""
+
+from tokenloom_proto.errors import Overloaded
+from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.settings import RouterSettings
+
+STOPPING = "The server is shutting down"
+
+
+class Server:
+    """Owns the served model, the memory that the bodies of open requests share, and whether the process is stopping.
+
+    Its settings have the keys and the limits on bodies. Whatever depends on a tokenizer or on shards is the model's.
+    """
+
+    def __init__(self, settings: RouterSettings, model: ServedModel) -> None:
+        self.settings = settings
+        self.model = model
+        self.is_stopping = False
+        self._num_body_bytes = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_stopping and self.model.is_ready
+
+    def hold_body_bytes(self, num_bytes: int) -> None:
+        """Counts a piece of a body, and refuses if bodies now take too much. The caller must release it either way."""
+        self._num_body_bytes += num_bytes
+        limit = max(self.settings.max_body_memory, self.settings.payload_limit)  # one body of any allowed size fits
+        if num_bytes and self._num_body_bytes > limit:
+            raise Overloaded("Model is overloaded: the bodies of open requests fill --max-body-memory")
+
+    def release_body_bytes(self, num_bytes: int) -> None:
+        self._num_body_bytes -= num_bytes
+
+    def begin_stopping(self) -> None:
+        """New requests are refused from now on, and probes say so. Those that are open go on."""
+        self.is_stopping = True
+
+    def fail_open_requests(self) -> None:
+        self.model.fail_all(STOPPING)
