@@ -16,10 +16,13 @@ BFLOAT16_CAPABILITY = (8, 0)
 
 
 class Device:
-    """The CPU."""
+    """The device that a rank computes on, through which all its long-lived memory and its copies go.
+
+    This class is the CPU, where copies are not needed and nothing is captured. `Gpu` overrides it.
+    """
 
     kind = "cpu"  # as --device names it
-    name = ""  # a GPU's product name, as its driver gives it
+    name = ""  # a GPU's model name, as its driver gives it
     has_bfloat16 = True
 
     def __init__(self) -> None:
@@ -27,18 +30,18 @@ class Device:
         self._arena = Arena()
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For what lives as long as the process."""
+        """Give memory for what lives as long as the process."""
         return self._arena.take(shape, dtype)
 
     def scratch(self) -> "Device":
-        """The same device, for allocations that are to be freed. A CPU's arena is freed only as a whole."""
+        """Give the same device, for allocations that are to be freed. A CPU's arena is freed only as a whole."""
         return Device()
 
     def free_bytes(self) -> int:
         return machine.free_bytes()
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Does not wait for the device. The source may be overwritten at once."""
+        """Start copying to the device, without waiting for it. The source may be overwritten at once."""
         return tensor
 
     def upload_to(self, target: Tensor, tensor: Tensor) -> None:
@@ -50,27 +53,33 @@ class Device:
         return lambda: tensors
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Something that does what `function` does, on the same memory. Its result lasts until the next call of any."""
+        """Give a function that repeats the work of `function` on the same memory.
+
+        Captured functions share their memory, so a result lasts only until the next call of any of them.
+        """
         return function
 
 
 class Gpu(Device):
+    """One CUDA card. It owns the graphs that were captured on it, and their pool of memory."""
+
     kind = "cuda"
 
     def __init__(self, rank: int, num_ranks: int) -> None:
-        """Both count only the ranks on this host."""
+        """Take the card of `rank`. It and `num_ranks` count only the ranks on this host."""
         if not torch.cuda.is_available():
             raise StartupError(f"torch {torch.__version__} cannot use a GPU here; serve with --device cpu, or fix that")
         count = torch.cuda.device_count()
         self.torch = torch.device("cuda", rank % count)
         self.num_sharers = len(range(rank % count, num_ranks, count))  # ranks on this card
-        self.are_cards_shared = num_ranks > count
+        self.are_cards_shared = num_ranks > count  # on this host
         torch.cuda.set_device(self.torch)
         card = torch.cuda.get_device_properties(self.torch)
         self.name = card.name
         self.has_bfloat16 = (card.major, card.minor) >= BFLOAT16_CAPABILITY
         # The most that one program may have. Only NVIDIA's cards let it opt in to more than the usual.
         self.shared_bytes: int = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+        self._uses_graphs = not self.are_cards_shared
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self.forget_graphs()
 
@@ -84,7 +93,10 @@ class Gpu(Device):
         return torch.cuda.mem_get_info()[0] // self.num_sharers
 
     def spare_bytes(self, fraction: float) -> int:
-        """What may still be taken. Torch keeps what a step has freed, so the largest step so far counts as in use."""
+        """Give what may still be taken of this fraction of the card.
+
+        Torch keeps what a step has freed, so the largest step so far counts as in use.
+        """
         torch.cuda.synchronize()
         allowed = int(fraction * torch.cuda.mem_get_info()[1]) // self.num_sharers - torch.cuda.memory_reserved()
         return max(0, min(allowed, self.free_bytes()) - CUDA_SLACK_BYTES)
@@ -95,6 +107,10 @@ class Gpu(Device):
         before = torch.cuda.memory_allocated(self.torch)
         work()
         return torch.cuda.max_memory_allocated(self.torch) - before
+
+    def disable_graphs(self) -> None:
+        """From now on, have `capture` give its function back as it is."""
+        self._uses_graphs = False
 
     def forget_graphs(self) -> None:
         """End all graphs so far, and return their memory and all else that torch has kept.
@@ -114,7 +130,8 @@ class Gpu(Device):
         target.copy_(tensor.pin_memory(), non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        copies, done = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        done = torch.cuda.Event()
         done.record()
 
         def wait() -> list[Tensor]:
@@ -124,7 +141,7 @@ class Gpu(Device):
         return wait
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self.are_cards_shared:  # their exchanges go through the host, which a graph cannot hold
+        if not self._uses_graphs:
             return function
         function()  # compiles kernels and connects ranks, neither of which may happen during a capture
         graph = torch.cuda.CUDAGraph()

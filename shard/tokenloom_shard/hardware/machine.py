@@ -14,35 +14,47 @@ _MEMORY_FILES = [("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 
 def free_bytes(root: Path = ROOT) -> int:
+    """Give the memory that can still be taken, on the host and under every control group's limit."""
     free = psutil.virtual_memory().available
     for group in _control_groups("memory", root):
         for limit_file, use_file, prefix in _MEMORY_FILES:
             limit = _words(group / limit_file)
             if limit and limit[0].isdigit():
-                words = _words(group / "memory.stat")
-                stat = dict(zip(words[::2], words[1::2], strict=True))
-                reclaimable = sum(int(stat.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
-                free = min(free, int(limit[0]) - int(_words(group / use_file)[0]) + reclaimable)
+                used = int(_words(group / use_file)[0]) - _reclaimable_bytes(group, prefix)
+                free = min(free, int(limit[0]) - used)
     return max(0, free)
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Give the physical cores that this process may run on, within every control group's quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     cores = min(cores, psutil.cpu_count(logical=False) or cores)  # a core's second thread adds no vector units
     for group in _control_groups("cpu", root):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if quota and quota[0].isdigit():
-            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+        quota_and_period = _words(group / "cpu.max")
+        if not quota_and_period:  # version 1 has a file for each
+            quota_and_period = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota_and_period and quota_and_period[0].isdigit():
+            quota, period = map(int, quota_and_period)
+            cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def share_left(share_bytes: int) -> int:
-    """What this process has not yet taken of a share of memory."""
+    """Give what this process has not yet taken of a share of memory."""
     return max(0, share_bytes - psutil.Process().memory_info().rss)
 
 
+def _reclaimable_bytes(group: Path, prefix: str) -> int:
+    """Give the size of the cached files, which count as used but are dropped when memory is needed."""
+    words = _words(group / "memory.stat")
+    counters = dict(zip(words[::2], words[1::2], strict=True))
+    return sum(int(counters.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+
+
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and its ancestors, any of which may hold the limit."""
+    """Give this process's control group and its ancestors, any of which may hold the limit."""
     for line in _words(root / "proc/self/cgroup"):
         if line.count(":") >= 2:
             _, controllers, path = line.split(":", 2)

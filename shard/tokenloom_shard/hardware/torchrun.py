@@ -21,12 +21,13 @@ log = logging.getLogger(__name__)
 
 TORCHRUN = "env://"
 MEETING_TIMEOUT = timedelta(hours=2)  # another host may be downloading
+MEETING_POLL_S = 0.1
 PULSE_S = 1
 PULSE_TIMEOUT = timedelta(minutes=1)  # loading holds the GIL for long stretches
 
 
 def interface_towards(host: str) -> str:
-    """The network interface by which others that reach `host` can reach us."""
+    """Give the network interface by which others that reach `host` can reach us."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -41,30 +42,44 @@ def interface_towards(host: str) -> str:
 
 
 def meet(rank: int, size: int) -> "torch._C._distributed_c10d.Store":
-    """An empty part of torchrun's store.
+    """Wait for all ranks, and give them an empty part of torchrun's store.
 
-    That keeps the addresses of earlier starts, and hosts do not agree on how many there were. So rank 0 makes up a
-    name, and repeats it until every rank has heard it after arriving.
+    The store keeps the addresses of earlier starts, and hosts do not agree on how many there were. So rank 0 makes up
+    a name, and repeats it until every rank has heard it after arriving.
     """
     log.info(f"Rank {rank} of {size} is waiting for the others at {os.environ.get('MASTER_ADDR')}")
     store, _, _ = next(rendezvous(TORCHRUN, rank, size, timeout=MEETING_TIMEOUT))
-    if rank:
-        store.delete_key(f"tokenloom/{rank}")
-        name = store.get(f"tokenloom/{rank}").decode()
-        store.add(name, 1)
-    else:
-        name, deadline = uuid.uuid4().hex, time.monotonic() + MEETING_TIMEOUT.total_seconds()
-        while (missing := size - 1 - store.add(name, 0)) > 0:
-            if time.monotonic() > deadline:
-                raise StartupError(f"{missing} of {size} ranks have not come within {MEETING_TIMEOUT}")
-            for other in range(1, size):
-                store.set(f"tokenloom/{other}", name)
-            time.sleep(0.1)
+    name = _announce_name(store, size) if rank == 0 else _hear_name(store, rank)
     return torch._C._distributed_c10d.PrefixStore(name, store)
 
 
+def _announce_name(store: "torch._C._distributed_c10d.Store", size: int) -> str:
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + MEETING_TIMEOUT.total_seconds()
+    while True:
+        num_heard = store.add(name, 0)
+        missing = size - 1 - num_heard
+        if missing <= 0:
+            return name
+        if time.monotonic() > deadline:
+            raise StartupError(f"{missing} of {size} ranks have not come within {MEETING_TIMEOUT}")
+        for other in range(1, size):
+            store.set(f"tokenloom/{other}", name)
+        time.sleep(MEETING_POLL_S)
+
+
+def _hear_name(store: "torch._C._distributed_c10d.Store", rank: int) -> str:
+    store.delete_key(f"tokenloom/{rank}")  # it may hold an earlier start's
+    name = store.get(f"tokenloom/{rank}").decode()
+    store.add(name, 1)
+    return name
+
+
 def watch_other_ranks() -> None:
-    """No launcher sees them all, and an idle group exchanges nothing: it would look healthy with a host missing."""
+    """Start a thread that ends this process once another rank stops answering.
+
+    No launcher sees all the ranks, and an idle group exchanges nothing, so it would look healthy with a host missing.
+    """
     group = dist.new_group(backend="gloo", timeout=PULSE_TIMEOUT)
 
     def pulse() -> None:

@@ -17,7 +17,8 @@ from tokenloom_shard.kernels import codes, tiles
 from tokenloom_shard.kernels.batch import FIELD_SIZES, Batch, Counts
 from tokenloom_shard.kernels.codes import Coded
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight, padded
+from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight, padded
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 
 CODED_TOLERANCE = 1e-3  # for quantised weights the C kernels round their inputs to 16-bit integers, even in float32

@@ -26,7 +26,8 @@ from tokenloom_shard.kernels.c_abi import (
     PagedCache,
 )
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
+from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
 SPAN_FLOATS = 3  # attention's scratch per row

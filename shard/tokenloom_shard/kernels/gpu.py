@@ -14,7 +14,8 @@ from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import tiles
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Experts, Gate, Kernels, LowRank, Weight
+from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
 from tokenloom_shard.kernels.triton import matmul, ranks, rows, sample

@@ -9,7 +9,7 @@ import torch
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.hardware.device import Device, Gpu
-from tokenloom_shard.hardware.ranks import Group
+from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.c_abi import built_library
 from tokenloom_shard.kernels.cases import Case
 from tokenloom_shard.kernels.check import Mismatch, Unusable, check_kernels
@@ -51,7 +51,7 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
     return CpuKernels(dtype, device, name, library) if library and name != "torch" else Kernels(dtype, device)
 
 
-def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: Group) -> bool:
+def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: TensorParallelGroup) -> bool:
     """Say whether the kernels are right on every rank, all of which call this. It also settles `batch_invariant`.
 
     A CPU can go on with plain torch. On a GPU that is too slow to pass for a healthy server, so the start stops.
@@ -68,8 +68,8 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: G
             failure = f"on {trial.device.torch}: {error}"
             if isinstance(error, Unusable) and kernels.name == "triton":
                 failure += f"\n{TRITON_NEEDS}"
-    kernels.batch_invariant = all(group.collect(kernels.batch_invariant))
-    failures = [text for text in group.collect_texts(failure) if text]
+    kernels.batch_invariant = all(group.all_gather_ints(kernels.batch_invariant))
+    failures = [text for text in group.all_gather_texts(failure) if text]
     if failures and isinstance(kernels.device, Gpu):
         raise StartupError(f"The GPU kernels fail their check {failure or failures[0]}. {TORCH_OFFER}")
     if failure:
@@ -77,6 +77,6 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: G
     return not failures
 
 
-def checked_kernels(kernels: Kernels, cases: Iterable[Case], group: Group) -> Kernels:
+def checked_kernels(kernels: Kernels, cases: Iterable[Case], group: TensorParallelGroup) -> Kernels:
     """Give these kernels if they pass a check with few rows, and otherwise plain torch."""
     return kernels if pass_check(kernels, cases, FEW_ROWS, group) else Kernels(kernels.dtype, kernels.device)

@@ -7,13 +7,13 @@ SHARING = """
 import sys
 import torch
 from tokenloom_shard.hardware.device import Device
-from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.hardware.ranks import TensorParallelGroup, Placement
 
 rank = int(sys.argv[1])
-group = Group(Placement(rank, 2, sys.argv[2]), Device())
+group = TensorParallelGroup(Placement(rank, 2, sys.argv[2]), Device())
 for data in (b"", b"\\0a\\0", bytes(range(256)) * 1000):
-    assert group.share_bytes(data if rank == 0 else b"ignored") == data
-group.collect(0)  # so that neither leaves early
+    assert group.broadcast_bytes(data if rank == 0 else b"ignored") == data
+group.all_gather_ints(0)  # so that neither leaves early
 torch.distributed.destroy_process_group()
 """
 

@@ -22,7 +22,8 @@ from tokenloom_shard.kernels.c_abi import built_library, open_library
 from tokenloom_shard.kernels.cases import attend_in_chunks, low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
 from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.reference import Attention, Experts, Kernels
+from tokenloom_shard.kernels.operands import Attention, Experts
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import choose_kernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -18,7 +18,8 @@ from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.cases import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Experts, Kernels
+from tokenloom_shard.kernels.operands import Attention, Experts
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
 from tokenloom_shard.kernels.triton import sample
