@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
-from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup.environment import open_device
 
@@ -64,8 +64,7 @@ class Trial:
 
     @property
     def weight_bytes(self) -> int:
-        (whole,) = split(self.config, 1)
-        return whole.num_parameters(self.config) * self.machine.dtype.itemsize
+        return Blueprint(self.config).num_parameters * self.machine.dtype.itemsize
 
     @property
     def cache_bytes_per_token(self) -> int:

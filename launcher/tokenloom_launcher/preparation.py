@@ -17,7 +17,7 @@ from tokenloom_launcher.settings import Settings
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_config
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
-from tokenloom_shard.checkpoint.split import split
+from tokenloom_shard.checkpoint.split import check_num_ranks
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import tokenizer_file
 
@@ -97,7 +97,7 @@ def settle_shards(settings: Settings, folder: Path, config: ModelConfig | Fallba
         settings = _settle_fallback(settings, config)
     settings = settle_devices(settle_adapters(settings))
     if isinstance(config, ModelConfig):
-        split(config, settings.num_shard or 1)  # refuses too many shards before any starts
+        check_num_ranks(config, settings.num_shard or 1)  # refuses too many shards before any starts
     return settings
 
 

@@ -46,7 +46,7 @@ def test_a_kernel_that_cannot_be_built_stops_the_start_before_any_weight_is_read
     def fail(*_, **__):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(Decoder, "_load", lambda _: pytest.fail("the weights were read"))
+    monkeypatch.setattr(Decoder, "_load", lambda *_: pytest.fail("the weights were read"))
     with StandIn(L4), pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", fail)
         with pytest.raises(StartupError, match=r"(?s)Failed to find C compiler.*Python\.h.*--kernels torch"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -36,7 +37,15 @@ _SPLIT_BY_INPUTS = ("o_proj.weight", "down_proj.weight")
 TABLE_BITS = 8  # every logit comes from one row of such a table, so its rounding costs the most
 
 Header = tuple[Path, list[int], str, str]  # file, shape, type and stored name
-Piece = tuple[str, tuple[int, int], range, range]  # a weight's name and shape, and some of its outputs and inputs
+
+
+class Piece(NamedTuple):
+    """A rectangle within a stored weight."""
+
+    name: str
+    shape: tuple[int, int]  # of the whole weight: its outputs and inputs
+    rows: range
+    columns: range
 
 
 @dataclass(frozen=True)

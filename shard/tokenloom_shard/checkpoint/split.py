@@ -1,50 +1,81 @@
-"""Which part of the model each rank holds."""
+"""Ways to divide a dimension among the ranks of a tensor-parallel group. Each mixer and MLP picks its own."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import ModelConfig
 
 ALIGNMENT = 64  # kernels are fastest on widths that are multiples of this
+LEAST_ALIGNED_PART = 4 * ALIGNMENT  # smaller parts are not aligned, which would make them too uneven
 
 
 @dataclass(frozen=True)
-class Share:
-    heads: range
-    kv_heads: range
-    inner: range  # of the MLP
-    vocabulary: range
-    expert_inner: range  # of each expert
+class RankSlice:
+    """The part of one dimension of a stored tensor that a rank holds."""
 
-    def num_parameters(self, config: ModelConfig) -> int:
-        attention = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
-        mlp = (2 if config.is_encoder else 3) * len(self.inner)
-        experts = config.num_local_experts * (3 * len(self.expert_inner) + 1)
-        layers = sum(attention + (experts if config.has_experts(i) else mlp) for i in range(config.num_hidden_layers))
-        tables = len(self.vocabulary) * (1 if config.tie_word_embeddings or config.pooling else 2)
-        return (layers + tables) * config.hidden_size
+    total: int  # the size of the whole dimension
+    ranges: tuple[range, ...]  # several only where layers are stored as one
+
+    @classmethod
+    def whole(cls, total: int) -> Self:
+        return cls(total, (range(total),))
+
+    @classmethod
+    def fused(cls, *slices: "RankSlice") -> Self:
+        """Give the slice of a tensor that stores these dimensions end to end."""
+        start = 0
+        ranges = []
+        for each in slices:
+            ranges += [range(start + part.start, start + part.stop) for part in each.ranges]
+            start += each.total
+        return cls(start, tuple(ranges))
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) for part in self.ranges)
+
+    @property
+    def only_range(self) -> range:
+        (part,) = self.ranges
+        return part
+
+    def times(self, width: int) -> "RankSlice":
+        """Give the same slice with each item `width` wide, as from heads to their features."""
+        ranges = tuple(range(part.start * width, part.stop * width) for part in self.ranges)
+        return RankSlice(self.total * width, ranges)
 
 
-def split(config: ModelConfig, num_ranks: int) -> list[Share]:
-    """A query head stays with its key/value head. With more ranks than those, several hold a copy of one."""
+def check_num_ranks(config: ModelConfig, num_ranks: int) -> None:
+    """Refuse a group that the model cannot fill. The launcher calls this before it starts any shard."""
     if num_ranks > config.num_attention_heads:
         raise StartupError(f"--num-shard {num_ranks} is more than the model's {config.num_attention_heads} heads")
-    kv_heads = config.num_key_value_heads
-    group = config.num_attention_heads // kv_heads
+
+
+def split_evenly(total: int, rank: int, num_ranks: int) -> RankSlice:
+    return RankSlice(total, (_divide(range(total), num_ranks)[rank],))
+
+
+def split_heads(heads: int, kv_heads: int, rank: int, num_ranks: int) -> tuple[RankSlice, RankSlice]:
+    """Give a rank's query heads and its key/value heads.
+
+    A query head stays with its key/value head. With more ranks than key/value heads, several hold a copy of one.
+    """
+    per_kv_head = heads // kv_heads
     if num_ranks <= kv_heads:
-        heads = [(range(kv.start * group, kv.stop * group), kv) for kv in _divide(range(kv_heads), num_ranks)]
-    else:
-        heads = [
-            (queries, range(kv, kv + 1))
-            for kv, ranks in enumerate(_divide(range(num_ranks), kv_heads))
-            for queries in _divide(range(kv * group, (kv + 1) * group), len(ranks))
-        ]
-    widths = (config.intermediate_size, config.vocab_size, config.moe_intermediate_size)
-    others = [_divide(range(width), num_ranks) for width in widths]
-    return [Share(*both, *rest) for both, *rest in zip(heads, *others, strict=True)]
+        our_kv_heads = split_evenly(kv_heads, rank, num_ranks)
+        return our_kv_heads.times(per_kv_head), our_kv_heads
+
+    ranks_by_kv_head = _divide(range(num_ranks), kv_heads)
+    kv_head = next(head for head, ranks in enumerate(ranks_by_kv_head) if rank in ranks)
+    sharers = ranks_by_kv_head[kv_head]
+    its_heads = range(kv_head * per_kv_head, (kv_head + 1) * per_kv_head)
+    our_heads = _divide(its_heads, len(sharers))[sharers.index(rank)]
+    return RankSlice(heads, (our_heads,)), RankSlice(kv_heads, (range(kv_head, kv_head + 1),))
 
 
 def _divide(items: range, count: int) -> list[range]:
-    unit = ALIGNMENT if len(items) >= 4 * ALIGNMENT * count else 1
-    units = -(-len(items) // unit)
-    return [items[units * i // count * unit : units * (i + 1) // count * unit] for i in range(count)]
+    unit = ALIGNMENT if len(items) >= LEAST_ALIGNED_PART * count else 1
+    num_units = -(-len(items) // unit)
+    edges = [num_units * index // count * unit for index in range(count + 1)]
+    return [items[edges[index] : edges[index + 1]] for index in range(count)]

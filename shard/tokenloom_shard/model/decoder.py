@@ -1,79 +1,84 @@
-"""The one decoder."""
+"""The one decoder, which runs every generating family. What differs between them is in `mixers/` and `mlps/`."""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.checkpoint.split import split
+from tokenloom_shard.adapters.site import Site
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.split import split_evenly
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Experts, Features, Gate, LowRank, Site, Weight
+from tokenloom_shard.kernels.reference import Weight
+from tokenloom_shard.model.forward_context import ForwardContext
+from tokenloom_shard.model.loader import WeightLoader, tensors_of
+from tokenloom_shard.model.mixers.base import Mixer
+from tokenloom_shard.model.mlps.base import Mlp
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.scheduler.sequence import Sequence
 
-
-@dataclass(frozen=True)
-class Mlp:
-    gate_up: Weight
-    down: Weight
+EMBEDDING = "embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Weight
-    attention: Attention
-    out: Weight
-    attention_post_norm: Tensor | None
+class DecoderLayer:
+    """A mixer and an MLP, each with the gains of an RMS norm of its input, and in some families of its output."""
+
+    mixer_norm: Tensor
+    mixer: Mixer
+    mixer_post_norm: Tensor | None
     mlp_norm: Tensor
-    mlp: Mlp | Experts
+    mlp: Mlp
     mlp_post_norm: Tensor | None
+
+    def norms(self) -> list[Tensor]:
+        norms = (self.mixer_norm, self.mixer_post_norm, self.mlp_norm, self.mlp_post_norm)
+        return [gains for gains in norms if gains is not None]
 
 
 class Decoder(NativeNetwork):
+    """A stack of pre-norm layers between an embedding and an LM head. It does not know which kinds of layer exist."""
+
+    layers: list[DecoderLayer]
+    final_norm: Tensor
+    embedding: Weight
+    lm_head: Weight  # the embedding itself, if the two are tied or the model does not generate
+
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        k, config, epsilon = self.kernels, self.config, self.config.rms_norm_eps
-        scale = config.embedding_multiplier  # of the next update
-        token_scale = config.hidden_size**0.5 if config.family.is_gemma else scale
-        x = self._add_up(k.embed(batch.token_ids, self.embedding, self._share.vocabulary.start, token_scale))
-        update, adapters, sites = batch.embeddings, batch.adapters, itertools.count()
-        live_rows, live_outputs = batch.count("tokens"), batch.count("outputs")
+        """Each update joins the residual stream within the next norm, which saves a kernel.
 
-        def adapted() -> LowRank | None:
-            """For the next of `sites`."""
-            return (
-                self.slots.low_rank(next(sites), adapters, batch.count("adapted"))
-                if self.slots and batch.may_adapt
-                else None
-            )
+        `x` is reused for every activation, because the C kernels hand a buffer on as soon as no variable holds it.
+        """
+        kernels = self.kernels
+        epsilon = self.config.rms_norm_eps
+        context = ForwardContext.for_tokens(kernels, batch, self.slots)
+        residual = self._embed(batch.token_ids)
+        x = batch.embeddings  # the first update: zeros, or what stands in for a token
+        scale = self.config.embedding_multiplier
 
-        def settled(partial: Tensor, post_norm: Tensor | None) -> Tensor:
-            whole = self._add_up(partial)
-            return whole if post_norm is None else k.norm(whole, None, post_norm, epsilon)
+        for layer, cache in zip(self.layers, itertools.cycle(caches)):  # one cache serves all, if it is not causal
+            x = kernels.norm(residual, x, layer.mixer_norm, epsilon, scale)
+            x = layer.mixer.mix(x, cache, context)
+            if layer is self.layers[-1]:  # the other rows have now left in the caches all that later tokens need
+                residual = kernels.take_rows(residual, batch.output_rows)
+                x = kernels.take_rows(x, batch.output_rows)
+                context = context.for_outputs()
+            x = layer.mixer.project(x, context)
+            x = self._finish_update(x, layer.mixer_post_norm)
+            scale = self.config.residual_multiplier
 
-        for index, layer in enumerate(self.layers):
-            qkv = k.linear(k.norm(x, update, layer.attention_norm, epsilon, scale), layer.qkv, adapted())
-            attended = k.attend(qkv, caches[index % len(caches)], batch, layer.attention)
-            if layer is self.layers[-1]:  # the other rows have now left all that later tokens need
-                x, attended = k.take_rows(x, batch.output_rows), k.take_rows(attended, batch.output_rows)
-                adapters, live_rows = batch.output_adapters, live_outputs
-            update = settled(k.linear(attended, layer.out, adapted()), layer.attention_post_norm)
-            scale = config.residual_multiplier
-            update = k.norm(x, update, layer.mlp_norm, epsilon, scale)
-            if isinstance(layer.mlp, Experts):
-                update = k.experts(update, layer.mlp, live_rows)
-            else:
-                update = k.linear(k.gated(update, layer.mlp.gate_up, adapted(), self._gate), layer.mlp.down, adapted())
-            update = settled(update, layer.mlp_post_norm)
-        return k.norm(x, update, self.final_norm, epsilon, scale)
+            x = kernels.norm(residual, x, layer.mlp_norm, epsilon, scale)
+            x = layer.mlp.forward(x, context)
+            x = self._finish_update(x, layer.mlp_post_norm)
+        return kernels.norm(residual, x, self.final_norm, epsilon, scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.logits(hidden, self.head, self.config.final_logit_softcapping)
+        logits = self.kernels.logits(hidden, self.lm_head, self.config.final_logit_softcapping)
         if self.config.logits_scaling != 1:
             logits /= self.config.logits_scaling
         return self.group.join_columns(logits, self._vocabulary_widths)
@@ -99,126 +104,87 @@ class Decoder(NativeNetwork):
     def sites(self) -> list[Site]:
         if self.config.pooling:  # adapters are for models that generate
             return []
-        return [site for i in range(len(self.layers)) for site in self._sites(i, f"model.layers.{i}")]
+        return [site for sublayer in self.blueprint.sublayers() for site in sublayer.adapter_sites()]
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
-        config, shape = self.config, cases.WeightShape.of
-        yield cases.Embed(shape(self.embedding))
+        config = self.config
+        yield cases.Embed(cases.WeightShape.of(self.embedding))
         yield cases.Norm(config.hidden_size, "first")
         yield cases.Norm(config.hidden_size)
-        if config.family.has_post_norms:
+        if config.family.names.mixer_post_norm or config.family.names.mlp_post_norm:
             yield cases.Norm(config.hidden_size, "post")
-        for layer in self.layers:
-            matmuls = [cases.Matmul(shape(layer.qkv)), cases.Matmul(shape(layer.out))]
-            if isinstance(layer.mlp, Experts):
-                yield cases.Matmul(shape(layer.mlp.router), "logits")
-                yield cases.Mixture.of(layer.mlp)
-            else:
-                matmuls.append(cases.Matmul(shape(layer.mlp.gate_up), "gated", self._gate))
-                matmuls.append(cases.Matmul(shape(layer.mlp.down)))
-            yield from matmuls
-            if has_adapters:
-                yield from (replace(matmul, has_adapters=True) for matmul in matmuls)
+        yield from super().kernel_cases(has_adapters)
         if not config.pooling:
-            yield cases.Matmul(shape(self.head), "logits", cap=config.final_logit_softcapping)
+            yield cases.Matmul(cases.WeightShape.of(self.lm_head), "logits", cap=config.final_logit_softcapping)
             yield cases.Logsumexp(config.vocab_size)
             yield cases.Draw(config.vocab_size)
-        yield from super().kernel_cases(has_adapters)
 
-    def _load(self) -> None:
-        config, checkpoint = self.config, self._checkpoint
-        self._gate: Gate = "gelu" if config.hidden_act.startswith("gelu") else "silu"
-        self._vocabulary_widths = [len(share.vocabulary) for share in split(config, self.group.size)]
-        self.layers = [self._load_layer(i, f"layers.{i}") for i in range(config.num_hidden_layers)]
-        self.final_norm = self._gains("norm")
-        # As in transformers, tied tables may be stored under either name, and are not tied if both are and differ.
-        names = ["embed_tokens.weight", "lm_head.weight"][: 1 if config.pooling else 2]
-        if (
-            config.tie_word_embeddings or config.has_media_encoders
-        ):  # with towers, two levels of the config may each say so
+    def tensors(self) -> Iterator[Tensor]:
+        yield from super().tensors()
+        for layer in self.layers:
+            yield from layer.norms()
+        yield self.final_norm
+        yield from tensors_of(self.embedding)
+        yield from tensors_of(self.lm_head)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        config = self.config
+        scale = config.hidden_size**0.5 if config.family.scales_embeddings else config.embedding_multiplier
+        return self._all_reduce(self.kernels.embed(token_ids, self.embedding, self.blueprint.vocabulary.start, scale))
+
+    def _finish_update(self, term: Tensor, post_norm: Tensor | None) -> Tensor:
+        """Turn this rank's term of a sublayer's output into the update of the residual stream."""
+        update = self._all_reduce(term)
+        if post_norm is None:
+            return update
+        return self.kernels.norm(update, None, post_norm, self.config.rms_norm_eps)
+
+    def _load(self, loader: WeightLoader) -> None:
+        config = self.config
+        halves = zip(self.blueprint.mixers, self.blueprint.mlps, strict=True)
+        self.layers = [self._load_layer(mixer, mlp, loader) for mixer, mlp in halves]
+        self.final_norm = loader.gains("norm", config.hidden_size)
+        self._load_tables(loader.checkpoint)
+        num_ranks = self.group.size
+        self._vocabulary_widths = [split_evenly(config.vocab_size, rank, num_ranks).size for rank in range(num_ranks)]
+        loader.checkpoint.check_all_read(self._may_stay_unread)
+
+    def _load_layer(self, mixer: Mixer, mlp: Mlp, loader: WeightLoader) -> DecoderLayer:
+        def gains(norm: str) -> Tensor:
+            return loader.gains(mixer.layer.name(norm), self.config.hidden_size)
+
+        names = self.config.family.names
+        layer = DecoderLayer(
+            mixer_norm=gains(names.mixer_norm),
+            mixer=mixer,
+            mixer_post_norm=gains(names.mixer_post_norm) if names.mixer_post_norm else None,
+            mlp_norm=gains(names.mlp_norm),
+            mlp=mlp,
+            mlp_post_norm=gains(names.mlp_post_norm) if names.mlp_post_norm else None,
+        )
+        mixer.load(loader)
+        mlp.load(loader)
+        return layer
+
+    def _load_tables(self, checkpoint: Checkpoint) -> None:
+        """As in transformers, tied tables may be stored under either name, and are not tied if both are and differ."""
+        config = self.config
+        names = [EMBEDDING] if config.pooling else [EMBEDDING, LM_HEAD]
+        # With media encoders, either of two levels of the config may say that they are tied.
+        if config.tie_word_embeddings or config.has_media_encoders:
             names = [name for name in names if name in checkpoint.unread] or names
-        first, *others = map(self._table, names)
-        self.head = self.embedding = self._embedding(names[0])
-        if others and not (config.tie_word_embeddings and checkpoint.read(*others[0]).equal(checkpoint.read(*first))):
-            self.head = self.kernels.pack(checkpoint.read_linear(others))
-        checkpoint.check_all_read(
-            lambda name: (
-                name.startswith(("lm_head.", "score."))
-                or ".inv_freq" in name
-                or (config.has_media_encoders and not name.startswith("layers."))
-            )
-        )
+        self.embedding = self._load_embedding(names[0], checkpoint)
+        if len(names) == 1 or (config.tie_word_embeddings and self._has_equal_tables(checkpoint)):
+            self.lm_head = self.embedding
+        else:
+            self.lm_head = self.kernels.pack(checkpoint.read_linear([self._our_rows(LM_HEAD)]))
 
-    def _load_layer(self, index: int, prefix: str) -> Layer:
-        config, family, k, (qkv, out, *mlp) = self.config, self.config.family, self.kernels, self._sites(index, prefix)
-        attention = self._by_layer[index]
-        if family.has_head_norm:
-            gains = [self._gains(f"{prefix}.self_attn.{name}_norm", config.head_dim) for name in "qk"]
-            attention = replace(attention, head_norm=torch.stack(gains))
-        second_norm, has_post_norms = self._gains(f"{prefix}.post_attention_layernorm"), family.has_post_norms
-        return Layer(
-            self._gains(f"{prefix}.input_layernorm"),
-            k.pack(*self._by_outputs(qkv.modules, config.attention_bias or family.has_qkv_bias)),
-            attention,
-            k.pack(*self._by_inputs(min(out.modules), out.inputs, config.attention_bias)),
-            second_norm if has_post_norms else None,
-            self._gains(f"{prefix}.pre_feedforward_layernorm") if has_post_norms else second_norm,
-            self._load_mlp(*mlp) if mlp else self._load_experts(prefix),
-            self._gains(f"{prefix}.post_feedforward_layernorm") if has_post_norms else None,
-        )
+    def _has_equal_tables(self, checkpoint: Checkpoint) -> bool:
+        lm_head = checkpoint.read(*self._our_rows(LM_HEAD))
+        return lm_head.equal(checkpoint.read(*self._our_rows(EMBEDDING)))
 
-    def _load_mlp(self, gate_up: Site, down: Site) -> Mlp:
-        return Mlp(
-            self.kernels.pack_gated(*self._by_outputs(gate_up.modules, self.config.mlp_bias)),
-            self.kernels.pack(*self._by_inputs(min(down.modules), down.inputs, self.config.mlp_bias)),
-        )
-
-    def _load_experts(self, prefix: str) -> Experts:
-        """Every rank has a part of every expert, so ranks share the work evenly whichever are chosen."""
-        config, k, (block, gate, up, down) = self.config, self.kernels, self.config.family.expert_names
-        count, inner = config.num_local_experts, (config.moe_intermediate_size, self._share.expert_inner)
-        names = [f"{prefix}.{block}.experts.{i}" for i in range(count)]
-        ups_alike, downs_alike = (
-            self._checkpoint.are_alike([f"{name}.{part}.weight" for name in names for part in parts])
-            for parts in ([gate, up], [down])
-        )
-        gate_ups = (self._by_outputs({f"{n}.{gate}": inner, f"{n}.{up}": inner}, False, ups_alike)[0] for n in names)
-        downs = (self._by_inputs(f"{name}.{down}", inner, False, downs_alike)[0] for name in names)
-        return Experts(
-            k.pack(self._checkpoint.read(f"{prefix}.{block}.gate.weight", (count, config.hidden_size))),
-            k.pack_experts(gate_ups, count, is_gated=True),
-            k.pack_experts(downs, count, is_gated=False),
-            self._gate,
-            config.num_experts_per_tok,
-            config.norm_topk_prob,
-        )
-
-    def _gains(self, name: str, size: int = 0) -> Tensor:
-        return self._vector(f"{name}.weight", size) + self.config.family.is_gemma
-
-    def _sites(self, index: int, prefix: str) -> list[Site]:
-        """A layer's products, in the order in which they run. Experts are not among them."""
-        attention, mlp, size = f"{prefix}.self_attn", f"{prefix}.mlp", self.config.hidden_size
-        hidden, queries, keys, inner = (size, range(size)), self._queries, self._keys, self._inner
-        qkv: dict[str, Features] = {
-            f"{attention}.q_proj": queries,
-            f"{attention}.k_proj": keys,
-            f"{attention}.v_proj": keys,
-        }
-        gate_up: dict[str, Features] = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        if self.config.family.is_fused:
-            qkv = {f"{attention}.qkv_proj": _fused(queries, keys, keys)}
-            gate_up = {f"{mlp}.gate_up_proj": _fused(inner, inner)}
-        sites = [Site(qkv, hidden), Site({f"{attention}.o_proj": hidden}, queries)]
-        if not self.config.has_experts(index):
-            sites += [Site(gate_up, hidden, is_gated=True), Site({f"{mlp}.down_proj": hidden}, inner)]
-        return sites
-
-
-def _fused(*parts: tuple[int, range]) -> Features:
-    """The outputs of layers that are stored as one."""
-    *starts, total = itertools.accumulate((count for count, _ in parts), initial=0)
-    return (
-        total,
-        *(range(first + ours.start, first + ours.stop) for first, (_, ours) in zip(starts, parts, strict=True)),
-    )
+    def _may_stay_unread(self, name: str) -> bool:
+        is_other_head = name.startswith(("lm_head.", "score."))
+        is_rope_buffer = ".inv_freq" in name
+        is_for_media = self.config.has_media_encoders and not name.startswith("layers.")
+        return is_other_head or is_rope_buffer or is_for_media

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import Group
 from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Kernels, Site
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.head import HeadLayer
 from tokenloom_shard.scheduler.cache_specs import CacheSpec
 from tokenloom_shard.scheduler.sequence import Sequence

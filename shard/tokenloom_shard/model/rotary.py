@@ -1,49 +1,95 @@
-"""The table of rotary position embeddings."""
+"""The tables of rotary position embeddings, with each way of scaling them to a longer context."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from tokenloom_shard.checkpoint.config import ModelConfig, Rope
+from tokenloom_shard.checkpoint.rope import Rope
+
+NUM_AXES = 3  # an image's tokens are placed in time, height and width
 
 
-def rotary_table(config: ModelConfig, rope: Rope, context: int) -> Tensor:
-    """[places, rotated dimensions]: cosines, then sines. In float32, since that is what models are trained on.
+def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, context: int) -> Tensor:
+    """Give [positions, rotated dimensions]: the cosines, and then the sines.
 
-    With longrope, the rows for short texts are followed by those for long ones.
+    The table is in float32, since that is what models are trained on. With longrope, the rows for short texts are
+    followed by those for long ones.
     """
-    dim, original = int(config.head_dim * rope.partial_rotary_factor), rope.original_max_position_embeddings
-    periods = rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
-    factor, gain = rope.factor or config.max_position_embeddings / original, 1.0
+    dims = rope.rotated_dims(head_dim)
+    periods = rope.rope_theta ** (torch.arange(0, dims, 2).float() / dims)
+    factor = rope.factor or max_position_embeddings / rope.original_max_position_embeddings
+    match rope.rope_type:
+        case "linear":
+            return _rows(1 / periods / factor, context)
+        case "llama3":
+            return _rows(_llama3_frequencies(rope, periods, factor), context)
+        case "yarn":
+            return _rows(_yarn_frequencies(rope, periods, factor), context, _yarn_gain(rope, factor))
+        case "longrope":
+            return _longrope_table(rope, periods, factor, context)
+        case _:
+            return _rows(1 / periods, context)
+
+
+def rotary_axes(rope: Rope) -> Tensor | None:
+    """Give the axis that turns each pair of dimensions, if the model places its tokens on several."""
+    if not rope.mrope_section:
+        return None
+    axes = [section % NUM_AXES for section, num_pairs in enumerate(rope.mrope_section) for _ in range(num_pairs)]
+    return torch.tensor(axes, dtype=torch.int32)
+
+
+def _llama3_frequencies(rope: Rope, periods: Tensor, factor: float) -> Tensor:
+    """Slow waves are stretched, fast ones are kept, and those between are blended."""
     frequencies = 1 / periods
-    if rope.rope_type == "linear":
-        frequencies = frequencies / factor
-    elif rope.rope_type == "llama3":  # slow waves are stretched, fast ones kept, and those between blended
-        turns = frequencies * original / math.tau
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        frequencies = (1 - kept) * frequencies / factor + kept * frequencies
-    elif rope.rope_type == "yarn":  # the same, but blended by the index of the pair
-        low, high = (
-            dim / 2 * math.log(original / n / math.tau, rope.rope_theta) for n in (rope.beta_fast, rope.beta_slow)
-        )
-        low, high = (math.floor(low), math.ceil(high)) if rope.truncate else (low, high)
-        low, high = max(low, 0), min(high, dim - 1)
-        stretched = ((torch.arange(dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
-        frequencies = stretched / (factor * periods) + (1 - stretched) * frequencies
-        above, below = (rope.mscale, rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else (1, 0)
-        growth = 0.1 * math.log(max(1, factor))
-        gain = rope.attention_factor or (1 + above * growth) / (1 + below * growth)
-    elif rope.rope_type == "longrope":
-        gain = rope.attention_factor or math.sqrt(1 + math.log(max(1, factor), original))
-        short, long = (1 / (torch.tensor(factors) * periods) for factors in (rope.short_factor, rope.long_factor))
-        return torch.cat(
-            [_rows(short, min(context, original), gain), _rows(long, context * (context > original), gain)]
-        )
-    return _rows(frequencies, context, gain)
+    cycles = frequencies * rope.original_max_position_embeddings / math.tau
+    kept = ((cycles - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+    return (1 - kept) * frequencies / factor + kept * frequencies
 
 
-def _rows(frequencies: Tensor, count: int, gain: float) -> Tensor:
+def _yarn_frequencies(rope: Rope, periods: Tensor, factor: float) -> Tensor:
+    """These are blended as Llama 3's are, but by the index of the pair."""
+    num_pairs = len(periods)
+
+    def pair_with(cycles: float) -> float:
+        """Give the index of the pair that goes round so many times within the original context."""
+        return num_pairs * math.log(rope.original_max_position_embeddings / cycles / math.tau, rope.rope_theta)
+
+    low = pair_with(rope.beta_fast)
+    high = pair_with(rope.beta_slow)
+    if rope.truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * num_pairs - 1)
+    ramp_width = (high - low) or 0.001  # as transformers avoids a division by zero
+    stretched = ((torch.arange(num_pairs) - low) / ramp_width).clamp(0, 1)
+    return stretched / (factor * periods) + (1 - stretched) * (1 / periods)
+
+
+def _yarn_gain(rope: Rope, factor: float) -> float:
+    if rope.attention_factor:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(1, factor))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)
+    return 1 + growth
+
+
+def _longrope_table(rope: Rope, periods: Tensor, factor: float, context: int) -> Tensor:
+    original = rope.original_max_position_embeddings
+    gain = rope.attention_factor or math.sqrt(1 + math.log(max(1, factor), original))
+    short = _rows(1 / (torch.tensor(rope.short_factor) * periods), min(context, original), gain)
+    if context <= original:
+        return short
+    long = _rows(1 / (torch.tensor(rope.long_factor) * periods), context, gain)
+    return torch.cat([short, long])
+
+
+def _rows(frequencies: Tensor, count: int, gain: float = 1.0) -> Tensor:
     # Through float64: torch's float32 sine can differ in the last bit with the table's length and the thread count.
     angles = torch.outer(torch.arange(count).float(), frequencies).double()
-    return torch.cat([angles.cos().mul_(gain).float(), angles.sin_().mul_(gain).float()], dim=1)
+    cosines = angles.cos().mul_(gain).float()
+    sines = angles.sin_().mul_(gain).float()
+    return torch.cat([cosines, sines], dim=1)

@@ -15,6 +15,7 @@ from tokenloom_shard.hardware.ranks import Group, Placement
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import available_kernels, checked_kernels, choose_kernels
+from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup import dry_run
@@ -45,7 +46,7 @@ def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_
 
 
 def _report_native(plan: LoadPlan, config: ModelConfig) -> None:
-    attends = [cases.Attend.of(attention, config.is_causal) for attention in dry_run.attentions_on(0, plan, config)]
+    attends = Blueprint(config, 0, plan.placement.size).mixing_cases()
     kernels = _report_kernels(plan.settings, plan.dtype, plan.device, attends)
     say("Path", f"tokenloom's own {'encoder' if config.is_encoder else 'decoder'}; the task is {task_of(config)}")
     _report_weights(plan)
@@ -77,9 +78,7 @@ def _report_devices(device: Device) -> None:
         say(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, {gigabytes(free)} free of {gigabytes(total)}")
 
 
-def _report_kernels(
-    settings: ShardSettings, dtype: torch.dtype, device: Device, attends: list[cases.Attend]
-) -> Kernels:
+def _report_kernels(settings: ShardSettings, dtype: torch.dtype, device: Device, attends: list[cases.Case]) -> Kernels:
     """Run the start-up check on the usual shapes and these attentions, and give the kernels that a start would use."""
     warn_of_old_card(device, dtype)
     available = available_kernels(device)

@@ -17,9 +17,8 @@ from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.hardware.ranks import Group, Placement
-from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.model.native import attentions_for, cache_specs_for
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
+from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary, draft_config
 from tokenloom_shard.startup import sizing
@@ -75,18 +74,12 @@ def check_tensors(plan: LoadPlan, config: ModelConfig) -> None:
     network_class(config)(config, plan.checkpoint, Kernels(plan.dtype, device), Group(Placement(), device), context)
 
 
-def attentions_on(rank: int, plan: LoadPlan, config: ModelConfig) -> list[Attention]:
-    """Give each layer's attention as that rank would have it, but with a rotary table of only one page."""
-    group = Group(Placement(rank, plan.placement.size), plan.device)  # without a rendezvous, it meets nobody
-    return attentions_for(config, group, plan.device, PAGE_SIZE)
-
-
 def native_page_bytes(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> list[int]:
     """Give the size of a page on each rank of this host."""
     context = sizing.context_length(config, plan.settings)
     sizes = []
     for rank in plan.placement.neighbours:
-        specs = cache_specs_for(config, attentions_on(rank, plan, config), kernels, context)
+        specs = Blueprint(config, rank, plan.placement.size).cache_specs(kernels, context)
         sizes.append(sum(math.prod(spec.page_shape) for spec in specs) * plan.dtype.itemsize)
     return sizes
 

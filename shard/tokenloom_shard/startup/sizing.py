@@ -9,11 +9,11 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import slot_size
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
-from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.memory import WORKING_BYTES, gigabytes
 from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
@@ -52,7 +52,7 @@ def weight_bytes(
     if isinstance(config, FallbackConfig):
         return [checkpoint.num_parameters * dtype.itemsize]
     each = checkpoint.bytes_per_weight(dtype, num_ranks)
-    return [round(share.num_parameters(config) * each) for share in split(config, num_ranks)]
+    return [round(Blueprint(config, rank, num_ranks).num_parameters * each) for rank in range(num_ranks)]
 
 
 def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:

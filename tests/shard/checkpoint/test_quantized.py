@@ -112,7 +112,10 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     assert whole.keys() == meant.keys()
     assert all(whole[name].equal(meant[name]) for name in meant)
     engines = engine_for(folder), engine_for(twin(plain, meant, tmp_path))
-    (ours, theirs), sizes = map(reply, engines), [engine.runner.network.layers[0].qkv.data.nbytes for engine in engines]
+    (ours, theirs), sizes = (
+        map(reply, engines),
+        [engine.runner.network.layers[0].mixer.qkv.weight.data.nbytes for engine in engines],
+    )
     if "fp8" in kind or kind in ("fbgemm", "compressed mixed", "gptq unlike"):
         assert sizes[0] == sizes[1]
     else:
@@ -291,7 +294,7 @@ def test_quantised_experts_stay_compressed(tmp_path):
     plain = shutil.copytree(folder, tmp_path / "plain")
     meant = quantize(folder, gptq_config(), lambda name, w: gptq(w) if ".experts." in name else None)
     engine = engine_for(folder)
-    assert engine.runner.network.layers[0].mlp.down.coding.bits == 4
+    assert engine.runner.network.layers[0].mlp.down.weight.coding.bits == 4
     assert logprobs(reply(engine)) == pytest.approx(logprobs(reply(engine_for(twin(plain, meant, tmp_path)))), abs=1e-3)
 
 

@@ -69,7 +69,7 @@ def test_an_update_that_fails_on_one_rank_changes_no_rank(tiny, pair, retrained,
 
     before, original = ask(), pair.info.fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "Checkpoint", lambda _: 1 / 0)  # on rank 0 only
+        patch.setattr(weights, "Checkpoint", lambda *_, **__: 1 / 0)  # on rank 0 only
         with pytest.raises(InvalidRequest, match=r"unchanged.*division"):
             pair.update_weights(str(retrained))
     assert ask() == before

@@ -1,6 +1,7 @@
 """One model over several processes."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,18 @@ from tests.support.models import TINY, save_tiny
 from tests.support.prompts import VARIED
 from tests.support.server import Server, failure
 from tokenloom_shard.checkpoint.config import ModelConfig
-from tokenloom_shard.checkpoint.split import split
 from tokenloom_shard.hardware import ranks as group
 from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.model.blueprint import Blueprint
+
+
+def share_of(blueprint):
+    return SimpleNamespace(
+        heads=blueprint.mixers[0].heads.only_range,
+        kv_heads=blueprint.mixers[0].kv_heads.only_range,
+        inner=blueprint.mlps[0].down.site.inputs.only_range,
+        vocabulary=blueprint.vocabulary,
+    )
 
 
 @given(kv_heads=st.integers(1, 8), group_size=st.integers(1, 8), size=st.integers(64, 9000), data=st.data())
@@ -24,7 +34,8 @@ def test_shares_cover_the_model_once(kv_heads, group_size, size, data):
     layers = {"layer_types": ["full_attention"] * 2, "no_rope_layers": [True] * 2}
     layers["ropes"] = {"full_attention": {"original_max_position_embeddings": 64}}
     config = ModelConfig(**TINY | heads | layers | {"vocab_size": size, "intermediate_size": size}, model_type="llama")
-    shares = split(config, data.draw(st.integers(1, kv_heads * group_size)))
+    num_ranks = data.draw(st.integers(1, kv_heads * group_size))
+    shares = [share_of(Blueprint(config, rank, num_ranks)) for rank in range(num_ranks)]
     for name, count in [("heads", kv_heads * group_size), ("inner", size), ("vocabulary", size)]:
         assert [i for share in shares for i in getattr(share, name)] == list(range(count))
         assert all(getattr(share, name) for share in shares)

@@ -24,7 +24,8 @@ from tests.support.engines import (
 from tests.support.models import CASES, edit_json, oracle, oracle_logprobs, save_adapter, save_case
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.checkpoint.config import HARMLESS, read_config
+from tokenloom_shard.checkpoint.config import read_config
+from tokenloom_shard.checkpoint.config_keys import HARMLESS
 from tokenloom_shard.checkpoint.families import COMMON_KEYS, FAMILIES
 
 
@@ -91,7 +92,9 @@ def test_every_key_that_transformers_knows_is_read_and_has_its_default(model_typ
     theirs = transformers.AutoConfig.for_model(model_type).get_text_config()
     known = {field.name for field in dataclasses.fields(theirs)}
     known -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
-    unread = {key for key in known - (COMMON_KEYS | FAMILIES[model_type].keys).keys() if not HARMLESS.fullmatch(key)}
+    unread = {
+        key for key in known - (COMMON_KEYS | FAMILIES[model_type].defaults).keys() if not HARMLESS.fullmatch(key)
+    }
     assert unread <= {"attn_logit_softcapping"}  # Gemma 3 has the key, and transformers does not apply it
     theirs.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", model_type=model_type)

@@ -13,8 +13,8 @@ from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import NO_TOKEN, Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Attention, Kernels
-from tokenloom_shard.model.caching import attention_cache_spec
 from tokenloom_shard.model.fallback.network import Fallback
+from tokenloom_shard.model.mixers.attention import attention_cache_spec
 
 NAME, PROBE = "tokenloom", "tokenloom_probe"
 
