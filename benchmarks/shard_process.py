@@ -18,7 +18,7 @@ from tokenloom_proto.transport import OPTIONS
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.hardware.ranks import Placement
-from tokenloom_shard.rpc.ports import serve
+from tokenloom_shard.rpc.server import serve
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.scheduler.planner import Chunk, Result
 from tokenloom_shard.settings import GrpcSettings, ShardSettings

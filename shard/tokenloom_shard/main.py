@@ -18,7 +18,8 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.media.worker import MediaWorker, has_towers
-from tokenloom_shard.rpc.ports import check_ports, serve
+from tokenloom_shard.rpc.ports import check_ports
+from tokenloom_shard.rpc.server import serve
 from tokenloom_shard.rpc.transfer import Transfers
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 from tokenloom_shard.startup.environment import keep_out_hub_code, open_device

@@ -30,13 +30,17 @@ STATUS = {
 
 
 async def abort(context: Context, error: errors.TokenloomError, code: grpc.StatusCode | None = None) -> NoReturn:
-    code = code or next(code for kind, code in STATUS.items() if isinstance(error, kind))
+    """End the call with the error's message, and with its usual status unless `code` is given."""
+    if code is None:
+        code = next(status for kind, status in STATUS.items() if isinstance(error, kind))
     if span := tracing.current.get():
         span.error = code.name
     await context.abort(code, str(error).encode()[:MAX_DETAILS_BYTES].decode(errors="ignore"))
 
 
 def with_statuses(method: Callable[[S, Q, Context], Awaitable[R]]) -> Callable[[S, Q, Context], Coroutine[Any, Any, R]]:
+    """Decorate a unary method, so that our errors become its call's status."""
+
     @functools.wraps(method)
     async def answer(self: S, request: Q, context: Context) -> R:
         try:
@@ -48,12 +52,15 @@ def with_statuses(method: Callable[[S, Q, Context], Awaitable[R]]) -> Callable[[
 
 
 def has_key(metadata: Iterable[tuple[str, str | bytes]] | None, key: str | None) -> bool:
-    scheme, _, given = str(dict(metadata or ()).get("authorization", "")).partition(" ")
-    return bool(key and scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode()))
+    if not key:
+        return False
+    authorization = str(dict(metadata or ()).get("authorization", ""))
+    scheme, _, given = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())
 
 
 class Keys(grpc.aio.ServerInterceptor):
-    """Refuses a call before its request is parsed."""
+    """Refuses a call that lacks the key it needs, before its request is parsed."""
 
     def __init__(self, settings: GrpcSettings) -> None:
         self._settings = settings
@@ -66,7 +73,9 @@ class Keys(grpc.aio.ServerInterceptor):
         return await continuation(call)
 
     def _check(self, path: str, metadata: Iterable[tuple[str, str | bytes]]) -> None:
-        api_key, admin_key, method = self._settings.api_key, self._settings.admin_key, path.rpartition("/")[2]
+        api_key = self._settings.api_key
+        admin_key = self._settings.admin_key
+        method = path.rpartition("/")[2]
         if path.startswith("/grpc.health.v1.Health/") or has_key(metadata, admin_key):
             return
         if api_key and not has_key(metadata, api_key):

@@ -4,6 +4,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.engine import Engine
@@ -13,9 +15,18 @@ SLICE_S = 0.05  # of CPU time between two steps. An ordinary batch needs far les
 Line = OrderedDict[str, OrderedDict[int, pb.Sequence]]  # by the stream's handle, and then by id
 
 
-class Arrivals:
-    """Routers' sequences go first, and streams take turns, so that one large call does not hold up the others.
+@dataclass(frozen=True)
+class _Watch:
+    """Some waiting sequences, and a future that is done once none of them waits any more."""
 
+    waiting: set[tuple[str, int]]  # their handles and ids
+    passed: Future[None]
+
+
+class Arrivals:
+    """Owns the sequences that have been accepted from callers, until the engine's thread takes them.
+
+    Routers' sequences go first, and streams alternate, so that one large call does not hold up the others.
     The gRPC thread calls the public methods. A sequence that they do not find here is the engine's by the time that
     the engine reads its inbox again.
     """
@@ -25,6 +36,7 @@ class Arrivals:
         self._lock = threading.Lock()
         self._from_routers: Line = OrderedDict()
         self._direct: Line = OrderedDict()
+        self._watches: list[_Watch] = []
         self._is_due = False  # whether `_admit` is in the engine's inbox, or is running
 
     def __len__(self) -> int:
@@ -44,7 +56,9 @@ class Arrivals:
         """Drop those of the sequences that still wait, and return their ids."""
         with self._lock:
             waiting = self._waiting(handle)
-            return [id_ for id_ in ids if waiting.pop(id_, None) is not None]
+            withdrawn = [id_ for id_ in ids if waiting.pop(id_, None) is not None]
+            self._tell_watches(handle, withdrawn)
+            return withdrawn
 
     def allow(self, handle: str, allowances: Mapping[int, int]) -> None:
         """Raise the allowances of those of the sequences that still wait."""
@@ -55,22 +69,37 @@ class Arrivals:
                 if sequence.HasField("allowance"):
                     sequence.allowance = max(sequence.allowance, allowances[id_])
 
-    def naming(self, adapter: str) -> set[tuple[str, int]]:
-        """The handle and id of each waiting sequence that names the adapter."""
+    def when_passed(self, adapter: str) -> Future[None]:
+        """Give a future that is done once all that wait now, and name the adapter, are taken or withdrawn."""
+        passed: Future[None] = Future()
+        passed.set_running_or_notify_cancel()  # so that it cannot be cancelled while the engine's thread completes it
         with self._lock:
-            return {
+            waiting = {
                 (handle, id_)
                 for line in (self._from_routers, self._direct)
-                for handle, waiting in line.items()
-                for id_, sequence in waiting.items()
+                for handle, sequences in line.items()
+                for id_, sequence in sequences.items()
                 if sequence.adapter == adapter
             }
+            if waiting:
+                self._watches.append(_Watch(waiting, passed))
+            else:
+                passed.set_result(None)
+        return passed
+
+    def _tell_watches(self, handle: str, ids: list[int]) -> None:
+        """Note that these sequences no longer wait. The caller holds the lock."""
+        for watch in list(self._watches):
+            watch.waiting.difference_update((handle, id_) for id_ in ids)
+            if not watch.waiting:
+                self._watches.remove(watch)
+                watch.passed.set_result(None)
 
     def _waiting(self, handle: str) -> dict[int, pb.Sequence]:
         return self._from_routers.get(handle) or self._direct.get(handle) or {}
 
     def _admit(self) -> None:
-        """Runs on the engine's thread. What it puts in the inbox is read only after the next step."""
+        """Give the engine one slice, on its thread. What this puts in the inbox is read only after the next step."""
         deadline = time.thread_time() + SLICE_S
         while taken := self._take():
             handle, sequence = taken
@@ -80,12 +109,14 @@ class Arrivals:
                 return
 
     def _take(self) -> tuple[str, pb.Sequence] | None:
+        """Take the first sequence of the first stream, and send that stream to the back of its line."""
         with self._lock:
             while line := self._from_routers or self._direct:
                 handle, waiting = line.popitem(last=False)
                 if waiting:
-                    _, sequence = waiting.popitem(last=False)
+                    id_, sequence = waiting.popitem(last=False)
                     line[handle] = waiting
+                    self._tell_watches(handle, [id_])
                     return handle, sequence
             self._is_due = False
             return None

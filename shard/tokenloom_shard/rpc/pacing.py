@@ -9,18 +9,18 @@ SLICE_S = 0.01
 
 
 class Pacer:
-    """Calls take turns at their pieces of work, and each slice of work is followed by a rest that is as long."""
+    """Runs the calls' pieces of work one at a time, and follows each slice of work with a rest that is as long."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._worked_s = 0.0  # CPU time since the last rest
-        self._last_turn_at = 0.0
+        self._last_piece_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """For one piece of work, which awaits nothing."""
+    async def piece(self) -> AsyncIterator[None]:
+        """Enter this around one piece of work, which must not await anything."""
         async with self._lock:
-            rested_s = time.monotonic() - self._last_turn_at
+            rested_s = time.monotonic() - self._last_piece_at
             self._worked_s = max(0.0, self._worked_s - rested_s)
             if self._worked_s > SLICE_S:
                 await asyncio.sleep(self._worked_s)
@@ -30,4 +30,4 @@ class Pacer:
                 yield
             finally:
                 self._worked_s += time.thread_time() - started
-                self._last_turn_at = time.monotonic()
+                self._last_piece_at = time.monotonic()

@@ -57,7 +57,7 @@ class PacedParsing(grpc.aio.ServerInterceptor):
             request = from_string(b"")
             pieces = merge_in_pieces(request, memoryview(data))
             while True:
-                async with self._pacer.turn():
+                async with self._pacer.piece():
                     if next(pieces, None) is None:
                         return request
         except DecodeError:
@@ -77,7 +77,7 @@ class _Field(NamedTuple):
 
 def merge_in_pieces(message: Message, data: memoryview) -> Iterator[int]:
     """Merge `data` into `message`, and yield each piece's size. Raises `DecodeError` or `InvalidRequest`."""
-    merged = 0  # bytes
+    merged = 0  # the bytes of `data` up to here are in `message`
     for count, field in enumerate(_fields(data), 1):
         described = message.DESCRIPTOR.fields_by_number.get(field.number)
         if count > MAX_FIELDS:
@@ -94,11 +94,13 @@ def merge_in_pieces(message: Message, data: memoryview) -> Iterator[int]:
 
 
 def _merge_large(message: Message, data: memoryview, field: _Field) -> Iterator[int]:
+    """Merge one field that is larger than a piece. Only a message can be cut further."""
     described = message.DESCRIPTOR.fields_by_number[field.number]
     value = data[field.value_start : field.end]
     if described.message_type and not described.message_type.GetOptions().map_entry:
         held = getattr(message, described.name)
-        yield from merge_in_pieces(held if isinstance(held, Message) else held.add(), value)
+        inner = held if isinstance(held, Message) else held.add()  # a repeated field gets another entry
+        yield from merge_in_pieces(inner, value)
     elif described.type in (described.TYPE_BYTES, described.TYPE_STRING) or len(value) <= MAX_LIST_BYTES:
         yield _merge(message, data[field.start : field.end])
     else:
@@ -130,10 +132,10 @@ def _fields(data: memoryview) -> Iterator[_Field]:
 
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+    """Give the number, and where it ends."""
     value = 0
     for index, byte in enumerate(data[start : start + _LONGEST_VARINT]):
-        value |= (byte & 0x7F) << 7 * index
+        value |= (byte & 0x7F) << (7 * index)
         if byte < 0x80:
             return value, start + index + 1
     raise DecodeError("A number does not end")

@@ -1,18 +1,13 @@
-"""Listens on the router's socket and the public ports, and stops in order."""
+"""Listens on the router's private socket and on the public ports."""
 
 import asyncio
 import contextlib
 import logging
-import signal
 import ssl
-import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 
 import grpc
-import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -21,21 +16,17 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
-from tokenloom_shard.engine.engine import Engine
-from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Keys
-from tokenloom_shard.rpc.generation import Generator
 from tokenloom_shard.rpc.parsing import PacedParsing
 from tokenloom_shard.rpc.run_folder import restore_run_folder
-from tokenloom_shard.rpc.service import ShardService
 from tokenloom_shard.rpc.spans import CallSpans
-from tokenloom_shard.rpc.streams import Streams
-from tokenloom_shard.rpc.tgi import TgiService
 from tokenloom_shard.settings import GrpcSettings
 
 log = logging.getLogger(__name__)
 
-SHARD, TGI = "tokenloom.v1.Shard", "generate.v3.TextGenerationService"
+SHARD_SERVICE = "tokenloom.v1.Shard"
+TGI_SERVICE = "generate.v3.TextGenerationService"
+STOP_GRACE_S = 1  # for calls to write their last messages
 SOCKET_CHECK_S = 1
 PORT_OPTIONS = [
     *transport.OPTIONS,
@@ -47,7 +38,7 @@ PORT_OPTIONS = [
 
 
 def check_ports(settings: GrpcSettings) -> None:
-    """Before the model loads, and in words that gRPC would not find."""
+    """Refuse a busy port or a bad certificate before the model loads, and more clearly than gRPC would."""
     if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
         raise StartupError("--grpc-tls-cert and --grpc-tls-key must be given together")
     if settings.grpc_tls_cert:
@@ -61,120 +52,95 @@ def check_ports(settings: GrpcSettings) -> None:
                 held.enter_context(open_port(settings.hostname, port, flag))
 
 
-def serve(
-    engine: Engine,
-    folder: Path,
-    address: str,
-    settings: GrpcSettings,
-    on_ready: Callable[[], None],
-    media: MediaWorker | None = None,
-) -> None:
-    """Answer gRPC on a new thread, and run the engine on this one. Returns after SIGTERM, once sequences have ended."""
-    streams, stopping = Streams(engine, settings), asyncio.Event()
-    generator = Generator(streams, folder, engine.info, settings)
-    started: Future[asyncio.AbstractEventLoop] = Future()
-
-    async def run() -> None:
-        ports = Ports(settings)
-        try:
-            service = ShardService(engine, streams, generator, media, settings)
-            if address:
-                shard_pb2_grpc.add_ShardServicer_to_server(service, ports.private(address))
-            if settings.grpc_port is not None:
-                shard_pb2_grpc.add_ShardServicer_to_server(service, ports.public("gRPC", settings.grpc_port, SHARD))
-            if engine.transfers:
-                engine.transfers.start()
-            if settings.tgi_grpc_port is not None:
-                server = ports.public("TGI gRPC", settings.tgi_grpc_port, TGI)
-                adapter = TgiService(streams, generator, engine.info, settings, ports.addresses["TGI gRPC"])
-                generate_pb2_grpc.add_TextGenerationServiceServicer_to_server(adapter, server)
-            await ports.start()
-        except Exception as error:
-            started.set_exception(error)
-            return
-        started.set_result(asyncio.get_running_loop())
-        sweeper = asyncio.create_task(streams.sweep())
-        keeper = asyncio.create_task(_keep_socket(address, service, ports))
-        await stopping.wait()
-        keeper.cancel()
-        await ports.health.enter_graceful_shutdown()
-        await streams.drain()
-        sweeper.cancel()
-        await asyncio.gather(*(server.stop(grace=1) for server in ports.servers))
-        engine.inbox.put(sys.exit)
-        await asyncio.Future()  # the engine may yet deliver a step
-
-    threading.Thread(target=uvloop.run, args=[run()], daemon=True).start()
-    loop = started.result()
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopping.set))
-    on_ready()
-    with contextlib.suppress(SystemExit):
-        engine.run(lambda outputs: loop.call_soon_threadsafe(streams.deliver, outputs))
-
-
-async def _keep_socket(address: str, service: ShardService, ports: "Ports") -> None:
-    """Listen anew if the private socket is removed. Open connections outlast it, but nobody could make another."""
-    path = Path(address.removeprefix("unix:"))
-    while address.startswith("unix:"):
-        await asyncio.sleep(SOCKET_CHECK_S)
-        try:
-            if path.exists():  # noqa: ASYNC240
-                continue
-            restore_run_folder(path.parent)
-            server = ports.private(address)
-        except (StartupError, OSError, RuntimeError) as error:
-            log.error(f"{path} was removed, and cannot be made again: {error}")
-            return
-        shard_pb2_grpc.add_ShardServicer_to_server(service, server)
-        await server.start()
-        log.info(f"{path} was removed, and has been made again")
-
-
 class Ports:
-    """A server for each address, since keys and services are a server's."""
+    """Owns a gRPC server for each address, since in gRPC the keys and services belong to a server, not to a port.
 
-    def __init__(self, settings: GrpcSettings) -> None:
-        self.health = health.aio.HealthServicer()
-        self.servers: list[grpc.aio.Server] = []
-        self.addresses: dict[str, str] = {}  # of the public ones, by label
+    Every server also answers health checks and reflection. It is made and used on the gRPC thread.
+    """
+
+    def __init__(self, settings: GrpcSettings, service: shard_pb2_grpc.ShardServicer) -> None:
         self._settings = settings
-        self._services: set[str] = set()
+        self._service = service
+        self._health = health.aio.HealthServicer()
+        self._servers: list[grpc.aio.Server] = []
+        self._service_names: set[str] = set()
+        self._public_addresses: dict[str, str] = {}  # by what the log calls the port
         self._interceptors: list[grpc.aio.ServerInterceptor] = [PacedParsing()]
         if tracing.is_on():
             self._interceptors.append(CallSpans())
 
-    def private(self, address: str) -> grpc.aio.Server:
-        server = self._add(grpc.aio.server(options=transport.OPTIONS, interceptors=self._interceptors), SHARD)
+    def add_private(self, address: str) -> grpc.aio.Server:
+        """Offer the shard's API to this host's router, which needs no key."""
+        server = grpc.aio.server(options=transport.OPTIONS, interceptors=self._interceptors)
+        self._register(server, SHARD_SERVICE)
         server.add_insecure_port(address)
+        shard_pb2_grpc.add_ShardServicer_to_server(self._service, server)
         return server
 
-    def public(self, label: str, port: int, service: str) -> grpc.aio.Server:
+    def add_public(self, port: int) -> None:
+        server, _ = self._open_port("gRPC", port, SHARD_SERVICE)
+        shard_pb2_grpc.add_ShardServicer_to_server(self._service, server)
+
+    def add_tgi(
+        self, port: int, make_service: Callable[[str], generate_pb2_grpc.TextGenerationServiceServicer]
+    ) -> None:
+        """`make_service` is given the address that was bound, which TGI's service reports to its client."""
+        server, address = self._open_port("TGI gRPC", port, TGI_SERVICE)
+        generate_pb2_grpc.add_TextGenerationServiceServicer_to_server(make_service(address), server)
+
+    async def start(self) -> None:
+        for name in self._service_names:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        for server in self._servers:
+            await server.start()
+        for label, address in self._public_addresses.items():
+            log.info(f"{label} at {address}")
+
+    async def keep_socket(self, address: str) -> None:
+        """Listen anew if the private socket is removed. Open connections outlast it, but nobody could make another."""
+        if not address.startswith("unix:"):
+            return
+        path = Path(address.removeprefix("unix:"))
+        while True:
+            await asyncio.sleep(SOCKET_CHECK_S)
+            try:
+                if path.exists():  # noqa: ASYNC240
+                    continue
+                restore_run_folder(path.parent)
+                server = self.add_private(address)
+            except (StartupError, OSError, RuntimeError) as error:
+                log.error(f"{path} was removed, and cannot be made again: {error}")
+                return
+            await server.start()
+            log.info(f"{path} was removed, and has been made again")
+
+    async def report_stopping(self) -> None:
+        """Answer health checks with NOT_SERVING from now on."""
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop(grace=STOP_GRACE_S) for server in self._servers))
+
+    def _open_port(self, label: str, port: int, service_name: str) -> tuple[grpc.aio.Server, str]:
+        """Give a server that asks for keys, and the address that it is bound to."""
         settings = self._settings
-        interceptors = [Keys(settings), *self._interceptors]
-        server = self._add(grpc.aio.server(options=PORT_OPTIONS, interceptors=interceptors), service)
+        server = grpc.aio.server(options=PORT_OPTIONS, interceptors=[Keys(settings), *self._interceptors])
+        self._register(server, service_name)
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         try:
             if settings.grpc_tls_cert and settings.grpc_tls_key:
                 pair = (settings.grpc_tls_key.read_bytes(), settings.grpc_tls_cert.read_bytes())
-                port = server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([pair]))
+                bound_port = server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([pair]))
             else:
-                port = server.add_insecure_port(f"{host}:{port}")
+                bound_port = server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise StartupError(f"Cannot listen for {label} on {host} port {port}") from None
-        self.addresses[label] = f"{host}:{port}"
-        return server
+        address = f"{host}:{bound_port}"
+        self._public_addresses[label] = address
+        return server, address
 
-    async def start(self) -> None:
-        for service in self._services:
-            await self.health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        for server in self.servers:
-            await server.start()
-        for label, address in self.addresses.items():
-            log.info(f"{label} at {address}")
-
-    def _add(self, server: grpc.aio.Server, service: str) -> grpc.aio.Server:
-        health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
-        reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        self.servers.append(server)
-        self._services.add(service)
-        return server
+    def _register(self, server: grpc.aio.Server, service_name: str) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        self._servers.append(server)
+        self._service_names.add(service_name)

@@ -8,7 +8,7 @@ from tokenloom_proto.errors import StartupError
 
 
 def restore_run_folder(folder: Path) -> None:
-    """Make it again if it has gone. Its sockets take no key, so a folder that others can reach is refused."""
+    """Make the folder again if it has gone. Its sockets take no key, so one that others can reach is refused."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         folder.mkdir(mode=0o700)

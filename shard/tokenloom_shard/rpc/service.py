@@ -17,8 +17,9 @@ from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
-from tokenloom_shard.rpc.generation import Generator
-from tokenloom_shard.rpc.streams import Stream, Streams
+from tokenloom_shard.rpc.caller_stream import CallerStream
+from tokenloom_shard.rpc.generation import TextGenerator
+from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_text.storage import probe_checkpoint, read_adapter_ahead
 
@@ -26,8 +27,18 @@ T = TypeVar("T")
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
+    """Answers the calls that `shard.proto` documents, on the gRPC thread.
+
+    It never changes the engine's state itself: sequences go through `Streams`, and other work runs between steps.
+    """
+
     def __init__(
-        self, engine: Engine, streams: Streams, generator: Generator, media: MediaWorker | None, settings: GrpcSettings
+        self,
+        engine: Engine,
+        streams: Streams,
+        generator: TextGenerator,
+        media: MediaWorker | None,
+        settings: GrpcSettings,
     ) -> None:
         self._engine = engine
         self._streams = streams
@@ -71,22 +82,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         stream = self._open(context)
         self._streams.check_room(stream, len(request.sequences))
         response = pb.PoolResponse(outputs=[pb.Output(id=sequence.id) for sequence in request.sequences])
-        parts: list[list[bytes]] = [[] for _ in request.sequences]
         for index, sequence in enumerate(request.sequences):
-            sequence.id = index
+            sequence.id = index  # the caller's ids may repeat
             sequence.pooling.SetInParent()  # one without is then refused, and does not generate
-        size = 0
         self._streams.prefill(stream, request.sequences)
-        while stream.unfinished:
-            for output in await stream.read():
-                parts[output.id].append(output.pooled)
-                size += output.ByteSize()
-                if output.HasField("finish"):
-                    whole = pb.Output(cached_tokens=output.cached_tokens, finish=output.finish)
-                    whole.pooled = b"".join(parts[output.id])
-                    response.outputs[output.id].MergeFrom(whole)
-            if size > transport.MAX_MESSAGE_BYTES:
-                raise Overloaded("The reply is too large: use Prefill and Decode")
+        await _collect_pooled(stream, response)
         return response
 
     @with_statuses
@@ -111,16 +111,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     @with_statuses
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
-        rules.check_modality(request.kind, self._media.info if self._media else self._engine.info, "kind")
-        assert self._media
+        info = self._media.info if self._media else self._engine.info
+        rules.check_modality(request.kind, info, "kind")
+        assert self._media  # the engine's info lists no modality
         if not self._is_direct(context):
             return await self._media.encode(request)
-        settings, limits = self._settings, request.limits
-        if len(request.data) > settings.max_media_bytes:
-            raise InvalidRequest(f"may have {settings.max_media_bytes} bytes, got {len(request.data)}", "data")
-        limits.max_pixels = min(limits.max_pixels or 2**32, settings.max_media_pixels)
-        limits.max_seconds = min(limits.max_seconds or 2**32, settings.max_media_seconds)
-        limits.max_frames = min(limits.max_frames or 2**32, settings.max_video_frames)
+        _apply_media_limits(request, self._settings)
         self._open(context)  # counts towards the limit on open calls
         async with self._direct_encode:
             return await self._media.encode(request)
@@ -160,9 +156,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.FlushCacheResponse()
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        media = self._media
         try:
             await probe_checkpoint(Path(request.folder))  # here, a stalled mount stops no step
-            media = self._media and await asyncio.to_thread(self._media.reloaded, Path(request.folder))
+            if media:
+                media = await asyncio.to_thread(media.reloaded, Path(request.folder))
         except InvalidRequest as error:
             await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
         fingerprint = await self._between_steps(partial(self._engine.update_weights, request.folder), context)
@@ -170,6 +168,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.UpdateWeightsResponse(fingerprint=fingerprint)
 
     async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
+        """Run administrative work on the engine's thread. If that refuses it, the call ends here."""
         try:
             return await asyncio.wrap_future(self._engine.between_steps(work))
         except InvalidRequest as error:
@@ -182,14 +181,45 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         is_private = context.peer().startswith("unix:")
         return not is_private and not has_key(context.invocation_metadata(), self._settings.admin_key)
 
-    def _open(self, context: Context) -> Stream:
-        """A stream that lasts as long as the call."""
+    def _open(self, context: Context) -> CallerStream:
+        """Open a stream that lasts as long as the call."""
         stream = self._streams.open(self._is_direct(context))
         context.add_done_callback(lambda _: self._streams.close(stream))  # type: ignore[arg-type]
         return stream
 
-    def _find(self, handle: str, context: Context) -> Stream:
+    def _find(self, handle: str, context: Context) -> CallerStream:
         stream = self._streams.find(handle)
         if not stream.is_direct and self._is_direct(context):
             raise Forbidden("`handle` names a router's stream")
         return stream
+
+
+async def _collect_pooled(stream: CallerStream, response: pb.PoolResponse) -> None:
+    """Read the stream to its end, and join each sequence's outputs in the response's entry that has its id as index."""
+    parts: list[list[bytes]] = [[] for _ in response.outputs]
+    size = 0
+    while stream.unfinished:
+        for output in await stream.read():
+            parts[output.id].append(output.pooled)
+            size += output.ByteSize()
+            if output.HasField("finish"):
+                joined = response.outputs[output.id]
+                joined.cached_tokens = output.cached_tokens
+                joined.finish.CopyFrom(output.finish)
+                joined.pooled = b"".join(parts[output.id])
+        if size > transport.MAX_MESSAGE_BYTES:
+            raise Overloaded("The reply is too large: use Prefill and Decode")
+
+
+def _apply_media_limits(request: pb.EncodeRequest, settings: GrpcSettings) -> None:
+    """Hold a direct caller's item to the server's limits, or to its own where those are lower."""
+    if len(request.data) > settings.max_media_bytes:
+        raise InvalidRequest(f"may have {settings.max_media_bytes} bytes, got {len(request.data)}", "data")
+
+    def lower(asked: int, limit: int) -> int:
+        return min(asked, limit) if asked else limit
+
+    limits = request.limits
+    limits.max_pixels = lower(limits.max_pixels, settings.max_media_pixels)
+    limits.max_seconds = lower(limits.max_seconds, settings.max_media_seconds)
+    limits.max_frames = lower(limits.max_frames, settings.max_video_frames)

@@ -14,11 +14,15 @@ _ERRORS = ("invalid", "failed", "overloaded", "unavailable")
 
 
 class CallSpans(grpc.aio.ServerInterceptor):
+    """Makes a span the current one for each call. It runs in the task that answers the call, and ends with it."""
+
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
-        """It runs in the task that answers the call."""
-        handler, parent = await continuation(call), tracing.carrier_of(dict(call.invocation_metadata))
-        name = call.method.removeprefix("/") if handler and "traceparent" in parent else ""
-        tracing.current.set(span := tracing.Span(name, parent, "SERVER"))
+        handler = await continuation(call)
+        parent = tracing.carrier_of(dict(call.invocation_metadata))
+        is_traced = handler and "traceparent" in parent
+        name = call.method.removeprefix("/") if is_traced else ""  # a span without a name is not sent
+        span = tracing.Span(name, parent, "SERVER")
+        tracing.current.set(span)
         span.attributes["rpc.system"] = "grpc"
         if task := asyncio.current_task():
             task.add_done_callback(lambda _: span.end())
@@ -26,11 +30,15 @@ class CallSpans(grpc.aio.ServerInterceptor):
 
 
 class SequenceSpan(tracing.Span):
+    """Times one sequence by its outputs, with a phase for its prefill and one for its decode."""
+
     def __init__(self, sequence: pb.Sequence, parent: tracing.Carrier) -> None:
         super().__init__("sequence", parent)
         self.attributes["gen_ai.usage.input_tokens"] = len(sequence.prompt_ids)
-        self._started_at, self._first_token_at = time.monotonic(), 0.0
-        self._num_tokens = self._cached_tokens = 0
+        self._started_at = time.monotonic()
+        self._first_token_at = 0.0
+        self._num_tokens = 0
+        self._cached_tokens = 0
 
     def add(self, output: pb.Output) -> None:
         if output.tokens:
@@ -39,7 +47,8 @@ class SequenceSpan(tracing.Span):
         self._cached_tokens = output.cached_tokens
 
     def finish(self, reason: pb.FinishReason) -> None:
-        now, name = time.monotonic(), pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
+        now = time.monotonic()
+        name = pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
         self.add_phase("prefill", self._started_at, self._first_token_at or now)
         if self._num_tokens > 1:
             self.add_phase("decode", self._first_token_at, now)

@@ -1,111 +1,35 @@
 """Callers' streams: what each may queue, and what becomes of those that nobody reads."""
 
 import asyncio
-import bisect
-import secrets
+import contextlib
 from collections.abc import Collection, Mapping, Sequence, Sized
 from functools import partial
 
-from tokenloom_proto import tracing
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.engine import Engine, Outputs
 from tokenloom_shard.rpc.arrivals import Arrivals
-from tokenloom_shard.rpc.spans import SequenceSpan
+from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
 
-MAX_ID_RANGES = 100_000
 MAX_ENTRIES = 2**16  # of a list in one call, which is many times the sequences that a stream can have
 MAX_UNREAD_BYTES = 2**30  # over all direct callers
 STOPPING = "The shard is stopping"
 
 
-class IdSet:
-    """Ids as ranges, so that a stream which counts upwards costs nothing however long it lives."""
-
-    def __init__(self) -> None:
-        self._edges: list[int] = []  # start, end, start, end...
-
-    @property
-    def num_ranges(self) -> int:
-        return len(self._edges) // 2
-
-    def __contains__(self, id_: int) -> bool:
-        return bisect.bisect_right(self._edges, id_) % 2 == 1
-
-    def add(self, id_: int) -> None:
-        if id_ in self:
-            return
-        for edge in (id_, id_ + 1):  # an edge that meets another cancels it
-            at = bisect.bisect_left(self._edges, edge)
-            if self._edges[at : at + 1] == [edge]:
-                del self._edges[at]
-            else:
-                self._edges.insert(at, edge)
-
-
-class Stream:
-    def __init__(self, is_direct: bool) -> None:
-        self.handle = secrets.token_urlsafe(24)
-        self.is_direct = is_direct  # not a router's
-        self.seen = IdSet()
-        self.released_early: set[int] = set()  # before their Prefill came
-        self.unfinished: set[int] = set()  # until their final output is written, so a stalled reader hits the limit
-        self.unread_bytes = 0  # if direct
-        self.is_awaited = False
-        self.may_go_unread = False  # its allowances are small, and no call holds it open
-        self.quiet_s = 0  # since `read` was last entered or left
-        self._spans: dict[int, SequenceSpan] = {}
-        self._messages: asyncio.Queue[tuple[list[pb.Output], int] | TokenloomError] = asyncio.Queue()
-
-    def trace(self, sequence: pb.Sequence) -> None:
-        """A router decides which of its sequences are traced. The engine does not hear of it."""
-        if tracing.is_on():
-            parent = tracing.read_trace(sequence.trace)
-            if "traceparent" not in parent:
-                parent = tracing.current_carrier() | parent
-            if self.is_direct or "traceparent" in parent:
-                self._spans[sequence.id] = SequenceSpan(sequence, parent)
-        sequence.ClearField("trace")
-
-    def put(self, outputs: list[pb.Output]) -> None:
-        for output in outputs if self._spans else ():
-            if span := self._spans.get(output.id):
-                span.add(output)
-                if output.finish.reason:
-                    self._spans.pop(output.id).finish(output.finish.reason)
-        size = sum(output.ByteSize() for output in outputs) if self.is_direct else 0
-        self.unread_bytes += size
-        self._messages.put_nowait((outputs, size))
-
-    def fail(self, error: TokenloomError) -> None:
-        while self._spans:
-            self._spans.popitem()[1].finish(pb.FINISH_REASON_RELEASED)
-        while not self._messages.empty():
-            self._messages.get_nowait()
-        self._messages.put_nowait(error)
-
-    async def read(self) -> list[pb.Output]:
-        self.is_awaited, self.quiet_s = True, 0
-        message = await self._messages.get()
-        self.is_awaited, self.quiet_s = False, 0
-        if isinstance(message, TokenloomError):
-            raise message
-        outputs, size = message
-        self.unread_bytes -= size
-        self.unfinished.difference_update(output.id for output in outputs if output.HasField("finish"))
-        return outputs
-
-
 class Streams:
-    """The only way to the engine's sequences. It lives on the gRPC thread."""
+    """Owns the open streams, and is the only way from a call to the engine's sequences. It lives on the gRPC thread.
+
+    The engine knows a stream only by its handle, as the owner of some sequences. Closing a stream ends them all.
+    Direct callers get the limits here that a router applies to its own clients.
+    """
 
     def __init__(self, engine: Engine, settings: GrpcSettings) -> None:
         self._engine = engine
         self._settings = settings
         self._arrivals = Arrivals(engine)
-        self._open: dict[str, Stream] = {}
-        self._direct: set[Stream] = set()
+        self._open: dict[str, CallerStream] = {}  # by handle
+        self._direct: set[CallerStream] = set()  # those of them that are direct callers'
         self.is_draining = False
 
     def load(self) -> pb.Load:
@@ -115,32 +39,37 @@ class Streams:
         return load
 
     def limits(self, is_direct: bool) -> pb.Limits:
-        limits, settings = pb.Limits(), self._settings
+        """Give the limits that apply to this kind of caller."""
+        settings = self._settings
+        limits = pb.Limits()
         limits.CopyFrom(self._engine.info.limits)
         limits.max_input_tokens = limits.max_total_tokens
         if is_direct:
             limits.max_stream_sequences = min(limits.max_stream_sequences, settings.max_concurrent_requests)
             limits.max_top_logprobs = min(limits.max_top_logprobs, settings.max_top_n_tokens)
-            limits.max_input_tokens = min(limits.max_total_tokens, settings.max_input_tokens or 2**32)
+            if settings.max_input_tokens:
+                limits.max_input_tokens = min(limits.max_total_tokens, settings.max_input_tokens)
         return limits
 
-    def open(self, is_direct: bool) -> Stream:
+    def open(self, is_direct: bool, may_go_unread: bool = False) -> CallerStream:
+        """`may_go_unread` is for a stream that is read only now and then, and whose allowances are therefore small."""
         if self.is_draining:
             raise Unavailable(STOPPING)
-        if is_direct and len(self._direct) >= (limit := self._settings.max_concurrent_requests):
+        limit = self._settings.max_concurrent_requests
+        if is_direct and len(self._direct) >= limit:
             raise Overloaded(f"Direct callers may have {limit} streams open")
-        stream = Stream(is_direct)
+        stream = CallerStream(is_direct, may_go_unread)
         self._open[stream.handle] = stream
         if is_direct:
             self._direct.add(stream)
         return stream
 
-    def find(self, handle: str) -> Stream:
+    def find(self, handle: str) -> CallerStream:
         if handle not in self._open:
             raise NotFound("`handle` names no open stream")
         return self._open[handle]
 
-    def close(self, stream: Stream, error: TokenloomError | None = None) -> None:
+    def close(self, stream: CallerStream, error: TokenloomError | None = None) -> None:
         if self._open.pop(stream.handle, None):
             self._direct.discard(stream)
             self._arrivals.withdraw(stream.handle, stream.unfinished)
@@ -148,54 +77,50 @@ class Streams:
             stream.fail(error or Unavailable("The stream is closed"))
 
     def deliver(self, outputs: Outputs) -> None:
+        """Pass a step's outputs on to those of their streams that are still open."""
         for handle, messages in outputs.items():
             if stream := self._open.get(str(handle)):
                 stream.put(messages)
 
-    def check_room(self, stream: Stream, count: int) -> None:
+    def check_room(self, stream: CallerStream, count: int) -> None:
         limit = self.limits(stream.is_direct).max_stream_sequences
         if len(stream.unfinished) + count > limit:
             raise Overloaded(f"A stream may have {limit} unfinished sequences")
 
-    def prefill(self, stream: Stream, sequences: Sequence[pb.Sequence]) -> None:
-        limits = self.limits(self.find(stream.handle).is_direct)
+    def prefill(self, stream: CallerStream, sequences: Sequence[pb.Sequence]) -> None:
+        """Queue the sequences. If this raises, none is queued; otherwise each of them will get one final output."""
+        self.find(stream.handle)  # it may have been closed while its caller was tokenizing
         self.check_room(stream, len(sequences))
-        ids = [sequence.id for sequence in sequences]
-        if stream.seen.num_ranges > MAX_ID_RANGES:
-            raise Overloaded("The stream's ids are too scattered: count upwards")
-        if len(set(ids)) < len(ids) or any(id_ in stream.seen for id_ in ids):
-            raise InvalidRequest("must not repeat within a stream", "id")
+        limits = self.limits(stream.is_direct)
+        direct_room = self._settings.max_concurrent_requests - sum(len(other.unfinished) for other in self._direct)
+        released_early = stream.register([sequence.id for sequence in sequences])
 
-        room = self._settings.max_concurrent_requests - sum(len(other.unfinished) for other in self._direct)
         accepted: list[pb.Sequence] = []
         ended = []
         for sequence in sequences:
-            stream.seen.add(sequence.id)
             stream.trace(sequence)
-            if sequence.id in stream.released_early:
+            if sequence.id in released_early:
                 ended.append(_released(sequence.id))
-            elif stream.is_direct and (refusal := self._refusal(sequence, limits, room - len(accepted))):
+            elif not stream.is_direct:
+                accepted.append(sequence)
+            elif refusal := self._direct_refusal(sequence, limits, direct_room - len(accepted)):
                 ended.append(pb.Output(id=sequence.id, finish=refusal))
             else:
-                accepted.append(_behind_routers(sequence) if stream.is_direct else sequence)
-        stream.unfinished.update(ids)
-        stream.released_early.difference_update(ids)
+                sequence.priority = _behind_routers(sequence.priority)
+                accepted.append(sequence)
         if ended:
             stream.put(ended)
         self._arrivals.add(stream.handle, stream.is_direct, accepted)
 
-    def release(self, stream: Stream, ids: Collection[int]) -> None:
+    def release(self, stream: CallerStream, ids: Collection[int]) -> None:
         check_num_entries(ids, "ids")
-        early, limit = {id_ for id_ in ids if id_ not in stream.seen}, self._engine.info.limits.max_stream_sequences
-        if len(stream.released_early | early) > limit:
-            raise Overloaded(f"At most {limit} releases may await their Prefill")
-        stream.released_early |= early
+        stream.note_early_releases(ids, limit=self._engine.info.limits.max_stream_sequences)
         live = stream.unfinished & set(ids)
         if withdrawn := self._arrivals.withdraw(stream.handle, live):
             stream.put([_released(id_) for id_ in withdrawn])
         self._engine.inbox.put(partial(self._engine.release, stream.handle, live))
 
-    def allow(self, stream: Stream, allowances: Mapping[int, int]) -> None:
+    def allow(self, stream: CallerStream, allowances: Mapping[int, int]) -> None:
         check_num_entries(allowances, "allowances")
         live = {id_: value for id_, value in allowances.items() if id_ in stream.unfinished}
         self._arrivals.allow(stream.handle, live)
@@ -203,41 +128,46 @@ class Streams:
 
     async def await_arrivals(self, adapter: str) -> None:
         """Wait until the engine has the sequences that have named the adapter so far, with the weights they meant."""
-        earlier = self._arrivals.naming(adapter)
-        while earlier:
-            await asyncio.sleep(0.05)
-            earlier &= self._arrivals.naming(adapter)
+        await asyncio.wrap_future(self._arrivals.when_passed(adapter))
 
     async def sweep(self) -> None:
-        """Takes back what direct callers hold and do not use. Counts ticks, to spare a paused machine."""
-        timeout_s = self._settings.grpc_idle_timeout
+        """Keep taking back what direct callers hold and do not use.
+
+        It counts its own ticks and reads no clock, so that a machine which was paused does not find every stream idle.
+        """
         while True:
             await asyncio.sleep(1)
-            unread_bytes, idle = 0, set()
-            for stream in sorted(self._direct, key=lambda stream: stream.unread_bytes):
-                stream.quiet_s += 1
-                unread_bytes += stream.unread_bytes
-                is_stalled = stream.quiet_s > timeout_s and not stream.is_awaited and not stream.may_go_unread
-                if is_stalled or unread_bytes > MAX_UNREAD_BYTES:
-                    self.close(stream, Overloaded("The stream was closed, since its outputs were not being read"))
-                elif stream.quiet_s > timeout_s and stream.unfinished:
-                    idle.add(stream.handle)
-            if idle:
-                self._engine.inbox.put(partial(self._engine.planner.preempt_paused, idle))
+            self._sweep_once()
 
     async def drain(self) -> None:
+        """Refuse new streams, give the open ones --graceful-termination-timeout to finish, and then close them."""
         self.is_draining = True
         for stream in self._open.values():
             stream.put([])  # so that an idle one hears of it
-        for _ in range(20 * self._settings.graceful_termination_timeout):
-            if not any(stream.unfinished for stream in self._open.values()):
-                break
-            await asyncio.sleep(0.05)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.graceful_termination_timeout):
+                while busy := [stream for stream in self._open.values() if stream.unfinished]:
+                    await busy[-1].wait_until_settled()
         for stream in list(self._open.values()):
             self.close(stream, Unavailable(STOPPING))
 
-    def _refusal(self, sequence: pb.Sequence, limits: pb.Limits, room: int) -> pb.Finish | None:
-        """By the limits that a router applies to its own clients."""
+    def _sweep_once(self) -> None:
+        """Close the streams that are not being read, and take the pages of those that are only paused."""
+        unread_bytes = 0
+        idle_handles = set()
+        for stream in sorted(self._direct, key=lambda stream: stream.unread_bytes):  # the fullest are over the limit
+            stream.count_quiet_second()
+            unread_bytes += stream.unread_bytes
+            is_quiet = stream.quiet_s > self._settings.grpc_idle_timeout
+            if (is_quiet and stream.lacks_reader) or unread_bytes > MAX_UNREAD_BYTES:
+                self.close(stream, Overloaded("The stream was closed, since its outputs were not being read"))
+            elif is_quiet and stream.unfinished:
+                idle_handles.add(stream.handle)
+        if idle_handles:
+            self._engine.inbox.put(partial(self._engine.planner.preempt_paused, idle_handles))
+
+    def _direct_refusal(self, sequence: pb.Sequence, limits: pb.Limits, room: int) -> pb.Finish | None:
+        """Give the reason why a direct caller's sequence may not start, if there is one."""
         if self.is_draining:
             return pb.Finish(reason=pb.FINISH_REASON_UNAVAILABLE, message=STOPPING)
         if room <= 0:
@@ -262,8 +192,8 @@ def _released(id_: int) -> pb.Output:
     return pb.Output(id=id_, finish=pb.Finish(reason=pb.FINISH_REASON_RELEASED))
 
 
-def _behind_routers(sequence: pb.Sequence) -> pb.Sequence:
-    """Moves its priority to the bottom of the range. The planner then gives a router's sequences all they can use."""
+def _behind_routers(priority: int) -> int:
+    """Map a direct caller's priority to one below any router's, so that a router's sequences get all they can use."""
     half = len(DIRECT_PRIORITIES) // 2
-    sequence.priority = DIRECT_PRIORITIES[half + max(-half, min(sequence.priority, half))]
-    return sequence
+    clamped = max(-half, min(priority, half))
+    return DIRECT_PRIORITIES[half + clamped]

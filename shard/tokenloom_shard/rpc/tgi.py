@@ -14,32 +14,37 @@ from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.rpc.access import Context, with_statuses
-from tokenloom_shard.rpc.generation import Generator
-from tokenloom_shard.rpc.streams import Stream, Streams, check_num_entries
+from tokenloom_shard.rpc.caller_stream import CallerStream
+from tokenloom_shard.rpc.generation import TextGenerator
+from tokenloom_shard.rpc.streams import Streams, check_num_entries
+from tokenloom_shard.rpc.tgi_requests import FIELD_NAMES, translate
 from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
 from tokenloom_shard.settings import GrpcSettings
 
-Step = TypeVar("Step", tgi.PrefillResponse, tgi.DecodeResponse)
+StepResponse = TypeVar("StepResponse", tgi.PrefillResponse, tgi.DecodeResponse)
 
 AHEAD_TOKENS = 4  # so that the model computes while the client makes its next call
-_NAMES = {"prompt_ids": "inputs", "text": "inputs", "stop": "stop_sequences", "adapter": "adapter_id"}
-_NAMES |= {"share_penalty": "frequency_penalty", "top_logprobs": "top_n_tokens", "logprobs.top": "top_n_tokens"}
+MAX_UINT32 = 2**32 - 1
 _REASONS = {pb.FINISH_REASON_LENGTH: tgi.FINISH_REASON_LENGTH, pb.FINISH_REASON_EOS: tgi.FINISH_REASON_EOS_TOKEN}
 
 
 @dataclass
-class Entry:
+class BatchEntry:
+    """One request of a TGI batch. It is a sequence on a stream of its own, and is read one token for each call."""
+
     id: int
     request: pb.GenerateRequest
-    stream: Stream
+    stream: CallerStream
     responses: AsyncIterator[pb.GenerateResponse] = field(init=False)
     texts: list[str] = field(default_factory=list)  # one for each token
     is_finished: bool = False
 
 
 class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
+    """Owns the batches of one TGI client. Every request in them has an open stream, until it finishes or is dropped."""
+
     def __init__(
-        self, streams: Streams, generator: Generator, info: pb.InfoResponse, settings: GrpcSettings, address: str
+        self, streams: Streams, generator: TextGenerator, info: pb.InfoResponse, settings: GrpcSettings, address: str
     ) -> None:
         self._streams = streams
         self._generator = generator
@@ -47,8 +52,8 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         self._settings = settings
         host, _, port = address.rpartition(":")
         self._address = f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else address
-        self._batches: dict[int, list[Entry]] = {}
-        self._turn = asyncio.Lock()  # calls that touch batches run one at a time, as on TGI's shard
+        self._batches: dict[int, list[BatchEntry]] = {}
+        self._lock = asyncio.Lock()  # calls that touch batches run one at a time, as on TGI's shard
 
     async def Health(self, request: tgi.HealthRequest, context: Context) -> tgi.HealthResponse:
         return tgi.HealthResponse()
@@ -59,8 +64,12 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         return tgi.ServiceDiscoveryResponse(urls=[self._address])
 
     async def Info(self, request: tgi.InfoRequest, context: Context) -> tgi.InfoResponse:
-        dtype, device = f"torch.{self._info.dtype}", self._info.device
-        return tgi.InfoResponse(dtype=dtype, device_type=device, attention_impl="paged", block_size=PAGE_SIZE)
+        return tgi.InfoResponse(
+            dtype=f"torch.{self._info.dtype}",
+            device_type=self._info.device,
+            attention_impl="paged",
+            block_size=PAGE_SIZE,
+        )
 
     @with_statuses
     async def Warmup(self, request: tgi.WarmupRequest, context: Context) -> tgi.WarmupResponse:
@@ -71,22 +80,24 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
             if getattr(request, name) > limit:
                 raise InvalidRequest(f"must be at most {limit}, got {getattr(request, name)}", name)
         return tgi.WarmupResponse(
-            max_supported_total_tokens=min(limits.num_pages * PAGE_SIZE, 2**32 - 1),
+            max_supported_total_tokens=min(limits.num_pages * PAGE_SIZE, MAX_UINT32),
             max_input_tokens=request.max_input_tokens or most_input,
             max_total_tokens=total,
         )
 
     async def ClearCache(self, request: tgi.ClearCacheRequest, context: Context) -> tgi.ClearCacheResponse:
-        async with self._turn:
-            for batch_id in [request.id] if request.HasField("id") else list(self._batches):
+        async with self._lock:
+            batch_ids = [request.id] if request.HasField("id") else list(self._batches)
+            for batch_id in batch_ids:
                 self._close(self._batches.pop(batch_id, []))
         return tgi.ClearCacheResponse()
 
     @with_statuses
     async def FilterBatch(self, request: tgi.FilterBatchRequest, context: Context) -> tgi.FilterBatchResponse:
         check_num_entries(request.request_ids, "request_ids")
-        async with self._turn:
-            entries, kept = {entry.id: entry for entry in self._find(request.batch_id)}, set(request.request_ids)
+        async with self._lock:
+            entries = {entry.id: entry for entry in self._find(request.batch_id)}
+            kept = set(request.request_ids)
             if not kept or not kept <= entries.keys():
                 raise InvalidRequest("must name one or more of the batch's requests", "request_ids")
             self._batches[request.batch_id] = [entries.pop(id_) for id_ in dict.fromkeys(request.request_ids)]
@@ -95,73 +106,83 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
 
     @with_statuses
     async def Prefill(self, request: tgi.PrefillRequest, context: Context) -> tgi.PrefillResponse:
-        batch, response = request.batch, tgi.PrefillResponse()
+        batch = request.batch
+        response = tgi.PrefillResponse()
         if request.HasField("cached_batch"):
             raise InvalidRequest("needs chunking, which Info does not offer", "cached_batch")
         check_num_entries(batch.requests, "batch.requests")
         _check_ids([one.id for one in batch.requests], "batch.requests")
-        async with self._turn, self._step(batch.id, [], response) as entries:
+        async with self._lock, self._step(batch.id, [], response) as entries:
             for one in batch.requests:
-                async with self._generator.pacer.turn():
-                    entry = Entry(one.id, self._translate(one), self._streams.open(is_direct=True))
+                async with self._generator.pacer.piece():
+                    translated = translate(one, self._settings)
+                    stream = self._streams.open(is_direct=True, may_go_unread=True)
+                entry = BatchEntry(one.id, translated, stream)
                 entries.append(entry)
-                entry.stream.may_go_unread = True
                 entry.responses = await self._generator.start(entry.stream, entry.request, AHEAD_TOKENS)
         return response
 
     @with_statuses
     async def Decode(self, request: tgi.DecodeRequest, context: Context) -> tgi.DecodeResponse:
         check_num_entries(request.batches, "batches")
-        ids, response = [batch.id for batch in request.batches], tgi.DecodeResponse()
+        ids = [batch.id for batch in request.batches]
+        response = tgi.DecodeResponse()
         _check_ids(ids, "batches")
-        async with self._turn:
+        async with self._lock:
             _check_ids([entry.id for id_ in ids for entry in self._find(id_)], "batches.request_ids")
-            async with self._step(ids[0], [entry for id_ in ids for entry in self._batches.pop(id_)], response):
+            entries = [entry for id_ in ids for entry in self._batches.pop(id_)]
+            async with self._step(ids[0], entries, response):  # the batches become one, with the first one's id
                 response.concat_ns = 0
         return response
 
     @contextlib.asynccontextmanager
-    async def _step(self, batch_id: int, entries: list[Entry], response: Step) -> AsyncIterator[list[Entry]]:
-        """After the body, fills in a token of each entry. A call that fails or is cancelled takes its entries along."""
-        started, is_kept = time.monotonic_ns(), False
+    async def _step(
+        self, batch_id: int, entries: list[BatchEntry], response: StepResponse
+    ) -> AsyncIterator[list[BatchEntry]]:
+        """Once the `with` block has ended, put each entry's next token in the response, and keep them as a batch.
+
+        A call that fails or is cancelled takes its entries along.
+        """
+        started = time.monotonic_ns()
+        is_kept = False
         try:
             yield entries
             response.generations.extend([await self._next(entry) for entry in entries if not entry.is_finished])
-            if is_kept := not all(entry.is_finished for entry in entries):
+            is_kept = not all(entry.is_finished for entry in entries)
+            if is_kept:
                 self._close(self._batches.pop(batch_id, []))
                 self._batches[batch_id] = entries
                 response.batch.CopyFrom(self._describe(batch_id))
-            response.forward_ns = response.total_ns = time.monotonic_ns() - started
+            response.total_ns = time.monotonic_ns() - started
+            response.forward_ns = response.total_ns
         except InvalidRequest as error:
-            raise error.renamed(_NAMES) from None
+            raise error.renamed(FIELD_NAMES) from None
         finally:
             self._close(entry for entry in entries if entry.is_finished or not is_kept)
 
-    async def _next(self, entry: Entry) -> tgi.Generation:
+    async def _next(self, entry: BatchEntry) -> tgi.Generation:
         await asyncio.sleep(0)  # its token is usually there, and a large batch would else keep the thread to itself
-        sequence, scored = entry.request.sequence, [math.nan]
+        sequence = entry.request.sequence
+        prompt_logprobs = [math.nan]  # nothing predicts the first token
         async for response in entry.responses:
-            scored += [token.logprob for token in response.output.prompt_tokens]
+            prompt_logprobs += [token.logprob for token in response.output.prompt_tokens]
             if response.output.tokens:
                 break
-        token, reason = response.output.tokens[0], response.output.finish.reason
+        token = response.output.tokens[0]
         generation = tgi.Generation(request_id=entry.id, tokens=self._tokens([token.id], [token.logprob]))
         if not generation.tokens.is_special[0]:
             generation.tokens.texts[0] = response.text
         if sequence.logprobs.prompt_from and not entry.texts:
-            async with self._generator.pacer.turn():
-                generation.prefill_tokens.CopyFrom(self._tokens(sequence.prompt_ids, scored))
+            async with self._generator.pacer.piece():
+                generation.prefill_tokens.CopyFrom(self._tokens(sequence.prompt_ids, prompt_logprobs))
             generation.prefill_tokens.ClearField("is_special")
         if sequence.logprobs.top:
-            async with self._generator.pacer.turn():
+            async with self._generator.pacer.piece():
                 generation.top_tokens.append(self._tokens(token.top_ids, token.top_logprobs))
         entry.texts.append(response.text)
-        if reason:
-            entry.is_finished, end = True, generation.generated_text
-            end.text, end.generated_tokens = "".join(entry.texts), len(entry.texts)
-            end.finish_reason = _REASONS.get(reason, tgi.FINISH_REASON_STOP_SEQUENCE)
-            if sequence.sampling.temperature:
-                end.seed = sequence.sampling.seed
+        if reason := response.output.finish.reason:
+            entry.is_finished = True
+            generation.generated_text.CopyFrom(_generated_text(entry, reason))
         return generation
 
     def _tokens(self, ids: Sequence[int], logprobs: Iterable[float]) -> tgi.Tokens:
@@ -169,63 +190,37 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         specials = [id_ in tokenizer.special_ids for id_ in ids]
         return tgi.Tokens(ids=ids, logprobs=logprobs, texts=map(tokenizer.token_text, ids), is_special=specials)
 
-    def _translate(self, request: tgi.Request) -> pb.GenerateRequest:
-        """A zero, which TGI's router never sends, is neutral; a temperature of zero is greedy."""
-        p, stopping, chunks = request.parameters, request.stopping_parameters, request.input_chunks.chunks
-        check_num_entries(chunks, "input_chunks")
-        if any(chunk.HasField("image") for chunk in chunks):
-            raise InvalidRequest("may have only text", "input_chunks")
-        if not (text := "".join(chunk.text for chunk in chunks) or request.inputs):
-            raise InvalidRequest("must not be empty", "inputs")
-        if not stopping.max_new_tokens:
-            raise InvalidRequest("must be at least 1", "max_new_tokens")
-        is_sampling = p.do_sample or p.top_k or {p.temperature, p.top_p, p.typical_p} - {0, 1}
-        watermark = pb.Watermark(gamma=self._settings.watermark_gamma, delta=self._settings.watermark_delta)
-        sampling = pb.Sampling(
-            temperature=p.temperature if is_sampling else 0,
-            top_k=p.top_k,
-            top_p=None if p.top_p in (0, 1) else p.top_p,
-            typical_p=None if p.typical_p in (0, 1) else p.typical_p,
-            seed=p.seed,
-            repetition_penalty=None if p.repetition_penalty in (0, 1) else p.repetition_penalty,
-            share_penalty=p.frequency_penalty,
-            watermark=watermark if p.watermark else None,
-        )
-        prompt_from = 1 if request.prefill_logprobs else None
-        sequence = pb.Sequence(
-            sampling=sampling,
-            stopping=pb.Stopping(max_new_tokens=stopping.max_new_tokens, ignore_eos=stopping.ignore_eos_token),
-            logprobs=pb.Logprobs(top=request.top_n_tokens, stage=pb.LOGPROB_STAGE_SAMPLED, prompt_from=prompt_from),
-            adapter=request.adapter_id,
-        )
-        if p.grammar and p.grammar_type == tgi.GRAMMAR_TYPE_JSON:
-            sequence.grammar.json_schema = p.grammar
-        elif p.grammar and p.grammar_type == tgi.GRAMMAR_TYPE_REGEX:
-            sequence.grammar.regex = p.grammar
-        elif p.grammar:
-            raise InvalidRequest("must be JSON or REGEX if there is a grammar", "grammar_type")
-        return pb.GenerateRequest(
-            text=text,
-            sequence=sequence,
-            stop=stopping.stop_sequences,
-            keep_stop=True,
-            add_special_tokens=request.add_special_tokens,
-            truncate=request.truncate,
-        )
-
-    def _find(self, batch_id: int) -> list[Entry]:
+    def _find(self, batch_id: int) -> list[BatchEntry]:
         if batch_id not in self._batches:
             raise NotFound(f"There is no batch {batch_id}")
         return self._batches[batch_id]
 
     def _describe(self, batch_id: int) -> tgi.CachedBatch:
-        ids, sequences = zip(*((entry.id, entry.request.sequence) for entry in self._batches[batch_id]), strict=True)
-        tokens = PAGE_SIZE * sum(pages_for(len(s.prompt_ids) + s.stopping.max_new_tokens - 1) for s in sequences)
-        return tgi.CachedBatch(id=batch_id, request_ids=ids, size=len(ids), max_tokens=tokens, current_tokens=len(ids))
+        entries = self._batches[batch_id]
+        sequences = [entry.request.sequence for entry in entries]
+        # The last token is never computed, and so needs no place in the cache.
+        num_pages = sum(pages_for(len(each.prompt_ids) + each.stopping.max_new_tokens - 1) for each in sequences)
+        return tgi.CachedBatch(
+            id=batch_id,
+            request_ids=[entry.id for entry in entries],
+            size=len(entries),
+            max_tokens=num_pages * PAGE_SIZE,
+            current_tokens=len(entries),
+        )
 
-    def _close(self, entries: Iterable[Entry]) -> None:
+    def _close(self, entries: Iterable[BatchEntry]) -> None:
         for entry in entries:
             self._streams.close(entry.stream)
+
+
+def _generated_text(entry: BatchEntry, reason: pb.FinishReason) -> tgi.GeneratedText:
+    sampling = entry.request.sequence.sampling
+    return tgi.GeneratedText(
+        text="".join(entry.texts),
+        generated_tokens=len(entry.texts),
+        finish_reason=_REASONS.get(reason, tgi.FINISH_REASON_STOP_SEQUENCE),
+        seed=sampling.seed if sampling.temperature else None,
+    )
 
 
 def _check_ids(ids: list[int], name: str) -> None:

@@ -30,7 +30,7 @@ from tokenloom_router.settings import RouterSettings
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
 from tokenloom_shard.media.worker import MediaWorker
-from tokenloom_shard.rpc.generation import Generator
+from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.service import ShardService
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
@@ -46,7 +46,7 @@ async def hosted(folder, **settings):
     media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
     media.settle(engine.info)
     streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
-    service = ShardService(engine, streams, Generator(streams, folder, engine.info, ports), media, ports)
+    service = ShardService(engine, streams, TextGenerator(streams, folder, engine.info, ports), media, ports)
     add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as sockets:
         server.add_insecure_port(address := f"unix:{sockets}/shard")
@@ -159,7 +159,7 @@ def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
 
     async def encode():
         streams, server = Streams(engine, settings), grpc.aio.server()
-        generator = Generator(streams, folder, engine.info, settings)
+        generator = TextGenerator(streams, folder, engine.info, settings)
         add_ShardServicer_to_server(ShardService(engine, streams, generator, media, settings), server)
         stub = ShardStub(open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"))
         await server.start()

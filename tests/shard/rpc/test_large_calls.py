@@ -140,6 +140,27 @@ def test_a_sequence_that_is_yet_to_be_admitted_can_be_released_or_allowed_more(e
     assert counts == {0: 1, 1: 4, 2: 0, 3: 4}
 
 
+def test_a_change_of_adapter_waits_only_for_the_sequences_that_have_named_it(engine, streams):
+    async def play():
+        stream = streams.open(is_direct=False)
+        streams.prefill(stream, numbered(3, adapter="tuned"))
+        await streams.await_arrivals("other")
+        waiting, abandoned = (asyncio.create_task(streams.await_arrivals("tuned")) for _ in range(2))
+        await asyncio.sleep(0)
+        abandoned.cancel()
+        streams.prefill(stream, [pb.Sequence(id=9, prompt_ids=[5], adapter="tuned")])
+        engine.step()
+        streams.release(stream, [1])
+        assert not (await asyncio.wait([waiting], timeout=0.01))[0]
+        engine.step()
+        await asyncio.wait_for(waiting, 60)
+        assert streams.load().waiting_sequences == 1
+        streams.close(stream)
+        engine.step()
+
+    asyncio.run(play())
+
+
 def test_a_call_may_list_only_so_many_ids(streams):
     stream, ids = streams.open(is_direct=True), range(MAX_ENTRIES + 1)
     with pytest.raises(InvalidRequest, match="`ids`"):

@@ -19,7 +19,7 @@ from tokenloom_proto.tgi import generate_pb2
 from tokenloom_proto.transport import OPTIONS
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
-from tokenloom_shard.rpc.streams import IdSet
+from tokenloom_shard.rpc.id_set import IdSet
 
 
 def channel_to(server):
