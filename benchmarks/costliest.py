@@ -24,6 +24,7 @@ import httpx
 import psutil
 
 from benchmarks.costly_requests import CASES, COMPLETIONS, CONTEXT, Case, completion, encoded
+from benchmarks.traffic import cpu_s
 from tests.support.models import SMOL, save_tiny
 from tests.support.server import ROUTER, SHARD, Server
 from tokenloom_launcher.downloads.models import find_model
@@ -58,11 +59,6 @@ class Seen:
     busy_s: float = 0
     rss_bytes: int = 0
     num_replies: int = 0  # chunks of its stream, and probes
-
-
-def cpu_s(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return float(times.user + times.system)
 
 
 class Bystander:
@@ -117,7 +113,8 @@ class Bystander:
     def _probe(self) -> None:
         with httpx.Client(base_url=self._url, timeout=None, trust_env=False) as client:
             while True:
-                start, cpu_before = time.monotonic(), cpu_s(self._router)
+                start = time.monotonic()
+                cpu_before = cpu_s(self._router)
                 client.get("/livez").raise_for_status()
                 self._seen.livez_s = max(self._seen.livez_s, time.monotonic() - start)
                 self._seen.busy_s = max(self._seen.busy_s, cpu_s(self._router) - cpu_before)
@@ -145,12 +142,13 @@ def bystanding(server: Server, router: psutil.Process, case: Case) -> Iterator[C
 
 
 def send(server: Server, case: Case, body: bytes) -> tuple[int, bytes]:
-    """The status, and the end of the reply. A stream that ends in an error counts as a 500."""
+    """Give the status, and the end of the reply. A stream that ends in an error counts as a 500."""
     end = b""
     with server.http.stream("POST", case.path, content=body, headers=case.headers, timeout=600) as reply:
         for chunk in reply.iter_raw():
             end = (end + chunk[-500:])[-500:]
-    return 500 if b'data: {"error"' in end else reply.status_code, end
+    status = 500 if b'data: {"error"' in end else reply.status_code
+    return status, end
 
 
 def abandon(server: Server, case: Case, body: bytes) -> tuple[int, bytes]:
@@ -170,7 +168,8 @@ def abandon(server: Server, case: Case, body: bytes) -> tuple[int, bytes]:
         during_s = newcomer_s()
     longest_s = max(during_s, newcomer_s())
     time.sleep(2)  # work that went on would show in the CPU time
-    return 200 if longest_s <= MAX_PAUSE_S else 504, f"a newcomer took {longest_s:.2f} s".encode()
+    status = 200 if longest_s <= MAX_PAUSE_S else 504
+    return status, f"a newcomer took {longest_s:.2f} s".encode()
 
 
 def allowance(case: Case, num_bytes: int) -> Cost:
@@ -189,7 +188,7 @@ def allowance(case: Case, num_bytes: int) -> Cost:
 
 
 def bystander_cost_s(server: Server, router: psutil.Process, case: Case) -> float:
-    """The router's CPU time for each reply that the bystander gets."""
+    """Measure the router's CPU time for each reply that the bystander gets."""
     with bystanding(server, router, case) as bystander:
         cpu_before = cpu_s(router)
         time.sleep(2)
@@ -202,9 +201,13 @@ def measure(server: Server, router: psutil.Process, case: Case, reply_cost_s: fl
     """Prints the case's line, and tells whether it passed. The CPU time leaves out the bystander's share."""
     body = encoded(case.body())
     with bystanding(server, router, case) as bystander:
-        rss_before, cpu_before, start = router.memory_info().rss, cpu_s(router), time.monotonic()
-        status, end = (abandon if case.abandoned_copies else send)(server, case, body)
-        used_s, wall_s = cpu_s(router) - cpu_before, time.monotonic() - start
+        act = abandon if case.abandoned_copies else send
+        rss_before = router.memory_info().rss
+        cpu_before = cpu_s(router)
+        start = time.monotonic()
+        status, end = act(server, case, body)
+        used_s = cpu_s(router) - cpu_before
+        wall_s = time.monotonic() - start
         bystander.send("stop")
         seen: Seen = bystander.recv()
     server.wait_until_idle()
@@ -264,7 +267,8 @@ def main() -> None:
     print(f"{'':31} status wall s gap s /livez  busy  MB / allowed CPU s / allowed     bytes     tokens")
     results = []
     for task, options in models.items():
-        if chosen := [case for case in cases if case.task == task]:
+        chosen = [case for case in cases if case.task == task]
+        if chosen:
             with tempfile.TemporaryDirectory() as folder:
                 results += run_cases(save_tiny(Path(folder), tokenizer_from=find_model(SMOL, None), **options), chosen)
     print(f"{sum(results)} of {len(results)} passed")

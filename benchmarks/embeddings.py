@@ -22,7 +22,9 @@ DTYPES = ("float32", "bfloat16")
 
 
 def make_texts(model: SentenceTransformer) -> list[str]:
-    rng, tokenizer = random.Random(0), model.tokenizer
+    """Make texts of words that are one token each. Two more tokens are the special ones around a text."""
+    rng = random.Random(0)
+    tokenizer = model.tokenizer
     words = [word for word in sorted(tokenizer.get_vocab()) if word.isascii() and word.isalpha()][::10]
     words = [word for word in words if len(tokenizer.tokenize(word)) == 1]
     return [" ".join(rng.choices(words, k=rng.randint(8, 200) - 2)) for _ in range(1000)]
@@ -54,8 +56,9 @@ def main() -> None:
                 start = time.perf_counter()
                 run(texts)
                 rates[name].append(len(texts) / (time.perf_counter() - start))
+    reference = next(iter(samples.values()))  # sentence-transformers in float32
     for name, values in rates.items():
-        error = np.abs(samples[name] - next(iter(samples.values()))).max()
+        error = np.abs(samples[name] - reference).max()
         print(f"{name:50} {statistics.median(values):6.1f} texts/s  {np.round(values)}  largest error {error:.1e}")
 
 

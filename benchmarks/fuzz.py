@@ -1,4 +1,4 @@
-"""The stream parsers' property tests, on random inputs.
+"""Runs the stream parsers' property tests on random inputs.
 
 usage: python -m benchmarks.fuzz [--seconds 600]
 """
@@ -22,7 +22,8 @@ def main() -> None:
 
     rounds: Counter[str] = Counter()
     spent_s = {test: 0.0 for test in vars(test_chunking).values() if hasattr(test, "is_hypothesis_test")}
-    while (start := time.monotonic()) < end:
+    while time.monotonic() < end:
+        start = time.monotonic()
         test = min(spent_s, key=spent_s.__getitem__)
         test()  # a failure raises, with the smallest input that shows it
         spent_s[test] += time.monotonic() - start

@@ -15,6 +15,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from urllib.parse import urlsplit
 
@@ -23,15 +24,20 @@ import uvloop
 from benchmarks.traffic import Client, Report, allow_many_connections, encode
 from tests.support.server import Server
 
-CONNECTIONS, CAPACITY = 2000, 256
-SETTLE_S, ROUND_S = 2, 5
-PROMPT_BYTES, MAX_HEALTH_MS = 2_000_000, 100
+CONNECTIONS = 2000
+CAPACITY = 256  # the server's --max-concurrent-requests
+SETTLE_S = 2  # at the start of each round, which is not counted
+ROUND_S = 5
+PROMPT_BYTES = 2_000_000
+MAX_HEALTH_MS = 100
+MIN_SHARE_OF_PEAK = 0.85
 rng = random.Random(0)
 
 
 def probe(url: str, pipe: Connection) -> None:
-    """In its own process, and on a new connection each time, as an orchestrator does it."""
-    address, times = urlsplit(url), []
+    """Time /health from a process of its own, on a new connection each time, as an orchestrator does it."""
+    address = urlsplit(url)
+    times = []
     pipe.send("ready")
     while not pipe.poll(0.01):
         start = time.perf_counter()
@@ -86,72 +92,96 @@ async def prompt(server: Server, client: Client, report: Report, _: int) -> None
             await asyncio.sleep(0.05)
 
 
-async def goodput(server: Server, client: Client, report: Report, rounds: int) -> None:
-    """A machine's speed drifts, so each round of overload is compared with the peak just before and after it."""
-    ends: list[tuple[float, int, float]] = []
-    requests = itertools.cycle([short_request() for _ in range(10_000)])
-    num_open, num_wanted = 0, 0  # at the peak, each answer is followed by a new request
+@dataclass(frozen=True)
+class Answer:
+    ended_at: float
+    status: int
+    latency_s: float
 
-    async def ask() -> float:
+
+class Traffic:
+    """Sends short requests, either a fixed number at a time or at a fixed rate, and keeps what became of each."""
+
+    def __init__(self, client: Client) -> None:
+        self.answers: list[Answer] = []
+        self.tasks = asyncio.TaskGroup()
+        self._client = client
+        self._requests = itertools.cycle([short_request() for _ in range(10_000)])
+        self._num_open = 0
+        self._num_wanted = 0  # while fewer are open, each answer is followed by a new request
+
+    async def alone_ms(self) -> float:
+        return 1000 * statistics.median([await self._ask() for _ in range(9)])
+
+    async def at_peak(self) -> float:
+        """Give the answers a second when every step is full, and no request is refused."""
+        self._num_wanted = CAPACITY * 3 // 4
+        while self._num_open < self._num_wanted:
+            self._start()
+        await asyncio.sleep(SETTLE_S + ROUND_S)
+        self._num_wanted = 0
+        return self._last_rate()
+
+    async def at_arrival_rate(self, per_s: float) -> float:
+        """Give the answers a second when requests arrive at Poisson times."""
+        end = time.monotonic() + SETTLE_S + ROUND_S
+        due = time.monotonic() + rng.expovariate(per_s)
+        while due < end:
+            await asyncio.sleep(due - time.monotonic())
+            self._start()
+            due += rng.expovariate(per_s)
+        return self._last_rate()
+
+    async def _ask(self) -> float:
         start = time.monotonic()
-        status = (await client.send(next(requests))).status
-        ends.append((time.monotonic(), status, time.monotonic() - start))
-        return ends[-1][2]
+        reply = await self._client.send(next(self._requests))
+        end = time.monotonic()
+        self.answers.append(Answer(end, reply.status, end - start))
+        return end - start
 
-    def start() -> None:
-        nonlocal num_open
-        num_open += 1
-        tasks.create_task(ask()).add_done_callback(follow)
+    def _start(self) -> None:
+        self._num_open += 1
+        self.tasks.create_task(self._ask()).add_done_callback(self._follow)
 
-    def follow(_: object) -> None:
-        nonlocal num_open
-        num_open -= 1
-        if num_open < num_wanted:
-            start()
+    def _follow(self, _: object) -> None:
+        self._num_open -= 1
+        if self._num_open < self._num_wanted:
+            self._start()
 
-    def last_rate() -> float:
+    def _last_rate(self) -> float:
         """Answers come in bunches, one for each step, so the time runs from one bunch to another."""
-        times = [at for at, status, _ in ends if status == 200]
+        times = [answer.ended_at for answer in self.answers if answer.status == 200]
         first = bisect.bisect(times, time.monotonic() - ROUND_S) - 1
         return (len(times) - 1 - first) / (times[-1] - times[first])
 
-    async def at_peak() -> float:
-        nonlocal num_wanted
-        num_wanted = CAPACITY * 3 // 4  # every step is full, and none is refused
-        while num_open < num_wanted:
-            start()
-        await asyncio.sleep(SETTLE_S + ROUND_S)
-        num_wanted = 0
-        return last_rate()
 
-    async def at_arrival_rate(per_s: float) -> float:
-        due, end = time.monotonic(), time.monotonic() + SETTLE_S + ROUND_S
-        while (due := due + rng.expovariate(per_s)) < end:
-            await asyncio.sleep(due - time.monotonic())
-            start()
-        return last_rate()
-
-    async def alone_ms() -> float:
-        return 1000 * statistics.median([await ask() for _ in range(9)])
-
-    before = await alone_ms()
-    async with asyncio.TaskGroup() as tasks:
-        peaks, rates = [await at_peak()], []
+async def goodput(server: Server, client: Client, report: Report, rounds: int) -> None:
+    """A machine's speed drifts, so each round of overload is compared with the peak just before and after it."""
+    traffic = Traffic(client)
+    before = await traffic.alone_ms()
+    async with traffic.tasks:
+        peaks = [await traffic.at_peak()]
+        rates = []
         for _ in range(rounds):
-            rates.append(await at_arrival_rate(3 * statistics.median(peaks)))
-            peaks.append(await at_peak())
+            rates.append(await traffic.at_arrival_rate(3 * statistics.median(peaks)))
+            peaks.append(await traffic.at_peak())
         end = time.monotonic()
     shares = [rate / statistics.mean(around) for rate, around in zip(rates, itertools.pairwise(peaks), strict=True)]
-    share, statuses = statistics.median(shares), dict(Counter(status for _, status, _ in ends))
+    share = statistics.median(shares)
+    statuses = dict(Counter(answer.status for answer in traffic.answers))
     report.add("Answers a second at the peak", " ".join(f"{peak:.0f}" for peak in peaks))
     report.add("  At three times that load, in between", " ".join(f"{rate:.0f}" for rate in rates))
-    report.add("  Median share of the peak", f"{share:.0%} ({min(shares):.0%} to {max(shares):.0%})", share >= 0.85)
+    report.add(
+        "  Median share of the peak",
+        f"{share:.0%} ({min(shares):.0%} to {max(shares):.0%})",
+        share >= MIN_SHARE_OF_PEAK,
+    )
     report.add("  Statuses", statuses, statuses.keys() == {200, 429})
-    refusals = [1000 * took for _, status, took in ends if status == 429] or [0]
+    refusals = [1000 * answer.latency_s for answer in traffic.answers if answer.status == 429] or [0]
     report.add("  Time to a 429", f"median {statistics.median(refusals):.1f} ms, longest {max(refusals):.0f} ms")
     server.wait_until_idle()
     report.add("  Idle, after the load has stopped for", f"{time.monotonic() - end:.1f} s")
-    after = await alone_ms()
+    after = await traffic.alone_ms()
     report.add("  A lone request, before and after", f"{before:.0f} ms, {after:.0f} ms", after < 2 * before)
 
 
@@ -160,7 +190,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="of overload, each between two at the peak")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    flags, report = parser.parse_args(), Report()
+    flags = parser.parse_args()
+    report = Report()
 
     async def run(name: str) -> None:
         with contextlib.closing(Client(server.url)) as client:

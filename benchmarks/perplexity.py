@@ -28,15 +28,17 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--pieces", type=int, default=40)
     flags = parser.parse_args()
-    folder, text = find_model(flags.model, None), flags.text and flags.text.read_text("utf-8-sig")
-    ids = Tokenizer(folder).encode(text or "\n".join(topics.values()), False)
+    folder = find_model(flags.model, None)
+    text = flags.text.read_text("utf-8-sig") if flags.text else ""
+    ids = Tokenizer(folder).encode(text or "\n".join(topics.values()), add_special_tokens=False)
     asked = {"stopping": pb.Stopping(max_new_tokens=0), "logprobs": pb.Logprobs(prompt_from=PIECE // 2 + 1)}
     count = min(flags.pieces, len(ids) // PIECE)
     if count < 1:
         parser.error(f"it needs at least one piece of {PIECE} tokens; the text has {len(ids)} tokens")
     for quantize in (None, "int8", "int4"):
         settings = ShardSettings(quantize=quantize, max_batch_total_tokens=16384)
-        engine, logprobs = load_engine(flags.model, Checkpoint(folder, bits=settings.bits), settings, Placement()), []
+        logprobs = []
+        engine = load_engine(flags.model, Checkpoint(folder, bits=settings.bits), settings, Placement())
         engine.add("", [pb.Sequence(id=i, prompt_ids=ids[i * PIECE :][:PIECE], **asked) for i in range(count)])
         while engine.planner.sequences:
             logprobs += [token.logprob for output in engine.step().get("", []) for token in output.prompt_tokens]

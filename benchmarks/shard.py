@@ -104,7 +104,8 @@ def main() -> None:
     flags = parser.parse_args()
     names = flags.shapes.split(",")
     parts = flags.parts.split(",")
-    if unknown := (set(names) - set(shapes)) | (set(parts) - set(PARTS)):
+    unknown = (set(names) - set(shapes)) | (set(parts) - set(PARTS))
+    if unknown:
         parser.error(f"there is no shape or part {min(unknown)}")
 
     machine = in_own_process(measure_machine, flags.device)

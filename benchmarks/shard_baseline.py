@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import statistics
 import time
 from typing import Any
@@ -26,8 +27,8 @@ def measure_baseline(trial: Trial) -> None:
     sizes = trial.sizes
     step_tokens = PREFILL_TOKENS[trial.machine.kind]
     # The first sequence must still be running when the last prompt has been read.
-    new_tokens = sizes.timed_steps + -(-sizes.batch * sizes.batch_context // step_tokens)
-    sequence_blocks = -(-(sizes.batch_context + new_tokens) // BLOCK_TOKENS)
+    new_tokens = sizes.timed_steps + math.ceil(sizes.batch * sizes.batch_context / step_tokens)
+    sequence_blocks = math.ceil((sizes.batch_context + new_tokens) / BLOCK_TOKENS)
     cache_bytes = CACHE_SHARE * (trial.machine.free_bytes - trial.weight_bytes)
     fitting_blocks = (trial.cache_tokens or cache_bytes // trial.cache_bytes_per_token) // BLOCK_TOKENS
     batch = max(1, min(sizes.batch, int(fitting_blocks / SPARE_BLOCKS / sequence_blocks)))

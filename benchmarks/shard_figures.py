@@ -1,5 +1,6 @@
 """Takes a shard's figures through its gRPC API."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -96,7 +97,7 @@ class Figures:
 
     def _new_tokens(self, count: int, length: int) -> int:
         """The first sequence must still be running when the last prompt has been read and the steps timed."""
-        prefill_steps = -(-count * length // self._limits.max_batch_prefill_tokens)
+        prefill_steps = math.ceil(count * length / self._limits.max_batch_prefill_tokens)
         return prefill_steps + SETTLING_STEPS + self._sizes.timed_steps
 
     def _fit_batch(self, wanted: int, length: int) -> int:

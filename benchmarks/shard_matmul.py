@@ -1,5 +1,6 @@
 """Times our batch-invariant matmul against torch's, which on a GPU is cuBLAS, on the matrices of one layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def compare_matmuls(trial: Trial) -> None:
         ours_s = {}
         theirs_s = {}
         for name, (outputs, inputs) in layer_matrices(trial.config).items():
-            copies = -(-COPIES_BYTES[device.kind] // (outputs * inputs * dtype.itemsize))
+            copies = math.ceil(COPIES_BYTES[device.kind] / (outputs * inputs * dtype.itemsize))
             weights = torch.randn((copies, outputs, inputs), dtype=dtype, device=device.torch).mul_(0.02)
             packed = [kernels.pack(weight) for weight in weights]
             x = torch.randn((rows, inputs), dtype=dtype, device=device.torch)

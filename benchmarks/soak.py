@@ -23,9 +23,14 @@ from rich.progress import track
 from benchmarks.traffic import Report
 from tests.support.server import Server, sse_events, wait_for
 
-CLIENTS, CASES, CACHE_TOKENS, HANG_S = 200, 36, 2048, 120
+CLIENTS = 200
+CASES = 36  # different requests
+CACHE_TOKENS = 2048
+HANG_S = 120
 ROLES = {"leaves": 20, "is wrong": 10, "reads slowly": 10, "is plain": 60}
-ANSWERS_A_MINUTE, PREEMPTIONS_A_MINUTE, MAX_GROWTH = 100, 5, 0.05
+ANSWERS_A_MINUTE = 100  # at least
+PREEMPTIONS_A_MINUTE = 5  # at least
+MAX_GROWTH = 0.05  # of a process's memory
 TOPICS = ["the sea", "a red fox", "Zürich", "東京", "tea and rain", "old maps", "a long winter in the hills"]
 
 Json = Any
@@ -35,8 +40,8 @@ Json = Any
 class Dialect:
     path: str
     body: Callable[[str, int, Json], Json]  # from a prompt, a length and the sampling fields
-    whole: Callable[[Json], str]
-    streamed: Callable[[list[Json]], str]
+    reply_text: Callable[[Json], str]
+    stream_text: Callable[[list[Json]], str]
 
 
 def turns(prompt: str) -> Json:
@@ -96,24 +101,31 @@ def wrong_body(dialect: Dialect, rng: random.Random) -> bytes:
 
 
 class Soak:
+    """Learns each request's answer alone, then plays the clients and counts what becomes of their requests."""
+
     def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
         self.counts: Counter[str] = Counter()
         self.cases: list[tuple[Dialect, Json, str]] = []
-        self._server, self._http, self._rng = server, http, random.Random(0)
+        self._server = server
+        self._http = http
+        self._rng = random.Random(0)
 
     async def learn_answers(self) -> None:
         for i in shown(CASES, "Answers alone"):
             sampling = {"temperature": self._rng.choice([0, 0.8]), "seed": i}
-            dialect, prompt = DIALECTS[i % len(DIALECTS)], f"Write a story about {TOPICS[i % len(TOPICS)]}. Once"
+            dialect = DIALECTS[i % len(DIALECTS)]
+            prompt = f"Write a story about {TOPICS[i % len(TOPICS)]}. Once"
             body = dialect.body(prompt, self._rng.randint(8, 48), sampling)
             self._server.post("/flush_cache").raise_for_status()
-            self.cases.append((dialect, body, await self._answer(dialect, body, False)))
+            self.cases.append((dialect, body, await self._answer(dialect, body, is_stream=False)))
 
     async def client(self, end: float) -> None:
         while time.monotonic() < end:
             try:
                 async with asyncio.timeout(HANG_S):
-                    self.counts[await self._act(self._rng.choices([*ROLES], [*ROLES.values()])[0])] += 1
+                    (role,) = self._rng.choices(list(ROLES), weights=list(ROLES.values()))
+                    outcome = await self._act(role)
+                    self.counts[outcome] += 1
             except TimeoutError:
                 self.counts["hangs"] += 1
             except (aiohttp.ClientError, LookupError, AssertionError) as error:
@@ -121,7 +133,9 @@ class Soak:
                 self.counts["failures"] += 1
 
     async def _act(self, role: str) -> str:
-        (dialect, body, expected), is_stream = self._rng.choice(self.cases), self._rng.random() < 0.5
+        """Send one request in this role, and name the count that it adds to."""
+        dialect, body, expected = self._rng.choice(self.cases)
+        is_stream = self._rng.random() < 0.5
         if role == "is wrong":
             async with self._http.post(dialect.path, data=wrong_body(dialect, self._rng)) as response:
                 assert 400 <= response.status < 500, await response.text()
@@ -138,18 +152,20 @@ class Soak:
                     response.close()
             return "disconnects"
         is_slow = role == "reads slowly"
-        return "answers" if await self._answer(dialect, body, is_stream or is_slow, is_slow) == expected else "others"
+        answer = await self._answer(dialect, body, is_stream or is_slow, is_slow)
+        return "answers" if answer == expected else "others"
 
     async def _answer(self, dialect: Dialect, body: Json, is_stream: bool, is_slow: bool = False) -> str:
-        data, pace = b"", {"read_bufsize": 256} if is_slow else {}
+        data = b""
+        pace = {"read_bufsize": 256} if is_slow else {}
         async with self._http.post(dialect.path, json=body | {"stream": is_stream}, **pace) as response:
             while chunk := await response.content.read(256 if is_slow else -1):
                 data += chunk
-                await asyncio.sleep(0.2 * is_slow)
+                await asyncio.sleep(0.2 if is_slow else 0)
         assert response.status == 200, data
         events = [event for event in sse_events(data.decode()) if event != "[DONE]"]
         assert not any("error" in event or event.get("type") == "response.failed" for event in events), events[-1]
-        return dialect.streamed(events) if is_stream else dialect.whole(json.loads(data))
+        return dialect.stream_text(events) if is_stream else dialect.reply_text(json.loads(data))
 
 
 def shown(count: int, description: str) -> Any:
@@ -157,9 +173,11 @@ def shown(count: int, description: str) -> Any:
 
 
 async def run(server: Server, seconds: int, report: Report) -> None:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
-        soak, processes = Soak(server, http), {n: server.children(f"tokenloom_{n}.")[0] for n in ("router", "shard")}
+        soak = Soak(server, http)
+        processes = {name: server.children(f"tokenloom_{name}.")[0] for name in ("router", "shard")}
         await soak.learn_answers()
         sizes: dict[str, list[float]] = {name: [] for name in processes}
         clients = asyncio.gather(*(soak.client(time.monotonic() + seconds) for _ in range(CLIENTS)))
@@ -170,7 +188,12 @@ async def run(server: Server, seconds: int, report: Report) -> None:
         await clients
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not server.load()["used_pages"], 10)
-    counts, load, minutes = soak.counts, server.load(), seconds / 60
+    report_counts(server, soak.counts, seconds / 60, report)
+    report_memory(sizes, seconds, report)
+
+
+def report_counts(server: Server, counts: Counter[str], minutes: float, report: Report) -> None:
+    load = server.load()
     report.add("Finished answers", counts["answers"], counts["answers"] >= ANSWERS_A_MINUTE * minutes)
     report.add("Preemptions", load["preemptions"], load["preemptions"] >= PREEMPTIONS_A_MINUTE * minutes)
     report.add("Disconnects", counts["disconnects"])
@@ -184,8 +207,13 @@ async def run(server: Server, seconds: int, report: Report) -> None:
         "Sequences open at the end": load["open_sequences"] + load["running_sequences"] + load["waiting_sequences"],
     }.items():
         report.add(name, count, not count)
-    for name, values in sizes.items():  # the first quarter is the warm-up; a step's temporaries come and go
-        warm, last = statistics.median(values[seconds // 4 : seconds // 2]), statistics.median(values[-seconds // 4 :])
+
+
+def report_memory(sizes: dict[str, list[float]], seconds: int, report: Report) -> None:
+    """The first quarter is the warm-up. Medians are compared, since a step's temporaries come and go."""
+    for name, values in sizes.items():
+        warm = statistics.median(values[seconds // 4 : seconds // 2])
+        last = statistics.median(values[-seconds // 4 :])
         figure = f"{warm:.1f} MiB, {last:.1f} MiB, {last / warm - 1:+.1%}; at most {max(values):.1f} MiB"
         report.add(f"The {name}'s median memory, 2nd and 4th quarter", figure, last <= warm * (1 + MAX_GROWTH))
 
@@ -193,7 +221,8 @@ async def run(server: Server, seconds: int, report: Report) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=600)
-    seconds, report = parser.parse_args().seconds, Report()
+    seconds = parser.parse_args().seconds
+    report = Report()
     with Server("--max-batch-total-tokens", CACHE_TOKENS) as server:
         uvloop.run(run(server, seconds, report))
     report.exit()

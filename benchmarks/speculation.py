@@ -54,15 +54,18 @@ def workloads(tokenizer: Tokenizer, vocab_size: int) -> dict[str, list[pb.Sequen
 
 
 def race(engines: list[Engine], requests: list[pb.Sequence]) -> tuple[list[float], int]:
-    """Each engine's seconds from the prompts to the last token, and how many tokens that was."""
-    seconds, made = [0.0 for _ in engines], [0 for _ in engines]
+    """Give each engine's seconds from the prompts to the last token, and how many tokens that was."""
+    seconds = [0.0 for _ in engines]
+    made = [0 for _ in engines]
     answers: list[list[list[int]]] = [[[] for _ in requests] for _ in engines]
     for id_, request in enumerate(requests):
-        request.id, request.cache_salt = id_, str(next(SALTS)).encode()
+        request.id = id_
+        request.cache_salt = str(next(SALTS)).encode()  # so that no round finds an earlier one's prefix
     for engine in engines:
         engine.add("benchmark", requests)
     while running := [i for i, engine in enumerate(engines) if engine.planner.sequences]:
-        behind, start = min(running, key=made.__getitem__), time.perf_counter()
+        behind = min(running, key=made.__getitem__)
+        start = time.perf_counter()
         outputs = engines[behind].step()
         seconds[behind] += time.perf_counter() - start
         for output in outputs.get("benchmark", []):
@@ -80,7 +83,8 @@ def main() -> None:
     parser.add_argument("--speculate", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    folder, draft = find_model(flags.model, None), flags.draft_model and str(find_model(flags.draft_model, None))
+    folder = find_model(flags.model, None)
+    draft = str(find_model(flags.draft_model, None)) if flags.draft_model else None
     settings = ShardSettings.model_validate(
         {"speculate": flags.speculate, "draft_model": draft, "max_batch_total_tokens": 16384}
     )
@@ -93,7 +97,9 @@ def main() -> None:
     for name, requests in workloads(Tokenizer(folder), engine.info.vocab_size).items():
         before = engine.load()
         times, counts = zip(*(race([plain, engine], requests) for _ in range(flags.rounds)), strict=True)
-        (plain_s, drafting_s), tokens, after = zip(*times, strict=True), counts[0], engine.load()
+        after = engine.load()
+        plain_s, drafting_s = zip(*times, strict=True)
+        tokens = counts[0]
         gains = sorted(without / with_drafts for without, with_drafts in times)
         print(
             f"{name:20} {tokens / statistics.median(plain_s):6.0f} -> {tokens / statistics.median(drafting_s):6.0f} "

@@ -14,7 +14,7 @@ from pathlib import Path
 import tokenizers
 import uvloop
 
-from benchmarks.traffic import Client, Report, allow_many_connections, encode
+from benchmarks.traffic import Client, Report, allow_many_connections, cpu_s, encode
 from tests.support.models import TINY, save_tiny
 from tests.support.server import Server
 
@@ -30,7 +30,8 @@ def save_model(folder: Path) -> Path:
 
 
 def requests_for(count: int) -> dict[str, bytes]:
-    openai, tgi = {"max_tokens": count, "stream": True}, {"max_new_tokens": count}
+    openai = {"max_tokens": count, "stream": True}
+    tgi = {"max_new_tokens": count}
     return {
         "/v1/completions": encode("/v1/completions", prompt="w5", **openai),
         "/v1/chat/completions": encode("/v1/chat/completions", messages=[{"role": "user", "content": "w5"}], **openai),
@@ -48,7 +49,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=400, help="in each stream")
-    flags, report = parser.parse_args(), Report()
+    flags = parser.parse_args()
+    report = Report()
     total = flags.streams * flags.tokens
     allow_many_connections()
     with tempfile.TemporaryDirectory() as folder:
@@ -56,10 +58,12 @@ def main() -> None:
         with Server(model, "--max-batch-size", flags.streams, "--num-threads", 1) as server:
             processes = {name: server.children(f"tokenloom_{name}.main")[0] for name in ("router", "shard")}
             for path, request in requests_for(flags.tokens).items():
-                before, start = {name: sum(one.cpu_times()[:2]) for name, one in processes.items()}, time.perf_counter()
+                before_s = {name: cpu_s(process) for name, process in processes.items()}
+                start = time.perf_counter()
                 uvloop.run(stream(server.url, request, flags.streams, flags.tokens))
                 rate = total / (time.perf_counter() - start)
-                costs = [f"{n} {1e6 * (sum(p.cpu_times()[:2]) - before[n]) / total:.1f}" for n, p in processes.items()]
+                used_s = {name: cpu_s(process) - before_s[name] for name, process in processes.items()}
+                costs = [f"{name} {1e6 * seconds / total:.1f}" for name, seconds in used_s.items()]
                 report.add(path, f"{rate:,.0f} tokens/s; CPU µs a token: {', '.join(costs)}", rate >= TARGET)
     report.exit()
 

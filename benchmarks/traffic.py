@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
+import psutil
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Reply:
 
 
 class Connection(asyncio.Protocol):
+    """Sends one request at a time, and reads of each reply only its status and how many events it has."""
+
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
         self._ended: asyncio.Future[Reply] = asyncio.Future()
@@ -26,7 +29,8 @@ class Connection(asyncio.Protocol):
         self.transport = transport
 
     def ask(self, request: bytes) -> asyncio.Future[Reply]:
-        self._reply, self._ended = Reply(), asyncio.Future()
+        self._reply = Reply()
+        self._ended = asyncio.Future()
         self.transport.write(request)
         return self._ended
 
@@ -51,9 +55,13 @@ class Client:
         self._idle: list[Connection] = []
 
     async def send(self, request: bytes) -> Reply:
-        loop, host, port = asyncio.get_running_loop(), self._address.hostname, self._address.port
-        connection = self._idle.pop() if self._idle else (await loop.create_connection(Connection, host, port))[1]
-        if (reply := await connection.ask(request)).status:
+        if self._idle:
+            connection = self._idle.pop()
+        else:
+            loop = asyncio.get_running_loop()
+            _, connection = await loop.create_connection(Connection, self._address.hostname, self._address.port)
+        reply = await connection.ask(request)
+        if reply.status:
             self._idle.append(connection)
         return reply
 
@@ -72,7 +80,14 @@ def allow_many_connections() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
 
 
+def cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
+
+
 class Report:
+    """Prints each figure as it comes, and exits with status 1 if any has missed its target."""
+
     def __init__(self) -> None:
         self._has_missed = False
 
