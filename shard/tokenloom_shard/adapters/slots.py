@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tokenloom_shard.adapters.adapter import Adapter
 from tokenloom_shard.adapters.site import Site
-from tokenloom_shard.kernels.reference import Kernels, LowRank, padded
+from tokenloom_shard.kernels.operands import LowRank, padded
+from tokenloom_shard.kernels.reference import Kernels
 
 EMPTY = 0  # in place of a serial; adapters count from 1
 TABLE_COLUMNS = 3  # as in `LowRank.table`: where A starts, where B starts, and their LoRA rank

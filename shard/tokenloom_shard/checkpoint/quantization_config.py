@@ -14,11 +14,20 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationErro
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import describe_problem, read_json
 
-Block = tuple[int, int]  # how many outputs and inputs share a scale; -1 is all
+Json = dict[str, Any]
+Block = tuple[int, int]  # how many outputs and inputs share a scale
+ALL = -1  # as a side of a block
 
 # Each of these, if set, changes what the stored numbers mean.
-_REFUSED = ["is_marlin_format", "rotation", "adapter", "weight_scale_semantics"]
-_REFUSED += ["transform_config", "sparsity_config", "moe_sparsity_config"]
+_REFUSED = [
+    "is_marlin_format",
+    "rotation",
+    "adapter",
+    "weight_scale_semantics",
+    "transform_config",
+    "sparsity_config",
+    "moe_sparsity_config",
+]
 
 _Format = Literal[
     "pack-quantized",
@@ -35,31 +44,39 @@ _Format = Literal[
 
 @dataclass(frozen=True)
 class Quantization:
+    """What any method's config comes down to. Each of the classes below reads one method's, and `reduce`s it."""
+
     method: str
-    bits: set[int]
-    blocks: set[Block]
-    has_zeros: bool = False  # in every quantised layer
-    is_reordered: bool = False  # every layer lists the group of each input
-    zeros_are_lowered: bool = False  # by one, as in GPTQ's first format
+    bits: set[int]  # each layer has one of these widths
+    blocks: set[Block]  # and one of these blocks
+    has_zeros: bool = False  # whether every quantised layer has zero points
+    is_reordered: bool = False  # whether every layer lists the group of each input
+    zeros_are_lowered: bool = False  # whether zero points are stored less 1, as in GPTQ's first format
 
 
 class _Gptq(BaseModel):
     bits: Literal[2, 3, 4, 8]
-    group_size: int = -1
+    group_size: int = ALL
     desc_act: bool = False
     format: Literal["gptq", "gptq_v2"] = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
     pack_dtype: Literal["int32"] = "int32"
-    dynamic: dict[str, Any] = {}
+    dynamic: Json = {}  # changes to these fields, for the layers that match each pattern
     meta: Any = None
 
     def reduce(self, method: str) -> Quantization:
         changes = [change for change in self.dynamic.values() if isinstance(change, dict)]
-        kinds = [self, *(self.model_validate(dict(self) | change) for change in changes)]
-        bits, blocks = {int(kind.bits) for kind in kinds}, {(1, kind.group_size) for kind in kinds}
+        variants = [self, *(self.model_validate(dict(self) | change) for change in changes)]
+        bits = {int(variant.bits) for variant in variants}
         if 3 in bits and self.format == "gptq" and re.search(r"gptqmodel:[0-6]\.", str(self.meta)):
             raise _refusal("GPTQModel before 7.0 wrote the zero points of 3-bit layers in a way of its own")
-        is_reordered = method == "gptq" and all(kind.desc_act for kind in kinds)
-        return Quantization(method, bits, blocks, True, is_reordered, self.format == "gptq")
+        return Quantization(
+            method,
+            bits,
+            blocks={(1, variant.group_size) for variant in variants},
+            has_zeros=True,
+            is_reordered=method == "gptq" and all(variant.desc_act for variant in variants),
+            zeros_are_lowered=self.format == "gptq",
+        )
 
 
 class _Awq(_Gptq):
@@ -73,7 +90,9 @@ class _Fp8(BaseModel):
     expert_dtype: Literal["fp8"] = "fp8"
 
     def reduce(self, method: str) -> Quantization:
-        return Quantization(method, {8}, {(-1, -1), (1, -1), self.weight_block_size})
+        by_tensor = (ALL, ALL)
+        by_channel = (1, ALL)
+        return Quantization(method, bits={8}, blocks={by_tensor, by_channel, self.weight_block_size})
 
 
 class _Weights(BaseModel, extra="forbid"):
@@ -93,29 +112,33 @@ class _Weights(BaseModel, extra="forbid"):
 
     @property
     def block(self) -> Block:
-        return self.block_structure or (1 if self.group_size or self.strategy == "channel" else -1, self.group_size)
+        if self.block_structure:
+            return self.block_structure
+        if self.group_size:
+            return (1, self.group_size)
+        return (1, ALL) if self.strategy == "channel" else (ALL, ALL)
 
 
-class _Group(BaseModel):
+class _ConfigGroup(BaseModel):
     weights: _Weights | None = None
     format: _Format | None = None
 
 
 class _CompressedTensors(BaseModel):
     format: _Format = "dense"
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _ConfigGroup] = {}
 
     def reduce(self, method: str) -> Quantization:
         groups = self.config_groups.values()
         if any(group.weights and (group.format or self.format) == "dense" for group in groups):
             raise _refusal("its `format` is dense, so it was never compressed")
-        kinds = [group.weights for group in groups if group.weights]
+        schemes = [group.weights for group in groups if group.weights]
         return Quantization(
             method,
-            {kind.num_bits for kind in kinds},
-            {kind.block for kind in kinds},
-            not any(kind.symmetric for kind in kinds),
-            all(kind.actorder in (True, "group", "dynamic") for kind in kinds),
+            bits={scheme.num_bits for scheme in schemes},
+            blocks={scheme.block for scheme in schemes},
+            has_zeros=not any(scheme.symmetric for scheme in schemes),
+            is_reordered=all(scheme.actorder in (True, "group", "dynamic") for scheme in schemes),
         )
 
 
@@ -129,31 +152,15 @@ METHODS: dict[str, type[_Gptq | _Fp8 | _CompressedTensors]] = {
 
 
 def read_quantization(folder: Path) -> Quantization | None:
+    """Give None if the model is not quantised, and raise `StartupError` if it is in a way that we cannot read."""
     config = read_json(folder / "config.json", required=False)
-    places = [place for place in (config, config.get("text_config")) if isinstance(place, dict)]
-    found = [place.get(key) for place in places for key in ("quantization_config", "compression_config")]
-    for name in ("quantize_config.json", "quant_config.json"):  # from before transformers knew these methods
-        if not any(found) and (old := read_json(folder / name, required=False)):
-            found = [{"quant_method": "awq" if "w_bit" in old else "gptq"} | old]
-    if not any(found) and _is_modelopt(folder):
-        found = [{"quant_method": "modelopt"}]
-    if not (raw := _without_nulls(next(filter(None, found), None))):
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    raw = _without_nulls(_find_description(folder, levels))
+    if not raw:
         return None
-    method = raw.get("quant_method") if isinstance(raw, dict) else None
-    if not isinstance(method, str) or (method := method.lower()) not in METHODS:
-        raise _refusal(f"its `quant_method` is {method!r}; supported are {', '.join(METHODS)}")
-    raw |= {key: raw[key].lower() for key in ("version", "format") if isinstance(raw.get(key), str)}
-    for place in places:
-        if place.get("expert_dtype"):  # DeepSeek-V4 has it beside the quantization_config
-            raw.setdefault("expert_dtype", place["expert_dtype"])
-    if isinstance(raw.get("sparsity_config"), dict) and raw["sparsity_config"].get("format") == "dense":
-        del raw["sparsity_config"]  # the zeros are stored like any other weight
-    if refused := [key for key in _REFUSED if raw.get(key)]:
-        raise _refusal(f"`{refused[0]}` is not supported")
-    if raw.get("backend") == "llm-awq":
-        raise _refusal("the `backend` llm-awq has a layout of its own")
-    if config.get("model_type") in ("gpt2", "openai-gpt"):
-        raise _refusal(f"the layers of a {config['model_type']} model are transposed")
+    method = _method_of(raw)
+    _normalize(raw, levels)
+    _refuse_unsupported(raw, config.get("model_type"))
     try:
         return METHODS[method].model_validate(raw).reduce(method)
     except ValidationError as error:
@@ -161,10 +168,56 @@ def read_quantization(folder: Path) -> Quantization | None:
 
 
 def forget_quantization(config: Any) -> bool:
-    """Hide the quantisation in a config of transformers, which gets expanded layers. Give whether there was any."""
-    places = [config, getattr(config, "text_config", None) or config]
-    removed = [vars(place).pop("quantization_config", None) for place in places]
+    """Hide the quantisation in a config of transformers, which gets expanded layers. Say whether there was any."""
+    levels = [config, getattr(config, "text_config", None) or config]
+    removed = [vars(level).pop("quantization_config", None) for level in levels]
     return any(removed)
+
+
+def _find_description(folder: Path, levels: list[Json]) -> object:
+    """Give the first description in any of the places that libraries have put one. It may be any JSON value."""
+    for level in levels:
+        for key in ("quantization_config", "compression_config"):
+            if level.get(key):
+                return level[key]
+    for name in ("quantize_config.json", "quant_config.json"):  # from before transformers knew these methods
+        if old := read_json(folder / name, required=False):
+            return {"quant_method": "awq" if "w_bit" in old else "gptq"} | old
+    if _is_modelopt(folder):
+        return {"quant_method": "modelopt"}
+    return None
+
+
+def _method_of(raw: object) -> str:
+    method = raw.get("quant_method") if isinstance(raw, dict) else None
+    if isinstance(method, str):
+        method = method.lower()
+        if method in METHODS:
+            return method
+    raise _refusal(f"its `quant_method` is {method!r}; supported are {', '.join(METHODS)}")
+
+
+def _normalize(raw: Json, levels: list[Json]) -> None:
+    """Bring other spellings of the same thing to one, in place."""
+    for key in ("version", "format"):
+        if isinstance(raw.get(key), str):
+            raw[key] = raw[key].lower()
+    for level in levels:
+        if level.get("expert_dtype"):  # DeepSeek-V4 has it beside the quantization_config
+            raw.setdefault("expert_dtype", level["expert_dtype"])
+    sparsity = raw.get("sparsity_config")
+    if isinstance(sparsity, dict) and sparsity.get("format") == "dense":
+        del raw["sparsity_config"]  # the zeros are stored like any other weight
+
+
+def _refuse_unsupported(raw: Json, model_type: object) -> None:
+    for key in _REFUSED:
+        if raw.get(key):
+            raise _refusal(f"`{key}` is not supported")
+    if raw.get("backend") == "llm-awq":
+        raise _refusal("the `backend` llm-awq has a layout of its own")
+    if model_type in ("gpt2", "openai-gpt"):
+        raise _refusal(f"the layers of a {model_type} model are transposed")
 
 
 def _is_modelopt(folder: Path) -> bool:

@@ -62,8 +62,8 @@ def rope_values(values: Values, layer_type: str) -> Values:
 
 def _gather(values: Values, layer_type: str) -> Values:
     """transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling."""
-    parameters = values.get("rope_parameters", {})
-    scaling = values.get("rope_scaling")
+    parameters: Values = values.get("rope_parameters", {})
+    scaling: Values = values.get("rope_scaling") or {}
     rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in values}
 
     is_by_layer_type = "rope_local_base_freq" in values
@@ -73,4 +73,4 @@ def _gather(values: Values, layer_type: str) -> Values:
     own_parameters: Values = parameters.get(layer_type) or {}
     if layer_type == "sliding_attention":
         return rope | {"rope_theta": values["rope_local_base_freq"]} | own_parameters
-    return rope | own_parameters | (scaling or {})
+    return rope | own_parameters | scaling

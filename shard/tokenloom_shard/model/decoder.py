@@ -13,7 +13,7 @@ from tokenloom_shard.checkpoint.split import split_evenly
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Weight
+from tokenloom_shard.kernels.operands import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.mixers.base import Mixer
@@ -81,7 +81,7 @@ class Decoder(NativeNetwork):
         logits = self.kernels.logits(hidden, self.lm_head, self.config.final_logit_softcapping)
         if self.config.logits_scaling != 1:
             logits /= self.config.logits_scaling
-        return self.group.join_columns(logits, self._vocabulary_widths)
+        return self.group.gather_columns(logits, self._vocabulary_widths)
 
     def prepare(self, sequence: Sequence) -> None:
         rope, has_offsets = self.config.ropes["full_attention"], any(s.offsets for s in sequence.request.embeddings)

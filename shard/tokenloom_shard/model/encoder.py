@@ -11,7 +11,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Weight
+from tokenloom_shard.kernels.operands import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.mixers.base import Mixer

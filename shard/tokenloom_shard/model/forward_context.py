@@ -8,7 +8,8 @@ from torch import Tensor
 from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.kernels.batch import Batch
-from tokenloom_shard.kernels.reference import Kernels, LowRank
+from tokenloom_shard.kernels.operands import LowRank
+from tokenloom_shard.kernels.reference import Kernels
 
 
 @dataclass(frozen=True)

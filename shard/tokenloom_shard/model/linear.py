@@ -11,7 +11,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
 from tokenloom_shard.checkpoint.split import RankSlice
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.codes import Coded
-from tokenloom_shard.kernels.reference import Gate, Weight
+from tokenloom_shard.kernels.operands import Gate, Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.loader import WeightLoader
 

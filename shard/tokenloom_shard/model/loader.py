@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
-from tokenloom_shard.kernels.reference import Kernels, Weight
+from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.reference import Kernels
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
-from tokenloom_shard.hardware.ranks import Group
+from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Kernels, Weight
+from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
@@ -28,7 +29,9 @@ class NativeNetwork(Network):
     impl = "tokenloom"
     config: ModelConfig
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, group: Group, context: int):
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup, context: int
+    ):
         self.config = config
         self.kernels = kernels
         self.group = group
@@ -71,7 +74,7 @@ class NativeNetwork(Network):
     def _all_reduce(self, term: Tensor) -> Tensor:
         """Replace this rank's term with the sum of all ranks' terms, and return that."""
         if not self.group.is_alone:
-            self.kernels.apply(lambda x: self.group.add_up(x, self.kernels.add_in_order), term)
+            self.kernels.apply(lambda x: self.group.all_reduce(x, self.kernels.add_in_order), term)
         return term
 
     def _our_rows(self, table: str) -> Piece:

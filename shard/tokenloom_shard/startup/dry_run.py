@@ -36,17 +36,17 @@ class WeightlessCheckpoint(Checkpoint):
 
     def _read(self, name: str, part: Sequence[range]) -> torch.Tensor:
         self.unread.discard(name)
-        shape = [*map(len, part), *self._headers[name][1][len(part) :]]
+        shape = [*map(len, part), *self._headers[name].shape[len(part) :]]
         return torch.zeros((), dtype=self.given_dtype).expand(shape)
 
-    def _quantized_layer(self, name: str, quantization: Quantization, shapes: Headers, load: Load) -> QuantizedLayer:
+    def _quantized_layer(self, name: str, quantization: Quantization, headers: Headers, load: Load) -> QuantizedLayer:
         def load_layout(role: str) -> torch.Tensor:
             """In a hollow file the group of each input reads as 0, which looks reordered. -1 says that it is not."""
             if role == "groups" and not quantization.is_reordered:
-                return torch.full(shapes[role][0], -1)
+                return torch.full(headers[role].shape, -1)
             return load(role)
 
-        return QuantizedLayer(name, quantization, shapes, load_layout)
+        return QuantizedLayer(name, quantization, headers, load_layout)
 
 
 class MetaDevice(Device):

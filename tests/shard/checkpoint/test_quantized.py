@@ -20,7 +20,7 @@ from tests.support.packers import awq, compressed, compressed_config, fp8, gptq,
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_shard.checkpoint import quantized_tensors as quantized
 from tokenloom_shard.checkpoint.config import read_config
-from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.startup import sizing
@@ -112,10 +112,8 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     assert whole.keys() == meant.keys()
     assert all(whole[name].equal(meant[name]) for name in meant)
     engines = engine_for(folder), engine_for(twin(plain, meant, tmp_path))
-    (ours, theirs), sizes = (
-        map(reply, engines),
-        [engine.runner.network.layers[0].mixer.qkv.weight.data.nbytes for engine in engines],
-    )
+    ours, theirs = map(reply, engines)
+    sizes = [engine.runner.network.layers[0].mixer.qkv.weight.data.nbytes for engine in engines]
     if "fp8" in kind or kind in ("fbgemm", "compressed mixed", "gptq unlike"):
         assert sizes[0] == sizes[1]
     else:
@@ -137,7 +135,7 @@ def test_layers_that_the_libraries_wrote(tmp_path, source, config):
     expected = tensors.pop("expected")
     checkpoint = one_layer(tmp_path, json.loads(config), tensors)
     assert checkpoint.read("layer.weight", (32, 32)).to(expected.dtype).equal(expected)
-    if isinstance(kept := checkpoint.read_linear([("layer.weight", (32, 32), range(32), range(32))]), codes.Coded):
+    if isinstance(kept := checkpoint.read_linear([Piece("layer.weight", (32, 32), range(32), range(32))]), codes.Coded):
         assert codes.decode(kept.words, kept.coding).to(expected.dtype).equal(expected)
 
 
@@ -178,7 +176,7 @@ def test_any_slice_of_any_layer(layer, data):
             for columns in (range(cuts[1]), range(cuts[1], meant.shape[1])):
                 ours = checkpoint.read("layer.weight", meant.shape, rows, columns)
                 assert ours.equal(meant[rows.start : rows.stop, columns.start : columns.stop])
-                kept = checkpoint.read_linear([("layer.weight", meant.shape, rows, columns)])
+                kept = checkpoint.read_linear([Piece("layer.weight", meant.shape, rows, columns)])
                 if isinstance(kept, codes.Coded):
                     torch.testing.assert_close(codes.decode(kept.words, kept.coding), ours, rtol=2e-5, atol=0)
 
@@ -285,7 +283,7 @@ def test_new_weights_are_quantised_too_and_must_be_stored_alike(plain, folder):
 def test_the_padding_of_reordered_groups_is_counted(tmp_path, ranks):
     tensors = gptq(torch.randn(32, 4096), group=128, reorder=True)[0]
     checkpoint = one_layer(tmp_path, gptq_config(group=128, desc_act=True), tensors, "down_proj")
-    coded = checkpoint.read_linear([("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))])
+    coded = checkpoint.read_linear([Piece("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))])
     assert checkpoint.bytes_per_weight(torch.float32, ranks) == pytest.approx(coded.words.nbytes * ranks / 2**17, 0.15)
 
 
@@ -294,7 +292,7 @@ def test_quantised_experts_stay_compressed(tmp_path):
     plain = shutil.copytree(folder, tmp_path / "plain")
     meant = quantize(folder, gptq_config(), lambda name, w: gptq(w) if ".experts." in name else None)
     engine = engine_for(folder)
-    assert engine.runner.network.layers[0].mlp.down.weight.coding.bits == 4
+    assert engine.runner.network.layers[0].mlp.experts.down.coding.bits == 4
     assert logprobs(reply(engine)) == pytest.approx(logprobs(reply(engine_for(twin(plain, meant, tmp_path)))), abs=1e-3)
 
 

@@ -7,38 +7,62 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tokenloom_shard.kernels.reference import Kernels, Weight
+from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.reference import Kernels
 
-MOST_LEFT = 0.1  # of the parameters; with more, as in a mixture's stacked experts, torch must keep all its threads
+# The share of the parameters that may stay with torch. With more, as in stacked experts, it must keep all its threads.
+MOST_LEFT = 0.1
+PLAIN_CLASSES = ("Linear", "Conv1D", "FalconLinear")  # another subclass may do more than multiply
 
 
-def take_over_linears(model: Any, kernels: Kernels, run: Callable[[], object]) -> bool:
-    """Only the layers that `run` calls, since a model may use others' weights in ways of its own."""
-    called: dict[Any, None] = {}
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
-    plain = [layer for layer in layers if type(layer).__name__ in ("Linear", "Conv1D", "FalconLinear")]
-    hooks = [layer.register_forward_pre_hook(lambda layer, _: called.setdefault(layer)) for layer in plain]
-    run()
-    for hook in hooks:
-        hook.remove()
+def take_over_linears(model: PreTrainedModel, kernels: Kernels, run: Callable[[], object]) -> bool:
+    """Change the model in place if that is worth it, and say whether it was. `run` makes one forward pass."""
+    linears = _linears_called_by(run, model)
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    taken = {id(module.weight) for module in [*called, *tables]}  # not the tensors, which are freed one by one
-    text = model.get_decoder() if "vision_config" in model.config.sub_configs else model  # a tower is never run here
-    if sum(p.numel() for p in text.parameters() if id(p) not in taken) > MOST_LEFT * text.num_parameters():
+    taken = {id(module.weight) for module in [*linears, *tables]}  # ids, so that each can be freed once it is packed
+    if _share_left(model, taken) > MOST_LEFT:
         return False
 
     for tensor in [*model.parameters(), *model.buffers()]:
         if id(tensor) not in taken and tensor.is_floating_point():
             tensor.data = tensor.data.float()
-    for layer in called:
-        weight = kernels.pack(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
-        layer.forward = partial(_multiply, kernels, weight)
-        layer.weight = nn.Parameter(torch.tensor(math.nan).expand(layer.weight.shape))  # models ask for its type
+    for layer in linears:
+        _take_over(layer, kernels)
     for table in tables:
-        table.register_forward_hook(lambda _, __, rows: rows.float())
+        table.register_forward_hook(lambda _table, _ids, rows: rows.float())
     return True
+
+
+def _linears_called_by(run: Callable[[], object], model: PreTrainedModel) -> list[nn.Linear | Conv1D]:
+    """A model may use the weights of the other linear layers in ways of its own, so those must stay as they are."""
+    called: dict[nn.Linear | Conv1D, None] = {}  # a set that keeps its order
+    hooks = [
+        module.register_forward_pre_hook(lambda layer, _inputs: called.setdefault(layer))
+        for module in model.modules()
+        if isinstance(module, nn.Linear | Conv1D) and type(module).__name__ in PLAIN_CLASSES
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    return list(called)
+
+
+def _share_left(model: Any, taken: set[int]) -> float:
+    """Give the share of the text model's parameters that torch would still use. A vision encoder never runs here."""
+    text_model = model.get_decoder() if "vision_config" in model.config.sub_configs else model
+    left: int = sum(parameter.numel() for parameter in text_model.parameters() if id(parameter) not in taken)
+    total: int = text_model.num_parameters()
+    return left / total
+
+
+def _take_over(layer: nn.Linear | Conv1D, kernels: Kernels) -> None:
+    weight = kernels.pack(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    layer.forward = partial(_multiply, kernels, weight)  # type: ignore[method-assign]
+    # Models ask a weight for its type and shape. This one takes no memory, and any other use of it shows as NaN.
+    layer.weight = nn.Parameter(torch.tensor(math.nan).expand(layer.weight.shape))
 
 
 def _multiply(kernels: Kernels, weight: Weight, x: Tensor) -> Tensor:

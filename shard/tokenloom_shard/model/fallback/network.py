@@ -6,17 +6,26 @@ from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_shard.checkpoint.config import NetworkConfig
-from tokenloom_shard.hardware.ranks import Group
+from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.scheduler.sequence import Sequence
 
 
 class Fallback(Network):
-    """Models cap and scale their logits in ways of their own, so here the final state of a token is its logits."""
+    """A model that the code of transformers runs, on one rank.
 
-    def __init__(self, model: Any, config: NetworkConfig, kernels: Kernels, group: Group, digest: str) -> None:
-        self.model, self.config, self.kernels, self.group, self.digest = model, config, kernels, group, digest
+    Such models cap and scale their logits in ways of their own, so here the final state of a token is its logits.
+    """
+
+    def __init__(
+        self, model: Any, config: NetworkConfig, kernels: Kernels, group: TensorParallelGroup, digest: str
+    ) -> None:
+        self.model = model  # its class may be one that the checkpoint brought
+        self.config = config
+        self.kernels = kernels
+        self.group = group
+        self.digest = digest
         self.cache_specs = []
 
     def prepare(self, sequence: Sequence) -> None:

@@ -1,61 +1,60 @@
-"""A decoder of transformers on our flat batch, with our attention and paged cache in place of its own."""
+"""A decoder of transformers on our flat batch, with our attention and paged KV cache in place of its own."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import NO_TOKEN, Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.operands import Attention
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.mixers.attention import attention_cache_spec
 
-NAME, PROBE = "tokenloom", "tokenloom_probe"
+# The names under which transformers knows our two attention functions.
+SERVING = "tokenloom"
+PROBING = "tokenloom_probe"
+
+PROBE_TOKENS = 2
+LAYER_TYPES = {"full_attention", "sliding_attention"}
+UNSUPPORTED_OPTIONS = ("s_aux", "position_bias", "alibi")
 
 
 class Paged(Fallback):
+    """Gives the model a step's tokens as one long sequence. Only attention, which is ours, sees where each one ends.
+
+    Call `plug_in` and then `attend_with` before the first step.
+    """
+
     impl = "transformers-paged"
+    _attentions: list[Attention]  # in the order in which the model calls them
+    _context: int
 
     def plug_in(self, context: int) -> None:
-        """Learns each layer's attention from a first pass. Raises if the model asks for what ours does not do."""
-        self._attentions: list[Attention] = []
-        self._context = context
-        model, text = self.model, self.model.config.get_text_config()
+        """Learn each layer's attention from a first pass. Raise if the model asks for what ours does not do."""
+        model = self.model
         if "position_ids" not in inspect.signature(model.forward).parameters:
             raise ValueError("it takes no position_ids")
-        if others := set(getattr(text, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+        if others := set(layer_types) - LAYER_TYPES:
             raise ValueError(f"it has layers of type {min(others)}")
-        no_rotary = torch.empty(context, 0, device=model.device)  # the model turns queries and keys itself
-        windows: dict[Tensor, int] = {}  # by mask, since a config may have a window that the model never applies
 
-        def make_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
-            mask = torch.zeros(1, 1, 2, 2, device=model.device)
-            if not use_vmap:  # which a rule of the model's own needs
-                windows[mask] = local_size or 0
-            return mask
-
-        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-            extras = [name for name in ("s_aux", "position_bias", "alibi") if options.get(name) is not None]
-            if extras or (mask is not None and mask not in windows) or v.shape[3] > q.shape[3]:
-                raise ValueError(f"its attention has {extras[0] if extras else 'a mask or a shape of its own'}")
-            window, dim = windows.get(mask, options.get("sliding_window")), q.shape[3]
-            scale, cap = options.get("scaling") or dim**-0.5, options.get("softcap") or 0
-            self._attentions.append(Attention(q.shape[1], k.shape[1], dim, scale, window or 0, no_rotary, cap=cap))
-            return q.transpose(1, 2)[..., : v.shape[3]].contiguous(), None
-
-        AttentionInterface.register(PROBE, note)
-        AttentionMaskInterface.register(PROBE, make_mask)
-        self._use(PROBE)
-        model(torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
-        if not self._attentions:
+        probe = _AttentionProbe(context, model.device)
+        AttentionInterface.register(PROBING, probe.attend)
+        AttentionMaskInterface.register(PROBING, probe.make_mask)
+        self._use_attention(PROBING)
+        model(torch.zeros(1, PROBE_TOKENS, dtype=torch.long, device=model.device), use_cache=False)
+        if not probe.attentions:
             raise ValueError("its attention cannot be replaced")
-        self._use(NAME)  # under which no mask is made
+        self._attentions = probe.attentions
+        self._context = context
+        self._use_attention(SERVING)  # no mask function has this name, so no mask is made
 
     def kernel_cases(self) -> list[cases.Case]:
         """Give the uses of our attention that `plug_in` found, for the start-up check."""
@@ -69,31 +68,89 @@ class Paged(Fallback):
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
         return lambda: self._forward(buffer.trimmed(), caches)
 
-    def _use(self, attention: str) -> None:
+    def _use_attention(self, name: str) -> None:
         for module in self.model.modules():
             if hasattr(module, "config"):
-                module.config._attn_implementation = attention
+                module.config._attn_implementation = name
 
     def _forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         layers = zip(caches, self._attentions, strict=True)
 
-        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-            heads = torch.cat([q, k, functional.pad(v, (0, q.shape[3] - v.shape[3]))], 1)[0].transpose(0, 1)
-            qkv, (cache, attention) = heads.flatten(1).to(self.kernels.activation_dtype).contiguous(), next(layers)
-            attended = self.kernels.attend(qkv, cache, batch, attention).unflatten(1, (-1, q.shape[3]))
-            return attended[None, :, :, : v.shape[3]].to(q.dtype).contiguous(), None
+        def attend(
+            _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object
+        ) -> tuple[Tensor, None]:
+            cache, attention = next(layers)
+            return self._attend(q, k, v, cache, batch, attention), None
 
-        AttentionInterface.register(NAME, attend)
-        is_token, rows = batch.token_ids != NO_TOKEN, batch.output_rows.long()
-        ids, positions = (batch.token_ids * is_token).long()[None], batch.positions.long()[None]
+        is_token = batch.token_ids != NO_TOKEN
 
-        def stand_in(_table: Any, _ids: Any, embedded: Tensor) -> Tensor:
-            """Not as inputs_embeds, since some models need the ids too, and every sequence of the step would suffer."""
-            return (
-                embedded if is_token.all() else embedded.where(is_token[:, None], batch.embeddings.to(embedded.dtype))
+        def insert_embeddings(_table: nn.Module, _ids: object, embedded: Tensor) -> Tensor:
+            """A hook does this, since with inputs_embeds no sequence would have its ids, which some models need."""
+            if is_token.all():
+                return embedded
+            return embedded.where(is_token[:, None], batch.embeddings.to(embedded.dtype))
+
+        AttentionInterface.register(SERVING, attend)
+        with self.model.get_input_embeddings().register_forward_hook(insert_embeddings):
+            output = self.model(
+                input_ids=batch.token_ids.where(is_token, 0).long()[None],
+                position_ids=batch.positions.long()[None],
+                use_cache=False,
+                logits_to_keep=batch.output_rows.long(),
             )
-
-        with self.model.get_input_embeddings().register_forward_hook(stand_in):
-            output = self.model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=rows)
         logits: Tensor = output.logits[0].float().contiguous()
         return logits
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+        """Take each as [1, heads, tokens, dimensions], and give [1, tokens, heads, dimensions], as transformers does.
+
+        Values that are narrower than the keys are padded with zeros, since the cache holds both at one width.
+        """
+        head_dim = q.shape[3]
+        value_dim = v.shape[3]
+        heads = torch.cat([q, k, functional.pad(v, (0, head_dim - value_dim))], 1)[0]
+        qkv = heads.transpose(0, 1).flatten(1).to(self.kernels.activation_dtype).contiguous()
+        attended: Tensor = self.kernels.attend(qkv, cache, batch, attention).unflatten(1, (-1, head_dim))
+        return attended[None, :, :, :value_dim].to(q.dtype).contiguous()
+
+
+class _AttentionProbe:
+    """Stands in for a model's attention and mask functions for one pass, and notes what each layer asks of them."""
+
+    def __init__(self, context: int, device: torch.device) -> None:
+        self.attentions: list[Attention] = []
+        self._device = device
+        self._no_rotary = torch.empty(context, 0, device=device)  # the model rotates queries and keys itself
+        # The window of each mask made. The config cannot tell, since it may have one that the model never applies.
+        self._windows: dict[Tensor, int] = {}
+
+    def make_mask(self, local_size: int | None = None, use_vmap: bool = False, **_: object) -> Tensor:
+        mask = torch.zeros(1, 1, PROBE_TOKENS, PROBE_TOKENS, device=self._device)
+        if not use_vmap:  # transformers sets this only for a masking rule of the model's own
+            self._windows[mask] = local_size or 0
+        return mask
+
+    def attend(
+        self, _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
+    ) -> tuple[Tensor, None]:
+        for name in UNSUPPORTED_OPTIONS:
+            if options.get(name) is not None:
+                raise ValueError(f"its attention has {name}")
+        head_dim = q.shape[3]
+        value_dim = v.shape[3]
+        has_own_mask = mask is not None and mask not in self._windows
+        if has_own_mask or value_dim > head_dim:
+            raise ValueError("its attention has a mask or a shape of its own")
+
+        window = options.get("sliding_window") if mask is None else self._windows[mask]
+        attention = Attention(
+            heads=q.shape[1],
+            kv_heads=k.shape[1],
+            head_dim=head_dim,
+            scale=options.get("scaling") or head_dim**-0.5,
+            window=window or 0,
+            rotary=self._no_rotary,
+            cap=options.get("softcap") or 0,
+        )
+        self.attentions.append(attention)
+        return q.transpose(1, 2)[..., :value_dim].contiguous(), None  # anything of the right shape will do

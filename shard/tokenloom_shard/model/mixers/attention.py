@@ -10,7 +10,8 @@ from torch import Tensor
 from tokenloom_shard.checkpoint.split import split_heads
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.reference import Attention, Kernels
+from tokenloom_shard.kernels.operands import Attention
+from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.linear import ColumnParallelLinear, Linear, RowParallelLinear, stored_as
 from tokenloom_shard.model.loader import WeightLoader

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
-from tokenloom_shard.kernels.reference import Gate
+from tokenloom_shard.kernels.operands import Gate
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.sublayer import Sublayer
 

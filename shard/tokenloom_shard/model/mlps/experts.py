@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from tokenloom_shard.kernels import cases
-from tokenloom_shard.kernels.reference import Experts, Weight
+from tokenloom_shard.kernels.operands import Experts, Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.linear import GatedLinear, Linear, RowParallelLinear
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
