@@ -239,7 +239,7 @@ class Oracle:
         self.model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.float32)
         base, config = transformers.PROCESSOR_MAPPING[type(self.model.config)], self.model.config
         if config.model_type == "mistral3":
-            base = importlib.import_module("tokenloom_shard.media.towers").pixtral_processor()
+            base = importlib.import_module("tokenloom_shard.media.encoder").pixtral_processor()
         lenient = type(
             base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
         )

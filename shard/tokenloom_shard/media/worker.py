@@ -23,7 +23,7 @@ from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import read_json
 
 if TYPE_CHECKING:
-    from tokenloom_shard.media.towers import Towers
+    from tokenloom_shard.media.encoder import Towers
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class MediaWorker:
     def _load(self, folder: Path) -> "Towers":
         if (model_type := read_json(folder / "config.json").get("model_type")) not in FAMILIES:
             raise ValueError(f"the towers of model type {model_type!r} are not supported")
-        from tokenloom_shard.media.towers import Towers  # takes seconds
+        from tokenloom_shard.media.encoder import Towers  # takes seconds
 
         dtype = torch.float32  # most CPUs emulate narrower types
         if isinstance(self._device, Gpu):
