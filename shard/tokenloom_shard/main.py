@@ -1,4 +1,4 @@
-"""The process of one rank."""
+"""The process of one rank. It loads its share of the model; then rank 0 serves, and the others follow its steps."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.hardware.ranks import Placement
-from tokenloom_shard.media.worker import MediaWorker, has_towers
+from tokenloom_shard.media.worker import MediaWorker, has_media_encoder
 from tokenloom_shard.rpc.ports import check_ports
 from tokenloom_shard.rpc.server import serve
 from tokenloom_shard.rpc.transfer import Transfers
@@ -29,13 +29,19 @@ log = logging.getLogger(__name__)
 
 
 def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
-    """A kernel, an exchange or a read that hangs leaves the heartbeat going. Counts ticks, to spare a paused host."""
+    """End the process if the engine's thread makes no progress for `timeout_s`, so that the group is restarted.
+
+    Of the three liveness checks, only this one ends a shard whose kernel, exchange between ranks or read hangs. The
+    launcher's heartbeat goes on, since another thread sends it, and a router's `Ping` only affects its readiness.
+    It counts its own ticks and reads no clock, so that a host which was paused is spared.
+    """
     last = None
     ticks = 0
     while ticks < timeout_s:
         time.sleep(1)
         progress = engine.progress()
-        ticks = ticks + 1 if progress is not None and progress == last else 0
+        is_standing_still = progress is not None and progress == last
+        ticks = ticks + 1 if is_standing_still else 0
         last = progress
     log.error(
         f"A step, or a read of weights or of an adapter, has stood still for {timeout_s} s. "
@@ -67,7 +73,7 @@ def main(
         check_ports(grpc)
     # Before the engine, whose cache takes what memory is left.
     media = None
-    if placement.rank == 0 and has_towers(folder):
+    if placement.rank == 0 and has_media_encoder(folder):
         media = MediaWorker(folder, settings, open_device(settings, placement))
     media_bytes = media.working_bytes() if media else 0
     try:

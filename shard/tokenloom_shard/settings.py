@@ -9,9 +9,12 @@ from tokenloom_proto.settings import SharedSettings
 from tokenloom_text.pooling_config import Mode, Task
 
 DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
+USUAL_DRAFTS = 4  # with a draft model
 
 
 class ShardSettings(BaseModel):
+    """Which model code runs, on what hardware, and within what limits."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     task: Task = Field("auto", description="What to use the model for. auto: as its files say.")
@@ -72,14 +75,17 @@ class ShardSettings(BaseModel):
 
     @property
     def bits(self) -> int:
-        """To which weights are quantised at load; 0 if they are not."""
+        """The number of bits to which weights are quantised at load, or 0 if they are not."""
         return {"int8": 8, "int4": 4}.get(self.quantize or "", 0)
 
     @property
     def most_drafts(self) -> int:
-        """A prefill group draws a single token."""
-        usual = 4 if self.draft_model else 0
-        return 0 if self.role == "prefill" else usual if self.speculate is None else self.speculate
+        """The most draft tokens that a step checks for a sequence, or 0 if there is no speculation."""
+        if self.role == "prefill":  # such a group draws a single token
+            return 0
+        if self.speculate is not None:
+            return self.speculate
+        return USUAL_DRAFTS if self.draft_model else 0
 
 
 class GrpcSettings(SharedSettings):

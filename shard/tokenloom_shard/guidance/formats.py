@@ -1,4 +1,4 @@
-"""The forms that a grammar can take. Those of a structural tag are xgrammar's."""
+"""The tree that every kind of grammar is read into. Its nodes are those of xgrammar's structural tags."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_text.files import describe_problem
 
-Schema = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True else v)]
+Schema = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True else v)]  # `true` allows any JSON
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -43,7 +43,9 @@ class AnyText(Node):
     excludes_first: list[Text] = []  # our own: what the text may not begin with
 
 
-class Group(Node):
+class Combination(Node):
+    """Matches its elements one after another, or any one of them."""
+
     type: Literal["sequence", "or"]
     elements: Annotated[list["Format"], Field(min_length=1, fail_fast=True)]
 
@@ -54,6 +56,8 @@ class Repeat(Node):
 
 
 class Tag(Node):
+    """Matches `begin`, the content, and then one of the texts in `end`."""
+
     type: Literal["tag"] = "tag"
     begin: str
     content: "Format"
@@ -67,7 +71,7 @@ class Tags(Node):
 
 
 class Triggered(Tags):
-    """Free text, in which a trigger begins a tag. With `at_least_one`, no text precedes the first."""
+    """Matches free text, in which a trigger begins a tag. With `at_least_one`, no text precedes the first."""
 
     type: Literal["triggered_tags"] = "triggered_tags"
     triggers: Annotated[list[Text], Field(min_length=1, max_length=1000)]
@@ -75,12 +79,14 @@ class Triggered(Tags):
 
 
 class Separated(Tags):
+    """Matches tags with the separator between them, and no other text."""
+
     type: Literal["tags_with_separator"]
     separator: str
 
 
 Format = Annotated[
-    Constant | Json | Regex | Ebnf | AnyText | Group | Repeat | Tag | Triggered | Separated,
+    Constant | Json | Regex | Ebnf | AnyText | Combination | Repeat | Tag | Triggered | Separated,
     Field(discriminator="type"),
     # A whole structural tag may stand for its format.
     BeforeValidator(lambda v: _read_tag(v) if isinstance(v, dict) and v.get("type") == "structural_tag" else v),
@@ -88,24 +94,30 @@ Format = Annotated[
 
 
 class Structure(Node):
+    """One tag of an `OlderTag`, whose content is always JSON."""
+
     begin: str
     json_schema: Schema = Field({}, alias="schema")
     end: str
 
 
 class OlderTag(Node):
+    """The first form of xgrammar's structural tag, which means the same as one `Triggered` node."""
+
     type: Literal["structural_tag"] = "structural_tag"
     structures: Annotated[list[Structure], Field(fail_fast=True)]
     triggers: list[str]
 
 
 class NewerTag(Node):
+    """The second form of xgrammar's structural tag, which holds any tree."""
+
     type: Literal["structural_tag"] = "structural_tag"
     format: Format
 
 
 def read_format(grammar: pb.Grammar) -> Format:
-    """Raises `ValueError`."""
+    """Give the grammar's tree, or raise `ValueError`."""
     try:
         match grammar.WhichOneof("kind"):
             case "json_schema":
@@ -115,7 +127,7 @@ def read_format(grammar: pb.Grammar) -> Format:
             case "ebnf":
                 return Ebnf(grammar=grammar.ebnf)
             case "choices" if grammar.choices.texts:
-                return Group(type="or", elements=[Constant(value=text) for text in grammar.choices.texts])
+                return Combination(type="or", elements=[Constant(value=text) for text in grammar.choices.texts])
             case "structural_tag":
                 return _read_tag(json.loads(grammar.structural_tag))
     except json.JSONDecodeError as error:
@@ -129,5 +141,7 @@ def _read_tag(data: object) -> Format:
     if not isinstance(data, dict) or "structures" not in data:
         return NewerTag.model_validate(data).format
     older = OlderTag.model_validate(data)
-    tags = [Tag(begin=s.begin, content=Json(json_schema=s.json_schema), end=[s.end]) for s in older.structures]
+    tags = [
+        Tag(begin=each.begin, content=Json(json_schema=each.json_schema), end=[each.end]) for each in older.structures
+    ]
     return Triggered(triggers=older.triggers, tags=tags)

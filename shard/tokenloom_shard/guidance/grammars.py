@@ -17,14 +17,18 @@ from tokenloom_shard.guidance.lark import Markers, translate
 from tokenloom_text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128
-STEP_ROOM_S = 0.05
 LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000)  # a choice is an item
-# An ambiguous grammar makes each mask slower than the last. In seconds of CPU time:
-MASK_ALLOWANCE, MASK_RESERVE = 0.025, 1.0
+# An ambiguous grammar makes each mask slower than the last. So a sequence has a reserve of CPU time, which each token
+# tops up by the allowance and each mask draws on. When it runs out, the sequence ends.
+MASK_ALLOWANCE = 0.025  # seconds
+MASK_RESERVE = 1.0  # seconds
 
 
 class Constraint:
-    """One sequence's place in its grammar. It has a mask once it has been advanced, if only by no tokens."""
+    """Owns one sequence's place in its grammar, and the mask of the tokens that may come next.
+
+    It has a mask once it has been advanced, if only by no tokens. One thread at a time may advance it.
+    """
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.num_read = 0  # of the reply's tokens
@@ -37,7 +41,7 @@ class Constraint:
         self._reserve = MASK_RESERVE
 
     def mask(self, tokens: Sequence[int], first: int) -> NDArray[np.uint8]:
-        """The mask after the reply, which is `tokens` from `first` on. Raises `ValueError`."""
+        """Give the mask that follows the reply, which is `tokens` from `first` on, or raise `ValueError`."""
         self.advance(tokens[first + self.num_read :])
         if self.problem:
             raise ValueError(self.problem)
@@ -65,14 +69,20 @@ class Constraint:
 
 
 class Grammars:
-    """Any thread may use it. It costs nothing until the first grammar."""
+    """Owns the compiled grammars that were used last, and llguidance's index of the vocabulary.
+
+    Any thread may use it. It costs nothing until the first grammar.
+    """
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._folder, self._vocab_size, self._eos_token_ids = folder, vocab_size, list(eos_token_ids)
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
         self.compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def start(self, grammar: pb.Grammar, generated: Sequence[int]) -> Constraint:
+        """Give a constraint that has read the tokens generated so far, or raise `InvalidRequest`."""
         matcher = self.compiled(grammar.SerializeToString())
         with self._lock:  # the library lends a matcher to one thread at a time
             constraint = Constraint(matcher.deep_copy())
@@ -84,14 +94,12 @@ class Grammars:
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[LLTokenizer, Markers]:
+        """Indexing the vocabulary holds the GIL throughout, so it pauses the steps, once."""
         ours = Tokenizer(self._folder)
         added = ours.added_tokens()
         size = max(self._vocab_size, max(added.values(), default=0) + 1)
-        as_json = ours.to_json()
-        time.sleep(STEP_ROOM_S)  # reading and indexing each keep the GIL, so let a step through between them
-        theirs = LLTokenizer(as_json, size, self._eos_token_ids)
-        time.sleep(STEP_ROOM_S)
-        return theirs, Markers({text: id_ for text, id_ in added.items() if theirs.is_special_token(id_)})
+        indexed = LLTokenizer(ours.to_json(), size, self._eos_token_ids)
+        return indexed, Markers({text: id_ for text, id_ in added.items() if indexed.is_special_token(id_)})
 
     def _compile(self, grammar: bytes) -> LLMatcher:
         try:
@@ -107,6 +115,8 @@ class Grammars:
 
 
 def _cause(message: str) -> str:
+    """Shorten an error of llguidance's to one line for the user."""
     if "<backtrace>" in message:  # llguidance panics when it runs out of numbers for rules
         return f"it is too large for the grammar engine, or breaks it ({message.splitlines()[0][:100]})"
-    return " ".join(message[:2000].partition("<non-verbose/>")[0].split())[:500]
+    summary, _, _ = message[:2000].partition("<non-verbose/>")
+    return " ".join(summary.split())[:500]

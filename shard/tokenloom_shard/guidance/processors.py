@@ -10,12 +10,14 @@ from torch import Tensor
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 
-GROUP = "tokenloom.logit_processors"
+GROUP = "tokenloom.logit_processors"  # of entry points
 
 Processor = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor | None]  # logits, prompt ids, generated ids
 
 
 class Processors:
+    """Holds a factory for each installed processor. A factory takes one sequence's parameters."""
+
     def __init__(self) -> None:
         self.factories: dict[str, Callable[[dict[str, Any]], Processor]] = {}
         for entry in entry_points(group=GROUP):

@@ -50,13 +50,14 @@ def main(folder: str, trusts: bool, on_ready: Callable[[], None]) -> None:
         raise StartupError(f"Cannot convert the tokenizer in {folder}: {error}") from None
     target = tokenizer_file(Path(folder))
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_suffix(f".{os.getpid()}.partial")
+    partial = target.with_suffix(f".{os.getpid()}.partial")  # so that no other start reads half a file
     partial.write_text(backend.to_str(), encoding="utf-8")
     partial.replace(target)
     on_ready()
 
 
 def _from_tekken(path: Path) -> Tokenizer:
+    """Convert Mistral's format. The converter needs a list of special tokens, and adds no <s> to a text."""
     tekken = read_json(path)
     if not tekken.get("special_tokens"):
         tekken["special_tokens"] = [{"rank": rank, "token_str": text} for rank, text in enumerate(FIRST_TEKKEN_TOKENS)]
@@ -70,7 +71,10 @@ def _from_tekken(path: Path) -> Tokenizer:
 
 
 def _from_tiktoken(path: Path) -> Tokenizer:
-    """The file has only the ordinary tokens. Those of tokenizer_config.json follow them, with gaps."""
+    """Convert a tiktoken file, which has only the ordinary tokens.
+
+    The added tokens of tokenizer_config.json follow them, and gaps between those are filled with reserved ones.
+    """
     config = read_json(path.with_name("tokenizer_config.json"), required=False)
     classes = config.get("auto_map") or {}
     if isinstance(classes, dict):
