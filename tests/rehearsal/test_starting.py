@@ -97,7 +97,7 @@ def test_the_largest_step_is_counted_beside_a_draft_model(tmp_path, monkeypatch)
     assert 0.49 < card.memory.peak / card.memory.total <= 0.5
 
 
-def test_the_towers_keep_their_memory_but_never_all(tmp_path):
+def test_the_media_encoder_keeps_its_memory_but_never_all(tmp_path):
     def cache_bytes(media_bytes):
         engine, _ = started(TIGHT, tmp_path, media_bytes, max_loras=0)
         return sum(cache.nbytes for cache in engine.runner.caches)

@@ -1,4 +1,4 @@
-"""Tiny models with towers, files to show them, and what transformers makes of both."""
+"""Tiny models with media encoders, files to show them, and what transformers makes of both."""
 
 import base64
 import importlib
@@ -117,20 +117,20 @@ def kinds_of(model_type):
     return ["audio"] if "audio" in model_type else ["image", "video"][: len(FAMILIES[model_type]["markers"])]
 
 
-def save_with_towers(folder, model_type, seed=0):
+def save_multimodal(folder, model_type, seed=0):
     """Random weights, a tokenizer of bytes, and a template that takes only lists of parts, as LLaVA's does."""
     import transformers
 
     about = FAMILIES[model_type]
     if about["vision"]:
-        tower = {"vision_config": dict(about["vision"]), "image_token_id": ID["<image>"]}
+        encoder = {"vision_config": dict(about["vision"]), "image_token_id": ID["<image>"]}
         name, settings = about["images"]
         preprocessor = {"image_processor_type": f"{name}ImageProcessor"} | COLOURS | settings
     else:
         sizes = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 40}
-        tower = {"audio_config": sizes | {"num_mel_bins": 80}, "audio_token_id": ID["<|AUDIO|>"]}
+        encoder = {"audio_config": sizes | {"num_mel_bins": 80}, "audio_token_id": ID["<|AUDIO|>"]}
         preprocessor = {"feature_extractor_type": "WhisperFeatureExtractor"}
-    given = tower | (about["config"] or {}) | {"text_config": TEXT | about["text"]}
+    given = encoder | (about["config"] or {}) | {"text_config": TEXT | about["text"]}
     config = transformers.AutoConfig.for_model(model_type, **given)
     torch.manual_seed(seed)
     model = transformers.AutoModelForMultimodalLM.from_config(config)

@@ -108,8 +108,8 @@ def save_tiny(
     )
     values = sizes | changes
     if model_type == "qwen2_vl":
-        tower = {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": values["hidden_size"]}
-        values, head = {"text_config": values, "vision_config": tower}, "ForImageTextToText"
+        encoder = {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": values["hidden_size"]}
+        values, head = {"text_config": values, "vision_config": encoder}, "ForImageTextToText"
     config = transformers.AutoConfig.for_model(model_type, **values)
     torch.manual_seed(seed)
     model = getattr(transformers, f"AutoModel{head}").from_config(config)

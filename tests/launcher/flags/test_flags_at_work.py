@@ -23,7 +23,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
-    folder = media.save_with_towers(tmp_path_factory.mktemp("moved"), "llava_onevision")
+    folder = media.save_multimodal(tmp_path_factory.mktemp("moved"), "llava_onevision")
     config = tmp_path_factory.mktemp("config") / "serve.yaml"
     config.write_text(CONFIG)
     with Server(folder, "--config", config, *FLAGS.split()) as running:

@@ -69,7 +69,7 @@ def folder(tmp_path_factory):
     for path in ("open/a photo.png", "closed.png"):
         (root / path).write_bytes(FILES[0])
     (root / "open/link.png").symlink_to(root / "closed.png")
-    return m.save_with_towers(root, "llava_onevision")
+    return m.save_multimodal(root, "llava_onevision")
 
 
 @pytest.fixture(scope="module")
@@ -254,7 +254,7 @@ def test_ordinary_markdown_stays_text(seeing, server):
     assert refusal.status_code == 422 and "`inputs` has image input, but this model takes only text" in refusal.text
 
 
-def test_new_weights_replace_the_towers_too(seeing, folder, tmp_path):
+def test_new_weights_replace_the_media_encoder_too(seeing, folder, tmp_path):
     def update(path):
         body = {"model_path": str(path)}
         return seeing.http.post(

@@ -87,7 +87,7 @@ def video_inputs(frames, taken, fps=m.FPS):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_family(model_type, tmp_path):
-    oracle, (kind, *others) = m.Oracle(m.save_with_towers(tmp_path, model_type)), m.kinds_of(model_type)
+    oracle, (kind, *others) = m.Oracle(m.save_multimodal(tmp_path, model_type)), m.kinds_of(model_type)
     if kind == "image":
         items = [m.picture(0), m.picture(1, (40, 90)), m.picture(2)]
         parts, name = [m.part(m.image_file(item)) for item in items], "images"
@@ -127,7 +127,7 @@ def test_family(model_type, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["llava", "qwen2_audio"])
-def test_a_gpu_measures_its_towers_on_a_large_item(model_type, tmp_path):
+def test_a_gpu_measures_its_media_encoder_on_a_large_item(model_type, tmp_path):
     class MadeUpGpu(Gpu):
         def __init__(self):
             self.torch = torch.device("cpu")
@@ -135,13 +135,13 @@ def test_a_gpu_measures_its_towers_on_a_large_item(model_type, tmp_path):
         def peak_bytes(self, work):
             return sum(len(span.values) for span in work())
 
-    assert MediaWorker(m.save_with_towers(tmp_path, model_type), ShardSettings(), MadeUpGpu()).working_bytes() > 0
+    assert MediaWorker(m.save_multimodal(tmp_path, model_type), ShardSettings(), MadeUpGpu()).working_bytes() > 0
     assert MediaWorker(tmp_path, ShardSettings(), Device()).working_bytes() == 0
 
 
 @pytest.mark.parametrize("model_type", ["llava", "gemma3"])
 def test_a_language_model_that_transformers_runs(model_type, tmp_path):
-    expected = m.Oracle(m.save_with_towers(tmp_path, model_type)).greedy(["image", "Hi"], 6, images=[m.picture(0)])
+    expected = m.Oracle(m.save_multimodal(tmp_path, model_type)).greedy(["image", "Hi"], 6, images=[m.picture(0)])
 
     async def ask():
         async with hosted(tmp_path, model_impl="transformers") as chat:
@@ -154,7 +154,7 @@ def test_a_language_model_that_transformers_runs(model_type, tmp_path):
 
 
 def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
-    folder, settings = m.save_with_towers(tmp_path, "llava"), GrpcSettings(max_media_pixels=1000, max_media_bytes=9999)
+    folder, settings = m.save_multimodal(tmp_path, "llava"), GrpcSettings(max_media_pixels=1000, max_media_bytes=9999)
     engine, media = engine_for(folder), MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
 
     async def encode():
@@ -175,8 +175,8 @@ def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
     assert "may have 9999 bytes" in long.details()
 
 
-def test_a_model_whose_towers_cannot_be_used_serves_text(tmp_path, caplog):
-    expected = m.Oracle(m.save_with_towers(tmp_path, "llava")).greedy(["Hi"], 6)
+def test_a_model_whose_media_encoder_cannot_be_used_serves_text(tmp_path, caplog):
+    expected = m.Oracle(m.save_multimodal(tmp_path, "llava")).greedy(["Hi"], 6)
     edit_json(
         tmp_path / "config.json", vision_config=m.VISION | {"model_type": "clip_vision_model", "num_hidden_layers": 3}
     )
@@ -231,14 +231,14 @@ def test_smolvlm2_video():
 
 
 def test_an_image_processor_under_a_former_name(tmp_path):
-    m.save_with_towers(tmp_path, "qwen2_5_vl")
+    m.save_multimodal(tmp_path, "qwen2_5_vl")
     edit_json(tmp_path / "preprocessor_config.json", image_processor_type="Qwen2_5_VLImageProcessor")
     assert set(MediaWorker(tmp_path, ShardSettings(device="cpu"), Device()).info.modalities) == {"image", "video"}
 
 
-def test_an_image_that_the_tower_fails_on_is_not_blamed_on_the_shard(tmp_path):
+def test_an_image_that_the_vision_encoder_fails_on_is_not_blamed_on_the_shard(tmp_path):
     async def ask():
-        async with hosted(m.save_with_towers(tmp_path, "mistral3")) as chat:
+        async with hosted(m.save_multimodal(tmp_path, "mistral3")) as chat:
             return await chat(m.part(m.image_file(m.picture(0, (8, 8)))))  # one token
 
     assert asyncio.run(ask()).status_code in (200, 400)
@@ -249,7 +249,7 @@ def test_a_quantization_config_may_be_within_text_config(tmp_path, is_also_on_to
     def pack(name, weight):
         return packers.fp8(weight) if "language_model" in name else None
 
-    folder, fp8 = m.save_with_towers(tmp_path, "llava"), {"quant_method": "fp8"}
+    folder, fp8 = m.save_multimodal(tmp_path, "llava"), {"quant_method": "fp8"}
     packers.quantize(folder, fp8, pack)
 
     async def ask():
