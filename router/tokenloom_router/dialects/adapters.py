@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_router.dialects import openai, sglang
+from tokenloom_router.dialects.common.body import Body, Folder
 from tokenloom_router.dialects.sagemaker import HEADER
-from tokenloom_router.http.body import Body, Folder
 from tokenloom_router.http.endpoint import Endpoint, Exchange, Handler
 from tokenloom_router.http.replies import Json
 from tokenloom_text.storage import from_storage

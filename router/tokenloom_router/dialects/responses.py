@@ -11,11 +11,11 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, TokenloomError
+from tokenloom_router.dialects.common.body import Fields, Many, Positive
 from tokenloom_router.dialects.openai import ERRORS
 from tokenloom_router.dialects.openai.messages import MAX_MESSAGES, call_message, image_content, joined, merged
 from tokenloom_router.dialects.openai.tools import FunctionTool, Tools, only
 from tokenloom_router.dialects.openai.via_chat import Object, Phase, TranslatedBody, section_events, text_as_parts
-from tokenloom_router.http.body import Fields, Many, Positive
 from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.http.replies import EventStream, Json
 from tokenloom_router.prompts.reply_parser import Section

@@ -18,11 +18,12 @@ from starlette.types import ASGIApp, Message
 
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, StartupError, TokenloomError, TooCostly
 from tokenloom_router.dialects import openai, sglang, shared_paths, tgi
+from tokenloom_router.dialects.common.body import Body
 from tokenloom_router.dialects.openai import chat, completions
 from tokenloom_router.dialects.pooling import tei, vllm
 from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
-from tokenloom_router.dialects.sglang import native, render
-from tokenloom_router.http.body import Body
+from tokenloom_router.dialects.sglang import body as native
+from tokenloom_router.dialects.sglang import reply as render
 from tokenloom_router.http.endpoint import Endpoint, Exchange, Handler
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import Capability, capabilities

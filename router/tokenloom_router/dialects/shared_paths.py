@@ -6,7 +6,9 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects import openai, sglang, tgi, tokenization
 from tokenloom_router.dialects.pooling import tei, vllm
 from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
-from tokenloom_router.dialects.sglang import generation, native, render
+from tokenloom_router.dialects.sglang import body as native
+from tokenloom_router.dialects.sglang import generation
+from tokenloom_router.dialects.sglang import reply as render
 from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.prompts.capabilities import capabilities, require
 

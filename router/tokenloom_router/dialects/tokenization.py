@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_token_ids
+from tokenloom_router.dialects.common.body import Body, Many, TokenId
 from tokenloom_router.dialects.openai.chat import ChatBody
-from tokenloom_router.http.body import Body, Many, TokenId
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json

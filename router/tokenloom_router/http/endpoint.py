@@ -14,12 +14,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.replica_hints import routed
 from tokenloom_router.dispatch.queue import Place
 from tokenloom_router.http.access import Access, check_access
-from tokenloom_router.http.body import Body
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
 from tokenloom_router.http.json_body import read_object
-from tokenloom_router.http.replica_hints import routed
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel

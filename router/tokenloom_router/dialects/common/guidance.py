@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.http.body import Body, Many
+from tokenloom_router.dialects.common.body import Body, Many
 
 Schema = dict[str, Any] | str  # an object, or the same as JSON text
 ANY_OBJECT = '{"type": "object"}'

@@ -8,7 +8,8 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
+from tokenloom_router.dialects.common.body import Count
+from tokenloom_router.dialects.openai.body import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
 from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
     PromptLogprobs,
@@ -18,7 +19,6 @@ from tokenloom_router.dialects.openai.logprobs import (
 )
 from tokenloom_router.dialects.openai.messages import Conversation
 from tokenloom_router.dialects.openai.tools import FunctionTool, NamedTool, reply_grammar
-from tokenloom_router.http.body import Count
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import require

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.openai.common import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
+from tokenloom_router.dialects.common.body import Count, Many, TokenId, is_one_prompt
+from tokenloom_router.dialects.openai.body import NAMES, ChoiceBase, Envelope, GenerationBody, choice_base, reply
 from tokenloom_router.dialects.openai.logprobs import (
     LOWEST_LOGPROB,
     PromptLogprobs,
@@ -18,7 +19,6 @@ from tokenloom_router.dialects.openai.logprobs import (
     prompt_logprobs,
     token_name,
 )
-from tokenloom_router.http.body import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.request_limits import check_echo, shrinking

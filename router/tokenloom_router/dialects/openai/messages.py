@@ -9,8 +9,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_modality
+from tokenloom_router.dialects.common.body import Body, Many
 from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only
-from tokenloom_router.http.body import Body, Many
 from tokenloom_router.http.json_body import read_value
 from tokenloom_router.prompts.chat_template import media_mark
 from tokenloom_router.prompts.tool_formats import call_format, with_tools

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, F
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.common.body import Many, T
 from tokenloom_router.dialects.common.guidance import as_text
-from tokenloom_router.http.body import Many, T
 from tokenloom_router.http.json_body import read_value
 from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 from pydantic import model_validator
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.dialects.common.body import Labels, SamplingBody
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
-from tokenloom_router.http.body import Labels, SamplingBody
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.pooling.common import DOCUMENT_PROMPTS, QUERY_PROMPTS, Job, Values, large_json
-from tokenloom_router.http.body import Body, Many, Positive
+from tokenloom_router.dialects.common.body import Body, Many, Positive
+from tokenloom_router.dialects.pooling.job import DOCUMENT_PROMPTS, QUERY_PROMPTS, Job, Values, large_json
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import require

@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects import sglang
-from tokenloom_router.dialects.pooling.common import Job, large_json
-from tokenloom_router.http.body import Body, Many, Name, Positive, Priority, TokenId, is_one_prompt
+from tokenloom_router.dialects.common.body import Body, Many, Name, Positive, Priority, TokenId, is_one_prompt
+from tokenloom_router.dialects.pooling.job import Job, large_json
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import capabilities, require

@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError, TooLong
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.pooling.common import Input, Job, Values, best_first, large_json, long_array
-from tokenloom_router.http.body import Body, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.dialects.common.body import Body, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.dialects.pooling.job import Input, Job, Values, best_first, large_json, long_array
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import ErrorFormat, Json

@@ -13,10 +13,10 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.openai.common import OpenAiBody
+from tokenloom_router.dialects.common.body import Body, Count, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.dialects.openai.body import OpenAiBody
 from tokenloom_router.dialects.openai.messages import Conversation, Message, Part
-from tokenloom_router.dialects.pooling.common import Job, Values, best_first, large_json, long_array
-from tokenloom_router.http.body import Body, Count, Many, Positive, TokenId, is_one_prompt
+from tokenloom_router.dialects.pooling.job import Job, Values, best_first, large_json, long_array
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json

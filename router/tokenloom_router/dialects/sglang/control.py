@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.http.body import Body, Folder, Name
+from tokenloom_router.dialects.common.body import Body, Folder, Name
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import capabilities

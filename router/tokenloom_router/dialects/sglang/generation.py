@@ -15,9 +15,9 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.rules import MAX_SCORED_TOKENS, check_num_tokens
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.sglang.native import Item, NativeBody, SessionParams, split_items
-from tokenloom_router.dialects.sglang.render import Renderer, Reply
-from tokenloom_router.http.body import Body, Many, Name, TokenId
+from tokenloom_router.dialects.common.body import Body, Many, Name, TokenId
+from tokenloom_router.dialects.sglang.body import Item, NativeBody, SessionParams, split_items
+from tokenloom_router.dialects.sglang.reply import Renderer, Reply
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import DONE, EventStream, Json

@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.common.body import Body, Fields, Many
 from tokenloom_router.dialects.common.timing import timing_headers
 from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
 from tokenloom_router.dialects.tgi.compat import COMPAT
@@ -26,7 +27,6 @@ from tokenloom_router.dialects.tgi.generation import (
     split_images,
 )
 from tokenloom_router.dialects.tokenization import check_length
-from tokenloom_router.http.body import Body, Fields, Many
 from tokenloom_router.http.endpoint import Endpoint, Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json

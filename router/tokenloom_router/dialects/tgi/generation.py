@@ -10,9 +10,9 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.common.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.dialects.common.guidance import ResponseFormat
 from tokenloom_router.dialects.tgi.compat import COMPAT
-from tokenloom_router.http.body import Body, Count, Name, Positive, SamplingBody
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.request_limits import check_echo
 from tokenloom_router.request import Media, Request

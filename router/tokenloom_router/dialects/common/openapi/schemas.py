@@ -7,9 +7,9 @@ from pydantic import AliasChoices, BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from tokenloom_router.http.body import NEUTRAL, Body
-from tokenloom_router.http.openapi.descriptions import ABOUT, entries_for, read_tables, table_name
-from tokenloom_router.http.openapi.limits import Limits
+from tokenloom_router.dialects.common.body import NEUTRAL, Body
+from tokenloom_router.dialects.common.openapi.descriptions import ABOUT, entries_for, read_tables, table_name
+from tokenloom_router.dialects.common.openapi.limits import Limits
 
 _NUMBER_KEYWORDS = ("minimum", "exclusiveMinimum", "maximum")
 _KEYWORDS_OF_TYPE = {

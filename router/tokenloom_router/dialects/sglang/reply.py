@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired, TypeVar, cast
 from typing_extensions import TypedDict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.sglang.native import Item
+from tokenloom_router.dialects.sglang.body import Item
 from tokenloom_router.http.long_json import growing_list, long_list
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.served_model import ServedModel

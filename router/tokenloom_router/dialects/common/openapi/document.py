@@ -9,11 +9,11 @@ from typing import Any
 
 from starlette.routing import compile_path
 
+from tokenloom_router.dialects.common.openapi.limits import field_limits
+from tokenloom_router.dialects.common.openapi.routes import DIALECTS, PATH_EXAMPLES, REMARKS
+from tokenloom_router.dialects.common.openapi.schemas import make_schemas
 from tokenloom_router.http.access import Access
 from tokenloom_router.http.endpoint import Endpoint
-from tokenloom_router.http.openapi.limits import field_limits
-from tokenloom_router.http.openapi.routes import DIALECTS, PATH_EXAMPLES, REMARKS
-from tokenloom_router.http.openapi.schemas import make_schemas
 from tokenloom_router.settings import RouterSettings
 
 Object = dict[str, Any]

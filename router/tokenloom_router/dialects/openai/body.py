@@ -12,9 +12,19 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.tracing import MAX_ID_CHARACTERS, REQUEST_ID
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.common.body import (
+    Body,
+    Count,
+    Labels,
+    Many,
+    Name,
+    Positive,
+    Priority,
+    SamplingBody,
+    TokenId,
+)
 from tokenloom_router.dialects.common.guidance import PROCESSOR_NAMES, GuidedBody, processor_of
 from tokenloom_router.dialects.common.timing import timing_headers
-from tokenloom_router.http.body import Body, Count, Labels, Many, Name, Positive, Priority, SamplingBody, TokenId
 from tokenloom_router.http.endpoint import Exchange
 from tokenloom_router.http.replies import DONE, EventStream, Json
 from tokenloom_router.request import Request, Tag

@@ -14,9 +14,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import MAX_PARAMS_BYTES, MAX_SCORED_TOKENS, check_num_tokens
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.common.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
-from tokenloom_router.dialects.openai.messages import Linked
-from tokenloom_router.http.body import (
+from tokenloom_router.dialects.common.body import (
     Body,
     Count,
     Labels,
@@ -30,7 +28,9 @@ from tokenloom_router.http.body import (
     TokenId,
     share_of,
 )
-from tokenloom_router.http.replica_hints import RoutingBody
+from tokenloom_router.dialects.common.guidance import PROCESSOR_NAMES, Schema, grammar_of, only_one, processor_of
+from tokenloom_router.dialects.common.replica_hints import RoutingBody
+from tokenloom_router.dialects.openai.messages import Linked
 from tokenloom_router.request import Media, Request, Tag
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.settings import MAX_ITEMS

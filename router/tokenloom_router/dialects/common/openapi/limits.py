@@ -1,7 +1,7 @@
 """The limits that are checked after a body has been parsed, and that its type therefore does not show."""
 
 from tokenloom_proto import rules
-from tokenloom_router.http.body import SamplingBody
+from tokenloom_router.dialects.common.body import SamplingBody
 from tokenloom_router.prompts.validation import MAX_BAD_WORDS
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stops import MAX_STOP_CHARACTERS

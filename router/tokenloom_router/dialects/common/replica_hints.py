@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tokenloom_proto.errors import InvalidRequest, Unavailable
 from tokenloom_proto.rules import PREFILL_PORT
-from tokenloom_router.http.body import Body, Count, Many, Name, share_of
+from tokenloom_router.dialects.common.body import Body, Count, Many, Name, share_of
 from tokenloom_router.request import ReplicaHint, Request
 from tokenloom_router.serving.served_model import ServedModel
 
