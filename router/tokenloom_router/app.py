@@ -28,7 +28,8 @@ from tokenloom_router.dialects import (
 )
 from tokenloom_router.dialects.common.openapi.document import describe
 from tokenloom_router.http import pages
-from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.http.endpoint import Endpoint
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.http.root_path import RootPath
 from tokenloom_router.metrics.middleware import MonitoringMiddleware

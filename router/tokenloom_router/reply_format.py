@@ -1,44 +1,67 @@
-"""What a chat reply may hold, as data. The grammar and the streaming parser are both made from it."""
+"""What a chat reply may hold, as data. The grammar and the streaming parser are both made from it.
+
+The formats themselves are listed in `prompts/tool_formats.py`.
+"""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
-Reasoning = Literal["none", "possible", "begun"]  # begun: by the prompt
 Messages = list[dict[str, Any]]
+Reasoning = Literal[
+    "none",
+    "possible",  # the reply may open with THINK
+    "begun",  # the prompt has opened it
+]
+TextPlace = Literal[
+    "before_calls",  # any text, and then tool calls if the model wants
+    "or_calls",  # either text or tool calls
+    "none",  # only tool calls
+]
+
+_MARKER = re.compile(r"<.+?>|\[\w+\]")
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls end a reply: an opening, then NAME `middle` ARGUMENTS with `separator` between calls, then `closing`."""
+    """How a model writes tool calls.
 
-    name: str
-    marker: str  # begins every opening, and may follow text; without one, calls are the whole reply
+    They end a reply: one of the `openings`, then NAME `middle` ARGUMENTS for each, with `separator` between them, and
+    then `closing`. The arguments are a JSON object.
+    """
+
+    name: str  # as --tool-call-parser has it
+    marker: str  # begins every opening, and may follow text; without one, tool calls are the whole reply
     openings: tuple[str, ...]
     middle: str
-    separator: str | None  # None: a reply has one call at most
+    separator: str | None  # None: a reply has one tool call at most
     closing: str
 
-    def write(self, calls: Messages) -> str:
-        functions = [call["function"] for call in calls]
+    def write(self, tool_calls: Messages) -> str:
+        """Returns the text of tool calls that are given in OpenAI's form."""
+        functions = [tool_call["function"] for tool_call in tool_calls]
         written = [one["name"] + self.middle + json.dumps(one["arguments"], ensure_ascii=False) for one in functions]
         return self.openings[0] + (self.separator or "").join(written) + self.closing
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a reply may hold. A grammar keeps calls to their format, so the parser need not be lenient."""
+    """What one reply may hold. A grammar keeps tool calls to their format, so the parser need not be lenient."""
 
     reasoning: Reasoning = "none"
     hides_reasoning: bool = False
-    calls: CallFormat | None = None
-    text: Literal["before_calls", "or_calls", "none"] = "before_calls"
+    calls: CallFormat | None = None  # None: the reply has no tool calls
+    text: TextPlace = "before_calls"
 
     def markers(self) -> list[str]:
-        """What the parser must see, even if it is a special token."""
-        texts = [THINK, END_THINK] * (self.reasoning != "none")
-        texts += [*self.calls.openings, self.calls.middle, self.calls.closing] if self.calls else []
-        return [marker for text in texts for marker in re.findall(r"<.+?>|\[\w+\]", text)]
+        """Returns what the parser must see, even if it is a special token."""
+        texts = []
+        if self.reasoning != "none":
+            texts += [THINK, END_THINK]
+        if self.calls:
+            texts += [*self.calls.openings, self.calls.middle, self.calls.closing]
+        return [marker for text in texts for marker in _MARKER.findall(text)]

@@ -11,9 +11,11 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest, NotFound
 from tokenloom_router.dialects import openai, sglang
-from tokenloom_router.dialects.common.body import Body, Folder
-from tokenloom_router.dialects.sagemaker import HEADER
-from tokenloom_router.http.endpoint import Endpoint, Exchange, Handler
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.fields import Folder
+from tokenloom_router.dialects.sagemaker.headers import ADAPTER_ALIAS
+from tokenloom_router.http.endpoint import Endpoint, Handler
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_text.storage import from_storage
 
@@ -43,39 +45,40 @@ class AdapterOutcome(TypedDict):
 async def load(exchange: Exchange) -> ASGIApp:
     """Load a PEFT adapter from a folder on the server."""
     body = await exchange.parse(LoadBody)
-    await _load(exchange, body.lora_name, body.lora_path, body.load_inplace)
+    await _load(exchange, body.lora_name, body.lora_path, replaces=body.load_inplace)
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def unload(exchange: Exchange) -> ASGIApp:
     """Unload an adapter, once its open requests have finished."""
-    name = (await exchange.parse(UnloadBody)).lora_name
-    await _unload(exchange, name)
-    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+    body = await exchange.parse(UnloadBody)
+    await _unload(exchange, body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
 async def register(exchange: Exchange) -> ASGIApp:
     """Load a PEFT adapter from a folder on the server. The query string may stand in for the body."""
     query = dict(exchange.http.query_params)
     body = await exchange.parse(RegisterBody) if exchange.body else RegisterBody.parse(query)
-    await _load(exchange, body.name, body.src, False)
-    return PlainTextResponse(f"Adapter {exchange.http.headers.get(HEADER + 'adapter-alias', body.name)} registered")
+    await _load(exchange, body.name, body.src, replaces=False)
+    alias = exchange.http.headers.get(ADAPTER_ALIAS, body.name)
+    return PlainTextResponse(f"Adapter {alias} registered")
 
 
 async def unregister(exchange: Exchange) -> ASGIApp:
     """Unload an adapter, once its open requests have finished."""
     name = exchange.http.path_params["name"]
     await _unload(exchange, name)
-    return PlainTextResponse(f"Adapter {exchange.http.headers.get(HEADER + 'adapter-alias', name)} unregistered")
+    alias = exchange.http.headers.get(ADAPTER_ALIAS, name)
+    return PlainTextResponse(f"Adapter {alias} unregistered")
 
 
 async def _load(exchange: Exchange, name: str, folder: str, replaces: bool) -> None:
     exchange.survives_disconnect = True  # or the shard could change without our knowing
     if not await from_storage(folder, partial(os.path.isdir, folder)):
         raise NotFound(f"The server has no folder {folder}")
-    await exchange.model.admin.load_adapter(
-        name, await from_storage(folder, partial(os.path.realpath, folder)), replaces
-    )
+    real_folder = await from_storage(folder, partial(os.path.realpath, folder))
+    await exchange.model.admin.load_adapter(name, real_folder, replaces)
 
 
 async def _unload(exchange: Exchange, name: str) -> None:
@@ -83,7 +86,9 @@ async def _unload(exchange: Exchange, name: str) -> None:
     await exchange.model.admin.unload_adapter(name)
 
 
-def _as_sglang(handler: Handler) -> Handler:
+def _sglang_endpoint(path: str, handler: Handler, body: type) -> Endpoint:
+    """SGLang reports success and failure alike, with the adapters that are then loaded."""
+
     async def answer(exchange: Exchange) -> ASGIApp:
         problem = ""
         try:
@@ -95,27 +100,24 @@ def _as_sglang(handler: Handler) -> Handler:
         )
         return Json(outcome, 400 if problem else 200)
 
-    answer.__doc__ = handler.__doc__
-    return answer
+    answer.__doc__ = handler.__doc__  # for the OpenAPI document
+    return Endpoint(
+        "POST",
+        path,
+        answer,
+        sglang.ERRORS,
+        body=body,
+        reply=AdapterOutcome,
+        other_errors=[AdapterOutcome],
+        access="admin",
+    )
 
-
-_CHANGES = [("/load_lora_adapter", load, LoadBody), ("/unload_lora_adapter", unload, UnloadBody)]
 
 ENDPOINTS = [
-    *(Endpoint("POST", f"/v1{path}", run, openai.ERRORS, body, str, access="admin") for path, run, body in _CHANGES),
-    *(
-        Endpoint(
-            "POST",
-            path,
-            _as_sglang(run),
-            sglang.ERRORS,
-            body,
-            AdapterOutcome,
-            other_errors=[AdapterOutcome],
-            access="admin",
-        )
-        for path, run, body in _CHANGES
-    ),
-    Endpoint("POST", "/adapters", register, openai.ERRORS, RegisterBody, str, access="admin"),
+    Endpoint("POST", "/v1/load_lora_adapter", load, openai.ERRORS, body=LoadBody, reply=str, access="admin"),
+    Endpoint("POST", "/v1/unload_lora_adapter", unload, openai.ERRORS, body=UnloadBody, reply=str, access="admin"),
+    _sglang_endpoint("/load_lora_adapter", load, LoadBody),
+    _sglang_endpoint("/unload_lora_adapter", unload, UnloadBody),
+    Endpoint("POST", "/adapters", register, openai.ERRORS, body=RegisterBody, reply=str, access="admin"),
     Endpoint("DELETE", "/adapters/{name:path}", unregister, openai.ERRORS, reply=str, access="admin"),
 ]

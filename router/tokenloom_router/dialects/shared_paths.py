@@ -4,58 +4,71 @@ from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects import openai, sglang, tgi, tokenization
+from tokenloom_router.dialects.pooling import openai as openai_pooling
 from tokenloom_router.dialects.pooling import tei, vllm
-from tokenloom_router.dialects.pooling.sglang import EncodeBody, Encoded, encode
-from tokenloom_router.dialects.sglang import body as native
-from tokenloom_router.dialects.sglang import generation
-from tokenloom_router.dialects.sglang import reply as render
-from tokenloom_router.http.endpoint import Endpoint, Exchange
+from tokenloom_router.dialects.pooling.sglang import EncodeBody, EncodeReply, encode
+from tokenloom_router.dialects.sglang import generation as sglang_generation
+from tokenloom_router.dialects.sglang.body import PROMPT_FIELDS, NativeBody
+from tokenloom_router.dialects.sglang.errors import SglangError
+from tokenloom_router.dialects.sglang.reply import Reply
+from tokenloom_router.dialects.tgi import generation as tgi_generation
+from tokenloom_router.dialects.tgi import tokenization as tgi_tokenization
+from tokenloom_router.dialects.tgi.body import GenerateBody
+from tokenloom_router.dialects.tgi.errors import TgiError, errors_for
+from tokenloom_router.dialects.tgi.reply import Generated, StreamEvent
+from tokenloom_router.http.endpoint import Endpoint
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.prompts.capabilities import capabilities, require
 
 
 async def generate(exchange: Exchange) -> ASGIApp:
     """Generate: TGI's way with `inputs`, or SGLang's with `text`, `input_ids` or `input_embeds`."""
-    is_tgi, is_sglang = exchange.has("inputs"), exchange.has(*native.PROMPT_FIELDS)
-    if is_tgi == is_sglang:
-        exchange.errors = sglang.ERRORS if exchange.has("sampling_params") else tgi.errors_for(exchange)
-        raise InvalidRequest("Send either `inputs` (TGI) or one of `text`, `input_ids` and `input_embeds` (SGLang)")
-    return await (tgi.generate if is_tgi else sglang.generate)(exchange)
+    is_tgi = exchange.has("inputs")
+    is_sglang = exchange.has(*PROMPT_FIELDS)
+    if is_tgi and not is_sglang:
+        return await tgi_generation.generate(exchange)
+    if is_sglang and not is_tgi:
+        return await sglang_generation.generate(exchange)
+    exchange.errors = sglang.ERRORS if exchange.has("sampling_params") else errors_for(exchange)
+    raise InvalidRequest("Send either `inputs` (TGI) or one of `text`, `input_ids` and `input_embeds` (SGLang)")
 
 
 async def tokenize(exchange: Exchange) -> ASGIApp:
     """Tokenize: TGI's way with `inputs`, or vLLM's and SGLang's with `prompt` or `messages`."""
     if exchange.has("inputs"):
-        exchange.errors = tgi.ERRORS
-        return await tgi.tokenize(exchange)
+        return await tgi_tokenization.tokenize(exchange)
     return await tokenization.tokenize(exchange)
 
 
 async def root(exchange: Exchange) -> ASGIApp:
     """The model's own task on `inputs`. Generation is streamed if `stream` is true, and otherwise an array of one."""
     is_pooling = exchange.model.is_serving and "pool" in capabilities(exchange.model.require_info())
-    return await (tei.root if is_pooling else tgi.root)(exchange)
+    if is_pooling:
+        return await tei.root(exchange)
+    return await tgi_generation.root(exchange)
 
 
 async def classify(exchange: Exchange) -> ASGIApp:
     """Class scores: vLLM's way with `input` or `messages`, or SGLang's with `text` or `input_ids`."""
     require(exchange.model.require_info(), "classify")
-    return await (encode if exchange.has("text", "input_ids") else vllm.classify)(exchange)
+    if exchange.has("text", "input_ids"):
+        return await encode(exchange)
+    return await openai_pooling.classify(exchange)
 
 
 async def score(exchange: Exchange) -> ASGIApp:
     """With `query`, SGLang's probabilities of label tokens after it and each item. Otherwise as /score."""
     if exchange.has("query", "label_token_ids"):
-        exchange.errors = sglang.ERRORS
-        return await generation.score(exchange)
+        return await sglang_generation.score(exchange)
     return await vllm.score(exchange)
 
 
 async def rerank(exchange: Exchange) -> ASGIApp:
     """Rank by a query: vLLM's way with `documents`, or TEI's with `texts`."""
-    return await (tei.rerank if exchange.has("texts") else vllm.rerank)(exchange)
+    if exchange.has("texts"):
+        return await tei.rerank(exchange)
+    return await vllm.rerank(exchange)
 
-
-_TOKENIZE = tokenization.TokenizeText | tokenization.TokenizeChat
 
 ENDPOINTS = [
     Endpoint(
@@ -63,35 +76,35 @@ ENDPOINTS = [
         "/",
         root,
         tgi.ERRORS,
-        tgi.GenerateBody | tei.RootBody,
-        list[tgi.Generated] | tgi.Generated | tei.RootReply,
-        event=tgi.StreamEvent,
+        body=GenerateBody | tei.RootBody,
+        reply=list[Generated] | Generated | tei.RootReply,
+        event=StreamEvent,
     ),
     Endpoint(
         "POST PUT",
         "/classify",
         classify,
         openai.ERRORS,
-        vllm.InputBody | EncodeBody,
-        vllm.Items | Encoded | list[Encoded],
-        other_errors=[sglang.SglangError],
+        body=openai_pooling.InputBody | EncodeBody,
+        reply=openai_pooling.Items | EncodeReply,
+        other_errors=[SglangError],
     ),
     Endpoint(
         "POST",
         "/v1/score",
         score,
         openai.ERRORS,
-        vllm.ScoreBody | generation.ScoreBody,
-        vllm.Items | generation.Scores,
-        other_errors=[sglang.SglangError],
+        body=vllm.ScoreBody | sglang_generation.ScoreBody,
+        reply=openai_pooling.Items | sglang_generation.Scores,
+        other_errors=[SglangError],
     ),
     Endpoint(
         "POST",
         "/rerank",
         rerank,
         openai.ERRORS,
-        vllm.RerankBody | tei.RerankBody,
-        vllm.Ranking | list[tei.Rank],
+        body=vllm.RerankBody | tei.RerankBody,
+        reply=vllm.Ranking | list[tei.Rank],
         other_errors=[tei.TeiError],
     ),
     Endpoint(
@@ -99,35 +112,19 @@ ENDPOINTS = [
         "/generate",
         generate,
         tgi.ERRORS,
-        tgi.GenerateBody | native.NativeBody,
-        tgi.Generated | render.Reply | list[render.Reply],
-        event=render.Reply,
-        other_errors=[sglang.SglangError],
+        body=GenerateBody | NativeBody,
+        reply=Generated | Reply | list[Reply],
+        event=Reply,
+        other_errors=[SglangError],
     ),
     Endpoint(
         "POST",
         "/tokenize",
         tokenize,
         openai.ERRORS,
-        tgi.GenerateBody | _TOKENIZE,
-        list[tgi.Span] | tokenization.Tokenized,
-        other_errors=[tgi.TgiError],
+        body=GenerateBody | tokenization.TokenizeBody,
+        reply=list[tgi_tokenization.Span] | tokenization.Tokenized,
+        other_errors=[TgiError],
     ),
-    Endpoint("POST", "/v1/tokenize", tokenization.tokenize, openai.ERRORS, _TOKENIZE, tokenization.Tokenized),
-    Endpoint(
-        "POST",
-        "/detokenize",
-        tokenization.detokenize,
-        openai.ERRORS,
-        tokenization.DetokenizeBody,
-        tokenization.Detokenized,
-    ),
-    Endpoint(
-        "POST",
-        "/v1/detokenize",
-        tokenization.detokenize,
-        openai.ERRORS,
-        tokenization.DetokenizeBody,
-        tokenization.Detokenized,
-    ),
+    *tokenization.ENDPOINTS,
 ]

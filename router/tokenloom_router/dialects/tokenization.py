@@ -8,9 +8,12 @@ from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.rules import check_token_ids
-from tokenloom_router.dialects.common.body import Body, Many, TokenId
-from tokenloom_router.dialects.openai.chat import ChatBody
-from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.fields import Many, TokenId
+from tokenloom_router.dialects.openai.chat_body import ChatBody
+from tokenloom_router.dialects.openai.errors import ERRORS
+from tokenloom_router.http.endpoint import Endpoint
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.http.replies import Json
 from tokenloom_router.workers import giving_way, off_loop
@@ -27,6 +30,9 @@ class TokenizeText(Body):
 
 class TokenizeChat(ChatBody):
     return_token_strs: bool = False
+
+
+TokenizeBody = TokenizeText | TokenizeChat
 
 
 class Tokenized(TypedDict):
@@ -46,30 +52,41 @@ class Detokenized(TypedDict):
     text: str | list[str]  # SGLang's: by default without
 
 
-def check_length(text: str, field: str) -> str:
+def check_length(text: str, field: str) -> None:
+    """Bounds a text that is only to be tokenized, since the model's context does not."""
     if len(text) > MAX_CHARACTERS:
         raise InvalidRequest(f"may have {MAX_CHARACTERS} characters, got {len(text)}", field)
-    return text
 
 
 async def tokenize(exchange: Exchange) -> ASGIApp:
     """The tokens of a text, of several, or of a conversation."""
     model = exchange.model
-    body = await exchange.parse(TokenizeChat) if exchange.has("messages") else await exchange.parse(TokenizeText)
-    prompt = body.prompt if isinstance(body, TokenizeText) else await body.expanded(model)
-    texts, pick = ([prompt], 0) if isinstance(prompt, str) else (prompt, slice(None))
+    body: TokenizeBody
+    prompt: str | list[str]
+    if exchange.has("messages"):
+        body = await exchange.parse(TokenizeChat)
+        prompt = await body.expanded(model)
+    else:
+        body = await exchange.parse(TokenizeText)
+        prompt = body.prompt
+    is_batch = isinstance(prompt, list)
+    texts = prompt if isinstance(prompt, list) else [prompt]
     model.check_count(len(texts), "prompt")
     check_length("".join(texts), "prompt")
 
     def work() -> Json:
-        ids = [array("I", model.tokenizer.each_id(text, body.add_special_tokens)) for text in texts]
-        spellings = [long_list(map(model.tokenizer.spelling, row)) for row in ids]
+        rows = [array("I", model.tokenizer.each_id(text, body.add_special_tokens)) for text in texts]
+        counts = [len(row) for row in rows]
+        ids = [long_list(row) for row in rows]
+        spellings = [long_list(map(model.tokenizer.spelling, row)) for row in rows]
         reply = Tokenized(
-            count=list(map(len, ids))[pick],
+            count=counts if is_batch else counts[0],
             max_model_len=model.require_info().limits.max_total_tokens,
-            tokens=list(map(long_list, ids))[pick],
-            token_strs=spellings[pick] if body.return_token_strs else None,
+            tokens=ids if is_batch else ids[0],
+            token_strs=None,
         )
+        if body.return_token_strs:
+            reply["token_strs"] = spellings if is_batch else spellings[0]
         return Json(reply)
 
     return await off_loop(work)
@@ -77,23 +94,31 @@ async def tokenize(exchange: Exchange) -> ASGIApp:
 
 async def detokenize(exchange: Exchange) -> ASGIApp:
     """The text of a list of tokens, or of several."""
-    body, model = await exchange.parse(DetokenizeBody), exchange.model
+    body = await exchange.parse(DetokenizeBody)
+    model = exchange.model
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
     rows = cast(list[list[int]], body.tokens if is_batch else [body.tokens])
     model.check_count(len(rows), "tokens")
     if sum(map(len, rows)) > MAX_TOKENS:
         raise InvalidRequest(f"may have {MAX_TOKENS} ids", "tokens")
 
-    def decode(skips: bool) -> str | list[str]:
-        texts = [model.tokenizer.decode(row, skips) for row in rows]
+    def decode(skip_special_tokens: bool) -> str | list[str]:
+        texts = [model.tokenizer.decode(row, skip_special_tokens) for row in rows]
         return texts if is_batch else texts[0]
 
     def work() -> Json:
         for row in giving_way(rows):
             check_token_ids("tokens", row, model.require_info().vocab_size)
         if body.skip_special_tokens is None:
-            return Json(Detokenized(prompt=decode(False), text=decode(True)))
+            return Json(Detokenized(prompt=decode(skip_special_tokens=False), text=decode(skip_special_tokens=True)))
         text = decode(body.skip_special_tokens)
         return Json(Detokenized(prompt=text, text=text))
 
     return await off_loop(work)
+
+
+ENDPOINTS = [  # `/tokenize` is TGI's too, so `shared_paths.py` lists it
+    Endpoint("POST", "/v1/tokenize", tokenize, ERRORS, body=TokenizeBody, reply=Tokenized),
+    Endpoint("POST", "/detokenize", detokenize, ERRORS, body=DetokenizeBody, reply=Detokenized),
+    Endpoint("POST", "/v1/detokenize", detokenize, ERRORS, body=DetokenizeBody, reply=Detokenized),
+]

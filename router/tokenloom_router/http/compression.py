@@ -10,7 +10,7 @@ import zstandard
 from tokenloom_proto.errors import InvalidRequest, TokenloomError, TooLarge
 
 MAX_FRAMES = 10_000  # a body may be several compressed streams end to end, and each costs a set-up
-BYTES_PER_TURN = 2**18  # other requests get the event loop after this much has been expanded
+YIELD_BYTES = 2**18  # other requests get the event loop after this much has been expanded
 
 
 class UnknownEncoding(TokenloomError):
@@ -22,12 +22,13 @@ class Codec(NamedTuple):
     step_bytes: int  # fed at a time; at the format's highest ratio, they expand to a few megabytes
 
 
-_GZIP = Codec(lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), 2048)
+_GZIP_WBITS = 16 + zlib.MAX_WBITS  # zlib's way to ask for gzip's header
+_GZIP = Codec(lambda: zlib.decompressobj(_GZIP_WBITS), step_bytes=2048)
 CODECS = {
     "gzip": _GZIP,
     "x-gzip": _GZIP,
-    "deflate": Codec(zlib.decompressobj, 2048),
-    "zstd": Codec(lambda: zstandard.ZstdDecompressor().decompressobj(), 128),
+    "deflate": Codec(zlib.decompressobj, step_bytes=2048),
+    "zstd": Codec(lambda: zstandard.ZstdDecompressor().decompressobj(), step_bytes=128),
 }
 ACCEPTED_ENCODINGS = "gzip, deflate, zstd"
 # The other codings that HTTP has. Any other name changes nothing: Java clients often send a charset here, as "UTF-8".
@@ -67,7 +68,7 @@ async def _expand(chunks: AsyncIterator[bytes], name: str) -> AsyncIterator[byte
             if decompressor.eof:
                 position -= len(decompressor.unused_data)
                 decompressor = None
-            if len(pending) >= BYTES_PER_TURN or decompressor is None:
+            if len(pending) >= YIELD_BYTES or decompressor is None:
                 yield bytes(pending)
                 pending.clear()
                 await asyncio.sleep(0)

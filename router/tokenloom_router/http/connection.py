@@ -21,32 +21,39 @@ MAX_PIPELINED = 64  # requests that wait behind another; the connection closes a
 MAX_PIPELINED_BYTES = 2**20  # of memory that those take, which --max-body-memory does not count
 FIELD_BYTES = 100  # that a header field takes in memory, besides its text
 SLICE_BYTES = 2**14  # parsed between checks of those limits
-LONG_READ_S = 0.005  # after a read that took this long, as tiny chunks do, others get a turn of the loop
-PROBES = (b"GET ", b"POST /ping ")
+LONG_READ_S = 0.005  # after a read that took this long, as tiny chunks do, others get the event loop
+TIMER_SLACK_S = 0.01  # a timer may fire this much early
+PROBES = (b"GET ", b"POST /ping ")  # requests that start so do not wait at the turnstile
 
 
 class Connection(HttpToolsProtocol):
-    """An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too."""
+    """One client's connection. It bounds the memory and the time that a client can take before its handler runs.
 
+    An upload has `timeout_s` in hand. Waiting uses that up, and bytes earn it back, so a trickle ends too. A download
+    ends when the client has taken nothing for `download_timeout_s`.
+    """
+
+    # All connections share these. `main.py` sets the first two, since it is uvicorn that makes the instances.
     timeout_s: float
     download_timeout_s: float
-    _download_timer: asyncio.TimerHandle | None = None
     _turnstile = Turnstile()
-    _unread = b""  # while it waits there
-    _timer: asyncio.TimerHandle | None = None
-    _deadline = 0.0
-    _header_bytes: int | None = 0  # None within a body
+
+    _unread = b""  # the start of a request, while it waits at the turnstile
+    _upload_timer: asyncio.TimerHandle | None = None
+    _upload_deadline = 0.0
+    _download_timer: asyncio.TimerHandle | None = None
+    _header_bytes: int | None = 0  # of the request that is being read; None within its body
     _bytes_since_body = 0  # in a chunked body: chunk sizes and trailers, which are bounded as headers are
     _is_full = False  # it takes no more requests
     _answering: RequestResponseCycle | None = None  # uvicorn's own `cycle` is the latest request, which may be waiting
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._turnstile.num_accepted += 1
-        self._start_timer()
+        self._turnstile.count_connection()
+        self._start_upload_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._stop_upload_timer()
         self._stop_download_timer()
         if self._answering and not self._answering.response_complete:
             self._answering.disconnected = True
@@ -55,7 +62,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._check_download(None)
+        self._check_download(unsent_before=None)
 
     def resume_writing(self) -> None:
         self._stop_download_timer()
@@ -72,15 +79,17 @@ class Connection(HttpToolsProtocol):
             self._read(data)
 
     def _admit(self) -> None:
-        data, self._unread = self._unread, b""
+        data = self._unread
+        self._unread = b""
         if not self.transport.is_closing():
             self.flow.resume_reading()
             self._read(data)
 
     def _read(self, data: bytes) -> None:
-        if not self._timer:
-            self._start_timer()
-        self._deadline = min(self._deadline + len(data) / MIN_BYTES_PER_S, self.loop.time() + self.timeout_s)
+        if not self._upload_timer:
+            self._start_upload_timer()
+        earned_s = len(data) / MIN_BYTES_PER_S
+        self._upload_deadline = min(self._upload_deadline + earned_s, self.loop.time() + self.timeout_s)
         started_at = time.monotonic()
         for start in range(0, len(data), SLICE_BYTES):
             if self._is_full or self.transport.is_closing():
@@ -103,11 +112,19 @@ class Connection(HttpToolsProtocol):
         if header_bytes is not None and self.cycle is cycle:  # all of it was headers
             self._header_bytes = header_bytes + len(data)
         if max(self._header_bytes or 0, self._bytes_since_body) > MAX_HEADER_BYTES:
-            self._refuse(HTTPStatus(431), f"The headers are over the limit of {MAX_HEADER_BYTES} bytes")
-        elif len(self.pipeline) > MAX_PIPELINED:
-            self._close_after(self.pipeline[-MAX_PIPELINED][0])
+            problem = f"The headers are over the limit of {MAX_HEADER_BYTES} bytes"
+            self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, problem)
+        else:
+            self._bound_pipeline()
+
+    def _bound_pipeline(self) -> None:
+        """uvicorn's `pipeline` has the requests that wait, the newest first. That one may be incomplete."""
+        if len(self.pipeline) > MAX_PIPELINED:
+            last_allowed, _ = self.pipeline[-MAX_PIPELINED]
+            self._close_after(last_allowed)
         elif len(self.pipeline) > 1 and self._pipelined_bytes() > MAX_PIPELINED_BYTES:
-            self._close_after(self.pipeline[1][0])  # the newest comes first, and may be incomplete
+            last_complete, _ = self.pipeline[1]
+            self._close_after(last_complete)
 
     def _pipelined_bytes(self) -> int:
         total = 0
@@ -171,32 +188,36 @@ class Connection(HttpToolsProtocol):
             return
         self._header_bytes = 0
         self._bytes_since_body = 0
-        self._stop_timer()
+        self._stop_upload_timer()
         super().on_message_complete()
         if self.cycle.response_complete and not self.timeout_keep_alive_task:  # refused before its body had come
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
-    def _start_timer(self) -> None:
-        self._deadline = self.loop.time() + self.timeout_s
-        self._timer = self.loop.call_later(self.timeout_s, self._check)
+    def _start_upload_timer(self) -> None:
+        self._upload_deadline = self.loop.time() + self.timeout_s
+        self._upload_timer = self.loop.call_later(self.timeout_s, self._check_upload)
 
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _stop_upload_timer(self) -> None:
+        if self._upload_timer:
+            self._upload_timer.cancel()
+            self._upload_timer = None
 
-    def _check(self) -> None:
+    def _check_upload(self) -> None:
         is_answering = self._header_bytes is not None and self.cycle and not self.cycle.response_complete
-        if is_answering or self.pipeline or self._unread or self._is_full:  # the wait is ours
-            self._start_timer()
-        elif (left_s := self._deadline - self.loop.time()) > 0.01:
-            self._timer = self.loop.call_later(left_s, self._check)
+        is_our_wait = is_answering or self.pipeline or self._unread or self._is_full
+        left_s = self._upload_deadline - self.loop.time()
+        if is_our_wait:
+            self._start_upload_timer()
+        elif left_s > TIMER_SLACK_S:
+            self._upload_timer = self.loop.call_later(left_s, self._check_upload)
         else:
-            self._refuse(HTTPStatus(408), f"The upload has stalled: --upload-timeout is {self.timeout_s:g} s")
+            problem = f"The upload has stalled: --upload-timeout is {self.timeout_s:g} s"
+            self._refuse(HTTPStatus.REQUEST_TIMEOUT, problem)
 
     def _check_download(self, unsent_before: int | None) -> None:
         """Cutting the connection frees all that its request holds, as any disconnect does."""
-        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
             self.transport.abort()
         else:
             self._download_timer = self.loop.call_later(self.download_timeout_s, self._check_download, unsent)
@@ -206,11 +227,16 @@ class Connection(HttpToolsProtocol):
             self._download_timer.cancel()
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
-        """In no dialect, since the route may not be known yet."""
-        is_in_body, cycle = self._header_bytes is None, self.cycle
-        may_reply = not cycle.response_started if is_in_body else not cycle or cycle.response_complete
-        if may_reply and not self.transport.is_closing():
+        """Closes the connection, after an error that is in no dialect, since the route may not be known yet."""
+        if self._may_reply() and not self.transport.is_closing():
             body = json.dumps({"error": message})
             headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
         self.transport.close()
+
+    def _may_reply(self) -> bool:
+        """Whether a reply that is written now would be taken for that of the request that is being read."""
+        is_in_body = self._header_bytes is None
+        if is_in_body:
+            return not self.cycle.response_started
+        return not self.cycle or self.cycle.response_complete

@@ -75,11 +75,18 @@ def _without_lone_surrogates(body: bytes) -> bytes:
     return bytes(mended)
 
 
+def _without_strings(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Blanks the strings of a masked body, so that the commas and brackets which are left are JSON's own."""
+    is_in_string = np.logical_xor.accumulate(codes == ord('"'))
+    return np.where(is_in_string, np.uint8(0), codes)
+
+
 def _depths(codes: NDArray[np.uint8], opener: str, closer: str) -> NDArray[np.uint8]:
-    """How many such pairs each byte is in or part of. A byte holds it: a depth passes the limit before it wraps."""
+    """Counts the pairs that each byte is in or part of. A byte holds it: a depth passes the limit before it wraps."""
     is_close = codes == ord(closer)
-    depths: NDArray[np.uint8] = np.cumsum((codes == ord(opener)).view(np.uint8) - is_close, dtype=np.uint8)
-    depths += is_close
+    is_open = codes == ord(opener)
+    depths: NDArray[np.uint8] = np.cumsum(is_open.view(np.uint8) - is_close, dtype=np.uint8)
+    depths += is_close  # a closer is still part of its pair
     return depths
 
 
@@ -89,8 +96,7 @@ class _SlicedParser:
     def __init__(self, body: bytes) -> None:
         self._body = body
         self._masked = _masked(body)
-        codes = np.frombuffer(self._masked, np.uint8)  # numpy works without the GIL
-        codes = np.where(np.logical_xor.accumulate(codes == ord('"')), np.uint8(0), codes)  # blanks the strings
+        codes = _without_strings(np.frombuffer(self._masked, np.uint8))  # numpy works without the GIL
         is_comma = codes == ord(",")
         is_close = (codes == ord("]")) | (codes == ord("}"))
         object_depths = _depths(codes, "{", "}")
@@ -150,12 +156,14 @@ class _SlicedParser:
             raise ValueError(f"expected a value at byte {end}")
         if end - start <= SLICE_BYTES:
             return self._parse_range(start, end, opener)
+        # A run that is longer than a slice is a single member.
         if opener == b"[":
             return [self._value(start, end, depth + 1, name)]
         key_start = self._skip_space(start)
         key_end = self._masked.find(b'"', key_start + 1, end) + 1
         colon = self._skip_space(key_end)
-        if not key_end or not self._body.startswith(b'"', key_start) or not self._body.startswith(b":", colon):
+        has_key = self._body.startswith(b'"', key_start) and key_end > 0
+        if not has_key or not self._body.startswith(b":", colon):
             raise ValueError(f"expected a key and a colon at byte {key_start}")
         key = self._parse_range(key_start, key_end)
         return {key: self._value(colon + 1, end, depth + 1, key)}

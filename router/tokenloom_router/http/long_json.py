@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 import pydantic_core
 
 PIECE_BYTES = 2**16  # about how much is written at once
+MAX_BATCH_GROWTH = 4  # from one batch of items to the next, since later items may be larger
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ def growing_list(items: Sequence[Any], render: Callable[[Any], T]) -> list[T]:
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
-    """The value as JSON. It may hold long lists, growing lists and arrays. No piece ends within a character."""
+    """Yields the value as JSON. It may hold long lists, growing lists and arrays. No piece ends within a character."""
     return _filled(*_outline(value))
 
 
@@ -35,7 +36,7 @@ class _LongList:
         self._items = items
 
     def pieces(self) -> Iterator[bytes]:
-        """What goes between the brackets."""
+        """Yields what goes between the brackets."""
         return _item_pieces(self._items, is_first=True)
 
 
@@ -47,7 +48,7 @@ class _GrowingList(Generic[T]):
         self._written = [b""]
 
     def pieces(self) -> Iterator[bytes]:
-        """What goes between the brackets."""
+        """Yields what goes between the brackets."""
         yield from self._written
         new = self._items[self._num_written :]
         for piece in _item_pieces(map(self._render, new), is_first=self._num_written == 0):
@@ -63,7 +64,7 @@ _Lists = list[_LongList | _GrowingList[Any]]
 
 
 def _outline(value: object) -> tuple[bytes, _Lists]:
-    """The JSON with a mark in place of each long list, and those lists."""
+    """Returns the JSON with a mark in place of each long list, and those lists."""
     lists: _Lists = []
 
     def stand_in(unknown: Any) -> object:
@@ -76,6 +77,7 @@ def _outline(value: object) -> tuple[bytes, _Lists]:
 
 
 def _filled(outline: bytes, lists: _Lists) -> Iterator[bytes]:
+    """Yields the outline, with each list written out in its mark's place."""
     if not lists:
         yield outline
         return
@@ -96,5 +98,6 @@ def _item_pieces(items: Iterable[object], is_first: bool) -> Iterator[bytes]:
         if not is_first:
             yield b","
         is_first = False
-        yield from _filled(outline[1:-1], lists)
-        count = max(1, min(4 * count, count * PIECE_BYTES // len(outline)))
+        yield from _filled(outline[1:-1], lists)  # without the batch's own brackets
+        count_that_fits = count * PIECE_BYTES // len(outline)
+        count = max(1, min(count_that_fits, MAX_BATCH_GROWTH * count))

@@ -30,6 +30,7 @@ WRITE_BYTES = 2**20  # a longer group is sent in parts, each when the client has
 DONE = b"data: [DONE]\n\n"
 
 _EVENT_END = b"\n\n"
+_OTHER_LINE_ENDS = "\x85\u2028\u2029"  # JSON leaves them unescaped, but some clients end lines at them
 _STATUSES = {
     InvalidRequest: 400,
     Unauthorized: 401,
@@ -51,6 +52,7 @@ class ErrorFormat:
     schema: type  # of what `render` gives
 
     def status(self, error: TokenloomError) -> int:
+        """Returns the status of the nearest of the error's classes that has one."""
         table = {**_STATUSES, **self.statuses}
         return next((table[kind] for kind in type(error).__mro__ if kind in table), 500)
 
@@ -59,7 +61,7 @@ class ErrorFormat:
 
 
 class Json(JSONResponse):
-    """Make one that may be long within `off_loop`, and give it its long lists as `long_list`s."""
+    """A JSON reply. Make one that may be long within `off_loop`, and give it its long lists as `long_list`s."""
 
     def render(self, content: object) -> bytes:
         body = io.BytesIO()
@@ -68,9 +70,11 @@ class Json(JSONResponse):
 
 
 class EventStream:
-    """A short group of events is one write. An error becomes the last event before `end`.
+    """A reply of server-sent events, which come in groups. An error becomes the last event before `end`.
 
-    A group that may be long should be a generator, and is then rendered only as fast as the client reads.
+    A short group is one write. One that may be long should be a generator, and is then rendered only as fast as the
+    client reads. With `keeps_alive` a silent stream gets a comment now and then, and with `is_named` each event is
+    preceded by an `event:` line with its `type`.
     """
 
     errors: ErrorFormat  # set by the endpoint
@@ -93,7 +97,8 @@ class EventStream:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        keep_alive, end = asyncio.create_task(self._keep_alive(send)), self._end
+        keep_alive = asyncio.create_task(self._keep_alive(send))
+        end = self._end
         try:
             async for events in self._groups:
                 await self._send_group(self._pieces(events), send)
@@ -133,7 +138,7 @@ class EventStream:
 
 
 def _take(pieces: Iterator[bytes], deadline: float = math.inf) -> tuple[bytes, bool]:
-    """The next part of a group, and whether there may be more."""
+    """Returns the next part of a group, and whether there may be more."""
     body = bytearray()
     for piece in pieces:
         body += piece
@@ -145,7 +150,7 @@ def _take(pieces: Iterator[bytes], deadline: float = math.inf) -> tuple[bytes, b
 
 
 def _on_one_line(data: bytes) -> bytes:
-    if not data.isascii():  # some clients end lines at these too
-        for character in "\x85\u2028\u2029":
+    if not data.isascii():
+        for character in _OTHER_LINE_ENDS:
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
     return data

@@ -1,12 +1,12 @@
 """The tokens of a prompt that is to be continued: tokenized, truncated if it asks for that, and checked."""
 
-from array import array
 from collections.abc import Sequence
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.request import Request
+from tokenloom_text.prompts import encode_prompt
 from tokenloom_text.tokenizer import Tokenizer
 
 
@@ -19,14 +19,14 @@ def prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, ma
 
     own_ids: Sequence[int]
     if isinstance(request.prompt, str):
-        text = request.prompt
-        max_characters = context * tokenizer.longest_token  # more cannot fit, and would be slow to tokenize
-        if len(text) > max_characters and not num_kept:
+        cut_side = request.truncate_side if num_kept else None
+        encoded = encode_prompt(tokenizer, request.prompt, request.add_special_tokens, context, cut_side)
+        if encoded is None:
             raise InvalidRequest(
-                f"This model's maximum context length is {context} tokens, but the prompt has {len(text)} characters"
+                f"This model's maximum context length is {context} tokens, "
+                f"but the prompt has {len(request.prompt)} characters"
             )
-        readable = text[_kept_part(request, max_characters)]
-        own_ids = array("I", tokenizer.each_id(readable, request.add_special_tokens))
+        own_ids = encoded
     else:
         own_ids = request.prompt
     if num_kept:

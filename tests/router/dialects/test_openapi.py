@@ -4,15 +4,15 @@ import shutil
 
 import jsonschema
 import pytest
-from tokenloom_router.dialects.common.openapi.descriptions import ABOUT, entries_for, read_tables, table_name
-from tokenloom_router.dialects.common.openapi.document import describe
-from tokenloom_router.dialects.common.openapi.limits import field_limits
-from tokenloom_router.dialects.common.openapi.routes import DIALECTS, REMARKS
 
 from tests.support.models import save_adapter, save_tiny
 from tests.support.server import Server, sse_events
 from tokenloom_router.app import api_endpoints
 from tokenloom_router.dialects.common.openapi import schemas
+from tokenloom_router.dialects.common.openapi.descriptions import ABOUT, entries_for, read_tables, table_name
+from tokenloom_router.dialects.common.openapi.document import describe
+from tokenloom_router.dialects.common.openapi.limits import field_limits
+from tokenloom_router.dialects.common.openapi.routes import DIALECTS, REMARKS
 from tokenloom_router.settings import RouterSettings
 
 

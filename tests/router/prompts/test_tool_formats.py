@@ -8,7 +8,8 @@ import pytest
 from tests.support.tools import CLOCK, IDS, QUESTION, TEMPLATES, TOOLS, WEATHER, save_tool_model, written
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool, reply_grammar
+from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
+from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool
 from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
 from tokenloom_router.prompts.tool_formats import FORMATS, GENERIC, call_format
 from tokenloom_router.reply_format import Layout

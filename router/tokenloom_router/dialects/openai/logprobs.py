@@ -25,11 +25,19 @@ def token_name(tokenizer: Tokenizer, id_: int, as_id: bool) -> str:
     """Part of a character is named by its bytes, as OpenAI does, so that alternatives stay apart."""
     if as_id:
         return f"token_id:{id_}"
-    text, raw = tokenizer.token_text(id_), tokenizer.token_bytes(id_)
-    return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+    text = tokenizer.token_text(id_)
+    raw = tokenizer.token_bytes(id_)
+    if text.encode() == raw:
+        return text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def logprob_of(token: pb.Token) -> float:
+    return max(token.logprob, LOWEST_LOGPROB)
 
 
 def alternatives(token: pb.Token, count: int) -> list[tuple[int, float]]:
+    """Returns the id and the logprob of the `count` likeliest tokens at this one's position."""
     if count == 0:
         return []
     pairs = zip(token.top_ids[:count], token.top_logprobs[:count], strict=True)
@@ -37,14 +45,17 @@ def alternatives(token: pb.Token, count: int) -> list[tuple[int, float]]:
 
 
 def prompt_logprobs(choice: Choice, count: int | None, tokenizer: Tokenizer) -> PromptLogprobs | None:
+    """Returns an entry for each prompt token, with it and `count` alternatives by id. The first token has none."""
     if count is None:
         return None
 
+    def ranked(id_: int, logprob: float, rank: int) -> Ranked:
+        return {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.token_text(id_)}
+
     def entry(token: pb.Token) -> dict[str, Ranked]:
-        own = (token.rank, (token.id, max(token.logprob, LOWEST_LOGPROB)))
-        return {
-            str(id_): {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.token_text(id_)}
-            for rank, (id_, logprob) in [own, *enumerate(alternatives(token, count), 1)]
-        }
+        by_id = {str(token.id): ranked(token.id, logprob_of(token), token.rank)}
+        for rank, (id_, logprob) in enumerate(alternatives(token, count), start=1):
+            by_id[str(id_)] = ranked(id_, logprob, rank)
+        return by_id
 
     return long_list(itertools.chain([None], map(entry, choice.prompt_tokens)))

@@ -1,24 +1,19 @@
-"""Tools in OpenAI's form, and the grammar of a reply that may reason and call them."""
+"""Tools in OpenAI's form."""
 
 from collections import Counter
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
 
-from tokenloom_proto.errors import InvalidRequest
-from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dialects.common.body import Many, T
-from tokenloom_router.dialects.common.guidance import as_text
-from tokenloom_router.http.json_body import read_value
-from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout
+from tokenloom_router.dialects.common.fields import JsonObject, Many, T
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks
+# With any of these, a schema may allow properties that it does not list.
+_OPEN_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
-Node = dict[str, Any]  # of a structural tag
 
-
-def _check_object(schema: dict[str, Any]) -> dict[str, Any]:
+def _check_object(schema: JsonObject) -> JsonObject:
     if schema.get("type", "object") != "object":
         raise ValueError("its type must be object")
     return schema
@@ -31,8 +26,8 @@ def _check_names(tools: list[Any]) -> list[Any]:
     return tools
 
 
-def only(kind: str) -> BeforeValidator:
-    """For tools. The other types are run by their vendor's servers, or take something other than JSON."""
+def only_type(kind: str) -> BeforeValidator:
+    """Refuses tools of any other type. Those are run by their vendor's servers, or take something other than JSON."""
 
     def check(tool: object) -> object:
         if isinstance(tool, dict) and tool.get("type") not in (None, kind):
@@ -43,31 +38,39 @@ def only(kind: str) -> BeforeValidator:
 
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
-Parameters = Annotated[dict[str, Any], AfterValidator(_check_object)]
+ToolSchema = Annotated[JsonObject, AfterValidator(_check_object)]
 Tools = Annotated[Many[T], Field(max_length=MAX_TOOLS), AfterValidator(_check_names)]
 
 
 class FunctionTool(BaseModel):
     name: ToolName
     description: str | None = None
-    parameters: Parameters | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))  # TGI's
+    # TGI's clients call these `arguments`.
+    parameters: ToolSchema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
     strict: bool | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> JsonObject:
         function = {"name": self.name, "description": self.description or "", "parameters": self._schema}
         return {"type": "function", "function": function}
 
-    def arguments(self) -> Node:
-        schema = {"type": "object"} | self._schema | {"x-guidance": {} if self.strict else LENIENT}
-        listed, required = schema.get("properties"), schema.get("required", [])
-        is_plain = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
-        if is_plain and isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= {*listed}:
+    def enforced_schema(self) -> JsonObject:
+        """Returns the schema that the grammar holds this tool's arguments to."""
+        schema = {"type": "object", **self._schema, "x-guidance": {} if self.strict else LENIENT}
+        if _lists_all_its_properties(schema):
             schema.setdefault("additionalProperties", False)  # a function has no use for made-up arguments
-        return {"type": "json_schema", "json_schema": schema}
+        return schema
 
     @property
-    def _schema(self) -> dict[str, Any]:
+    def _schema(self) -> JsonObject:
         return self.parameters or {"type": "object", "properties": {}}
+
+
+def _lists_all_its_properties(schema: JsonObject) -> bool:
+    listed = schema.get("properties")
+    required = schema.get("required", [])
+    if schema.keys() & _OPEN_KEYWORDS or not isinstance(listed, dict) or not isinstance(required, list):
+        return False
+    return all(str(name) in listed for name in required)
 
 
 class ChatTool(BaseModel):
@@ -84,75 +87,3 @@ class ToolReference(BaseModel):
 
 class NamedTool(BaseModel):
     function: ToolReference
-
-
-def reply_grammar(
-    layout: Layout, tools: list[FunctionTool], is_parallel: bool, answer: pb.Grammar | None, field: str
-) -> pb.Grammar:
-    """`answer` is what `field` asked of the text. With a call format and no tools, calls are ruled out."""
-    form, banned = layout.calls, [THINK] * (layout.reasoning == "possible")
-    if answer:
-        node = _as_node(answer, field)
-    else:
-        assert form
-        anywhere, first = ([form.marker], ()) if form.marker else ([], form.openings)
-        node = {"type": "any_text", "excludes": banned + anywhere, "excludes_first": first}
-    if form and tools:
-        calls = _calls(form, tools, is_parallel)
-        node = {
-            "none": calls,
-            "or_calls": _either([calls, node]),
-            "before_calls": _triggered(form.marker, calls, banned),
-        }[layout.text]
-    if layout.reasoning != "none":
-        text = {"type": "any_text", "excludes": [END_THINK]}
-        thought = _tag(THINK if banned else "", text, END_THINK + "\n\n")
-        node = {"type": "sequence", "elements": [{"type": "optional", "content": thought} if banned else thought, node]}
-    whitespace = answer.whitespace_pattern if answer and answer.HasField("whitespace_pattern") else None
-    return pb.Grammar(structural_tag=as_text({"type": "structural_tag", "format": node}), whitespace_pattern=whitespace)
-
-
-def _calls(form: CallFormat, tools: list[FunctionTool], is_parallel: bool) -> Node:
-    openings = _either([_constant(opening.removeprefix(form.marker)) for opening in form.openings])
-    calls = {
-        "type": "tags_with_separator",
-        "tags": [_tag(tool.name + form.middle, tool.arguments(), "") for tool in tools],
-        "separator": form.separator or "",
-        "at_least_one": True,
-        "stop_after_first": not (is_parallel and form.separator),
-    }
-    return _tag(form.marker, {"type": "sequence", "elements": [openings, calls]}, form.closing)
-
-
-def _as_node(grammar: pb.Grammar, field: str) -> Node:
-    kind = grammar.WhichOneof("kind")
-    if kind == "regex":
-        return {"type": "regex", "pattern": grammar.regex}
-    if kind == "ebnf":
-        return {"type": "grammar", "grammar": grammar.ebnf}
-    if kind == "choices":
-        return _either(list(map(_constant, grammar.choices.texts)))
-    try:
-        value = read_value((grammar.json_schema or grammar.structural_tag).encode())
-    except ValueError as error:
-        raise InvalidRequest(f"is not valid JSON: {error}", field) from None
-    if kind == "structural_tag":
-        return {"type": kind} | (value if isinstance(value, dict) else {})
-    return {"type": "json_schema", "json_schema": value}
-
-
-def _triggered(trigger: str, tag: Node, excludes: list[str]) -> Node:
-    limits = {"excludes": excludes, "stop_after_first": True}
-    return {"type": "triggered_tags", "triggers": [trigger], "tags": [tag]} | limits
-
-
-def _tag(begin: str, content: Node, end: str) -> Node:
-    return {"type": "tag", "begin": begin, "content": content, "end": end}
-
-
-def _either(nodes: list[Node]) -> Node:
-    return {"type": "or", "elements": nodes}
-
-
-def _constant(text: str) -> Node:
-    return {"type": "const_string", "value": text}

@@ -1,37 +1,35 @@
-"""What the dialects share that are translated into chat, and whose reply is a list of sections."""
+"""For the dialects that are translated into chat, and whose reply is a list of sections: Responses and Messages."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import model_validator
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.common.body import Labels, SamplingBody
-from tokenloom_router.dialects.openai.chat import ChatBody, chat_request
+from tokenloom_router.dialects.common.fields import JsonObject, Labels, T
+from tokenloom_router.dialects.common.sampling import SamplingBody
+from tokenloom_router.dialects.openai.chat_body import ChatBody, chat_request
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
 
-Object = dict[str, Any]
-Phase = Literal["start", "delta", "stop"]
-E = TypeVar("E")
-
-
-def text_as_parts(content: object) -> object:
-    """Wherever a list of parts is expected, a string stands for one part of text."""
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+Content = str | list[JsonObject]  # a chat message's: a text, or a list of parts
+Phase = Literal["start", "delta", "stop"]  # in the life of a section
 
 
 class TranslatedBody(SamplingBody):
+    """A body that becomes a chat body. The fields here mean the same in both."""
+
     refused: ClassVar[tuple[str, ...]] = ()  # the dialect's own fields that do not work here
 
     model: str = ""
     stream: bool = False
-    chat_template_kwargs: Object = {}
+    chat_template_kwargs: JsonObject = {}
     custom_labels: Labels = {}
 
     @model_validator(mode="before")
@@ -43,35 +41,88 @@ class TranslatedBody(SamplingBody):
         return data
 
     @abstractmethod
-    def as_chat(self) -> Object:
-        """A chat body, less the fields that are the same there."""
+    def as_chat(self) -> JsonObject:
+        """Returns a chat body, less the fields that are the same there."""
 
     def chat_body(self) -> ChatBody:
         same = self.model_dump(include=set(TranslatedBody.model_fields), exclude_unset=True)
         return ChatBody.parse(same | self.as_chat())
 
     async def request(self, model: ServedModel, id_: str, names: Mapping[str, str]) -> Request:
-        """`names` has the dialect's own names for chat's fields."""
+        """`names` has the dialect's own names for chat's fields, so that errors use those."""
         try:
             request = await off_loop(lambda: chat_request(self.chat_body(), model, id_))
         except InvalidRequest as error:
             raise error.renamed(names) from None
-        renamed = {key: " or ".join(names.get(n, n) for n in name.split(" or ")) for key, name in request.names.items()}
+        renamed = {key: _renamed(chat_name, names) for key, chat_name in request.names.items()}
         return replace(request, names={**names, **renamed})
 
 
+def _renamed(chat_name: str, names: Mapping[str, str]) -> str:
+    """A grammar may be blamed on two fields at once, as in "tools or response_format"."""
+    return " or ".join(names.get(name, name) for name in chat_name.split(" or "))
+
+
+def text_as_parts(content: object) -> object:
+    """Wherever a list of parts is expected, a string stands for one part of text."""
+    return [_text_part(content)] if isinstance(content, str) else content
+
+
+def image_content(url: str, detail: str | None = None) -> list[JsonObject]:
+    return [{"type": "image_url", "image_url": {"url": url, "detail": detail}}]
+
+
+def tool_call_message(id_: str, name: str, arguments: object) -> JsonObject:
+    tool_call = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [tool_call]}
+
+
+def merge_turns(messages: list[JsonObject]) -> list[JsonObject]:
+    """Makes one message of each turn's text, reasoning and tool calls. The results of tools stay apart."""
+    merged = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        parts = list(group)
+        if role == "tool":
+            merged += parts
+            continue
+        turn = {"role": role, "tool_calls": [one for part in parts for one in part.get("tool_calls", [])]}
+        for key in ("content", "reasoning"):
+            turn[key] = join_contents([part[key] for part in parts if part.get(key)], gap="\n\n") or None
+        merged.append(turn)
+    return merged
+
+
+def join_contents(contents: Iterable[Content], gap: str) -> Content:
+    """Joins texts and lists of parts into one message's content, which is a string unless it has media."""
+    parts: list[JsonObject] = []
+    for is_text, group in itertools.groupby(contents, lambda content: isinstance(content, str)):
+        run: list[Any] = list(group)
+        if is_text:
+            parts.append(_text_part(gap.join(run)))
+        else:
+            parts += itertools.chain.from_iterable(run)
+    if all(part["type"] == "text" for part in parts):
+        return gap.join(part["text"] for part in parts)
+    return parts
+
+
+def _text_part(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
+
+
 async def section_events(
-    call: Submission, render: Callable[[Phase, Section, str], Iterable[E]]
-) -> AsyncIterator[list[E]]:
-    """Each section of the call's one choice starts, grows and stops before the next."""
+    submission: Submission, render: Callable[[Phase, Section, str], Iterable[T]]
+) -> AsyncIterator[list[T]]:
+    """Renders the stream of a submission's one choice. Each section starts, grows and stops before the next."""
     current: Section | None = None
-    async for events in call:
-        rendered: list[E] = []
-        for section, text in (piece for event in events for piece in event.pieces):
-            if current and current is not section:
-                rendered += render("stop", current, "")
-            rendered += render("delta" if text else "start", section, text)
-            current = section
+    async for events in submission:
+        rendered: list[T] = []
+        for event in events:
+            for section, text in event.pieces:
+                if current and current is not section:
+                    rendered += render("stop", current, "")
+                rendered += render("delta" if text else "start", section, text)
+                current = section
         yield rendered
     if current:
         yield list(render("stop", current, ""))

@@ -1,29 +1,26 @@
-"""The routes of models that embed, classify or score. Those that dialects share are in `shared_paths.py`."""
+"""The routes of models that embed, classify or score. Those that several APIs claim are in `shared_paths.py`.
 
-from tokenloom_router.dialects import openai
-from tokenloom_router.dialects.pooling import cohere, sglang, tei, vllm
-from tokenloom_router.dialects.sglang import ERRORS as SGLANG_ERRORS
+There is a module for each API: `openai.py` (embeddings, with vLLM's pooling and classification), `vllm.py` (scoring and
+reranking), `tei.py`, `cohere.py` and `sglang.py`. Each turns its body into a `PoolingJob`, which `job.py` runs.
+"""
+
+from tokenloom_router.dialects.openai.errors import ERRORS as OPENAI_ERRORS
+from tokenloom_router.dialects.pooling import cohere, openai, sglang, tei, vllm
+from tokenloom_router.dialects.sglang.errors import ERRORS as SGLANG_ERRORS
 from tokenloom_router.http.endpoint import Endpoint
 
-_OPENAI_STYLE = [
-    ("/v1/embeddings /embeddings", vllm.embeddings, vllm.EmbeddingBody, vllm.Items),
-    ("/pooling", vllm.pooling, vllm.PoolingBody, vllm.Items),
-    ("/score", vllm.score, vllm.ScoreBody, vllm.Items),
-    ("/v1/rerank /v2/rerank", vllm.rerank, vllm.RerankBody, vllm.Ranking),
-    ("/v1/embed /v2/embed", cohere.embed, cohere.CohereBody, cohere.CohereEmbeddings),
-]
-
 ENDPOINTS = [
-    *(
-        Endpoint("POST", path, handler, openai.ERRORS, body, reply)
-        for paths, handler, body, reply in _OPENAI_STYLE
-        for path in paths.split()
-    ),
+    Endpoint("POST", "/v1/embeddings", openai.embeddings, OPENAI_ERRORS, openai.EmbeddingBody, openai.Items),
+    Endpoint("POST", "/embeddings", openai.embeddings, OPENAI_ERRORS, openai.EmbeddingBody, openai.Items),
+    Endpoint("POST", "/pooling", openai.pooling, OPENAI_ERRORS, openai.PoolingBody, openai.Items),
+    Endpoint("POST", "/score", vllm.score, OPENAI_ERRORS, vllm.ScoreBody, openai.Items),
+    Endpoint("POST", "/v1/rerank", vllm.rerank, OPENAI_ERRORS, vllm.RerankBody, vllm.Ranking),
+    Endpoint("POST", "/v2/rerank", vllm.rerank, OPENAI_ERRORS, vllm.RerankBody, vllm.Ranking),
+    Endpoint("POST", "/v1/embed", cohere.embed, OPENAI_ERRORS, cohere.CohereBody, cohere.CohereEmbeddings),
+    Endpoint("POST", "/v2/embed", cohere.embed, OPENAI_ERRORS, cohere.CohereBody, cohere.CohereEmbeddings),
     Endpoint("POST", "/embed", tei.embed, tei.ERRORS, tei.EmbedBody, list[list[float]]),
     Endpoint("POST", "/embed_all", tei.embed_all, tei.ERRORS, tei.EmbedBody, list[list[list[float]]]),
     Endpoint("POST", "/predict", tei.predict, tei.ERRORS, tei.PredictBody, tei.Predictions),
     Endpoint("POST", "/similarity", tei.similarity, tei.ERRORS, tei.SimilarityBody, list[float]),
-    Endpoint(
-        "POST PUT", "/encode", sglang.encode, SGLANG_ERRORS, sglang.EncodeBody, sglang.Encoded | list[sglang.Encoded]
-    ),
+    Endpoint("POST PUT", "/encode", sglang.encode, SGLANG_ERRORS, sglang.EncodeBody, sglang.EncodeReply),
 ]

@@ -7,10 +7,11 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects import sglang
-from tokenloom_router.dialects.common.body import Body, Many, Name, Positive, Priority, TokenId, is_one_prompt
-from tokenloom_router.dialects.pooling.job import Job, large_json
-from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.fields import Many, Name, Positive, Priority, TokenId, is_one_prompt
+from tokenloom_router.dialects.pooling.job import PoolingJob, large_json
+from tokenloom_router.dialects.sglang.errors import ERRORS
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.capabilities import capabilities, require
 from tokenloom_router.request import Tag
@@ -30,35 +31,49 @@ class Encoded(TypedDict):
     meta_info: dict[str, Any]
 
 
+EncodeReply = Encoded | list[Encoded]
+
+
 async def encode(exchange: Exchange) -> ASGIApp:
     """An embedder's vector for each input, or a classifier's logits."""
-    exchange.errors, info = sglang.ERRORS, exchange.model.require_info()
+    info = exchange.model.require_info()
+    exchange.errors = ERRORS
     body = await exchange.parse(EncodeBody)
     is_classifier = "classify" in capabilities(info)
     require(info, "classify" if is_classifier else "embed")
     if (body.text is None) == (body.input_ids is None):
         raise InvalidRequest("Send exactly one of `text` and `input_ids`")
-    name = "text" if body.input_ids is None else "input_ids"
-    given = getattr(body, name)
+    input_field = "text" if body.input_ids is None else "input_ids"
+    given = getattr(body, input_field)
     is_one = is_one_prompt(given)
-    inputs, rid = [given] if is_one else given, body.rid or secrets.token_hex(16)
+    inputs = [given] if is_one else given
+    rid = body.rid or secrets.token_hex(16)
     if isinstance(rid, list) and len(rid) != len(inputs):
         raise InvalidRequest("may be a list only with one item for each prompt of a batch", "rid")
-    job = Job(exchange=exchange, name=name, truncate_hint="", dimensions=body.dimensions)
-    job.activation = False if is_classifier else None
-    job.fields = {
-        "priority": body.priority,
-        "tag": Tag(id=rid if isinstance(rid, str) else rid[0], is_counted=body.log_metrics),
-    }
+    job = PoolingJob(
+        exchange=exchange,
+        input_field=input_field,
+        truncate_hint="",
+        activation=False if is_classifier else None,
+        dimensions=body.dimensions,
+        priority=body.priority,
+        tag=Tag(id=rid if isinstance(rid, str) else rid[0], is_counted=body.log_metrics),
+    )
     vectors = await job.run(inputs)
 
+    def id_of(index: int) -> str:
+        if isinstance(rid, list):
+            return rid[index]
+        return rid if is_one else f"{rid}_{index}"
+
     def reply(index: int) -> Encoded:
-        meta = {
-            "id": rid[index] if isinstance(rid, list) else rid if is_one else f"{rid}_{index}",
+        choice = job.choices[index]
+        meta_info = {
+            "id": id_of(index),
             "finish_reason": {"type": "length", "length": 0},
-            "prompt_tokens": len(job.choices[index].prompt_ids),
-            "weight_version": exchange.model.weight_version(job.choices[index].fingerprint),
+            "prompt_tokens": len(choice.prompt_ids),
+            "weight_version": exchange.model.weight_version(choice.fingerprint),
         }
-        return Encoded(embedding=vectors[index].tolist(), meta_info=meta)
+        return Encoded(embedding=vectors[index].tolist(), meta_info=meta_info)
 
     return await large_json(lambda: reply(0) if is_one else long_list(map(reply, range(len(inputs)))))

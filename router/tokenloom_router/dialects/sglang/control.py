@@ -11,8 +11,9 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.dialects.common.body import Body, Folder, Name
-from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.fields import Folder, Name
+from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import capabilities
 from tokenloom_router.serving.served_model import ServedModel
@@ -48,13 +49,14 @@ async def model_info(exchange: Exchange) -> ASGIApp:
     """The model."""
     model = exchange.model
     config = await from_storage(model.folder, lambda: read_json(model.folder / "config.json", required=False))
+    info = model.require_info()
     return Json(
         {
             **_identity(model),
-            "is_generation": "generate" in capabilities(model.require_info()),
+            "is_generation": "generate" in capabilities(info),
             "preferred_sampling_params": None,
-            "has_image_understanding": "image" in model.require_info().modalities,
-            "has_audio_understanding": "audio" in model.require_info().modalities,
+            "has_image_understanding": "image" in info.modalities,
+            "has_audio_understanding": "audio" in info.modalities,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
         }
@@ -63,15 +65,21 @@ async def model_info(exchange: Exchange) -> ASGIApp:
 
 async def server_info(exchange: Exchange) -> ASGIApp:
     """The server's settings and load."""
-    model, shard = exchange.model, exchange.model.require_info()
+    model = exchange.model
+    shard = model.require_info()
+    limits = shard.limits
     model_load = await model.load()
     roles = {replica.role for replica, _ in model_load.answers}
-    limits = shard.limits
     states = [
-        {"num_running_reqs": load.running_sequences, "num_used_tokens": load.used_pages * limits.page_size}
-        | {"num_waiting_reqs": load.waiting_sequences + (model_load.num_waiting_sequences if index == 0 else 0)}
-        for index, (_, load) in enumerate(model_load.answers)
+        {
+            "num_running_reqs": load.running_sequences,
+            "num_used_tokens": load.used_pages * limits.page_size,
+            "num_waiting_reqs": load.waiting_sequences,
+        }
+        for _, load in model_load.answers
     ]
+    if states:  # SGLang has no place for those that wait in the router
+        states[0]["num_waiting_reqs"] += model_load.num_waiting_sequences
     return Json(
         {
             **_identity(model),
@@ -126,9 +134,9 @@ async def update_weights(exchange: Exchange) -> ASGIApp:
         if not await from_storage(folder, partial(os.path.isfile, folder / "config.json")):
             raise InvalidRequest("must be a folder on the server that has a config.json", "model_path")
         num_held = await model.admin.update_weights(str(folder), body.weight_version, body.abort_all_requests)
-        return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=num_held))
     except InvalidRequest as error:
         return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)
+    return Json(Outcome(success=True, message="The weights are updated.", num_paused_requests=num_held))
 
 
 async def update_weight_version(exchange: Exchange) -> ASGIApp:

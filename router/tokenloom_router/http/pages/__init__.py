@@ -13,7 +13,7 @@ import jinja2
 from starlette.responses import HTMLResponse
 from starlette.types import ASGIApp
 
-from tokenloom_router.http.endpoint import Exchange
+from tokenloom_router.http.exchange import Exchange
 
 MAX_ALTERNATIVES = 5  # that the playground shows for a token
 POLICY = (
@@ -33,12 +33,13 @@ async def playground(exchange: Exchange) -> ASGIApp:
 
 @functools.cache
 def _assemble(name: str, **variables: object) -> str:
-    """Put a page's style and script into its markup."""
+    """Puts a page's style and script into its markup."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, ""), autoescape=True)
     return templates.get_template(name).render(variables)
 
 
 def _response(page: str) -> HTMLResponse:
+    """The policy names the page's own script and style by their hashes."""
     hashes = {}
     for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
         digest = hashlib.sha256(text.encode()).digest()

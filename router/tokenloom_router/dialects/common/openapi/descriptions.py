@@ -16,26 +16,27 @@ ADDITION = "+ "
 
 @functools.cache
 def read_tables() -> dict[str, dict[str, str]]:
-    """All the files, as one document, so that a table which appears twice is an error."""
+    """Reads all the files as one document, so that a table which appears twice is an error."""
     paths = files(__package__).joinpath("fields").iterdir()
     return tomllib.loads("\n".join(path.read_text("utf-8") for path in paths if path.name.endswith(".toml")))
 
 
 def table_name(kind: type) -> str:
-    """The type's name. Where two types have one name, their tables have their modules' names too."""
-    qualified = f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"
+    """Returns the type's name. Where two types have one name, their tables have their modules' names too."""
+    _, _, module = kind.__module__.rpartition(".")
+    qualified = f"{module}.{kind.__name__}"
     return qualified if qualified in read_tables() else kind.__name__
 
 
 def tables_for(kind: type) -> list[str]:
-    """The names of the tables that may describe a type's fields, the nearest first."""
+    """Returns the names of the tables that may describe a type's fields, the nearest first."""
     if issubclass(kind, BaseModel):
         return [*map(table_name, kind.__mro__), "any_request"]
     return [*map(table_name, _typed_dict_lineage(kind)), "any_reply"]
 
 
 def entries_for(kind: type, field: str) -> dict[str, str]:
-    """The entries that make up a field's description, in reading order, by the name of their table."""
+    """Returns the entries that make up a field's description, in reading order, by the name of their table."""
     entries: dict[str, str] = {}
     for name in tables_for(kind):
         text = read_tables().get(name, {}).get(field)

@@ -9,14 +9,13 @@ from typing import Any
 
 from starlette.routing import compile_path
 
+from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.common.openapi.limits import field_limits
 from tokenloom_router.dialects.common.openapi.routes import DIALECTS, PATH_EXAMPLES, REMARKS
 from tokenloom_router.dialects.common.openapi.schemas import make_schemas
 from tokenloom_router.http.access import Access
 from tokenloom_router.http.endpoint import Endpoint
 from tokenloom_router.settings import RouterSettings
-
-Object = dict[str, Any]
 
 INTRODUCTION = (
     "A body is JSON. Null means unset, unless a field says otherwise. A field that is not listed is ignored, but one "
@@ -25,14 +24,16 @@ INTRODUCTION = (
     "Send a key as `Authorization: Bearer KEY` or as `x-api-key: KEY`. SGLang's `data_parallel_rank` and `bootstrap_*` "
     "fields work in the body of any dialect."
 )
-_SECURITY: dict[Access, list[Object]] = {"anyone": [], "user": [{"bearer": []}, {}], "admin": [{"bearer": []}]}
+_SECURITY: dict[Access, list[JsonObject]] = {"anyone": [], "user": [{"bearer": []}, {}], "admin": [{"bearer": []}]}
 
 
-def describe(endpoints: Sequence[Endpoint], settings: RouterSettings) -> Object:
-    """Make the document. It takes long enough to be kept off the event loop."""
-    kinds = {kind for e in endpoints for kind in (e.body, e.reply, e.event, _error_type(e)) if kind is not None}
-    schemas, named_schemas = make_schemas(kinds, field_limits(settings))
-    paths: dict[str, Object] = {}
+def describe(endpoints: Sequence[Endpoint], settings: RouterSettings) -> JsonObject:
+    """Makes the document. It takes long enough to be kept off the event loop."""
+    kinds = set()
+    for endpoint in endpoints:
+        kinds |= {endpoint.body, endpoint.reply, endpoint.event, _error_type(endpoint)}
+    schemas, named_schemas = make_schemas(kinds - {None}, field_limits(settings))
+    paths: dict[str, JsonObject] = {}
     for endpoint in endpoints:
         _, path, _ = compile_path(endpoint.path)
         for method in endpoint.methods.split():
@@ -47,14 +48,15 @@ def describe(endpoints: Sequence[Endpoint], settings: RouterSettings) -> Object:
 
 
 def _error_type(endpoint: Endpoint) -> Any:
+    """Returns the union of the error types of all the dialects that share the endpoint."""
     return functools.reduce(operator.or_, endpoint.other_errors, endpoint.errors.schema)
 
 
-def _operation(endpoint: Endpoint, method: str, schemas: Mapping[Any, Object]) -> Object:
+def _operation(endpoint: Endpoint, method: str, schemas: Mapping[Any, JsonObject]) -> JsonObject:
     _, path, parameters = compile_path(endpoint.path)
     route = f"{method} {path}"
     error = {"application/json": {"schema": schemas[_error_type(endpoint)]}}
-    operation: Object = {
+    operation: JsonObject = {
         "tags": [dialect.name for dialect in DIALECTS if route in dialect.routes],
         "summary": inspect.getdoc(endpoint.handler),
         "security": _SECURITY[endpoint.access],
@@ -76,9 +78,9 @@ def _operation(endpoint: Endpoint, method: str, schemas: Mapping[Any, Object]) -
     return operation
 
 
-def _replies(endpoint: Endpoint, schemas: Mapping[Any, Object]) -> Object:
-    """By media type. A stream's schema is that of one event."""
-    replies: Object = {}
+def _replies(endpoint: Endpoint, schemas: Mapping[Any, JsonObject]) -> JsonObject:
+    """Returns the successful replies, by media type. A stream's schema is that of one event."""
+    replies: JsonObject = {}
     if endpoint.reply is not None:
         media_type = "text/plain" if endpoint.reply is str else "application/json"
         replies[media_type] = {"schema": schemas[endpoint.reply]}
@@ -90,12 +92,12 @@ def _replies(endpoint: Endpoint, schemas: Mapping[Any, Object]) -> Object:
     return replies
 
 
-def _examples(route: str) -> Object:
+def _examples(route: str) -> JsonObject:
     """`x-tag` is an example's dialect, and `x-tasks` are those of the models on which it works, unless all do."""
-    examples: Object = {}
+    examples: JsonObject = {}
     for dialect in DIALECTS:
         for example in dialect.routes.get(route, []):
-            entry: Object = {"summary": example.summary, "value": example.body, "x-tag": dialect.name}
+            entry: JsonObject = {"summary": example.summary, "value": example.body, "x-tag": dialect.name}
             if example.tasks:
                 entry["x-tasks"] = example.tasks
             examples[f"{dialect.name}: {example.summary}"] = entry

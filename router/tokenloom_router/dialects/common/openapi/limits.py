@@ -1,7 +1,7 @@
 """The limits that are checked after a body has been parsed, and that its type therefore does not show."""
 
 from tokenloom_proto import rules
-from tokenloom_router.dialects.common.body import SamplingBody
+from tokenloom_router.dialects.common.sampling import SamplingBody
 from tokenloom_router.prompts.validation import MAX_BAD_WORDS
 from tokenloom_router.settings import RouterSettings
 from tokenloom_text.stops import MAX_STOP_CHARACTERS
@@ -12,7 +12,7 @@ Limits = dict[str, float]  # JSON Schema's keywords, and their values
 
 
 def field_limits(settings: RouterSettings) -> dict[str, Limits]:
-    """By a request field's name, or by `Type.name` where one type differs.
+    """Returns the limits by a request field's name, or by `Type.name` where one type differs.
 
     A keyword applies to every part of the field that it fits: `maximum` to the numbers in a list, for example.
     """

@@ -7,9 +7,10 @@ from pydantic import AliasChoices, BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from tokenloom_router.dialects.common.body import NEUTRAL, Body
+from tokenloom_router.dialects.common.body import Body
 from tokenloom_router.dialects.common.openapi.descriptions import ABOUT, entries_for, read_tables, table_name
 from tokenloom_router.dialects.common.openapi.limits import Limits
+from tokenloom_router.dialects.common.unsupported import NEUTRAL
 
 _NUMBER_KEYWORDS = ("minimum", "exclusiveMinimum", "maximum")
 _KEYWORDS_OF_TYPE = {
@@ -24,9 +25,9 @@ _KEYWORDS_OF_TYPE = {
 def make_schemas(
     kinds: Iterable[Any], limits: Mapping[str, Limits]
 ) -> tuple[dict[Any, JsonSchemaValue], dict[str, JsonSchemaValue]]:
-    """Gives the schema of each of `kinds`, and the named schemas that those refer to."""
+    """Returns the schema of each of `kinds`, and the named schemas that those refer to."""
 
-    class Generator(GenerateJsonSchema):
+    class DescribingGenerator(GenerateJsonSchema):
         def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
             result = super().model_schema(schema)
             _describe(result, schema["cls"])
@@ -41,7 +42,7 @@ def make_schemas(
     found, named = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in sorted(kinds, key=str)],
         ref_template="#/components/schemas/{model}",
-        schema_generator=Generator,
+        schema_generator=DescribingGenerator,
     )
     return {kind: schema for (kind, _), schema in found.items()}, named["$defs"]
 
@@ -56,7 +57,7 @@ def _describe(schema: JsonSchemaValue, kind: type) -> None:
 
 
 def _describe_request(schema: JsonSchemaValue, kind: type[BaseModel], limits: Mapping[str, Limits]) -> None:
-    """Add the fields' limits and other names, and the fields that the type refuses."""
+    """Adds the fields' limits and other names, and the fields that the type refuses."""
     fields = schema["properties"]
     for name, field in fields.items():
         _narrow(field, limits.get(f"{kind.__name__}.{name}") or limits.get(name, {}))
@@ -67,12 +68,13 @@ def _describe_request(schema: JsonSchemaValue, kind: type[BaseModel], limits: Ma
             fields[name]["description"] = f"{fields[name].get('description', '')} Also read as {spellings}."
     if issubclass(kind, Body):
         names = NEUTRAL.keys() - kind.model_fields.keys() - kind.aliases
-        refused = {name: NEUTRAL[name] for name in names} | {name: [False] for name in getattr(kind, "refused", ())}
+        refused = {name: NEUTRAL[name] for name in names}
+        refused |= {name: [False] for name in getattr(kind, "refused", ())}
         schema["x-refused"] = refused  # each with the values at which it is harmless, and so accepted
 
 
 def _narrow(schema: JsonSchemaValue, limits: Limits) -> None:
-    """Put each limit on the parts of a field's schema that it fits."""
+    """Puts each limit on the parts of a field's schema that it fits."""
     for keyword in _KEYWORDS_OF_TYPE.get(schema.get("type", ""), ()):
         if keyword in limits:
             schema[keyword] = limits[keyword]

@@ -1,0 +1,31 @@
+"""Errors in Anthropic's form."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from tokenloom_proto.errors import TokenloomError
+from tokenloom_router.http.replies import ErrorFormat
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+class AnthropicError(TypedDict):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
+def _render(error: TokenloomError, status: int) -> AnthropicError:
+    return AnthropicError(type="error", error={"type": _TYPES.get(status, "api_error"), "message": str(error)})
+
+
+ERRORS = ErrorFormat(_render, statuses={}, schema=AnthropicError)

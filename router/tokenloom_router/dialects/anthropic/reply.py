@@ -1,0 +1,126 @@
+"""A message, whole or as a stream of events. Each section of the model's reply is one block of its content."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal
+
+import pydantic_core
+from typing_extensions import TypedDict
+
+from tokenloom_router.dialects.anthropic.body import Block
+from tokenloom_router.dialects.common.fields import JsonObject
+from tokenloom_router.dialects.openai.via_chat import Phase, section_events
+from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.serving.choice import Choice
+from tokenloom_router.serving.submission import Submission
+
+# For each kind of section, the type of its deltas and the key of their text.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+class MessageUsage(TokenCount):
+    output_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+
+
+class Ending(TypedDict):
+    stop_reason: str | None
+    stop_sequence: str | None
+
+
+class MessageReply(Ending):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[Block]
+    usage: MessageUsage
+
+
+class MessageEvent(TypedDict):
+    type: str
+
+
+class MessageRenderer:
+    """Renders a submission of one choice."""
+
+    def __init__(self, submission: Submission, max_tokens: int, model_name: str) -> None:
+        self._submission = submission
+        self._choice = submission.choices[0]
+        self._max_tokens = max_tokens
+        self._model_name = model_name
+
+    def whole(self) -> JsonObject:
+        return self._message([_block(section, section.text) for section in self._choice.sections])
+
+    async def stream(self) -> AsyncIterator[list[JsonObject]]:
+        yield [{"type": "message_start", "message": self._message([])}]
+        async for events in section_events(self._submission, _block_events):
+            yield events
+        end = {"type": "message_delta", "delta": self._ending(), "usage": _usage(self._choice)}
+        yield [end, {"type": "message_stop"}]
+
+    def _message(self, content: list[JsonObject]) -> JsonObject:
+        return {
+            "id": self._choice.request.tag.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model_name,
+            "content": content,
+            **self._ending(),
+            "usage": _usage(self._choice),
+        }
+
+    def _ending(self) -> Ending:
+        reason = self._stop_reason()
+        stop_sequence = str(self._choice.matched) if reason == "stop_sequence" else None
+        return Ending(stop_reason=reason, stop_sequence=stop_sequence)
+
+    def _stop_reason(self) -> str | None:
+        choice = self._choice
+        if choice.finish is None:
+            return None
+        if choice.has_called:
+            return "tool_use"
+        if choice.finish == "length":
+            return "max_tokens" if choice.num_tokens >= self._max_tokens else "model_context_window_exceeded"
+        return "stop_sequence" if choice.finish == "stop_string" else "end_turn"
+
+
+def _block(section: Section, text: str) -> JsonObject:
+    if section.kind == "text":
+        return {"type": "text", "text": text}
+    if section.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    try:  # a tool call may have been cut short
+        arguments = pydantic_core.from_json(text, allow_partial=True)
+    except ValueError:
+        arguments = {}
+    return {"type": "tool_use", "id": f"toolu_{section.id}", "name": section.name, "input": arguments}
+
+
+def _block_events(phase: Phase, section: Section, text: str) -> Iterator[JsonObject]:
+    event: JsonObject = {"type": f"content_block_{phase}", "index": section.index}
+    if phase == "start":
+        event["content_block"] = _block(section, "")
+    elif phase == "delta":
+        delta_type, key = _DELTAS[section.kind]
+        event["delta"] = {"type": delta_type, key: text}
+    yield event
+
+
+def _usage(choice: Choice) -> MessageUsage:
+    return MessageUsage(
+        input_tokens=len(choice.prompt_ids) - choice.cached_tokens,
+        output_tokens=choice.num_tokens,
+        cache_read_input_tokens=choice.cached_tokens,
+        cache_creation_input_tokens=0,
+    )

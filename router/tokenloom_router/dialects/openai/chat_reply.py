@@ -1,0 +1,180 @@
+"""The choices in a reply from `/v1/chat/completions`."""
+
+from collections.abc import Iterator
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.dialects.common.fields import JsonObject
+from tokenloom_router.dialects.openai.chat_body import ChatBody
+from tokenloom_router.dialects.openai.logprobs import (
+    PromptLogprobs,
+    alternatives,
+    logprob_of,
+    prompt_logprobs,
+    token_name,
+)
+from tokenloom_router.dialects.openai.reply import ChoiceBase, Envelope, choice_base
+from tokenloom_router.http.long_json import long_list
+from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_text.tokenizer import Tokenizer
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class Called(TypedDict, total=False):
+    index: int
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Delta(TypedDict, total=False):
+    role: str
+    content: str | None
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[Called]
+
+
+class ChatChoice(ChoiceBase):
+    message: Delta
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(ChoiceBase):
+    delta: Delta
+    logprobs: ChatLogprobs | None
+
+
+class ChatEnvelope(Envelope):
+    prompt_token_ids: NotRequired[list[int] | None]
+    prompt_logprobs: NotRequired[PromptLogprobs | None]
+
+
+class ChatCompletion(ChatEnvelope):
+    choices: list[ChatChoice]
+
+
+class ChatChunk(ChatEnvelope):
+    choices: list[ChatChunkChoice]
+
+
+class ChatRenderer:
+    """Renders the choices of one chat, as whole messages or as the deltas of a stream."""
+
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer, choices: list[Choice], echo: str) -> None:
+        self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._body = body
+        self._tokenizer = tokenizer
+        self._unopened = choices  # those that the stream has not yet announced
+        self._role = body.reply_role
+        self._echo = echo
+
+    def whole(self, choices: list[Choice]) -> JsonObject:
+        return {"choices": long_list(map(self._whole_choice, choices)), **self._about_prompt(choices[0])}
+
+    def chunks(self, choice: Choice, event: Event) -> Iterator[JsonObject]:
+        if self._unopened:
+            yield from self._opening_chunks(choice)
+        # Some clients expect a chunk to hold one kind of thing. The event's token and finish go with the last.
+        deltas = [_delta(choice, section, text) for section, text in event.pieces if text or section.name]
+        for delta in deltas[:-1]:
+            yield self._chunk(choice, delta, [])
+        if deltas:
+            yield self._chunk(choice, deltas[-1], [event])
+        elif event.finish or self._body.logprobs or self._body.return_token_ids:
+            yield self._chunk(choice, Delta(content=""), [event])
+
+    def _opening_chunks(self, first_to_answer: Choice) -> Iterator[JsonObject]:
+        """Announces all the choices in order, since OpenAI's client lists them as they first appear."""
+        for choice in self._unopened:
+            yield self._chunk(choice, Delta(role=self._role, content=""), []) | self._about_prompt(first_to_answer)
+            if self._echo:
+                yield self._chunk(choice, Delta(content=self._echo), [])
+        self._unopened = []
+
+    def _chunk(self, choice: Choice, delta: Delta, events: list[Event]) -> JsonObject:
+        logprobs = self._logprobs(events) if events else None
+        return {"choices": [ChatChunkChoice(**self._base(choice, events), delta=delta, logprobs=logprobs)]}
+
+    def _whole_choice(self, choice: Choice) -> ChatChoice:
+        base = self._base(choice, choice.events)
+        return ChatChoice(**base, message=self._message(choice), logprobs=self._logprobs(choice.events))
+
+    def _base(self, choice: Choice, events: list[Event]) -> ChoiceBase:
+        base = choice_base(self._body, choice, events)
+        if base["finish_reason"] and choice.has_called and self._body.named_tool is None:
+            base["finish_reason"] = "tool_calls"
+        return base
+
+    def _message(self, choice: Choice) -> Delta:
+        texts = {section.kind: section.text for section in choice.sections}
+        message = Delta(role=self._role, content=self._echo + texts.get("text", ""))
+        if "reasoning" in texts:
+            message.update(_reasoning(texts["reasoning"]))
+        if tool_calls := [_tool_call(section, section.text) for section in choice.sections if section.kind == "call"]:
+            message["tool_calls"] = tool_calls
+            message["content"] = message["content"] or None
+        return message
+
+    def _about_prompt(self, choice: Choice) -> JsonObject:
+        return {
+            "prompt_token_ids": long_list(choice.prompt_ids) if self._body.return_token_ids else None,
+            "prompt_logprobs": prompt_logprobs(choice, self._body.prompt_logprobs, self._tokenizer),
+        }
+
+    def _logprobs(self, events: list[Event]) -> ChatLogprobs | None:
+        if not self._body.logprobs:
+            return None
+        content = (self._token_logprob(event.token) for event in events if event.token is not None)
+        return ChatLogprobs(content=long_list(content) if len(events) > 1 else list(content))
+
+    def _token_logprob(self, token: pb.Token) -> TokenLogprob:
+        top = [self._alternative(id_, logprob) for id_, logprob in alternatives(token, self._body.top_logprobs)]
+        return TokenLogprob(**self._alternative(token.id, logprob_of(token)), top_logprobs=top)
+
+    def _alternative(self, id_: int, logprob: float) -> Alternative:
+        name = token_name(self._tokenizer, id_, self._body.return_tokens_as_token_ids)
+        return {"token": name, "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(id_))}
+
+
+def _delta(choice: Choice, section: Section, text: str) -> Delta:
+    """Renders a section's new text. The first piece of a tool call has none, and announces its name."""
+    if section.kind == "text":
+        return Delta(content=text)
+    if section.kind == "reasoning":
+        return _reasoning(text)
+    tool_call = Called(function=CalledFunction(arguments=text)) if text else _tool_call(section, "")
+    num_before_tool_calls = sum(one.kind != "call" for one in choice.sections[:2])  # reasoning and text, at most
+    tool_call["index"] = section.index - num_before_tool_calls
+    return Delta(tool_calls=[tool_call])
+
+
+def _reasoning(text: str) -> Delta:
+    """Clients read it under one name or the other."""
+    return Delta(reasoning=text, reasoning_content=text)
+
+
+def _tool_call(section: Section, arguments: str) -> Called:
+    function = CalledFunction(name=section.name, arguments=arguments)
+    return Called(id=f"call_{section.id}", type="function", function=function)

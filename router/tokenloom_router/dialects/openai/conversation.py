@@ -1,0 +1,126 @@
+"""A conversation in OpenAI's form, and the prompt that it makes."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.rules import check_modality
+from tokenloom_router.dialects.common.body import Body
+from tokenloom_router.dialects.common.fields import JsonObject, Many
+from tokenloom_router.dialects.openai.messages import Message, Part
+from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only_type
+from tokenloom_router.prompts.tool_formats import call_format, with_tools
+from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Reasoning
+from tokenloom_router.request import Media
+from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.workers import giving_way, off_loop
+from tokenloom_text.control_tokens import ControlTokens
+
+MAX_MESSAGES = 20_000
+PROMPT_END_CHARACTERS = 100  # in which a template may have opened or closed the reasoning
+
+
+class Conversation(Body):
+    """The fields of a chat body that decide its prompt."""
+
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # templates add their own
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: Many[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    tools: Tools[Annotated[ChatTool, only_type("function")]] = []
+
+    @property
+    def has_generation_prompt(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
+    def media(self) -> list[Media]:
+        parts = (part for message in self.messages if isinstance(message.content, list) for part in message.content)
+        return list(filter(None, map(Part.media, parts)))
+
+    def render(self, model: ServedModel) -> str:
+        """Returns the prompt, with a marker for each media part. Run it off the event loop.
+
+        It also settles `continue_final_message` and `add_special_tokens`, whose defaults depend on the model, so read
+        those only afterwards.
+        """
+        if not model.chat_template:
+            raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
+        info = model.require_info()
+        for media in self.media():
+            check_modality(media.kind, info, "messages")
+        self._settle_continuation(model)
+
+        variables = self._template_variables()
+        messages = [message.for_template() for message in giving_way(self.messages)]
+        tools = [tool.function.for_template() for tool in self.tools]
+        control_tokens = self._control_tokens(model)
+        if control_tokens:
+            messages = [control_tokens.mark(message) for message in giving_way(messages)]
+            tools, variables = control_tokens.mark([tools, variables])
+        if self.tools or any(message.tool_calls for message in self.messages):
+            messages, tools = with_tools(self.call_format(model), messages, tools)
+            variables["tools"] = tools or None
+        variables = model.options.default_chat_template_kwargs | variables
+        prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
+        if control_tokens:
+            prompt = control_tokens.disarm(prompt)
+
+        has_processor = info.modalities or info.media_refusal
+        if has_processor and "add_special_tokens" not in self.model_fields_set:  # as transformers' processors decide
+            self.add_special_tokens = not prompt.startswith(model.tokenizer.named_tokens.get("bos_token", ""))
+        return prompt
+
+    async def expanded(self, model: ServedModel) -> str:
+        """Returns the text that the model reads: the prompt, with each media marker expanded to its placeholders."""
+        prompt = await off_loop(self.render, model)
+        return await model.expand(prompt, self.media(), "messages")
+
+    def call_format(self, model: ServedModel) -> CallFormat | None:
+        assert model.chat_template
+        return call_format(model.chat_template, model.options.tool_call_parser)
+
+    def reasoning_after(self, prompt: str, model: ServedModel) -> Reasoning:
+        """Says whether the reply to the rendered prompt starts within reasoning, may open some, or has none."""
+        assert model.chat_template
+        can_reason = "think>" in model.chat_template.source or model.tokenizer.token_id(THINK) is not None
+        if not can_reason:
+            return "none"
+        end = prompt[-PROMPT_END_CHARACTERS:].rstrip()
+        continued = self.messages[-1].text("messages", marks_media=True) if self.continue_final_message else ""
+        if end.endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
+            return "begun"
+        if self.has_generation_prompt and not end.endswith(END_THINK):
+            return "possible"
+        return "none"
+
+    def _settle_continuation(self, model: ServedModel) -> None:
+        """TGI continues a last message that is the assistant's without being asked to."""
+        is_stated = self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
+        if not is_stated and model.options.compat == "tgi":
+            self.continue_final_message = self.messages[-1].role == "assistant"
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequest("cannot be true together with `add_generation_prompt`", "continue_final_message")
+
+    def _template_variables(self) -> JsonObject:
+        """The body's own fields beat its `chat_template_kwargs`."""
+        defaults = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        return {
+            **defaults,
+            **self.chat_template_kwargs,
+            **self.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True),
+            "add_generation_prompt": self.has_generation_prompt,
+        }
+
+    def _control_tokens(self, model: ServedModel) -> ControlTokens | None:
+        """Returns the tokens that stay plain text if a message has them. The model decides, and not the request."""
+        assert model.chat_template
+        sanitizer = model.tokenizer.sanitizer
+        asked = self.chat_template_kwargs.get("sanitize_control_tokens")
+        if asked is not None and bool(asked) != bool(sanitizer):
+            problem = "cannot change `sanitize_control_tokens`, which the model's tokenizer_config.json sets"
+            raise InvalidRequest(problem, "chat_template_kwargs")
+        return sanitizer.control_tokens(model.chat_template.all_sources) if sanitizer else None

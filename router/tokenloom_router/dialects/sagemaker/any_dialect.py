@@ -1,0 +1,77 @@
+"""Tells the dialect of a body by its keys, and has that dialect answer it."""
+
+from typing import NamedTuple
+
+from starlette.types import ASGIApp
+
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.dialects import shared_paths
+from tokenloom_router.dialects.openai.chat import chat
+from tokenloom_router.dialects.openai.chat_body import ChatBody
+from tokenloom_router.dialects.openai.chat_reply import ChatChunk, ChatCompletion
+from tokenloom_router.dialects.openai.completions import CompletionBody, completions
+from tokenloom_router.dialects.openai.completions_reply import Completion
+from tokenloom_router.dialects.pooling import tei, vllm
+from tokenloom_router.dialects.pooling.openai import EmbeddingBody, Items, PoolingBody, by_task
+from tokenloom_router.dialects.pooling.sglang import EncodeBody, EncodeReply, encode
+from tokenloom_router.dialects.sglang import generation as sglang_generation
+from tokenloom_router.dialects.sglang.body import PROMPT_FIELDS, NativeBody
+from tokenloom_router.dialects.sglang.reply import Reply
+from tokenloom_router.dialects.tgi import generation as tgi_generation
+from tokenloom_router.dialects.tgi.body import GenerateBody
+from tokenloom_router.dialects.tgi.reply import Generated, StreamEvent
+from tokenloom_router.http.endpoint import Handler
+from tokenloom_router.http.exchange import Exchange
+from tokenloom_router.prompts.capabilities import Capability, capabilities
+
+
+class BodyKind(NamedTuple):
+    name: str
+    capability: Capability  # that the model must have
+    keys: tuple[str, ...]  # any of which shows that a body is of this kind
+    handler: Handler
+
+
+KINDS = [
+    BodyKind("TGI generate", "generate", ("inputs",), tgi_generation.root),
+    BodyKind("SGLang generate", "generate", PROMPT_FIELDS, sglang_generation.generate),
+    BodyKind("chat", "generate", ("messages",), chat),
+    BodyKind("completion", "generate", ("prompt",), completions),
+    BodyKind("the model's task", "pool", ("inputs",), tei.root),
+    BodyKind("SGLang encode", "pool", ("text", "input_ids"), encode),
+    BodyKind("embedding, classify or pooling", "pool", ("input", "messages"), by_task),
+    BodyKind("score", "score", ("queries", "data_1", "text_1"), vllm.score),
+    BodyKind("rerank", "score", ("query",), shared_paths.rerank),
+]
+
+# The types of those kinds, for the OpenAPI document.
+_GenerationBody = GenerateBody | NativeBody | ChatBody | CompletionBody
+_PoolingBody = tei.RootBody | EncodeBody | EmbeddingBody | PoolingBody | vllm.ScoreBody | vllm.RerankBody
+_GenerationReply = list[Generated] | Generated | Reply | list[Reply] | ChatCompletion | Completion
+_PoolingReply = tei.RootReply | EncodeReply | Items | vllm.Ranking
+AnyBody = _GenerationBody | _PoolingBody
+AnyReply = _GenerationReply | _PoolingReply
+AnyEvent = StreamEvent | Reply | ChatChunk | Completion
+
+
+async def answer_in_its_dialect(exchange: Exchange) -> ASGIApp:
+    available = capabilities(exchange.model.require_info())
+    possible = [kind for kind in KINDS if kind.capability in available]
+    matching = [kind for kind in possible if exchange.has(*kind.keys)]
+    if len(matching) != 1:
+        expected = ", ".join(f"{kind.name} ({' or '.join(kind.keys)})" for kind in possible)
+        raise InvalidRequest(f"Cannot find suitable handler for request. Expected one of: {expected}")
+    _settle_model_name(exchange)
+    return await matching[0].handler(exchange)
+
+
+def _settle_model_name(exchange: Exchange) -> None:
+    """An endpoint has one model, whatever the body calls it, unless the name might be meant for an adapter."""
+    model = exchange.model
+    if not exchange.adapter and model.require_info().limits.max_batch_adapters:
+        name = exchange.json.get("model") or ""
+        if not isinstance(name, str):
+            raise InvalidRequest("must be a string", "model")
+        model.check_name(name)
+        exchange.adapter = model.adapter_for(name)
+    exchange.json["model"] = exchange.adapter

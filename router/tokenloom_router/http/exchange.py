@@ -1,0 +1,191 @@
+"""One HTTP request as its handler sees it: its body, its dialect's errors, and all that it holds until it ends."""
+
+import asyncio
+import codecs
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import ASGIApp
+
+from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
+from tokenloom_router.dispatch.queue import Place
+from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
+from tokenloom_router.http.json_body import read_object
+from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
+from tokenloom_router.request import Request
+from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.serving.server import Server
+from tokenloom_router.serving.submission import Submission, time_left, timed_out
+from tokenloom_router.settings import RouterSettings
+from tokenloom_router.workers import off_loop
+
+INLINE_BYTES = 2**14  # a body up to this size is read and checked on the event loop
+RETRY_AFTER_S = 1
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class BodyType(Protocol[T_co]):
+    """The class of a dialect's request body."""
+
+    def parse(self, data: dict[str, Any], /) -> T_co: ...
+
+
+@dataclass(eq=False)
+class Exchange:
+    """Owns what one HTTP request holds: its body's share of memory, its place in the queue, and its submissions.
+
+    Whoever makes one closes it, however the request ends. That releases all of them, so a handler never has to.
+    """
+
+    server: Server
+    http: HttpRequest
+    errors: ErrorFormat  # a route that several dialects share changes it once it knows which
+    body: bytes = b""
+
+    # A handler may set these.
+    error_stream_end: bytes | None = None  # if set, a refusal is a 200 whose stream has the error, and then this
+    survives_disconnect: bool = False  # the handler runs on if its client goes away
+    adapter: str = ""  # it beats the one that the body names
+    session: str = ""  # the requests of a session stay on one replica
+
+    _received_at: float = field(default_factory=time.monotonic)
+    _submissions: list[Submission] = field(default_factory=list)
+    _place: Place | None = None
+    _num_body_bytes: int = 0  # held of the server's memory for bodies
+    _json: dict[str, Any] | TokenloomError = field(default_factory=dict)
+    _json_source: bytes | None = None  # the body that `_json` was read from
+
+    @property
+    def model(self) -> ServedModel:
+        """The model that the request is for."""
+        return self.server.model
+
+    @property
+    def settings(self) -> RouterSettings:
+        return self.server.settings
+
+    async def read_body(self) -> None:
+        """The limits apply to what a compressed body expands to, as well as to what is sent."""
+        encoding = ", ".join(self.http.headers.getlist("content-encoding"))
+        pieces = []
+        self._check_size(int(self.http.headers.get("content-length", 0)))
+        async for piece in expanded(self._received_chunks(), encoding):
+            pieces.append(piece)
+            self._check_size(self._num_body_bytes + len(piece))
+            self._num_body_bytes += len(piece)
+            self.server.hold_body_bytes(len(piece))
+        self.body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
+        self._received_at = time.monotonic()
+
+    async def _received_chunks(self) -> AsyncIterator[bytes]:
+        num_received = 0
+        async for chunk in self.http.stream():
+            num_received += len(chunk)
+            self._check_size(num_received)
+            yield chunk
+
+    def _check_size(self, num_bytes: int) -> None:
+        limit = self.settings.payload_limit
+        if num_bytes > limit:
+            raise TooLarge(f"The body is over the limit of {limit} bytes")
+
+    async def load_json(self) -> None:
+        """Reads a large body off the event loop. A mistake waits for `json`, since not every body need be JSON."""
+        self._json = await self.at_body_size(_object_or_error, self.body)
+        self._json_source = self.body
+
+    @property
+    def json(self) -> dict[str, Any]:
+        """The body as a JSON object. Raises if it is not one."""
+        if self._json_source is not self.body:  # not loaded, or a SageMaker handler has put another body there
+            self._json = _object_or_error(self.body)
+            self._json_source = self.body
+        if isinstance(self._json, TokenloomError):
+            raise self._json
+        return self._json
+
+    @property
+    def json_if_loaded(self) -> dict[str, Any]:
+        """The same, but an empty object if the request has no JSON body."""
+        return self._json if isinstance(self._json, dict) else {}
+
+    async def parse(self, kind: BodyType[T]) -> T:
+        """Checks the body against a dialect's type."""
+        return await self.at_body_size(kind.parse, self.json)
+
+    async def at_body_size(self, work: Callable[..., T], *args: Any) -> T:
+        """Runs work whose cost grows with the body. For a small one, a thread would cost more than the work."""
+        if len(self.body) <= INLINE_BYTES:
+            return work(*args)
+        return await off_loop(work, *args)
+
+    def has(self, *keys: str) -> bool:
+        """Whether the body sets any of these."""
+        return any(self.json.get(key) is not None for key in keys)
+
+    def reserve(self) -> None:
+        """Takes a place in the queue, or refuses now. It is for a handler that has costly work to do first."""
+        self._place = self._place or self.model.reserve()
+
+    async def start(self, requests: Sequence[Request]) -> Submission:
+        """Validates and queues requests as they are. Handlers get here through `dialects/common/submitting.py`."""
+        place = self._place or self.model.reserve(requests)
+        self._place = None  # the model takes it over
+        try:
+            async with asyncio.timeout(time_left(self.settings, self._received_at)):
+                submission = await self.model.submit(requests, place, self._received_at)
+                self._submissions.append(submission)
+        except TimeoutError:
+            raise timed_out(self.settings) from None
+        return submission
+
+    def refusal(self, error: TokenloomError) -> ASGIApp:
+        """Returns the reply that reports the error, in the request's dialect."""
+        headers = {}
+        if isinstance(error, Overloaded | Unavailable):
+            headers["retry-after"] = str(RETRY_AFTER_S)
+        if self.server.is_stopping:
+            headers["connection"] = "close"
+        if isinstance(error, UnknownEncoding):
+            headers["accept-encoding"] = ACCEPTED_ENCODINGS
+            return Json(self.errors.render(error, 415), 415, headers)
+        if self.error_stream_end is None:
+            return Json(self.errors.body(error), self.errors.status(error), headers)
+
+        async def events() -> AsyncIterator[list[object]]:
+            yield [self.errors.body(error)]
+
+        stream = EventStream(events(), self.error_stream_end)
+        stream.headers |= headers
+        return stream
+
+    def close(self) -> None:
+        if isinstance(self._json, TokenloomError):
+            forget_frames(self._json)
+        if self._place:
+            self._place.release()
+        self.server.release_body_bytes(self._num_body_bytes)
+        self._num_body_bytes = 0
+        while self._submissions:
+            self.model.close(self._submissions.pop())
+
+
+def _object_or_error(body: bytes) -> dict[str, Any] | TokenloomError:
+    try:
+        return read_object(body)
+    except TokenloomError as error:
+        forget_frames(error)
+        return error
+
+
+def forget_frames(error: BaseException) -> None:
+    """Drops an error's tracebacks. They are in cycles with it, and would keep a refused body until a collection."""
+    cause: BaseException | None = error
+    while cause:
+        cause.__traceback__ = None
+        cause = cause.__context__
