@@ -1,10 +1,10 @@
 // Paged attention. A page holds one head's keys as panels of tokens, [panel][dimension][token], and then its values as
-// panels of dimensions, [panel][token][dimension], so that both products are the one in product.h.
+// panels of dimensions, [panel][token][dimension], so that both products are the one in matmul.h.
 //
 // A query meets its keys in blocks fixed by absolute position, and always as the cache stores them. So it gets the same
 // bits whether it is part of a prompt chunk or decoded alone.
 #pragma once
-#include "product.h"
+#include "matmul.h"
 #include "rows.h"
 
 enum {

@@ -1,6 +1,6 @@
 // Linear layers on packed weights.
 #pragma once
-#include "product.h"
+#include "matmul.h"
 
 #ifndef BLOCK_BYTES
 #define BLOCK_BYTES (192 << 10)  // of input rows, which stay in the L2 cache while the weights stream past
