@@ -26,7 +26,7 @@ from tokenloom_shard.kernels.selection import choose_kernels
 
 HAS_GPU = torch.cuda.is_available()
 SETTINGS = {"device": "cuda" if HAS_GPU else "cpu", "kernels": "triton", "max_batch_size": 128 if HAS_GPU else 3}
-DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]
+DTYPES = ["float32", "float16", "bfloat16"] if HAS_GPU else ["float32", "float16"]
 TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.4}
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -151,7 +151,8 @@ def test_overlapped_steps_survive_stops_releases_and_preemption(folder, unchecke
     engine.add("gone", [sequence([5, 6], 50)])
     engine.step()
     engine.release("gone", [0])
-    ours, plain = generate(engine, requests()), generate(engine_for(folder, kernels="torch"), requests())
+    ours = generate(engine, requests())
+    plain = generate(engine_for(folder, kernels="torch"), requests())
     assert [[token.id for token in o.tokens] for o in ours] == [[token.id for token in o.tokens] for o in plain]
     assert ours[1].finish.reason == pb.FINISH_REASON_STOP_TOKEN
     assert engine.planner.load().preemptions > 0
@@ -165,7 +166,8 @@ def test_drafts_change_no_answer_of_overlapped_steps(folder, unchecked, has_draf
         return [sequence([7, 8, 9] * 2, 90 if HAS_GPU else 7, top=1, allowed_token_ids=[7], temperature=1)]
 
     engine = engine_for(folder, speculate=3, draft_model=str(folder) if has_draft_model else None, **SETTINGS)
-    ours, engine.speculator = generate(engine, requests()), None
+    ours = generate(engine, requests())
+    engine.speculator = None
     assert engine.planner.load().accepted_tokens > 0
     assert answer(ours[0]) == answer(generate(engine, requests())[0])
 
@@ -188,7 +190,7 @@ def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_match_transformers(folder, size):
-    """Three add up their results in another way than two. With too few cards, they exchange over gloo, not NCCL."""
+    """Three ranks all-reduce in another way than two. With too few cards, they exchange over gloo, not NCCL."""
     with ranks_for(folder, size, **SETTINGS) as engine:
         check_against_transformers(engine, folder, lengths=(600, 9) if HAS_GPU else (9,))
 
@@ -197,7 +199,8 @@ def test_ranks_match_transformers(folder, size):
 def test_graphs_capture_nccl(folder):
     expected = generate(engine_for(folder, **SETTINGS), [sequence(random_ids(40))])
     with ranks_for(folder, 1, **SETTINGS) as engine:
-        is_alone, ours = engine.runner.network.group.is_alone, generate(engine, [sequence(random_ids(40))])
+        is_alone = engine.runner.network.group.is_alone
+        ours = generate(engine, [sequence(random_ids(40))])
     assert (is_alone, answer(ours[0])) == (False, answer(expected[0]))
 
 

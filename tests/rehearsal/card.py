@@ -63,7 +63,7 @@ class StandIn:
             patch(Gpu, method, _within(partial(self.rules.transferring, direction), getattr(Gpu, method)))
         patch(group, "dist", self.exchanges)
         patch(group, "_ALL_GATHER", self.exchanges.all_gather)
-        patch(JITFunction, "run", lambda kernel, *given, **named: self.launches.launch(kernel, *given, **named))
+        patch(JITFunction, "run", lambda kernel, **named: self.launches.launch(kernel, **named))
         patch(check, "compare", self._run_without_comparing)
         for network in (Decoder, Encoder):
             patch(network, "forward", self._watched(network.forward))
@@ -77,7 +77,8 @@ class StandIn:
         self._exits.close()
 
     def _cuda(self):
-        card, memory = self.card, self.memory
+        card = self.card
+        memory = self.memory
         major, minor = divmod(card.capability, 10)
         properties = SimpleNamespace(
             name=card.name,

@@ -48,12 +48,12 @@ class Launches:
         self._is_checking = False
         self._names = None  # of the launches of the forward pass that is running
 
-    def launch(self, kernel, *arguments, grid, warmup, **options):
-        if any(isinstance(argument, torch.Tensor) and not argument.is_meta for argument in arguments):
+    def launch(self, kernel, *, grid, warmup, **arguments):
+        if any(isinstance(argument, torch.Tensor) and not argument.is_meta for argument in arguments.values()):
             raise Fault(f"{kernel.__name__} mixes devices: it is given a tensor on the host")
         if any(size > most for size, most in zip(grid, MOST_PROGRAMS, strict=False)):
             raise Fault(f"{kernel.__name__} has a grid of {grid}, which no card takes")
-        _, specialization, options = _specialiser(kernel)(*arguments, **options)
+        _, specialization, options = _specialiser(kernel)(**arguments)
         variant = Variant(kernel.__module__, kernel.__name__, tuple(specialization), tuple(sorted(options.items())))
         self.count(kernel.__name__)
         if self._is_checking:

@@ -64,7 +64,8 @@ class HollowCheckpoint(Checkpoint):
         self.bits = bits
         self.unread = {"embed_tokens.weight"}  # so a model with tied tables has only this one
         self.digest = xxhash.xxh3_128()
-        self._headers, self._quantized = {}, {}
+        self._headers = {}
+        self._quantized = {}
 
     def check_all_read(self, is_spare):
         pass

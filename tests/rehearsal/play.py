@@ -27,7 +27,7 @@ def start(setup, folder, rank=0, media_bytes=0):
         settings["draft_model"] = str(save_model(folder / "draft", setup.draft))
     settings = ShardSettings(**settings)
     checkpoint = HollowCheckpoint(save_model(folder / "model", setup.shape), bits=settings.bits)
-    placement = Placement(rank, setup.ranks, rendezvous="a stand-in" * (setup.ranks > 1))
+    placement = Placement(rank, setup.ranks, rendezvous="a stand-in" if setup.ranks > 1 else "")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "Checkpoint", HollowCheckpoint)
         return loading.load_engine("rehearsal", checkpoint, settings, placement, media_bytes)

@@ -53,7 +53,8 @@ class Rules(TorchDispatchMode):
     @contextlib.contextmanager
     def stepping(self):
         """Within a step, the host may not wait for the card, as a plain copy in either direction does."""
-        was_stepping, self.is_stepping = self.is_stepping, True
+        was_stepping = self.is_stepping
+        self.is_stepping = True
         try:
             yield
         finally:
@@ -121,7 +122,8 @@ class ListRules(TorchFunctionMode):
         if function in MAKERS:
             is_upload = result.is_meta
         elif function in SUBSCRIPTS:
-            tensor, indices = arguments[0], arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
+            tensor = arguments[0]
+            indices = arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
             is_upload = tensor.is_meta and any(isinstance(index, list) for index in indices)
         else:
             is_upload = False
@@ -141,7 +143,8 @@ def _tensors_in(*trees):
 def _crossing(operation, arguments, options):
     """Say which way a copy goes between the host and the card, if it does."""
     if operation is aten.copy_.default:
-        target, source = arguments[0].device, arguments[1].device
+        target = arguments[0].device
+        source = arguments[1].device
     else:
         source = arguments[0].device
         target = options.get("device") or source
@@ -159,9 +162,11 @@ def pin(tensor):
 
 def _is_asynchronous(operation, arguments, options):
     if operation is aten.copy_.default:
-        source, is_non_blocking = arguments[1], arguments[2:] == (True,)
+        source = arguments[1]
+        is_non_blocking = arguments[2:] == (True,)
     else:
-        source, is_non_blocking = arguments[0], options.get("non_blocking")
+        source = arguments[0]
+        is_non_blocking = options.get("non_blocking")
     return is_non_blocking and (source.is_meta or hasattr(source, "is_taken_as_pinned"))
 
 

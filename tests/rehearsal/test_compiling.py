@@ -53,7 +53,9 @@ def is_float32(variant):
 
 
 def compile_for(card, variant):
-    target, kernel, options = GPUTarget("cuda", card.capability, 32), variant.kernel, dict(variant.options)
+    target = GPUTarget("cuda", card.capability, 32)
+    kernel = variant.kernel
+    options = dict(variant.options)
     values = {name: value for name, (_, value) in zip(kernel.arg_names, variant.specialization, strict=True)}
     parsed, *source = kernel._pack_args(make_backend(target), options, values, variant.specialization, options)
     return triton.compile(ASTSource(kernel, *source), target, parsed.__dict__)
@@ -68,10 +70,12 @@ def test_variants_compile_within_a_cards_shared_memory(card, tmp_path):
         heaviest = {kind_of(variant): variant for variant in variants}
         variants = list(heaviest.values())
 
-    most_shared, problems = 0, []
+    most_shared = 0
+    problems = []
     for variant in variants:
         compiled = compile_for(card, variant)
-        ptx, shared = compiled.asm["ptx"], compiled.metadata.shared
+        ptx = compiled.asm["ptx"]
+        shared = compiled.metadata.shared
         most_shared = max(most_shared, shared)
         if shared > card.shared_kib * 1024:
             problems.append(f"{variant} takes {shared} bytes of shared memory")

@@ -76,7 +76,8 @@ def test_an_upload_that_is_not_pinned_is_caught(tmp_path, monkeypatch):
 
 def test_a_warm_up_size_that_is_left_out_is_caught(tmp_path, monkeypatch):
     sizes = cases.warm_up_sizes
-    monkeypatch.setattr(cases, "warm_up_sizes", lambda *given: [size for size in sizes(*given) if size != 2049])
+    for module in (cases, cases.base):
+        monkeypatch.setattr(module, "warm_up_sizes", lambda *given: [size for size in sizes(*given) if size != 2049])
     with pytest.raises(Fault, match="first appears after start-up: multiply_experts"):
         rehearse(SETUPS["30B mixture"].shallow(), tmp_path)
 

@@ -44,14 +44,15 @@ def compare(run: Run, fast: Kernels, tolerance: float) -> bool:
     with _full_precision():
         expected = next(run(Kernels(torch.float32, fast.device))).float()
     for result in results:
-        if not torch.allclose(result.float(), expected[-len(result) :], rtol=tolerance, atol=tolerance):
-            raise Mismatch(f"is off by {(result - expected[-len(result) :]).abs().max():.3g}")
+        last_rows = expected[-len(result) :]
+        if not torch.allclose(result.float(), last_rows, rtol=tolerance, atol=tolerance):
+            raise Mismatch(f"is off by {(result - last_rows).abs().max():.3g}")
     return all(torch.equal(result, results[0][-len(result) :]) for result in results)
 
 
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
-    """A variable can make torch multiply float32 as TF32 on a GPU, which is too coarse for a reference."""
+    """Keep torch from multiplying float32 as TF32, which a variable can ask for and is too coarse for a reference."""
     usual = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

@@ -2,11 +2,9 @@
 
 import ctypes
 import math
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,47 +17,33 @@ from tokenloom_shard.kernels.c_abi import (
     CODES,
     FOLDED,
     FORMATS,
-    Adapters,
     Matrix,
     Op,
+    PackedAdapters,
     PackedWeight,
     PagedCache,
 )
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight
+from tokenloom_shard.kernels.recording import Recording
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
-SPAN_FLOATS = 3  # attention's scratch per row
+SPAN_FLOATS = 3  # the size of a `span` in attention.h, of which attention needs one for each row
+LINE_FLOATS = 16  # in one of the CPU's cache lines
 
 
-class Recording:
-    """Operations on buffers of full capacity. How many rows are in use is read from the batch when they run."""
+class _PreparedMatmul(NamedTuple):
+    """An operation and the buffers that it points to, which must be held until it has run or is recorded."""
 
-    def __init__(self, batch: Batch, device: Device) -> None:
-        self.ops: list[Op] = []  # since Python last had a turn
-        self.kept: list[object] = []  # what they point to
-        self.stages: list[Callable[[], object]] = []
-        tokens = batch.count("tokens").data_ptr()
-        outputs = batch.count("outputs").data_ptr()
-        lists = [(batch.token_ids, tokens), (batch.position_ids, tokens), (batch.output_rows, outputs)]
-        self.row_counts = {values.data_ptr(): count for values, count in lists}
-        self.buffers: dict[int, Tensor] = {}  # by address
-        self._device = device
-        self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
-
-    def buffer(self, like: Tensor, width: int) -> Tensor:
-        """Once the model's code drops a buffer, the next layer gets it, and finds it in the CPU's cache."""
-        unused = self._unused[len(like), width]
-        memory = unused.pop() if unused else self._device.allocate((len(like), width), torch.float32)
-        self.buffers[memory.data_ptr()] = memory
-        loan = memory.numpy()
-        weakref.finalize(loan, unused.append, memory)
-        self.row_counts[memory.data_ptr()] = self.row_counts[like.data_ptr()]
-        return torch.from_numpy(loan)
+    op: Op
+    y: Tensor
+    rounded_x: Tensor | None
 
 
 class CpuKernels(Kernels):
+    """One instruction set's C kernels. Activations are float32, and weights lie in panels of two vectors' columns."""
+
     batch_invariant = True
 
     def __init__(self, dtype: torch.dtype, device: Device, name: str, library: ctypes.CDLL) -> None:
@@ -67,54 +51,58 @@ class CpuKernels(Kernels):
         self.name = name
         self._library = library
         self._set = library.tl_kernels(name.encode()).contents
-        self._lanes: int = self._set.lanes
+        self._lanes: int = self._set.lanes  # floats in a vector
+        self._panel_columns: int = 2 * self._lanes
         self._format = BF16_PAIRS if dtype == torch.bfloat16 and self._set.has_bf16_pairs else FORMATS[dtype]
-        self._recording: Recording | None = None
+        self._recording: Recording | None = None  # while `compile` runs
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(1)  # two pools would spin on each other's cores
         self._library.tl_start_threads(count)
 
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
-        recording = self._recording = Recording(buffer.whole, self.device)
+        recording = Recording(buffer.whole, self.device, self._library)
+        self._recording = recording
         result = forward(buffer.whole)
-        self._end_stage(recording)
+        recording.end_stage()
         self._recording = None
 
         def replay() -> Tensor:
-            for stage in recording.stages:
-                stage()
+            recording.replay()
             return result[: buffer.counts.outputs]
 
         return replay
 
     def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         assert self._recording
-        self._end_stage(self._recording)
-        rows = ctypes.c_int32.from_address(self._recording.row_counts[x.data_ptr()])
-        memory = self._recording.buffers[x.data_ptr()][:, : x.shape[1]]  # holding `x` would keep it from reuse
-        self._recording.stages.append(lambda: change(memory[: rows.value]))
+        self._recording.add_python(change, x)
 
     def lay_out(self, weight: Tensor) -> Tensor:
-        lanes, weight = self._lanes, _pad_rows(weight, 2 * self._lanes)
+        """Cut the outputs into panels, as `packed_index` in vector.h finds them. k counts the inputs."""
+        weight = _pad_rows(weight, self._panel_columns)
         is_bf16 = self.dtype == torch.bfloat16 and weight.is_floating_point()
+        panels: Tensor
         if is_bf16 and self._format == BF16_PAIRS:  # [panel][k / 2][column][k % 2]
-            weight = functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight
-            panels: Tensor = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+            if weight.shape[1] % 2:
+                weight = functional.pad(weight, (0, 1))
+            panels = weight.unflatten(1, (-1, 2)).unflatten(0, (-1, self._panel_columns)).transpose(1, 2)
         elif is_bf16:  # [panel][k][column % lanes][column / lanes]
-            panels = weight.unflatten(0, (-1, 2, lanes)).permute(0, 3, 2, 1)
+            panels = weight.unflatten(0, (-1, 2, self._lanes)).permute(0, 3, 2, 1)
         else:  # [panel][k][column]
-            panels = weight.unflatten(0, (-1, 2 * lanes)).transpose(1, 2)
+            panels = weight.unflatten(0, (-1, self._panel_columns)).transpose(1, 2)
         return panels
 
     def compress(self, laid_out: Tensor) -> Tensor:
-        """See `fold.h`."""
+        """Fold bfloat16 weights into 12 bits each, as fold.h describes. A folded weight is known by being int16."""
         laid_out = laid_out.to(self.dtype)
-        groups, rest = divmod(math.prod(laid_out.shape[1:]), 8 * self._lanes)
+        group_weights = 8 * self._lanes  # four vectors of 16-bit numbers
+        num_groups, rest = divmod(math.prod(laid_out.shape[1:]), group_weights)
         if self.dtype != torch.bfloat16 or not self._set.fold or rest or not laid_out.numel():
             return laid_out
         panels = laid_out.flatten(1).contiguous().view(torch.float32)
-        folded = torch.zeros(len(panels), 16 * (1 + -(-groups // 32)) + panels.shape[1])
+        header_lines = math.ceil(num_groups / (2 * LINE_FLOATS))  # 16 bits for each group
+        offset_lines = 1
+        folded = torch.zeros(len(panels), LINE_FLOATS * (offset_lines + header_lines) + panels.shape[1])
         self._run(folded, Op(self._set.fold, x=_matrix(panels), y=_matrix(folded)))
         return folded.view(torch.int16)
 
@@ -125,59 +113,78 @@ class CpuKernels(Kernels):
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
 
+    def _pack_bias(self, bias: Tensor) -> Tensor:
+        return _pad_rows(bias, self._panel_columns).float().clone()
+
     def embed(self, ids: Tensor, weight: Weight, first_id: int, scale: float = 1) -> Tensor:
-        y, op = self._new(ids, weight.inputs), Op(self._set.embed, table=ids.data_ptr(), scalar=first_id, factor=scale)
-        op.y, op.weight = _matrix(y), self._describe(weight)
+        y = self._new(ids, weight.inputs)
+        op = Op(self._set.embed, y=_matrix(y), indices=ids.data_ptr(), first_id=first_id, scale=scale)
+        op.weight = self._describe(weight)
         self._run(y, op)
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         y = self._new(rows, x.shape[1])
-        self._run(y, Op(self._set.take_rows, x=_matrix(x), y=_matrix(y), table=rows.data_ptr()))
+        self._run(y, Op(self._set.take_rows, x=_matrix(x), y=_matrix(y), indices=rows.data_ptr()))
         return y
 
     def norm(self, x: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, scale: float = 1) -> Tensor:
-        y, op = self._new(x, x.shape[1]), Op(self._set.norm, table=weight.data_ptr(), scalar=epsilon, factor=scale)
-        op.x, op.y, op.z = _matrix(x), _matrix(y), Matrix() if update is None else _matrix(update)
+        y = self._new(x, x.shape[1])
+        op = Op(self._set.norm, x=_matrix(x), y=_matrix(y), gains=weight.data_ptr(), epsilon=epsilon, scale=scale)
+        if update is not None:
+            op.z = _matrix(update)
         self._run(y, op)
         return y
 
     def layer_norm(self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        self._run(x, Op(self._set.layer_norm, x=_matrix(x), z=_matrix(update), table=weight.data_ptr(), scalar=epsilon))
+        op = Op(self._set.layer_norm, x=_matrix(x), z=_matrix(update), gains=weight.data_ptr(), epsilon=epsilon)
+        self._run(x, op)
         return x
 
     def linear(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None) -> Tensor:
-        return self._multiply(self._set.linear, x, weight, low_rank)
+        return self._matmul(self._set.linear, x, weight, low_rank)
 
     def logits(self, x: Tensor, weight: Weight, cap: float = 0) -> Tensor:
-        return self._multiply(self._set.linear, x, weight, cap=cap)
+        return self._matmul(self._set.linear, x, weight, cap=cap)
 
     def gated(self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, gate: Gate = "silu") -> Tensor:
-        return self._multiply(getattr(self._set, f"{gate}_gated"), x, weight, low_rank)
-
-    def experts(self, x: Tensor, experts: Experts, live_rows: Tensor | None = None) -> Tensor:
-        scores, y, gathered = self.logits(x, experts.router), self._new(x, x.shape[1]), self._new(x, x.shape[1])
-        first = [replace(weight, data=weight.data[0]) for weight in (experts.gate_up, experts.down)]
-        gated, inner, _rounded = self._product(getattr(self._set, f"{experts.gate}_gated"), gathered, first[0])
-        down, *_buffers = self._product(self._set.linear, inner, first[1])
-        products, rows = (Op * 2)(gated, down), self._new(x, 1)
-        op = Op(self._set.experts, x=_matrix(x), y=_matrix(y), z=_matrix(scores), table=ctypes.addressof(products))
-        op.scratch, op.scalar, op.factor = rows.data_ptr(), experts.num_chosen, experts.normalizes
-        self._run(y, op)
-        if self._recording:
-            self._recording.kept.append(products)
-        return y
+        return self._matmul(self._gated_kernel(gate), x, weight, low_rank)
 
     def gelu(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(self._set.gelu, x, weight)
+        return self._matmul(self._set.gelu, x, weight)
+
+    def experts(self, x: Tensor, experts: Experts, live_rows: Tensor | None = None) -> Tensor:
+        scores = self.logits(x, experts.router)
+        y = self._new(x, x.shape[1])
+        gathered = self._new(x, x.shape[1])  # the rows that chose one expert
+        gate_up = self._prepare_matmul(self._gated_kernel(experts.gate), gathered, _first_expert(experts.gate_up))
+        down = self._prepare_matmul(self._set.linear, gate_up.y, _first_expert(experts.down))
+        matmuls = (Op * 2)(gate_up.op, down.op)
+        row_numbers = self._new(x, 1)
+        op = Op(
+            self._set.experts,
+            x=_matrix(x),
+            y=_matrix(y),
+            z=_matrix(scores),
+            matmuls=ctypes.addressof(matmuls),
+            scratch=row_numbers.data_ptr(),
+            num_chosen=experts.num_chosen,
+            normalizes=experts.normalizes,
+        )
+        self._run(y, op)
+        if self._recording:
+            self._recording.keep(matmuls)
+        return y
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
-        a = attention
         paged = _paged_cache(cache, batch, attention, self._format)
-        x, y, spans = _matrix(qkv), self._new(qkv, a.heads * a.head_dim), self._new(qkv, SPAN_FLOATS)
-        self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, table=a.rotary.data_ptr(), scalar=a.epsilon))
-        op = Op(self._set.attend, x=x, y=_matrix(y), cache=paged, scratch=spans.data_ptr(), scalar=a.scale)
-        op.factor = a.cap
+        y = self._new(qkv, attention.heads * attention.head_dim)
+        spans = self._new(qkv, SPAN_FLOATS)
+        x = _matrix(qkv)
+        rotary = attention.rotary.data_ptr()
+        self._run(y, Op(self._set.rotate_and_store, x=x, cache=paged, rotary=rotary, epsilon=attention.epsilon))
+        op = Op(self._set.attend, x=x, y=_matrix(y), cache=paged, score_scale=attention.scale, cap=attention.cap)
+        op.scratch = spans.data_ptr()
         self._run(y, op)
         return y
 
@@ -188,68 +195,85 @@ class CpuKernels(Kernels):
 
     def draw(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         assert settings.dtype == torch.float64 and settings.shape == (len(logits), 5) and settings.is_contiguous()
-        y, z = self._new(logits, 2), self._new(logits, logits.shape[1])
-        self._run(y, Op(self._set.draw, x=_matrix(logits), y=_matrix(y), z=_matrix(z), table=settings.data_ptr()))
+        y = self._new(logits, 2)
+        weights = self._new(logits, logits.shape[1])
+        op = Op(self._set.draw, x=_matrix(logits), y=_matrix(y), z=_matrix(weights), settings=settings.data_ptr())
+        self._run(y, op)
         return y[:, 0].long(), y[:, 1]
 
-    def _end_stage(self, recording: Recording) -> None:
-        ops, recording.ops = recording.ops, []
-        recording.stages.append(partial(self._library.tl_run, (Op * len(ops))(*ops), len(ops)))
+    def _gated_kernel(self, gate: Gate) -> int:
+        kernel: int = self._set.silu_gated if gate == "silu" else self._set.gelu_gated
+        return kernel
 
-    def _pack_bias(self, bias: Tensor) -> Tensor:
-        return _pad_rows(bias, 2 * self._lanes).float().clone()
-
-    def _product(self, kernel: int, x: Tensor, weight: Weight) -> tuple[Op, Tensor, Tensor | None]:
-        """An operation, its output and its scratch, both of which must be held until it has run or is recorded."""
-        assert x.shape[1] == weight.inputs
-        y, coding = self._new(x, weight.outputs), weight.coding
-        op, rounded = Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight)), None
-        if coding or self._format == BF16_PAIRS:
-            width = coding.depth // 2 + coding.depth // coding.block if coding else -(-weight.inputs // 2)
-            op.z = _matrix(rounded := self._new(x, width))
-        return op, y, rounded
-
-    def _multiply(
+    def _matmul(
         self, kernel: int, x: Tensor, weight: Weight, low_rank: LowRank | None = None, cap: float = 0
     ) -> Tensor:
-        op, y, rounded = self._product(kernel, x, weight)
-        op.factor = cap
+        op, y, rounded_x = self._prepare_matmul(kernel, x, weight)
+        op.cap = cap
         if low_rank:
             narrow = self._new(x, low_rank.max_rank)
-            pairs = self._new(x, weight.inputs) if weight.coding or rounded is None else rounded
-            arrays = (low_rank.pool, low_rank.table, low_rank.slots, low_rank.count)
-            op.adapters = Adapters(*map(_address, arrays), self._format, _matrix(narrow), _matrix(pairs))
+            # An adapter shares the weight's rounded x, if that is in pairs.
+            pairs = self._new(x, weight.inputs) if weight.coding or rounded_x is None else rounded_x
+            op.adapters = PackedAdapters(
+                pool=low_rank.pool.data_ptr(),
+                table=low_rank.table.data_ptr(),
+                slots=low_rank.slots.data_ptr(),
+                count=low_rank.count.data_ptr(),
+                format=self._format,
+                narrow=_matrix(narrow),
+                pairs=_matrix(pairs),
+            )
         self._run(y, op)
         return y
 
+    def _prepare_matmul(self, kernel: int, x: Tensor, weight: Weight) -> _PreparedMatmul:
+        assert x.shape[1] == weight.inputs
+        y = self._new(x, weight.outputs)
+        op = Op(kernel, x=_matrix(x), y=_matrix(y), weight=self._describe(weight))
+        if coding := weight.coding:  # 16 bits for each input, and a scale for each block
+            rounded_x = self._new(x, coding.depth // 2 + coding.depth // coding.block)
+        elif self._format == BF16_PAIRS:
+            rounded_x = self._new(x, math.ceil(weight.inputs / 2))
+        else:
+            return _PreparedMatmul(op, y, None)
+        op.z = _matrix(rounded_x)
+        return _PreparedMatmul(op, y, rounded_x)
+
     def _describe(self, weight: Weight) -> PackedWeight:
-        data, coding = weight.data, weight.coding
+        data = weight.data
         packed = PackedWeight(data.data_ptr(), _address(weight.bias), format=self._format, depth=weight.inputs)
-        packed.columns, packed.panel_bytes = len(data) * 2 * self._lanes, data.stride(0) * data.itemsize
+        packed.columns = len(data) * self._panel_columns
+        packed.panel_bytes = data.stride(0) * data.itemsize
         if data.dtype == torch.int16:
             packed.format = FOLDED
-        elif coding:
-            packed.format, packed.order = CODES[coding.bits], _address(coding.order)
-            packed.depth, packed.block = coding.depth, coding.block
+        elif coding := weight.coding:
+            packed.format = CODES[coding.bits]
+            packed.order = _address(coding.order)
+            packed.depth = coding.depth
+            packed.block = coding.block
         return packed
 
     def _padded(self, width: int) -> int:
-        return width + -width % (2 * self._lanes)
+        return width + -width % self._panel_columns
 
     def _new(self, like: Tensor, width: int) -> Tensor:
-        """As many rows as `like`, each with room for whole panels."""
+        """Give as many rows as `like` has, each with room for whole panels."""
         padded = self._padded(width)
-        rows = self._recording.buffer(like, padded) if self._recording else torch.empty(len(like), padded)
+        rows = self._recording.lend_buffer(like, padded) if self._recording else torch.empty(len(like), padded)
         return rows if padded == width else rows[:, :width]
 
     def _run(self, output: Tensor, op: Op) -> None:
+        """Run or record an operation on as many rows as `output` has."""
         if self._recording:
-            op.rows = self._recording.row_counts[output.data_ptr()]
-            self._recording.ops.append(op)
+            self._recording.add_op(op, output)
         else:
             rows = ctypes.c_int32(len(output))
             op.rows = ctypes.addressof(rows)
             self._library.tl_run(op, 1)
+
+
+def _first_expert(weight: Weight) -> Weight:
+    return replace(weight, data=weight.data[0])
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -293,4 +317,6 @@ def _matrix(tensor: Tensor) -> Matrix:
 
 def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
     missing = -len(tensor) % multiple
-    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+    if not missing:
+        return tensor
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])

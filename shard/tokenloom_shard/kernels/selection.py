@@ -26,16 +26,21 @@ TORCH_OFFER = "--kernels torch serves without them, but many times slower"
 
 
 def available_kernels(device: Device) -> list[str]:
-    """Fastest first. Triton's interpreter, which is for tests, comes last."""
-    triton, library = ["triton"] if importlib.util.find_spec("triton") else [], built_library()
+    """Name the kernels that can run on this device, fastest first. Triton's interpreter, for tests, comes last."""
+    has_triton = bool(importlib.util.find_spec("triton"))
     if isinstance(device, Gpu):
-        return [*triton, "torch"]
-    compiled = [name for name in C_SETS if library and library.tl_kernels(name.encode())]
-    return [*compiled, "torch", *(triton if os.environ.get("TRITON_INTERPRET") == "1" else [])]
+        return ["triton", "torch"] if has_triton else ["torch"]
+    library = built_library()
+    names = [name for name in C_SETS if library and library.tl_kernels(name.encode())]
+    names.append("torch")
+    if has_triton and os.environ.get("TRITON_INTERPRET") == "1":
+        names.append("triton")
+    return names
 
 
 def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
-    available, library = available_kernels(device), built_library()
+    """Give the kernels of this name, or for "auto" the fastest. They are not yet checked."""
+    available = available_kernels(device)
     if name == "auto":
         name = available[0]
         if name == "torch" and isinstance(device, Gpu):
@@ -44,11 +49,15 @@ def choose_kernels(name: str, dtype: torch.dtype, device: Device) -> Kernels:
             log.warning(f"The C kernels were not built, so {ON_TORCH}. Install a C compiler, then tokenloom again.")
     if name not in available:
         raise StartupError(f"--kernels {name} cannot run on {device.torch} here; these can: {', '.join(available)}")
+    if name == "torch":
+        return Kernels(dtype, device)
     if name == "triton":
         from tokenloom_shard.kernels.gpu import TritonKernels  # CPU installs have no Triton
 
         return TritonKernels(dtype, device)
-    return CpuKernels(dtype, device, name, library) if library and name != "torch" else Kernels(dtype, device)
+    library = built_library()
+    assert library
+    return CpuKernels(dtype, device, name, library)
 
 
 def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: TensorParallelGroup) -> bool:
@@ -56,18 +65,7 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: T
 
     A CPU can go on with plain torch. On a GPU that is too slow to pass for a healthy server, so the start stops.
     """
-    failure = ""
-    if kernels.name != "torch":
-        # A second instance packs the check's weights, so that they are freed afterwards.
-        trial = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
-        try:
-            if not check_kernels(trial, cases, most_rows):
-                kernels.batch_invariant = False
-                log.warning(f"On {trial.device.torch} the last bits of the {trial.name} kernels VARY WITH THE BATCH.")
-        except Mismatch as error:
-            failure = f"on {trial.device.torch}: {error}"
-            if isinstance(error, Unusable) and kernels.name == "triton":
-                failure += f"\n{TRITON_NEEDS}"
+    failure = "" if kernels.name == "torch" else _check_on_this_rank(kernels, cases, most_rows)
     kernels.batch_invariant = all(group.all_gather_ints(kernels.batch_invariant))
     failures = [text for text in group.all_gather_texts(failure) if text]
     if failures and isinstance(kernels.device, Gpu):
@@ -77,6 +75,25 @@ def pass_check(kernels: Kernels, cases: Iterable[Case], most_rows: int, group: T
     return not failures
 
 
+def _check_on_this_rank(kernels: Kernels, cases: Iterable[Case], most_rows: int) -> str:
+    """Say what is wrong with the kernels, if anything. Clears `batch_invariant` if a row's bits vary."""
+    # A second instance packs the check's weights, so that they are freed afterwards.
+    trial = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
+    try:
+        is_invariant = check_kernels(trial, cases, most_rows)
+    except Mismatch as error:
+        failure = f"on {trial.device.torch}: {error}"
+        if isinstance(error, Unusable) and kernels.name == "triton":
+            failure += f"\n{TRITON_NEEDS}"
+        return failure
+    if not is_invariant:
+        kernels.batch_invariant = False
+        log.warning(f"On {trial.device.torch} the last bits of the {trial.name} kernels VARY WITH THE BATCH.")
+    return ""
+
+
 def checked_kernels(kernels: Kernels, cases: Iterable[Case], group: TensorParallelGroup) -> Kernels:
     """Give these kernels if they pass a check with few rows, and otherwise plain torch."""
-    return kernels if pass_check(kernels, cases, FEW_ROWS, group) else Kernels(kernels.dtype, kernels.device)
+    if pass_check(kernels, cases, FEW_ROWS, group):
+        return kernels
+    return Kernels(kernels.dtype, kernels.device)

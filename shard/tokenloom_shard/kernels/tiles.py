@@ -1,17 +1,20 @@
 """How matmuls and attention are divided among a GPU's programs. The tiles have not been tuned on a card."""
 
+import math
 from typing import NamedTuple
 
 LARGE_SHARED_BYTES = 160 * 2**10  # data-centre cards have more per block; others have 99 KiB or less
 WIDE_COLUMNS = 128 * 128  # from here on, wide tiles fill the card too, and read the rows less often
 WIDE_TILE_ROWS = 129  # from which other weights get those tiles too
 FILLING_PROGRAMS = 128  # about one for each multiprocessor of a large card
-LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that adds the parts up
+LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that sums the parts
 ALIKE_FROM = 4096  # a longer side of a weight needs no other kernels, though a wide one needs some with fewer rows
 PART_MULTIPLE = 128  # of every depth and of every block of codes
 
 
 class Tile(NamedTuple):
+    """One program's share of a matmul. The fields are named as Triton's launch takes them."""
+
     ROWS: int
     COLUMNS: int
     UNROLL: int
@@ -27,14 +30,16 @@ TILES = {
     1024: Tile(128, 128, 1, 8, 3),
 }
 LARGEST_TILE = Tile(128, 256, 1, 8, 3)
-MOST_ROWS_SIDE_BY_SIDE = max(TILES)  # with more, the rows fill the card, and one program takes the parts in turn
+MOST_ROWS_SIDE_BY_SIDE = max(TILES)  # with more, the rows fill the card, and one program takes all the parts
 
 
 def choose_tile(rows: float, columns: int, has_room: bool) -> Tile:
-    """`has_room` says whether the largest tile fits a program's shared memory and registers."""
+    """Pick a matmul's tile. `has_room` says whether the largest fits a program's shared memory and registers."""
     for most, tile in TILES.items():
         if rows <= most:
-            return TILES[256] if most == 128 and columns >= WIDE_COLUMNS else tile
+            if most == 128 and columns >= WIDE_COLUMNS:
+                return TILES[256]
+            return tile
     return LARGEST_TILE if has_room else TILES[1024]
 
 
@@ -43,11 +48,11 @@ def inputs_per_part(inputs: int, columns: int) -> int | None:
 
     The cut decides the bits of a result, so it must depend on nothing but the weight's shape.
     """
-    programs = -(-columns // TILES[16].COLUMNS)
-    parts = min(-(-FILLING_PROGRAMS // programs), inputs // LEAST_PART_INPUTS)
+    programs = math.ceil(columns / TILES[16].COLUMNS)
+    parts = min(math.ceil(FILLING_PROGRAMS / programs), inputs // LEAST_PART_INPUTS)
     if parts < 2:
         return None
-    return -(-inputs // (parts * PART_MULTIPLE)) * PART_MULTIPLE
+    return math.ceil(inputs / (parts * PART_MULTIPLE)) * PART_MULTIPLE
 
 
 def most_expert_tiles(choices: int, num_experts: int, tile_rows: int) -> int:

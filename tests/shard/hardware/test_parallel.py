@@ -47,7 +47,8 @@ def test_shares_cover_the_model_once(kv_heads, group_size, size, data):
 
 @pytest.mark.slow
 def test_the_real_model_on_one_two_and_three_shards(smol):
-    replies, weight_bytes = [], []
+    replies = []
+    weight_bytes = []
     for count in (1, 2, 3):
         with Server("--dtype", "float32", "--num-shard", count) as server:
             ranks = server.children("tokenloom_shard")

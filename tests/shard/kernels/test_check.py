@@ -77,7 +77,7 @@ def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operat
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("block", codes.BLOCKS)
 def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, bits, block):
-    monkeypatch.setattr(cases, "CODED_TOLERANCE", cases.CODED_TOLERANCE / 2)
+    monkeypatch.setattr(cases.matmuls, "CODED_TOLERANCE", cases.matmuls.CODED_TOLERANCE / 2)
     shapes = [WeightShape(width, width, bits=bits, block=block) for width in (128, 160, 224)]
     used = [cases.Matmul(shape, "gated") for shape in shapes] + [cases.Mixture(8, *shapes[:2], "silu", 2, True)]
     assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)

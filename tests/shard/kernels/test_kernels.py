@@ -19,7 +19,8 @@ from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.c_abi import built_library, open_library
-from tokenloom_shard.kernels.cases import attend_in_chunks, low_rank_of
+from tokenloom_shard.kernels.cases.attention import attend_in_chunks
+from tokenloom_shard.kernels.cases.matmuls import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.operands import Attention, Experts
@@ -38,7 +39,8 @@ def make(request, tmp_path_factory):
         return lambda dtype=torch.float32: interpreted(dtype)
     library = built_library()
     if request.param in EMULATED:
-        path, sources = tmp_path_factory.mktemp("c") / "c.so", Path(tokenloom_shard.kernels.__file__).with_name("c")
+        path = tmp_path_factory.mktemp("c") / "c.so"
+        sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
         flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
         flags += ["-DEMULATE_AVX512"]
         flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
@@ -70,9 +72,10 @@ def test_the_c_kernels_were_built():
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=25)
 @given(rows=st.integers(1, 70), inputs=st.integers(1, 200), outputs=st.integers(1, 150), has_bias=st.booleans())
-def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, outputs, has_bias):
+def test_matmuls_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, outputs, has_bias):
     torch.manual_seed(rows)
-    kernels, x = make(dtype), torch.randn(rows, inputs).to(make(dtype).activation_dtype)
+    kernels = make(dtype)
+    x = torch.randn(rows, inputs).to(make(dtype).activation_dtype)
     weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
     for pack, run in [("pack", "linear"), ("pack", "gelu"), ("pack_gated", "gated")]:
@@ -90,33 +93,34 @@ def test_products_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, o
 @given(slots=st.lists(st.integers(-1, 2), min_size=1, max_size=9), run=st.integers(1, 9), rank=st.integers(1, 70))
 def test_each_row_gets_its_own_adapter_whatever_the_others_have(make, dtype, slots, run, rank):
     torch.manual_seed(rank)
-    kernels, slots = make(dtype), ints(slots).repeat_interleave(run)
-    x, weight = torch.randn(len(slots), 75).to(kernels.activation_dtype), (torch.randn(90, 75) / 9).to(dtype)
+    kernels = make(dtype)
+    slots = ints(slots).repeat_interleave(run)
+    x = torch.randn(len(slots), 75).to(kernels.activation_dtype)
+    weight = (torch.randn(90, 75) / 9).to(dtype)
     pairs = [((torch.randn(r, 75) / 9).to(dtype), (torch.randn(90, r) / 9).to(dtype)) for r in (rank, 0, 5)]
     merged = torch.stack([weight.float() + up.float() @ down.float() for down, up in pairs] + [weight.float()])
     sums = (merged[slots] @ x.float()[:, :, None])[:, :, 0]
     for is_gated, expected in [(False, sums), (True, torch.nn.functional.silu(sums[:, :45]) * sums[:, 45:])]:
-        product, packed = (
-            (kernels.gated, kernels.pack_gated(weight)) if is_gated else (kernels.linear, kernels.pack(weight))
-        )
+        matmul = kernels.gated if is_gated else kernels.linear
+        packed = kernels.pack(weight, is_gated=is_gated)
         adapters = [(*pair, is_gated) for pair in pairs]
-        ours = product(x, packed, low_rank_of(kernels, adapters, slots))
+        ours = matmul(x, packed, low_rank_of(kernels, adapters, slots))
         close(ours, expected, TOLERANCE[dtype])
-        assert torch.equal(ours[slots < 0], product(x, packed)[slots < 0])
-        assert torch.equal(product(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
+        assert torch.equal(ours[slots < 0], matmul(x, packed)[slots < 0])
+        assert torch.equal(matmul(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=6)
-@given(rows=st.integers(1, 40), count=st.integers(2, 9), turns=st.integers(1, 2), normalizes=st.booleans())
-def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, turns, normalizes):
+@given(rows=st.integers(1, 40), count=st.integers(2, 9), num_chosen=st.integers(1, 2), normalizes=st.booleans())
+def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, num_chosen, normalizes):
     torch.manual_seed(rows)
     x, ups, downs = (torch.randn(shape).to(dtype) / 4 for shape in [(rows, 21), (count, 70, 21), (count, 21, 35)])
     x[0, 1] = x[0, 0]  # a tie
 
     def run(k, x):
         weights = k.pack(torch.eye(count, 21)), k.pack_experts(ups, count, True), k.pack_experts(downs, count, False)
-        return k.experts(x.to(k.activation_dtype), Experts(*weights, "gelu", turns, normalizes))
+        return k.experts(x.to(k.activation_dtype), Experts(*weights, "gelu", num_chosen, normalizes))
 
     ours = run(make(dtype), x)
     close(ours, run(EXACT, x), TOLERANCE[dtype])
@@ -126,20 +130,16 @@ def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, tur
 
 @settings(max_examples=20)
 @given(rows=st.integers(1, 20), inputs=st.integers(1, 300), bits=st.sampled_from([4, 8]), data=st.data())
-def test_quantised_products_match_their_meaning_and_ignore_other_rows(make, rows, inputs, bits, data):
+def test_quantised_matmuls_match_their_meaning_and_ignore_other_rows(make, rows, inputs, bits, data):
     torch.manual_seed(inputs)
-    kernels, x, groups = (
-        make(),
-        torch.randn(rows, inputs),
-        torch.arange(inputs) // data.draw(st.sampled_from([32, 128])),
-    )
+    kernels = make()
+    x = torch.randn(rows, inputs)
+    groups = torch.arange(inputs) // data.draw(st.sampled_from([32, 128]))
     groups = groups[torch.randperm(inputs)] if data.draw(st.booleans()) else groups
     values, zeros = (torch.randint(2**bits, (70, width), dtype=torch.uint8) for width in (inputs, 10))
     scales = (torch.randn(70, 10) / 2**bits / inputs**0.5).half().float()
-    meant, coded = (
-        (values - zeros[:, groups].float()) * scales[:, groups],
-        codes.encode(values, scales, zeros, groups, bits),
-    )
+    meant = (values - zeros[:, groups].float()) * scales[:, groups]
+    coded = codes.encode(values, scales, zeros, groups, bits)
     assert codes.decode(coded.words, coded.coding).equal(meant)
     for is_gated, run in [(False, "linear"), (True, "gated")]:
         packed = kernels.pack(coded, scales[:, 0], is_gated)
@@ -151,8 +151,11 @@ def test_quantised_products_match_their_meaning_and_ignore_other_rows(make, rows
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantising_stays_within_a_step_and_keeps_zeros_and_junk(make, bits):
     torch.manual_seed(0)
-    weight, x = torch.randn(40, 100), torch.zeros(3, 100)
-    weight[1], x[1, 70], x[2, 3] = 0, math.nan, math.inf
+    weight = torch.randn(40, 100)
+    x = torch.zeros(3, 100)
+    weight[1] = 0
+    x[1, 70] = math.nan
+    x[2, 3] = math.inf
     packed = make().pack(codes.quantize(weight, bits))
     table = make().embed(torch.arange(40, dtype=torch.int32), packed, 0)
     assert ((table - weight).abs().amax(1) <= (weight.amax(1) - weight.amin(1)) / 2**bits).all()
@@ -163,7 +166,8 @@ def test_quantising_stays_within_a_step_and_keeps_zeros_and_junk(make, bits):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_adapters_and_experts_on_quantised_weights(make, dtype):
     torch.manual_seed(0)
-    x, slots = torch.randn(9, 75).to(dtype), ints([0, 0, -1] * 3)
+    x = torch.randn(9, 75).to(dtype)
+    slots = ints([0, 0, -1] * 3)
     ups, downs = ([codes.quantize(torch.randn(shape) / 9, 8) for _ in range(3)] for shape in [(90, 75), (75, 45)])
     adapter = ((torch.randn(7, 75) / 9).to(dtype), (torch.randn(90, 7) / 9).to(dtype), False)
 
@@ -178,8 +182,11 @@ def test_adapters_and_experts_on_quantised_weights(make, dtype):
 @pytest.mark.parametrize("rows", [7, 8, 15, 16, 17])
 def test_a_small_batch_on_compressed_weights_with_an_adapter_gives_each_row_its_bits_alone(make, rows):
     torch.manual_seed(rows)
-    kernels, x, slots = make(torch.bfloat16), torch.randn(rows, 72), ints([0] * rows)
-    packed, adapter = kernels.pack(torch.randn(90, 72)), (torch.randn(5, 72), torch.randn(90, 5), False)
+    kernels = make(torch.bfloat16)
+    x = torch.randn(rows, 72)
+    slots = ints([0] * rows)
+    packed = kernels.pack(torch.randn(90, 72))
+    adapter = (torch.randn(5, 72), torch.randn(90, 5), False)
     alone = [kernels.linear(row, packed, low_rank_of(kernels, [adapter], slots[:1])) for row in x.split(1)]
     assert torch.equal(kernels.linear(x, packed, low_rank_of(kernels, [adapter], slots)), torch.cat(alone))
 
@@ -188,7 +195,9 @@ def test_a_small_batch_on_compressed_weights_with_an_adapter_gives_each_row_its_
 @given(rows=st.integers(1, 20), spread=st.sampled_from([0, 2, 3, 12]), outputs=st.integers(1, 100))
 def test_compressing_changes_no_bit(make, rows, spread, outputs):
     torch.manual_seed(outputs)
-    kernels, plain, x = make(torch.bfloat16), make(torch.bfloat16), torch.randn(rows, 72)
+    kernels = make(torch.bfloat16)
+    plain = make(torch.bfloat16)
+    x = torch.randn(rows, 72)
     plain.compress = lambda laid_out: laid_out
     weight = (torch.randn(outputs, 72) * (torch.randn(outputs, 72) * spread).exp2()).bfloat16()
     packed = kernels.pack(weight)
@@ -198,11 +207,14 @@ def test_compressing_changes_no_bit(make, rows, spread, outputs):
 
 
 def test_scales_and_caps(make):
-    kernels, x, weight = make(), torch.randn(3, 40) * 9, torch.randn(50, 40)
+    kernels = make()
+    x = torch.randn(3, 40) * 9
+    weight = torch.randn(50, 40)
     close(kernels.logits(x, kernels.pack(weight), 30), (x @ weight.T / 30).tanh() * 30, 1e-4)
     close(kernels.embed(ints([7]), kernels.pack(weight), 0, 3), weight[7:8] * 3, 0)
     close(kernels.norm(x, None, weight[0], 1e-5), EXACT.norm(x, None, weight[0], 1e-5), 1e-5)
-    kernels.norm(ours := x.clone(), weight[:3], weight[0], 1e-5, 0.25)
+    ours = x.clone()
+    kernels.norm(ours, weight[:3], weight[0], 1e-5, 0.25)
     close(ours, x + weight[:3] / 4, 0)
 
 
@@ -210,23 +222,31 @@ def test_scales_and_caps(make):
 @pytest.mark.parametrize("pairs", [0, 5])
 def test_attention_with_norms_a_cap_three_axes_and_an_image(make, dtype, pairs):
     torch.manual_seed(0)
-    angles, axes = torch.randn(90, pairs), ints([0, 0, 1, 2, 2]) if pairs else None
-    rotary, gains = torch.cat([angles.cos(), angles.sin()], 1), 1 + torch.randn(2, 22) / 5
-    attention, qkv = Attention(6, 2, 22, 0.3, 25, rotary, None, 2, gains, 1e-6, axes), torch.randn(90, 220)
+    angles = torch.randn(90, pairs)
+    axes = ints([0, 0, 1, 2, 2]) if pairs else None
+    rotary = torch.cat([angles.cos(), angles.sin()], 1)
+    gains = 1 + torch.randn(2, 22) / 5
+    attention = Attention(6, 2, 22, 0.3, 25, rotary, None, 2, gains, 1e-6, axes)
+    qkv = torch.randn(90, 220)
     whole = attend_in_chunks(make(dtype), attention, qkv, 90, range(30, 70))[0]
     close(whole, attend_in_chunks(EXACT, attention, qkv, 90, range(30, 70))[0], TOLERANCE[dtype])
     assert torch.equal(torch.cat(attend_in_chunks(make(dtype), attention, qkv, [29, 41, 19, 1], range(30, 70))), whole)
 
 
-def test_a_product_with_several_blocks_of_rows(make):
-    kernels, x, weight = make(), torch.randn(100, 3000), torch.randn(70, 3000) / 55
+def test_a_matmul_with_several_blocks_of_rows(make):
+    kernels = make()
+    x = torch.randn(100, 3000)
+    weight = torch.randn(70, 3000) / 55
     close(kernels.linear(x, kernels.pack(weight)), x @ weight.T, 1e-4)
 
 
 @pytest.mark.parametrize("width", [1, 16, 54, 577])
 def test_norm_adds_in_place(make, width):
-    x, update, weight = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
-    ours, theirs = x.clone(), x.clone()
+    x = torch.randn(5, width)
+    update = torch.randn(5, width)
+    weight = torch.randn(width)
+    ours = x.clone()
+    theirs = x.clone()
     close(make().norm(ours, update, weight, 1e-5), EXACT.norm(theirs, update, weight, 1e-5), 1e-5)
     assert torch.equal(ours, x + update)
     assert torch.equal(make().take_rows(x, ints([4, 0])), x[[4, 0]])
@@ -235,7 +255,9 @@ def test_norm_adds_in_place(make, width):
 @pytest.mark.parametrize("width", [1, 16, 54, 577])
 def test_layer_norm_replaces_its_input_even_far_from_zero(make, width):
     torch.manual_seed(0)
-    x, update, weight = torch.randn(5, width) + 100, torch.randn(5, width), torch.randn(2, width)
+    x = torch.randn(5, width) + 100
+    update = torch.randn(5, width)
+    weight = torch.randn(2, width)
     expected = EXACT.layer_norm(x.clone(), update, weight, 1e-5)
     close(make().layer_norm(x, update, weight, 1e-5), expected, 1e-4)
     close(x, expected, 1e-4)
@@ -321,7 +343,8 @@ def test_draws_match_torch(make, vocabulary, temperature, top_k, top_p, min_p, h
     logits[:, 1::5] = -math.inf
     rows = [[temperature, top_k, top_p, min_p, uniform] for uniform in [0.001, *torch.rand(4).tolist(), 0.999]]
     draw_settings = torch.tensor(rows, dtype=torch.float64)
-    (ours, our_floors), (theirs, floors) = make().draw(logits, draw_settings), EXACT.draw(logits, draw_settings)
+    (ours, our_floors) = make().draw(logits, draw_settings)
+    (theirs, floors) = EXACT.draw(logits, draw_settings)
     assert torch.equal(ours, theirs)
     assert torch.equal(logits >= our_floors[:, None], logits >= floors[:, None])
     close(make().logsumexp(logits), logits.logsumexp(1), 1e-6)
@@ -330,7 +353,10 @@ def test_draws_match_torch(make, vocabulary, temperature, top_k, top_p, min_p, h
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_logits_draw_nothing(make, temperature):
     logits = torch.zeros(4, 100)
-    logits[0, 99], logits[1, 3], logits[2], logits[3, 7] = math.nan, math.inf, -math.inf, 100
+    logits[0, 99] = math.nan
+    logits[1, 3] = math.inf
+    logits[2] = -math.inf
+    logits[3, 7] = 100
     draw_settings = torch.tensor([[temperature, 0, 1, 0, 0.5]] * 4, dtype=torch.float64)
     for kernels in (make(), EXACT):
         assert kernels.draw(logits, draw_settings)[0].tolist() == [-1, -1, -1, 7]

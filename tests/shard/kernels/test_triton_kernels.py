@@ -13,9 +13,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device
-from tokenloom_shard.kernels import codes, gpu, tiles
+from tokenloom_shard.kernels import codes, gpu, gpu_attention, tiles
 from tokenloom_shard.kernels.batch import Batch
-from tokenloom_shard.kernels.cases import low_rank_of
+from tokenloom_shard.kernels.cases.matmuls import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention, Experts
@@ -36,10 +36,10 @@ class Watched(gpu.TritonKernels):
         self.grids = {}
         self.arguments = {}
 
-    def launch(self, kernel, grid, *arguments, **options):
+    def launch(self, kernel, grid, **arguments):
         self.grids[kernel.__name__] = grid
-        self.arguments[kernel.__name__] = dict(zip(kernel.arg_names, arguments, strict=False))
-        super().launch(kernel, grid, *arguments, **options)
+        self.arguments[kernel.__name__] = arguments
+        super().launch(kernel, grid, **arguments)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,8 +71,9 @@ def test_parts_start_at_whole_blocks_and_are_no_more_than_fill_a_card(inputs, co
 
 
 def test_a_70b_models_qkv_on_eight_cards_runs_as_160_programs(monkeypatch):
-    kernels, grids = Watched(), []
-    monkeypatch.setattr(kernels, "launch", lambda kernel, grid, *_, **__: grids.append(grid))
+    kernels = Watched()
+    grids = []
+    monkeypatch.setattr(kernels, "launch", lambda kernel, grid, **_: grids.append(grid))
     kernels.linear(torch.empty(1, 8192), kernels.pack(torch.empty(1280, 8192)))
     assert grids[0] == (40, 4)
 
@@ -89,7 +90,7 @@ def test_a_70b_models_qkv_on_eight_cards_runs_as_160_programs(monkeypatch):
         ("logits", 400, 0, False, False, torch.float16),
     ],
 )
-def test_a_narrow_weights_parts_give_the_same_bits_side_by_side_and_in_turn(
+def test_a_narrow_weights_parts_give_the_same_bits_side_by_side_and_one_after_another(
     monkeypatch, operation, inputs, bits, has_bias, has_adapters, dtype
 ):
     monkeypatch.setattr(tiles, "LEAST_PART_INPUTS", 100)
@@ -162,11 +163,11 @@ def attend(kernels, attention, chunks, padding=0):
 class Unmerged(Watched):
     """Leaves NaN in the results of the chunks that attention splits."""
 
-    def launch(self, kernel, grid, *arguments, **options):
+    def launch(self, kernel, grid, **arguments):
         if kernel is paged.attend:
-            arguments[kernel.arg_names.index("y")].fill_(math.nan)
+            arguments["y"].fill_(math.nan)
         if kernel is not paged.merge_segments:
-            super().launch(kernel, grid, *arguments, **options)
+            super().launch(kernel, grid, **arguments)
 
 
 def which_are_split(attention, chunks, padding=0):
@@ -196,7 +197,9 @@ def test_when_the_spare_rows_run_out_only_single_tokens_are_still_split(monkeypa
     all_split = attend(Watched(), attention, chunks)
 
     monkeypatch.setattr(paged.SHORT_TOKENS, "value", 8)
-    monkeypatch.setattr(gpu, "ALL_SPLIT_TOKENS", 10)  # five spare rows, which the first and fourth chunks take
+    monkeypatch.setattr(
+        gpu_attention, "ALL_SPLIT_TOKENS", 10
+    )  # five spare rows, which the first and fourth chunks take
     assert which_are_split(attention, chunks) == [True, False, True, True, False, True, True]
     kernels = Watched()
     assert torch.equal(attend(kernels, attention, chunks), all_split)
@@ -206,7 +209,8 @@ def test_when_the_spare_rows_run_out_only_single_tokens_are_still_split(monkeypa
 def test_the_smaller_tile_for_wide_heads_on_a_small_card_keeps_a_rows_bits(monkeypatch):
     monkeypatch.setattr(tiles, "LARGE_SHARED_BYTES", 64 * 2**10)  # which the interpreter is taken to have
     torch.manual_seed(0)
-    kernels, attention = Watched(), replace(attention_with(0), head_dim=256, scale=1 / 16)
+    kernels = Watched()
+    attention = replace(attention_with(0), head_dim=256, scale=1 / 16)
     chunks = [range(60, 69)]
     split = attend(kernels, attention, chunks)
     assert kernels.grids["attend"][0] == 3  # of four tokens each
@@ -219,19 +223,20 @@ def test_the_smaller_tile_for_wide_heads_on_a_small_card_keeps_a_rows_bits(monke
 # Experts
 
 
-def experts_of(kernels, count, turns):
+def experts_of(kernels, count, num_chosen):
     """A row's first `count` values are its scores."""
     generator = torch.Generator().manual_seed(0)
     gate_ups = torch.randn(count, 32, 24, generator=generator) / 5
     downs = torch.randn(count, 24, 16, generator=generator) / 5
     weights = kernels.pack_experts(gate_ups, count, True), kernels.pack_experts(downs, count, False)
-    return Experts(kernels.pack(torch.eye(count, 24)), *weights, "silu", turns, True)
+    return Experts(kernels.pack(torch.eye(count, 24)), *weights, "silu", num_chosen, True)
 
 
 @pytest.mark.parametrize("live_rows", [0, 3])
 def test_padded_rows_choose_no_expert(live_rows):
     torch.manual_seed(0)
-    kernels, x = Watched(), torch.randn(8, 24)
+    kernels = Watched()
+    x = torch.randn(8, 24)
     x[-1] = math.nan
     experts = experts_of(kernels, 20, 2)
     padded = kernels.experts(x, experts, ints(live_rows))
@@ -243,7 +248,8 @@ def test_padded_rows_choose_no_expert(live_rows):
 
 def test_one_rows_grid_has_a_tile_for_each_choice_and_no_more():
     torch.manual_seed(0)
-    kernels, x = Watched(), torch.randn(1, 24)
+    kernels = Watched()
+    x = torch.randn(1, 24)
     assert_close(kernels.experts(x, experts_of(kernels, 20, 3)), EXACT.experts(x, experts_of(EXACT, 20, 3)))
     assert kernels.grids["multiply_experts"] == (3,)
 
@@ -253,7 +259,8 @@ def test_every_choice_gets_a_tile_however_the_choices_fall(monkeypatch, counts):
     monkeypatch.setattr(mixture.SORT_BLOCK, "value", 16)
     torch.manual_seed(0)
     chosen = torch.repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))]
-    kernels, x = Watched(), torch.randn(len(chosen), 24)
+    kernels = Watched()
+    x = torch.randn(len(chosen), 24)
     x[range(len(x)), chosen] = 9
     assert_close(kernels.experts(x, experts_of(kernels, 5, 1)), EXACT.experts(x, experts_of(EXACT, 5, 1)))
     assert kernels.arguments["multiply_experts"]["spans"][:, 1].tolist() == counts
@@ -333,7 +340,8 @@ def test_the_ends_of_the_unit_interval_draw_the_first_and_last_tokens_that_are_k
 def test_a_draw_passes_over_the_vocabulary_at_most_eight_times(monkeypatch, temperature, top_k, top_p, passes):
     torch.manual_seed(0)
     logits = torch.randn(1, 4 * BLOCK) * 3
-    start, reads = logits.data_ptr(), []
+    start = logits.data_ptr()
+    reads = []
     load = InterpreterBuilder.create_masked_load
 
     def counted_load(builder, pointers, mask, *others):

@@ -22,14 +22,19 @@ typedef struct {
     int64_t format, columns, depth, block, panel_bytes;
 } packed_weight;
 
-// What adapters add to a linear layer. See `LowRank` in `reference.py`.
+// Where one adapter's A and B start in the pool, in elements, and LoRA's rank.
+typedef struct {
+    int64_t down, up, rank;
+} lora_factors;
+
+// What adapters add to a linear layer. See `LowRank` in `operands.py`.
 typedef struct {
     const char *pool;
-    const struct factors { int64_t down, up, rank; } *table;
+    const lora_factors *table;     // by slot
     const int32_t *slots, *count;  // NULL if there can be none
     int64_t format;
-    matrix narrow, pairs;          // scratch, for x * A and for x in BF16_PAIRS
-} adapters;
+    matrix narrow, pairs;  // scratch, for x * A and for x in BF16_PAIRS
+} packed_adapters;
 
 // One layer's KV cache, as [frame][kv head][keys, values], and the step's view of it.
 typedef struct {
@@ -46,22 +51,38 @@ typedef struct {
     const int32_t *page_tables;
 } paged_cache;
 
+// One row of the settings that `Kernels.draw` takes.
+typedef struct {
+    double temperature, top_k, top_p, min_p, uniform;
+} draw_settings;
+
 typedef struct op op;
 typedef void kernel(const op *);
 
-// One recorded operation. Each kernel says which fields it reads.
+// One recorded operation. Each kernel says which fields it reads, and reads at most one of each union.
 struct op {
     kernel *run;
     const int32_t *rows;  // read at each replay, so one recording serves every batch size
     matrix x, y, z;
     packed_weight weight;
-    adapters adapters;
+    packed_adapters adapters;
     paged_cache cache;
-    const void *table;
+    union {
+        const int32_t *indices;
+        const float *gains, *rotary;
+        const op *matmuls;
+        const draw_settings *settings;
+    };
     void *scratch;
-    double scalar, factor;
+    union {
+        double first_id, epsilon, num_chosen, score_scale;
+    };
+    union {
+        double scale, cap, normalizes;
+    };
 };
 
+// The kernels of one instruction set.
 typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;

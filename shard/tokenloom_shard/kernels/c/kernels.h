@@ -1,7 +1,8 @@
 // The kernels, written once. Each instruction set's file defines its vector width and a few macros, and includes this.
 //
 // One rule holds throughout: the order in which an output is summed never depends on the other rows of the batch or
-// on the threads. Lanes are separate outputs, and work is split between outputs, never within one.
+// on the threads. A vector's lanes are separate outputs, and work is split between outputs, never
+// within one.
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
@@ -9,6 +10,20 @@
 #include "sample.h"
 
 const kernel_set KERNEL_SET = {
-    LANES, HAS_BF16_PAIRS, embed, take_rows, norm, layer_norm, linear, silu_gated, gelu_gated, gelu, experts,
-    rotate_and_store, attend, logsumexp, draw, FOLDS ? fold : NULL,
+    .lanes = LANES,
+    .has_bf16_pairs = HAS_BF16_PAIRS,
+    .embed = embed,
+    .take_rows = take_rows,
+    .norm = norm,
+    .layer_norm = layer_norm,
+    .linear = linear,
+    .silu_gated = silu_gated,
+    .gelu_gated = gelu_gated,
+    .gelu = gelu,
+    .experts = experts,
+    .rotate_and_store = rotate_and_store,
+    .attend = attend,
+    .logsumexp = logsumexp,
+    .draw = draw,
+    .fold = FOLDS ? fold : NULL,
 };

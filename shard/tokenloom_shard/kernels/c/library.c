@@ -4,7 +4,7 @@
 
 #include "abi.h"
 
-// The kernels of this name, or NULL if this CPU cannot run them.
+// Gives the kernels of this name, or NULL if this CPU cannot run them.
 const kernel_set *tl_kernels(const char *name) {
 #ifdef __x86_64__
     int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C
@@ -22,10 +22,11 @@ const kernel_set *tl_kernels(const char *name) {
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
-// One caller at a time.
+// Runs the operations in order. Only one thread may call this at a time.
 void tl_run(const op *ops, int64_t count) {
     for (const op *o = ops; o < ops + count; o++)
         if (*o->rows) o->run(o);
 }
 
+// Lets Python notice a library that was built from other sources.
 int64_t tl_op_bytes(void) { return sizeof(op); }

@@ -1,5 +1,7 @@
-// Linear layers on packed weights.
+// Linear layers on packed weights. Rows are cut into tiles, and tiles are gathered into blocks. Panels are gathered
+// into groups. A task takes one block through one group.
 #pragma once
+#include "activations.h"
 #include "matmul.h"
 
 #ifndef BLOCK_BYTES
@@ -9,6 +11,7 @@
 enum {
     GROUP_PANELS = STREAMS > 2 ? STREAMS : 2,  // that one task takes
     NARROW_ROWS = 4 * TILE_ROWS,               // that one task multiplies by an adapter's A
+    LEAST_BLOCK_TILES = 4,
 };
 
 enum activation { NO_ACTIVATION, CAP, GELU, SILU_GATE, GELU_GATE };
@@ -21,91 +24,95 @@ typedef struct {
     bool is_adapted;
 } linear_job;
 
-// x * sigmoid(t)
-INLINE vec weigh_by_sigmoid(vec x, vec t) {
-    vec e = exp2_negative((vec)((bits)t | 0x80000000) * LOG2_E);
-    return x * choose((bits)(t < 0), e, splat(1)) / (1 + e);
-}
-
-INLINE vec silu(vec x) { return weigh_by_sigmoid(x, x); }
-INLINE vec tanh_gelu(vec x) { return weigh_by_sigmoid(x, x * FMA(x * x, splat(0.0713548163f), splat(1.59576912f))); }
-
-// x * P(Z < x), within 5e-7. The polynomial is a minimax fit of log2 P(Z > t), weighted by its effect on the result.
-INLINE vec gaussian_unit(vec x) {
-    vec t = (vec)((bits)x & 0x7fffffff), p = FMA(splat(-4.78837389e-4f), t, splat(7.12685942e-3f));
-    p = FMA(p, t, splat(-5.19444913e-2f));
-    p = FMA(p, t, splat(-4.59848740e-1f));
-    p = FMA(p, t, splat(-1.15086373f));
-    p = FMA(p, t, splat(-1.00002447f));
-    return FMA(-t, exp2_negative(p), MAXIMUM(x, splat(0)));
-}
-
 // Adds the bias and applies the activation, from `sums` to the output. A gated panel is LANES gates, then their inputs.
-INLINE void finish_tile(const linear_job *job, const product *t, int64_t row, int64_t panel) {
+INLINE void finish_tile(const linear_job *job, const matmul *t, int64_t row, int64_t panel) {
     const float *bias = job->o->weight.bias;
     for (int64_t r = 0; r < t->rows; r++) {
         float *y = job->o->y.data + (row + r) * job->o->y.stride;
         for (int64_t p = panel; p < panel + t->num_panels; p++) {
             const float *sums = t->y + r * t->y_stride + (p - panel) * PANEL;
-            vec low = load(sums), high = load(sums + LANES);
-            if (bias) low += load(bias + p * PANEL), high += load(bias + p * PANEL + LANES);
-            if (job->activation == GELU) low = gaussian_unit(low), high = gaussian_unit(high);
-            if (job->activation == CAP) low = soft_cap(low, job->o->factor), high = soft_cap(high, job->o->factor);
-            if (job->activation == SILU_GATE) store(y + p * LANES, silu(low) * high);
-            else if (job->activation == GELU_GATE) store(y + p * LANES, tanh_gelu(low) * high);
-            else store(y + p * PANEL, low), store(y + p * PANEL + LANES, high);
+            vec low = load(sums);
+            vec high = load(sums + LANES);
+            if (bias) {
+                low += load(bias + p * PANEL);
+                high += load(bias + p * PANEL + LANES);
+            }
+            if (job->activation == GELU) {
+                low = exact_gelu(low);
+                high = exact_gelu(high);
+            }
+            if (job->activation == CAP) {
+                low = soft_cap(low, job->o->cap);
+                high = soft_cap(high, job->o->cap);
+            }
+            if (job->activation == SILU_GATE) {
+                store(y + p * LANES, silu(low) * high);
+            } else if (job->activation == GELU_GATE) {
+                store(y + p * LANES, tanh_gelu(low) * high);
+            } else {
+                store(y + p * PANEL, low);
+                store(y + p * PANEL + LANES, high);
+            }
         }
     }
 }
 
-// The end of the rows from `row` on that share its adapter, at most `end`.
-INLINE int64_t end_of_run(const adapters *a, int64_t row, int64_t end) {
+// Gives the end of the rows from `row` on that share its adapter, at most `end`.
+INLINE int64_t end_of_run(const packed_adapters *a, int64_t row, int64_t end) {
     for (int64_t next = row + 1; next < end; next++)
         if (a->slots[next] != a->slots[row]) return next;
     return end;
 }
 
 // Runs `t` on some panels of an adapter's A or B, which starts at element `start` of the pool.
-INLINE void multiply_factor(const op *o, product t, int64_t start, int64_t panel, int64_t depth) {
-    const int64_t format = o->adapters.format, panel_bytes = steps(format, depth) * step_bytes(format);
-    const char *panels[TILE_PANELS], *first = o->adapters.pool + start * element_bytes(format) + panel * panel_bytes;
+INLINE void multiply_factor(const op *o, matmul t, int64_t start, int64_t panel, int64_t depth) {
+    const int64_t format = o->adapters.format;
+    const int64_t panel_bytes = steps(format, depth) * step_bytes(format);
+    const char *panels[TILE_PANELS];
+    const char *first = o->adapters.pool + start * element_bytes(format) + panel * panel_bytes;
     for (int64_t p = 0; p < t.num_panels; p++) panels[p] = first + p * panel_bytes;
-    t.panels = panels, t.end = steps(format, depth);
-    t.ahead = first + t.num_panels * panel_bytes, t.ahead_step = step_bytes(format);
+    t.panels = panels;
+    t.end = steps(format, depth);
+    t.ahead = first + t.num_panels * panel_bytes;
+    t.ahead_step = step_bytes(format);
     multiply(format, t);
 }
 
 // Goes on with a tile's sums, as if each row's x * A were further inputs and its B their weights.
-INLINE void add_adapters(const op *o, const product *tile, int64_t first, int64_t panel) {
-    const adapters *a = &o->adapters;
+INLINE void add_adapters(const op *o, const matmul *tile, int64_t first, int64_t panel) {
+    const packed_adapters *a = &o->adapters;
     for (int64_t row = first, end; row < first + tile->rows; row = end) {
         end = end_of_run(a, row, first + tile->rows);
-        if (a->slots[row] < 0 || !a->table[a->slots[row]].rank) continue;
-        product t = {.x = a->narrow.data + row * a->narrow.stride, .x_stride = a->narrow.stride, .rows = end - row,
-                     .y = tile->y + (row - first) * tile->y_stride, .y_stride = tile->y_stride,
-                     .num_panels = tile->num_panels, .accumulate = true};
-        multiply_factor(o, t, a->table[a->slots[row]].up, panel, a->table[a->slots[row]].rank);
+        if (a->slots[row] < 0) continue;
+        const lora_factors *factors = &a->table[a->slots[row]];
+        if (!factors->rank) continue;
+        matmul t = {.x = a->narrow.data + row * a->narrow.stride, .x_stride = a->narrow.stride, .rows = end - row,
+                    .y = tile->y + (row - first) * tile->y_stride, .y_stride = tile->y_stride,
+                    .num_panels = tile->num_panels, .accumulate = true};
+        multiply_factor(o, t, factors->up, panel, factors->rank);
     }
 }
 
-// One block of rows by one group of panels.
+// Multiplies one block of rows by one group of panels.
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
     const packed_weight *w = &job->o->weight;
-    const int64_t rows = *job->o->rows, block = item / job->num_groups;
+    const int64_t rows = *job->o->rows;
+    const int64_t block = item / job->num_groups;
     const int64_t panel = item % job->num_groups * job->group_panels;
-    const int64_t first = job->num_tiles * block / job->num_blocks;
+    const int64_t first = job->num_tiles * block / job->num_blocks;  // of the block's tiles
     const int64_t count = job->num_tiles * (block + 1) / job->num_blocks - first;
     const bool unfolds = w->format == FOLDED && count > 1;  // the first tile does, for the rest
-    int64_t format = w->format, bytes = step_bytes(format == FOLDED ? PLAIN_BF16 : format);
+    int64_t format = w->format;
+    const int64_t bytes = step_bytes(format == FOLDED ? PLAIN_BF16 : format);
 
     const char *panels[TILE_PANELS];
     _Alignas(CACHE_LINE) float sums[TALL_ROWS][TILE_PANELS * PANEL];
-    product t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
-                 .num_panels = min(job->group_panels, job->num_panels - panel), .block = w->block,
-                 .is_streamed = count == 1,
-                 .end = is_coded(format) ? w->panel_bytes / bytes : job->x.width};
-    const char *stored = find_panel(w, panel), *next = find_panel(w, panel + t.num_panels);
+    matmul t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
+                .num_panels = min(job->group_panels, job->num_panels - panel), .block = w->block,
+                .is_streamed = count == 1, .end = is_coded(format) ? w->panel_bytes / bytes : job->x.width};
+    const char *stored = find_panel(w, panel);
+    const char *next = find_panel(w, panel + t.num_panels);
     const int64_t stored_bytes = w->format == FOLDED ? bytes * 25 / 32 : bytes;  // of a step, about
     t.ahead_step = count > 1 ? ceil_div(stored_bytes, count) : 0;
     vec plain[t.num_panels][unfolds ? 4 * count_groups(t.end) : 1];
@@ -121,61 +128,73 @@ FUNCTION void linear_task(const void *context, int64_t item) {
         multiply(format, t);
         if (t.unfolded) {
             for (int64_t p = 0; p < t.num_panels; p++) panels[p] = (const char *)plain[p];
-            t.unfolded = NULL, format = PLAIN_BF16;
+            t.unfolded = NULL;
+            format = PLAIN_BF16;
         }
         if (job->is_adapted) add_adapters(job->o, &t, row, panel);
         finish_tile(job, &t, row, panel);
     }
 }
 
+// Writes a row of x to z, as the weight's format takes it.
 FUNCTION void round_row(const void *context, int64_t row) {
     const op *o = context;
-    float *z = o->z.data + row * o->z.stride, *x = o->x.data + row * o->x.stride;
-    is_coded(o->weight.format) ? to_shorts(z, x, &o->weight) : to_pairs(z, x, o->x.width);
+    float *z = o->z.data + row * o->z.stride;
+    const float *x = o->x.data + row * o->x.stride;
+    if (is_coded(o->weight.format)) to_shorts(z, x, &o->weight);
+    else to_pairs(z, x, o->x.width);
 }
 
 // If `first` begins a run of rows that share an adapter: readies their x, and computes their x * A.
 FUNCTION void narrow_task(const void *context, int64_t first) {
     const op *o = context;
-    const adapters *a = &o->adapters;
+    const packed_adapters *a = &o->adapters;
     if (first % NARROW_ROWS && a->slots[first - 1] == a->slots[first]) return;
     const int64_t end = end_of_run(a, first, min(*o->rows, (first / NARROW_ROWS + 1) * NARROW_ROWS));
-    for (int64_t row = first; o->z.data && row < end; row++) round_row(o, row);
+    if (o->z.data)
+        for (int64_t row = first; row < end; row++) round_row(o, row);
     if (a->slots[first] < 0) return;
 
     const bool is_paired = a->format == BF16_PAIRS;
     const matrix x = is_paired ? a->pairs : o->x;
-    for (int64_t row = first; is_paired && is_coded(o->weight.format) && row < end; row++)
-        to_pairs(x.data + row * x.stride, o->x.data + row * o->x.stride, o->x.width);
-    const struct factors factors = a->table[a->slots[first]];
+    if (is_paired && is_coded(o->weight.format))  // otherwise z holds the pairs already
+        for (int64_t row = first; row < end; row++)
+            to_pairs(x.data + row * x.stride, o->x.data + row * o->x.stride, o->x.width);
+    const lora_factors factors = a->table[a->slots[first]];
     for (int64_t panel = 0; panel * PANEL < factors.rank; panel += 2)
         for (int64_t row = first; row < end; row += TILE_ROWS) {
-            product t = {.x = x.data + row * x.stride, .x_stride = x.stride,
-                         .y = a->narrow.data + row * a->narrow.stride + panel * PANEL, .y_stride = a->narrow.stride,
-                         .rows = min(TILE_ROWS, end - row), .num_panels = min(2, ceil_div(factors.rank, PANEL) - panel)};
+            matmul t = {.x = x.data + row * x.stride, .x_stride = x.stride,
+                        .y = a->narrow.data + row * a->narrow.stride + panel * PANEL, .y_stride = a->narrow.stride,
+                        .rows = min(TILE_ROWS, end - row),
+                        .num_panels = min(2, ceil_div(factors.rank, PANEL) - panel)};
             multiply_factor(o, t, factors.down, panel, o->x.width);
         }
-    for (int64_t row = first; is_paired && row < end; row++)
-        to_pairs(a->narrow.data + row * a->narrow.stride, a->narrow.data + row * a->narrow.stride, factors.rank);
+    if (!is_paired) return;
+    for (int64_t row = first; row < end; row++) {
+        float *narrow = a->narrow.data + row * a->narrow.stride;
+        to_pairs(narrow, narrow, factors.rank);
+    }
 }
 
 FUNCTION void run_linear(const op *o, enum activation activation) {
     const int64_t rows = *o->rows;
-    linear_job job = {o, activation, o->z.data ? o->z : o->x, .num_panels = ceil_div(o->weight.columns, PANEL)};
+    linear_job job = {.o = o, .activation = activation, .x = o->z.data ? o->z : o->x};
+    job.num_panels = ceil_div(o->weight.columns, PANEL);
     job.is_adapted = o->adapters.count && *o->adapters.count;
     if (job.is_adapted) parallel_for(narrow_task, o, rows);
     else if (o->z.data) parallel_for(round_row, o, rows);
     const bool is_tall = o->weight.format == FOLDED && rows <= 2 * TALL_ROWS;
     job.num_tiles = ceil_div(rows, is_tall ? TALL_ROWS : TILE_ROWS);
-    job.num_blocks = ceil_div(job.num_tiles, max(4, BLOCK_BYTES / (TILE_ROWS * job.x.width * sizeof(float))));
+    const int64_t tile_bytes = TILE_ROWS * job.x.width * sizeof(float);
+    job.num_blocks = ceil_div(job.num_tiles, max(LEAST_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
     job.group_panels = min(GROUP_PANELS, tile_panels(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }
 
-// y = x * weight + bias, and what `adapters` add, capped by `factor` unless that is 0.
+// y = x * weight + bias, and what `adapters` add, soft-capped by `cap` unless that is 0.
 // Rows of y have room for whole panels. BF16_PAIRS and codes need z, to hold x once it is rounded.
-FUNCTION void linear(const op *o) { run_linear(o, o->factor ? CAP : NO_ACTIVATION); }
+FUNCTION void linear(const op *o) { run_linear(o, o->cap ? CAP : NO_ACTIVATION); }
 
 // y = activation(gate) * up, where the weight holds both.
 FUNCTION void silu_gated(const op *o) { run_linear(o, SILU_GATE); }

@@ -1,5 +1,6 @@
-// The one matrix product, y = x * panels, behind linear layers, attention scores and attention values alike.
-// A lane is an output column and sums over k in order, so every tile shape gives the same bits.
+// The one matmul, y = x * panels, behind linear layers, attention scores and attention values alike.
+// k counts the inputs. A vector's lane is an output column and sums over k in order, so every tile shape gives the
+// same bits.
 #pragma once
 #include "codes.h"
 #include "fold.h"
@@ -15,6 +16,7 @@ enum { TALL_ROWS = HAS_BF16_PAIRS ? 8 : TILE_ROWS };
 #endif
 enum { STREAM_AHEAD = STREAMS > 1 ? 1024 : 4096 };
 
+// A few rows of x, by some panels.
 typedef struct {
     const float *x;
     float *y;
@@ -29,9 +31,10 @@ typedef struct {
     bool is_streamed;             // each weight is used once, so memory sets the pace
     int64_t block;                // of codes
     vec *unfolded;                // if set, receives folded panels
-} product;
+} matmul;
 
-// Into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of memory's bandwidth.
+// Prefetches into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of
+// memory's bandwidth.
 INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 // Where unpacking fills the CPU's window of instructions, its own fetching does not run far enough ahead.
@@ -39,23 +42,28 @@ INLINE void fetch_stream(const char *at, int64_t bytes) {
     UNROLL for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + STREAM_AHEAD + i);
 }
 
-// As many panels as leave a few registers beside the sums.
+// Gives as many panels as leave a few registers beside the sums.
 INLINE int tile_panels(int64_t rows) {
-    return REGISTERS == 32 ? (rows <= 3 ? 4 : rows <= TILE_ROWS ? 2 : 1) : rows <= 2 ? 2 : 1;
+    if (REGISTERS < 32) return rows <= 2 ? 2 : 1;
+    if (rows <= 3) return 4;
+    return rows <= TILE_ROWS ? 2 : 1;
 }
 
+// Adds step k to the sums of R rows by P panels. Each panel's weights for that step are `offset` bytes into it.
 INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], const float *const *x, int64_t k,
                       const char *const *panels, int64_t offset) {
-    const int held = P == 2 && REGISTERS == 32 ? 4 : 2;  // vectors of weights, which all rows use in turn
+    const int held = P == 2 && REGISTERS == 32 ? 4 : 2;  // vectors of weights, which one row after another uses
     UNROLL for (int first = 0; first < 2 * P; first += held) {
         vec w[4];
         UNROLL for (int c = 0; c < held; c++) {
             const char *at = panels[(first + c) / 2] + offset;
             if (format == BF16) w[c] = c % 2 ? high_bf16(load(at)) : low_bf16(load(at));
-            else w[c] = format == F16 ? (vec)WIDEN_F16(at + c % 2 * 2 * LANES) : load(at + c % 2 * sizeof(vec));
+            else if (format == F16) w[c] = (vec)WIDEN_F16(at + c % 2 * 2 * LANES);
+            else w[c] = load(at + c % 2 * sizeof(vec));
         }
         UNROLL for (int r = 0; r < R; r++) {
-            vec input = splat(x[r][k]), *sum = sums[r] + first;
+            vec input = splat(x[r][k]);
+            vec *sum = sums[r] + first;
             UNROLL for (int c = 0; c < held; c++)
                 if (format == BF16_PAIRS) sum[c] = DOT_PAIRS(input, w[c], sum[c]);
                 else sum[c] = TILE_FMA(input, w[c], sum[c]);
@@ -64,8 +72,9 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
 }
 
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
-INLINE void tile(int format, int R, int P, const product *t) {
-    const int64_t bytes = step_bytes(format), ahead_step = LOOP_STEPS * P * t->ahead_step;
+INLINE void tile(int format, int R, int P, const matmul *t) {
+    const int64_t bytes = step_bytes(format);
+    const int64_t ahead_step = LOOP_STEPS * P * t->ahead_step;
     const float *x[TALL_ROWS];
     UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
     const bool is_streamed = STREAMS > 1 && t->is_streamed;  // the CPU fetches a lone stream best by itself
@@ -78,13 +87,18 @@ INLINE void tile(int format, int R, int P, const product *t) {
             sums[r][c] = t->accumulate ? load(t->y + r * t->y_stride + c * LANES) : splat(0);
 
     for (int64_t k = t->begin, end; k < t->end; k = end) {
-        const int64_t page_steps = steps(format, PAGE_SIZE_TOKENS), page = k / page_steps;
+        const int64_t page_steps = steps(format, PAGE_SIZE_TOKENS);
+        const int64_t page = k / page_steps;
         int64_t offset = t->page_offsets ? t->page_offsets[page] + k % page_steps * bytes : k * bytes;
         end = t->page_offsets ? min(t->end, (page + 1) * page_steps) : t->end;
         for (; k <= end - LOOP_STEPS; k += LOOP_STEPS, offset += LOOP_STEPS * bytes) {
-            k = OPAQUE(k), offset = OPAQUE(offset);
-            if (is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, LOOP_STEPS * bytes);
-            else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            k = OPAQUE(k);
+            offset = OPAQUE(offset);
+            if (is_streamed) {
+                UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, LOOP_STEPS * bytes);
+            } else {
+                for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            }
             UNROLL for (int i = 0; i < LOOP_STEPS; i++)
                 tile_step(format, R, P, sums, x, k + i, panels, offset + i * bytes);
         }
@@ -98,9 +112,12 @@ INLINE void tile(int format, int R, int P, const product *t) {
 }
 
 // The same for codes: each block is summed exactly, in integers, and the blocks are added in order.
-INLINE void coded_tile(int format, int R, int P, const product *t) {
-    const int64_t size = code_bits(format), bytes = step_bytes(format), words = t->block * size / 32;
-    const int64_t x_stride = t->x_stride, ahead_step = P * t->ahead_step;
+INLINE void coded_tile(int format, int R, int P, const matmul *t) {
+    const int64_t size = code_bits(format);
+    const int64_t bytes = step_bytes(format);
+    const int64_t words = t->block * size / 32;  // of a block, after its first
+    const int64_t x_stride = t->x_stride;
+    const int64_t ahead_step = P * t->ahead_step;
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
     const float *x = t->x;
@@ -114,14 +131,17 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
         bits zeros[2 * TILE_PANELS];
         ints sums[TILE_ROWS][2 * TILE_PANELS];
         UNROLL for (int c = 0; c < 2 * P; c++) {
-            zeros[c] = (bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & 255;
+            zeros[c] = (bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ZERO_POINT_MASK;
             zeros[c] |= zeros[c] << 16;
             UNROLL for (int r = 0; r < R; r++) sums[r][c] = (ints){0};
         }
         goal += ahead_step;
         for (int64_t offset = head + bytes; offset <= head + words * bytes; offset += bytes) {
-            if (t->is_streamed) UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, bytes);
-            else for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            if (t->is_streamed) {
+                UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, bytes);
+            } else {
+                for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            }
             UNROLL for (int shift = 0; shift < 16; shift += size, x++)
                 UNROLL for (int c = 0; c < 2 * P; c++) {
                     shorts w = (shorts)load(panels[c / 2] + offset + c % 2 * sizeof(vec)) >> shift;
@@ -131,7 +151,7 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
                 }
         }
         UNROLL for (int c = 0; c < 2 * P; c++) {
-            const vec scales = (vec)((bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ~255u);
+            const vec scales = (vec)((bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ~ZERO_POINT_MASK);
             UNROLL for (int r = 0; r < R; r++) {
                 const vec sum = __builtin_convertvector(sums[r][c], vec);
                 totals[r][c] = FMA(sum, scales * x_scales[r * x_stride], totals[r][c]);
@@ -143,25 +163,31 @@ INLINE void coded_tile(int format, int R, int P, const product *t) {
 }
 
 // The same bits as `tile` gives on panels once they are unfolded, over the whole of k.
-INLINE void folded_tile(int R, int P, const product *t) {
-    const int64_t num_groups = count_groups(t->end), ahead_step = GROUP_STEPS * t->ahead_step;
-    const char *from[TILE_PANELS], *ahead = t->ahead, *goal = ahead;
+INLINE void folded_tile(int R, int P, const matmul *t) {
+    const int64_t num_groups = count_groups(t->end);
+    const int64_t ahead_step = GROUP_STEPS * t->ahead_step;
+    const char *from[TILE_PANELS];
+    const char *ahead = t->ahead, *goal = ahead;
     const uint16_t *headers[TILE_PANELS];
     const float *x[TALL_ROWS];
     UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
-    vec sums[TILE_PANELS][TALL_ROWS][2 * TILE_PANELS], *unfolded = P == 1 ? t->unfolded : NULL;
+    vec sums[TILE_PANELS][TALL_ROWS][2 * TILE_PANELS];
+    vec *unfolded = P == 1 ? t->unfolded : NULL;
     UNROLL for (int p = 0; p < P; p++) {
-        headers[p] = (const uint16_t *)t->panels[p], from[p] = t->panels[p] + header_bytes(num_groups);
+        headers[p] = (const uint16_t *)t->panels[p];
+        from[p] = t->panels[p] + header_bytes(num_groups);
         UNROLL for (int r = 0; r < R; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
     }
     for (int64_t g = 0; g < num_groups; g++)
         UNROLL for (int p = 0; p < P; p++) {
             vec w[4];
             const char *group = (const char *)w;
-            if (unfolded) for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            if (unfolded)
+                for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
             fetch_stream(from[p], 3 * sizeof(vec));
             from[p] = unfold_group(w, from[p], headers[p][g]);
-            if (unfolded) UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
+            if (unfolded)
+                UNROLL for (int i = 0; i < 4; i++) unfolded[4 * g + i] = w[i];
             UNROLL for (int k = 0; k < GROUP_STEPS; k++)
                 tile_step(PLAIN_BF16, R, 1, sums[p], x, g * GROUP_STEPS + k, &group, k * step_bytes(PLAIN_BF16));
         }
@@ -169,7 +195,7 @@ INLINE void folded_tile(int R, int P, const product *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, sums[c / 2][r][c % 2]);
 }
 
-INLINE void any_tile(int format, int R, int P, const product *t) {
+INLINE void any_tile(int format, int R, int P, const matmul *t) {
     if (format == FOLDED) folded_tile(R, P, t);
     else if (is_coded(format)) coded_tile(format, R, P, t);
     else tile(format, R, P, t);
@@ -189,19 +215,23 @@ INLINE void any_tile(int format, int R, int P, const product *t) {
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
 #define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
 #define DEFINE_TILES(F, R)                                                     \
-    FUNCTION void narrow_##F##_##R(const product *t) { any_tile(F, R, 1, t); } \
-    FUNCTION void wide_##F##_##R(const product *t) { any_tile(F, R, tile_panels(R), t); }
+    FUNCTION void narrow_##F##_##R(const matmul *t) { any_tile(F, R, 1, t); } \
+    FUNCTION void wide_##F##_##R(const matmul *t) { any_tile(F, R, tile_panels(R), t); }
 #define LIST_TILES(F, R) [F][R] = {narrow_##F##_##R, wide_##F##_##R},
 FOR_SHAPES(DEFINE_TILES)
-static void (*const tiles[][TALL_ROWS + 1][2])(const product *) = {FOR_SHAPES(LIST_TILES)};
+// By format, by rows, and by whether the tile has more than one panel.
+static void (*const tiles[][TALL_ROWS + 1][2])(const matmul *) = {FOR_SHAPES(LIST_TILES)};
 
-// For at most TILE_ROWS rows, or TALL_ROWS of bfloat16.
-INLINE void multiply(int format, product t) {
+// Runs a matmul of at most TILE_ROWS rows, or TALL_ROWS of bfloat16.
+INLINE void multiply(int format, matmul t) {
     const int64_t width = t.unfolded || (t.is_streamed && STREAMS == 1) ? 1 : tile_panels(t.rows);
-    for (int64_t left = t.num_panels, taken; left; left -= taken, t.panels += taken, t.y += taken * PANEL) {
-        taken = left >= width ? width : 1;
+    for (int64_t left = t.num_panels; left;) {
+        const int64_t taken = left >= width ? width : 1;
         tiles[format][t.rows][taken > 1](&t);
         t.ahead += taken * (t.end - t.begin) * t.ahead_step;
         if (t.unfolded) t.unfolded += 4 * count_groups(t.end);
+        left -= taken;
+        t.panels += taken;
+        t.y += taken * PANEL;
     }
 }

@@ -6,34 +6,40 @@
 FUNCTION void embed_row(const void *context, int64_t row) {
     const op *o = context;
     const packed_weight *w = &o->weight;
-    const int64_t id = ((const int32_t *)o->table)[row] - (int64_t)o->scalar;
+    const int64_t id = o->indices[row] - (int64_t)o->first_id;
     float *y = o->y.data + row * o->y.stride;
-    if (id < 0 || id >= w->columns) return (void)memset(y, 0, o->y.width * sizeof(float));
+    if (id < 0 || id >= w->columns) {
+        memset(y, 0, o->y.width * sizeof(float));
+        return;
+    }
 
     const char *panel = find_panel(w, id / PANEL);
     const int64_t format = w->format == FOLDED ? PLAIN_BF16 : w->format;
     const int64_t num_groups = w->format == FOLDED ? count_groups(steps(format, w->depth)) : 0;
     vec plain[4 * num_groups + 1];
-    if (num_groups) unfold_panel(plain, panel, num_groups), panel = (const char *)plain;
+    if (num_groups) {
+        unfold_panel(plain, panel, num_groups);
+        panel = (const char *)plain;
+    }
     for (int64_t k = 0; k < o->y.width; k++) {
         if (is_coded(format)) y[k] = read_code(w, (const uint32_t *)panel + id % PANEL, k);
         else y[k] = read_element(format, panel, packed_index(format, w->depth, k, id % PANEL));
-        y[k] *= (float)o->factor;
+        y[k] *= (float)o->scale;
     }
 }
 
-// y[row] = the weight's column table[row] - scalar, times factor, or zeros if it has none.
+// y[row] = the weight's column indices[row] - first_id, times `scale`, or zeros if it has none.
 // Reading it packed lets tied embeddings share the output layer's memory. Its inputs must be in order.
 FUNCTION void embed(const op *o) { parallel_for(embed_row, o, *o->rows); }
 
-// y[row] = x[table[row]]
+// y[row] = x[indices[row]]
 FUNCTION void take_rows(const op *o) {
-    const int32_t *from = o->table;
+    const int32_t *from = o->indices;
     for (int64_t row = 0; row < *o->rows; row++)
         memcpy(o->y.data + row * o->y.stride, o->x.data + from[row] * o->x.stride, o->x.width * sizeof(float));
 }
 
-// May work in place.
+// `y` may be `x`.
 INLINE void rms_norm(float *y, const float *x, const float *gain, int64_t width, float epsilon) {
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
@@ -47,33 +53,37 @@ INLINE void rms_norm(float *y, const float *x, const float *gain, int64_t width,
 FUNCTION void norm_row(const void *context, int64_t row) {
     const op *o = context;
     const int64_t width = o->x.width;
-    float *restrict x = o->x.data + row * o->x.stride, factor = o->factor;
+    float *restrict x = o->x.data + row * o->x.stride;
+    const float scale = o->scale;
     if (o->z.data) {
         const float *update = o->z.data + row * o->z.stride;
-        for (int64_t i = 0; i < width; i++) x[i] += update[i] * factor;
+        for (int64_t i = 0; i < width; i++) x[i] += update[i] * scale;
     }
-    rms_norm(o->y.data + row * o->y.stride, x, o->table, width, o->scalar);
+    rms_norm(o->y.data + row * o->y.stride, x, o->gains, width, o->epsilon);
 }
 
-// x += z * factor, if there is a z; y = rms_norm(x) * table, with epsilon `scalar`.
+// x += z * scale, if there is a z; y = rms_norm(x, epsilon) * gains.
 FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }
 
 FUNCTION void layer_norm_row(const void *context, int64_t row) {
     const op *o = context;
     const int64_t width = o->x.width;
-    const float *gain = o->table, *bias = gain + width, *update = o->z.data + row * o->z.stride;
+    const float *gain = o->gains;
+    const float *bias = gain + width;
+    const float *update = o->z.data + row * o->z.stride;
     float *restrict x = o->x.data + row * o->x.stride;
     for (int64_t i = 0; i < width; i++) x[i] += update[i];
-    vec sums = splat(0), squares = splat(0);
+    vec sums = splat(0);
     for (int64_t i = 0; i < width; i += LANES) sums += load_or(x, i, width, 0);
     const float mean = sum_lanes(sums) / width;
+    vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec v = load_or(x, i, width, mean) - mean;
         squares = FMA(v, v, squares);
     }
-    const float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)o->scalar);
+    const float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)o->epsilon);
     for (int64_t i = 0; i < width; i++) x[i] = (x[i] - mean) * scale * gain[i] + bias[i];
 }
 
-// x = layer_norm(x + z), with the gains and then the biases in `table`, and epsilon `scalar`.
+// x = layer_norm(x + z, epsilon). The biases follow the `gains`.
 FUNCTION void layer_norm(const op *o) { parallel_for(layer_norm_row, o, *o->rows); }

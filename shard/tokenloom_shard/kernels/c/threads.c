@@ -10,6 +10,7 @@
 
 enum { MAX_THREADS = 256, STACK_BYTES = 8 << 20, SPINS_PER_YIELD = 256, IDLE_SPIN_NS = 200000 };
 
+// The items of the job that each thread has left. Some CPUs fetch cache lines in pairs, hence the alignment.
 static struct {
     _Alignas(128) _Atomic uint64_t range;  // end << 32 | next
 } shares[MAX_THREADS];
@@ -42,12 +43,14 @@ static int64_t now_ns(void) {
 
 // `job` is read only after an item is claimed. It cannot be replaced until that item is reported as finished.
 static void work(int64_t self) {
-    int64_t finished = 0, size = pool_size;
+    const int64_t size = pool_size;
+    int64_t finished = 0;
     for (int64_t i = 0; i < size; i++) {
         _Atomic uint64_t *share = &shares[(self + i) % size].range;
         for (uint64_t range = *share; (uint32_t)range < range >> 32;) {
             bool own = i == 0;  // the owner takes from the front, others from the back
-            if (!atomic_compare_exchange_weak(share, &range, own ? range + 1 : range - (1ULL << 32))) continue;
+            uint64_t rest = own ? range + 1 : range - (1ULL << 32);
+            if (!atomic_compare_exchange_weak(share, &range, rest)) continue;
             job.run(job.context, own ? (uint32_t)range : (range >> 32) - 1);
             finished++;
             range = *share;
@@ -56,6 +59,7 @@ static void work(int64_t self) {
     if (finished) job.unfinished -= finished;
 }
 
+// Spins for a while, since a step's next job comes within microseconds, and then sleeps.
 static void wait_for_job(uint64_t seen) {
     int64_t deadline = now_ns() + IDLE_SPIN_NS;
     for (uint64_t spins = 1; job.serial == seen; spins++) {

@@ -14,7 +14,8 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 #define LOG2_E 1.4426950408889634f
-enum { PANEL = 2 * LANES };  // columns
+#define SIGN_BIT 0x80000000
+enum { PANEL = 2 * LANES };  // the columns of a weight that lie together in memory
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
@@ -30,6 +31,8 @@ INLINE float float_of(uint32_t x) { return (union { float f; uint32_t u; }){.u =
 
 INLINE vec splat(float x) { return (vec)((bits){0} + bits_of(x)); }
 INLINE vec choose(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
+INLINE vec magnitude(vec v) { return (vec)((bits)v & ~SIGN_BIT); }
+INLINE vec minus_magnitude(vec v) { return (vec)((bits)v | SIGN_BIT); }
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 INLINE vec load(const void *from) {
@@ -59,19 +62,19 @@ INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
-#ifndef TILE_FMA
+#ifndef TILE_FMA  // the same, in a matmul's inner loop
 #define TILE_FMA FMA
 #endif
 #ifndef MAXIMUM  // b if either is NaN
 #define MAXIMUM(a, b) choose((bits)((a) > (b)), a, b)
 #endif
-#ifndef REACHES  // whether any lane does
+#ifndef REACHES  // whether any lane is at least that
 #define REACHES(v, least) (max_lanes(v) >= (least))
 #endif
 #ifndef HAS_BF16_PAIRS
 #define HAS_BF16_PAIRS 0
 #endif
-#ifndef DOT_PAIRS
+#ifndef DOT_PAIRS  // c + the dot product of each lane's two bfloat16 numbers
 #define DOT_PAIRS(a, b, c) FMA(low_bf16(a), low_bf16(b), FMA(high_bf16(a), high_bf16(b), c))
 #endif
 
@@ -91,7 +94,9 @@ INLINE float max_lanes(vec v) {
 INLINE vec exp2_negative(vec x) {
     const vec rounder = splat(0x1.8p23f + 127);  // adding it leaves round(x) + 127 in the low bits
     x = MAXIMUM(splat(-127), x);
-    vec rounded = x + rounder, f = x - (rounded - rounder), p = splat(1.5403530e-4f);
+    const vec rounded = x + rounder;
+    const vec f = x - (rounded - rounder);
+    vec p = splat(1.5403530e-4f);  // a polynomial for 2^f
     p = FMA(p, f, splat(1.3400432e-3f));
     p = FMA(p, f, splat(9.6183567e-3f));
     p = FMA(p, f, splat(5.5503272e-2f));
@@ -102,8 +107,8 @@ INLINE vec exp2_negative(vec x) {
 
 // cap * tanh(x / cap)
 INLINE vec soft_cap(vec x, float cap) {
-    vec e = exp2_negative((vec)((bits)x | 0x80000000) * (2 * LOG2_E / cap));
-    return (vec)((bits)(cap * (1 - e) / (1 + e)) | ((bits)x & 0x80000000));
+    vec e = exp2_negative(minus_magnitude(x) * (2 * LOG2_E / cap));
+    return (vec)((bits)(cap * (1 - e) / (1 + e)) | ((bits)x & SIGN_BIT));
 }
 
 INLINE uint16_t to_bf16(float x) {
@@ -117,22 +122,23 @@ INLINE void NARROW_BF16(void *to, vec v) {
 }
 #endif
 
-// Rounds floats to the pairs that a BF16_PAIRS product takes as x, with zeros up to a whole vector. May work in place.
+// Rounds floats to the pairs that a BF16_PAIRS matmul takes as x, with zeros up to a whole vector. May work in place.
 INLINE void to_pairs(float *pairs, const float *x, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) NARROW_BF16(pairs + i / 2, load_or(x, i, count, 0));
 }
 
 INLINE uint16_t to_f16(float x) {
-    uint32_t sign = bits_of(x) >> 16 & 0x8000, u = bits_of(x) & 0x7fffffff;
+    uint32_t sign = bits_of(x) >> 16 & 0x8000;
+    uint32_t u = bits_of(x) & ~SIGN_BIT;
     if (u >= bits_of(65536)) return sign | (x != x ? 0x7e00 : 0x7c00);
     if (u < bits_of(0x1p-14f)) return sign | (bits_of(float_of(u) + 0.5f) - bits_of(0.5f));  // subnormal
     return sign | (u - (112u << 23) + 0xfff + (u >> 13 & 1)) >> 13;
 }
 
 INLINE float from_f16(uint16_t h) {
-    uint32_t magnitude = (h & 0x7fffu) << 13;
-    magnitude = (h & 0x7c00) == 0x7c00 ? magnitude | 0x7f800000 : bits_of(float_of(magnitude) * 0x1p112f);
-    return float_of(magnitude | (h & 0x8000u) << 16);
+    const uint32_t shifted = (h & 0x7fffu) << 13;
+    const uint32_t wide = (h & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : bits_of(float_of(shifted) * 0x1p112f);
+    return float_of(wide | (h & 0x8000u) << 16);
 }
 
 #ifndef WIDEN_F16
@@ -155,7 +161,8 @@ INLINE int64_t step_bytes(int format) { return PANEL * (format == BF16 || format
 // Where an element lies in panels of this depth. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift
 // and a mask widen a whole row of the panel.
 INLINE int64_t packed_index(int format, int64_t depth, uint64_t k, uint64_t column) {
-    const uint64_t panel = column / PANEL, c = column % PANEL;
+    const uint64_t panel = column / PANEL;
+    const uint64_t c = column % PANEL;
     if (format == BF16_PAIRS) return ((panel * steps(format, depth) + k / 2) * PANEL + c) * 2 + k % 2;
     return (panel * depth + k) * PANEL + (format == BF16 ? c % LANES * 2 + c / LANES : c);
 }

@@ -1,4 +1,4 @@
-"""Paged attention over a KV cache of [frame, key/value head, keys or values, token, dimension].
+"""Attention over the paged KV cache.
 
 The context is cut into segments at fixed positions. A query goes through each from a fresh state, and the results are
 merged in order. A long chunk's tile does so itself. A short chunk, such as one token or a few drafts, has too few tiles
@@ -13,15 +13,17 @@ import math
 import triton
 import triton.language as tl
 
+from tokenloom_shard.kernels.triton.kv_cache import PAGE
 from tokenloom_shard.kernels.triton.matmul import soft_cap
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
-PAGE = tl.constexpr(PAGE_SIZE)
+LOG2_E = tl.constexpr(1.4426950408889634)
+SEARCH_BLOCK = tl.constexpr(256)  # sequences that are read at once, to find a tile's
 SHORT_TOKENS = tl.constexpr(128)  # a longer chunk is never split
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a query which has seen no key yet makes no NaN
 
 
 def count_segments(num_keys: int) -> int:
+    """Give how many segments a context of so many keys reaches into."""
     return (math.isqrt((num_keys - 1) // 8 + 1) + 1) // 2
 
 
@@ -43,99 +45,9 @@ def _first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _merge_scales(peak: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Give the higher of two peaks, and the factors that bring the sums under each to it."""
     merged = tl.maximum(peak, other)
     return merged, tl.exp2(peak - merged), tl.exp2(other - merged)
-
-
-@triton.jit
-def _norm_and_rotate(
-    heads: tl.tensor,
-    inside: tl.tensor,
-    gains: tl.tensor,
-    epsilon: tl.tensor,
-    angles: tl.tensor,
-    d: tl.tensor,
-    HAS_NORM: tl.constexpr,
-    DIM: tl.constexpr,
-    HALF: tl.constexpr,
-) -> tl.tensor:
-    partner = tl.where(d < HALF, d + HALF, tl.where(d < 2 * HALF, d - HALF, d))
-    own, other = tl.load(heads + d, inside, 0.0).to(tl.float32), tl.load(heads + partner, inside, 0.0).to(tl.float32)
-    if HAS_NORM:
-        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + epsilon)[:, None]
-        own, other = own * scale * tl.load(gains + d, d < DIM), other * scale * tl.load(gains + partner, d < DIM)
-    if HALF > 0:
-        cos, sin = tl.load(angles, d < 2 * HALF, 1.0), tl.load(angles + HALF, d < 2 * HALF, 0.0)
-        own = own * cos + other * tl.where(d < HALF, -sin, sin)
-    return own
-
-
-@triton.jit(
-    do_not_specialize=["frames_per_page", "frame_offset"],
-    do_not_specialize_on_alignment=[
-        "page_tables",
-        "table_starts",
-        "position_ids",
-        "height_ids",
-        "width_ids",
-        "sequence_indices",
-        "positions",
-    ],
-)
-def rotate_and_store(
-    qkv: tl.tensor,
-    cache: tl.tensor,
-    page_tables: tl.tensor,
-    table_starts: tl.tensor,
-    frames_per_page: tl.tensor,
-    frame_offset: tl.tensor,
-    head_norm: tl.tensor,
-    epsilon: tl.tensor,
-    rotary: tl.tensor,
-    axes: tl.tensor,
-    position_ids: tl.tensor,
-    height_ids: tl.tensor,
-    width_ids: tl.tensor,
-    sequence_indices: tl.tensor,
-    positions: tl.tensor,
-    HALF: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-) -> None:
-    """For one token and key/value head: ready its queries in place, and write its key and value to the cache."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    sequence = tl.load(sequence_indices + token)
-    if sequence < 0:
-        return
-    position = tl.load(positions + token)
-    page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
-    frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
-    d, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, GROUP)[:, None]
-    qkv += token * (HEADS + 2 * KV_HEADS) * DIM
-    HAS_NORM: tl.constexpr = head_norm is not None
-    gains, angles = head_norm if HAS_NORM else qkv, qkv  # what is not there is never read
-    if HALF > 0:
-        place = tl.load(position_ids + token)
-        if axes is not None:
-            axis = tl.load(axes + d % HALF)
-            height_or_width = tl.where(axis == 1, tl.load(height_ids + token), tl.load(width_ids + token))
-            place = tl.where(axis == 0, place, height_or_width)
-        angles = rotary + place.to(tl.int64) * 2 * HALF + d % HALF
-    if HAS_NORM or HALF > 0:
-        queries, is_query = (
-            qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM,
-            (d < DIM) & (member < HEADS // KV_HEADS),
-        )
-        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF)
-        tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
-        tl.store(queries + d, ready, is_query)
-    key = qkv + (HEADS + kv_head) * DIM
-    cache += ((frame * KV_HEADS + kv_head) * 2 * PAGE + position % PAGE) * DIM + d
-    tl.store(cache, _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF), d < DIM)
-    tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
 
 
 @triton.jit
@@ -151,8 +63,8 @@ def _find_tile(
     tile = tl.program_id(0)
     sequence = tl.full((), -1, tl.int32)
     spares_wanted = tl.zeros((), tl.int32)  # by the sequences up to this one
-    for first in range(0, num_sequences, 256):
-        s = first + tl.arange(0, 256)
+    for first in range(0, num_sequences, SEARCH_BLOCK):
+        s = first + tl.arange(0, SEARCH_BLOCK)
         starts = tl.load(query_starts + s, s < num_sequences, 0)
         lengths = tl.load(query_starts + s + 1, s < num_sequences, 0) - starts
         is_reached = (s < num_sequences) & (starts // TOKENS + s <= tile)
@@ -168,7 +80,7 @@ def _find_tile(
 
 
 @triton.jit(
-    do_not_specialize=["num_sequences", "spare_rows", "num_segments", "num_places", "frames_per_page", "frame_offset"],
+    do_not_specialize=["num_sequences", "spare_rows", "num_segments", "context", "frames_per_page", "frame_offset"],
     do_not_specialize_on_alignment=["page_tables", "table_starts", "positions", "last_visible", "query_starts"],
 )
 def attend(
@@ -179,7 +91,7 @@ def attend(
     frames_per_page: tl.tensor,
     frame_offset: tl.tensor,
     bias: tl.tensor,
-    num_places: tl.tensor,
+    context: tl.tensor,
     scale: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
@@ -199,15 +111,21 @@ def attend(
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """One tile: a few tokens of one sequence, times the query heads of one key/value head. `scale` and CAP: base 2."""
+    """Attend one tile: a few tokens of one sequence, times the query heads of one key/value head.
+
+    `scale` and CAP are for scores in base 2. If the chunk is split, the programs along the grid's last axis share its
+    segments, and leave each one's result in `partials`, and its peak and total weight in `totals`.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, lane = tl.program_id(1), tl.program_id(2)
+    kv_head = tl.program_id(1)
+    worker = tl.program_id(2)
     sequence, start, count, partial_row = _find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
     is_split = partial_row >= 0
-    if (count <= 0) | ((lane > 0) & (partial_row < 0)):
+    if (count <= 0) | ((worker > 0) & (partial_row < 0)):
         return
 
-    row, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    row = tl.arange(0, ROWS)
+    d = tl.arange(0, PADDED_DIM)
     first_position = tl.load(positions + start)
     token = (start + row // GROUP).to(tl.int64)
     head = kv_head * GROUP + row % GROUP
@@ -216,14 +134,19 @@ def attend(
     inside = is_row[:, None] & (d < DIM)[None, :]
     queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
     page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
-    first_key, end_key = _first_key(first_position, WINDOW), tl.load(last_visible + start + count - 1) + 1
-    horizon = tl.load(last_visible + token, is_row, 0)
+    first_key = _first_key(first_position, WINDOW)
+    end_key = tl.load(last_visible + start + count - 1) + 1
+    last_seen = tl.load(last_visible + token, is_row, 0)
 
-    peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+    # The state of an online softmax: the highest score, the sum of the weights, and the sum of the weighted values.
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
     stride = tl.where(is_split, tl.num_programs(2), 1)
-    for segment in range(_segment_of(first_key) + lane, _segment_of(end_key - 1) + 1, stride):
-        own_peak, own_total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for segment in range(_segment_of(first_key) + worker, _segment_of(end_key - 1) + 1, stride):
+        # The same for this segment alone.
+        own_peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+        own_total = tl.zeros((ROWS,), tl.float32)
         own = tl.zeros((ROWS, PADDED_DIM), tl.float32)
         begin = tl.maximum(_segment_start(segment), first_key // KEYS * KEYS)
         for block in range(begin, tl.minimum(_segment_start(segment + 1), end_key), KEYS):
@@ -238,16 +161,18 @@ def attend(
             scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
             if CAP > 0:
                 scores = soft_cap(scores, CAP)
-            is_visible = key[None, :] <= horizon[:, None]
+            is_visible = key[None, :] <= last_seen[:, None]
             if bias is not None:
-                offsets = ((2 * head + 1) * num_places - position)[:, None] + key[None, :]
-                scores += tl.load(bias + offsets, is_row[:, None] & is_visible, 0.0) * 1.4426950408889634
+                offsets = ((2 * head + 1) * context - position)[:, None] + key[None, :]
+                scores += tl.load(bias + offsets, is_row[:, None] & is_visible, 0.0) * LOG2_E
             if WINDOW > 0:
                 is_visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_visible, scores, -float("inf"))
             new_peak = tl.maximum(own_peak, tl.max(scores, 1))
-            shrink, weights = tl.exp2(own_peak - new_peak), tl.exp2(scores - new_peak[:, None])
-            own_peak, own_total = new_peak, own_total * shrink + tl.sum(weights, 1)
+            shrink = tl.exp2(own_peak - new_peak)
+            weights = tl.exp2(scores - new_peak[:, None])
+            own_peak = new_peak
+            own_total = own_total * shrink + tl.sum(weights, 1)
             values = tl.load(at + PAGE * DIM, is_written, 0.0)
             own = tl.dot(weights.to(values.dtype), values, own * shrink[:, None], input_precision="ieee")
 
@@ -258,7 +183,8 @@ def attend(
             tl.store(totals + 2 * index + 1, own_total, is_row)
         else:
             peak, ours, theirs = _merge_scales(peak, own_peak)
-            total, gathered = total * ours + own_total * theirs, gathered * ours[:, None] + own * theirs[:, None]
+            total = total * ours + own_total * theirs
+            gathered = gathered * ours[:, None] + own * theirs[:, None]
 
     if partial_row < 0:
         result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
@@ -292,12 +218,14 @@ def merge_segments(
     if (count <= 0) | (partial_row < 0):
         return
 
-    row, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    row = tl.arange(0, ROWS)
+    d = tl.arange(0, PADDED_DIM)
     head = tl.program_id(1) * GROUP + row % GROUP
     is_row = row < count * GROUP
     first_key = _first_key(tl.load(positions + start), WINDOW)
     last_key = tl.load(last_visible + start + count - 1)
-    peak, total = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
     for segment in range(_segment_of(first_key), _segment_of(last_key) + 1):
         index = ((partial_row + row // GROUP).to(tl.int64) * HEADS + head) * num_segments + segment

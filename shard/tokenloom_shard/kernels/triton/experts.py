@@ -7,7 +7,7 @@ They choose no expert, and so cause no weights to be read.
 import triton
 import triton.language as tl
 
-from tokenloom_shard.kernels.triton.matmul import activate_and_store, place_tile, sum_products, tile_columns
+from tokenloom_shard.kernels.triton.matmul import activate_and_store, multiply_tile, place_tile, tile_columns
 
 NO_EXPERT = tl.constexpr(-1)
 SORT_BLOCK = tl.constexpr(2048)
@@ -20,7 +20,7 @@ def route(
     live_rows: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
-    TURNS: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
     NORMALIZES: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -31,16 +31,16 @@ def route(
     values = tl.load(scores + row * WIDTH + expert, expert < WIDTH, -float("inf"))
     weights = tl.exp(values - tl.max(values))
     left = tl.where((values > -1e30) | (expert >= WIDTH), values, -1e30)
-    turns = tl.full((PADDED,), TURNS, tl.int32)  # at which each expert is chosen
-    for turn in tl.static_range(TURNS):
+    order = tl.full((PADDED,), NUM_CHOSEN, tl.int32)  # of each expert among the chosen, best first
+    for nth in tl.static_range(NUM_CHOSEN):
         is_best = expert == tl.argmax(left, 0, tie_break_left=True)
-        turns = tl.where(is_best, turn, turns)
+        order = tl.where(is_best, nth, order)
         left = tl.where(is_best, -float("inf"), left)
-    is_chosen = turns < TURNS
+    is_chosen = order < NUM_CHOSEN
     total = tl.sum(tl.where(is_chosen, weights, 0.0) if NORMALIZES else weights)
     is_live = row < tl.load(live_rows)
-    tl.store(chosen + row * TURNS + turns, tl.where(is_live, expert, NO_EXPERT), is_chosen)
-    tl.store(shares + row * TURNS + turns, weights / total, is_chosen)
+    tl.store(chosen + row * NUM_CHOSEN + order, tl.where(is_live, expert, NO_EXPERT), is_chosen)
+    tl.store(shares + row * NUM_CHOSEN + order, weights / total, is_chosen)
 
 
 @triton.jit(do_not_specialize=["num_choices"])
@@ -50,7 +50,7 @@ def sort_choices(
     spans: tl.tensor,
     places: tl.tensor,
     sources: tl.tensor,
-    TURNS: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
 ) -> None:
     """Give one expert's choices their places, after those of all lower experts.
 
@@ -68,7 +68,7 @@ def sort_choices(
         is_ours = tl.load(chosen + choice, choice < num_choices, NO_EXPERT) == expert
         place = start + count + tl.cumsum(is_ours.to(tl.int32), 0) - 1
         tl.store(places + choice, place, is_ours)
-        tl.store(sources + place, choice // TURNS, is_ours)
+        tl.store(sources + place, choice // NUM_CHOSEN, is_ours)
         count += tl.sum(is_ours.to(tl.int32))
     tl.store(spans + 2 * expert, start)
     tl.store(spans + 2 * expert + 1, count)
@@ -113,7 +113,7 @@ def multiply_experts(
     is_row = offsets < tl.load(spans + 2 * expert + 1)
     rows = places if sources is None else tl.load(sources + places, is_row, 0)
     columns = expert * num_columns + tile_columns(first_column, num_columns, COLUMNS)
-    sums = sum_products(
+    sums = multiply_tile(
         x, rows, is_row, weight, columns, num_inputs, 0, num_inputs, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
     )
     activate_and_store(sums, places, is_row, first_column, y, num_outputs, 0, ACTIVATION)
@@ -127,15 +127,15 @@ def mix(
     shares: tl.tensor,
     y: tl.tensor,
     width: tl.tensor,
-    TURNS: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr,
 ) -> None:
-    """Add up a block of one row's results, which lie at `places`, from its best expert's on."""
+    """Sum a block of one row's results, which lie at `places`, from its best expert's on."""
     row = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * MIX_BLOCK + tl.arange(0, MIX_BLOCK)
     total = tl.zeros((MIX_BLOCK,), tl.float32)
     if row < tl.load(live_rows):
-        for turn in tl.static_range(TURNS):
-            place = tl.load(places + row * TURNS + turn).to(tl.int64)
+        for nth in tl.static_range(NUM_CHOSEN):
+            place = tl.load(places + row * NUM_CHOSEN + nth).to(tl.int64)
             result = tl.load(results + place * width + i, i < width, 0.0)
-            total += tl.load(shares + row * TURNS + turn) * result.to(tl.float32)
+            total += tl.load(shares + row * NUM_CHOSEN + nth) * result.to(tl.float32)
     tl.store(y + row * width + i, total.to(y.dtype.element_ty), i < width)

@@ -2,20 +2,24 @@
 
 A narrow weight has too few tiles to fill a card, so its inputs are cut into parts, at places that its shape alone
 decides. Each part is summed from zero, and the parts are added in order. With few rows they run side by side
-(`multiply_part`, then `add_parts`), and with many one program takes them in turn (`multiply`). Both give the same bits,
-so a row's bits depend neither on the tile nor on the other rows.
+(`multiply_part`, then `add_parts`), and with many one program takes one after another (`multiply`). Both give the same
+bits, so a row's bits depend neither on the tile nor on the other rows.
 """
 
 import triton
 import triton.language as tl
 
 BAND = tl.constexpr(8)  # tiles of rows that run together, and so share weights in the L2 cache
-NARROW = tl.constexpr(16)  # the rows, and the part of an adapter's rank, that are taken at once
+NARROW = tl.constexpr(16)  # the rows, and the part of LoRA's rank, that are taken at once
+SQRT_HALF = tl.constexpr(0.7071067811865476)
+# GELU's approximation by tanh is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3).
+GELU_LINEAR = tl.constexpr(1.59576912)
+GELU_CUBIC = tl.constexpr(0.0713548163)
 
 
 @triton.jit
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """cap * tanh(x / cap)"""
+    """Give cap * tanh(x / cap)."""
     return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
 
 
@@ -23,7 +27,7 @@ def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
 def decode(
     rows: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """DEPTH weights of each of these rows of words, from `start` on. `codes.py` has the layout."""
+    """Decode DEPTH weights of each of these rows of words, from `start` on. `codes.py` has the layout."""
     firsts = (start + 32 * tl.arange(0, DEPTH // 32))[None, :, None, None, None]  # [row, run, half, word, field]
     blocks = rows[:, None, None, None, None] + firsts // BLOCK * (1 + BLOCK * BITS // 32)
     heads = tl.load(blocks, firsts < depth, 0)
@@ -37,7 +41,7 @@ def decode(
 @triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["table", "slots"])
 def narrow(
     x: tl.tensor,
-    y: tl.tensor,
+    narrowed: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
@@ -46,10 +50,12 @@ def narrow(
     max_rank: tl.tensor,
     DEPTH: tl.constexpr,
 ) -> None:
-    """y = x * A.T, for those of a tile's rows that have one slot's adapter."""
-    rows, slot = (tl.program_id(0) * NARROW + tl.arange(0, NARROW)).to(tl.int64), tl.program_id(1)
+    """Write x * A.T to `narrowed`, for those of a tile's rows that have one slot's adapter."""
+    rows = (tl.program_id(0) * NARROW + tl.arange(0, NARROW)).to(tl.int64)
+    slot = tl.program_id(1)
     is_row = tl.load(slots + rows, rows < num_rows, -1) == slot
-    columns, rank = tl.program_id(2) * NARROW + tl.arange(0, NARROW), tl.load(table + 3 * slot + 2)
+    columns = tl.program_id(2) * NARROW + tl.arange(0, NARROW)
+    rank = tl.load(table + 3 * slot + 2)
     if (tl.max(is_row.to(tl.int32)) > 0) & (tl.program_id(2) * NARROW < rank):
         k = tl.arange(0, DEPTH)
         lefts = x + rows[:, None] * num_inputs + k[None, :]
@@ -59,7 +65,8 @@ def narrow(
             left = tl.load(lefts + start, is_row[:, None] & (start + k[None, :] < num_inputs), 0.0)
             right = tl.load(rights + start, (columns[None, :] < rank) & (start + k[:, None] < num_inputs), 0.0)
             sums = tl.dot(left, right, sums, input_precision="ieee")
-        tl.store(y + rows[:, None] * max_rank + columns[None, :], sums.to(y.dtype.element_ty), is_row[:, None])
+        at = narrowed + rows[:, None] * max_rank + columns[None, :]
+        tl.store(at, sums.to(narrowed.dtype.element_ty), is_row[:, None])
 
 
 @triton.jit
@@ -74,12 +81,12 @@ def place_tile(num_row_tiles: tl.tensor, num_columns: tl.tensor, COLUMNS: tl.con
 
 @triton.jit
 def tile_columns(first_column: tl.tensor, num_columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Past the end the last column is repeated, so that loading weights needs no mask."""
+    """Give a tile's columns. Past the end the last one is repeated, so that loading weights needs no mask."""
     return tl.minimum(first_column + tl.arange(0, COLUMNS), num_columns - 1)
 
 
 @triton.jit
-def sum_products(
+def multiply_tile(
     x: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
@@ -128,10 +135,11 @@ def _add_adapters(
     slots: tl.tensor,
     max_rank: tl.tensor,
 ) -> tl.tensor:
-    """Add narrowed * B.T, by each row's own adapter. Another adapter's turn adds exact zeros to a row."""
+    """Add narrowed * B.T, by each row's own adapter. Other adapters add exact zeros to a row."""
     ours = tl.load(slots + rows, is_row, -1)
     r = tl.arange(0, NARROW)
     for slot in tl.range(0, tl.max(ours) + 1):
+        # This is 0 for an adapter that none of the tile's rows has, so that its loop is skipped.
         rank = tl.load(table + 3 * slot + 2).to(tl.int32) * tl.max((ours == slot).to(tl.int32))
         narrows = narrowed + rows.to(tl.int64)[:, None] * max_rank + r[None, :]
         ups = pool + tl.load(table + 3 * slot + 1) + columns[None, :] * rank + r[:, None]
@@ -153,16 +161,16 @@ def activate_and_store(
     CAP: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """With a gate, even columns are gates and odd ones inputs, and y = activation(gate) * input."""
+    """Finish a tile. With a gate, even columns are gates and odd ones inputs, and y = activation(gate) * input."""
     ROWS: tl.constexpr = sums.shape[0]
     COLUMNS: tl.constexpr = sums.shape[1]
     if ACTIVATION == "gelu":
-        sums = sums * 0.5 * (1 + tl.erf(sums * 0.7071067811865476))
+        sums = sums * 0.5 * (1 + tl.erf(sums * SQRT_HALF))
     if CAP > 0:
         sums = soft_cap(sums, CAP)
     if ACTIVATION == "silu gate" or ACTIVATION == "gelu gate":
         gates, inputs = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
-        openings = gates if ACTIVATION == "silu gate" else gates * (1.59576912 + 0.0713548163 * gates * gates)
+        openings = gates if ACTIVATION == "silu gate" else gates * (GELU_LINEAR + GELU_CUBIC * gates * gates)
         results = gates * tl.sigmoid(openings) * inputs
         outputs = first_column // 2 + tl.arange(0, COLUMNS // 2)
     else:
@@ -198,20 +206,20 @@ def multiply(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """y = activation(x * weight.T + adapters + bias). `part_inputs` is None unless the inputs are cut into parts."""
+    """Write activation(x * weight.T + adapters + bias) to y. `part_inputs` is None unless the inputs are cut."""
     tile, first_column = place_tile(tl.cdiv(num_rows, ROWS), num_columns, COLUMNS)
     rows = tile * ROWS + tl.arange(0, ROWS)
     is_row = rows < num_rows
     columns = tile_columns(first_column, num_columns, COLUMNS)
     if part_inputs is None:
-        sums = sum_products(
+        sums = multiply_tile(
             x, rows, is_row, weight, columns, num_inputs, 0, num_inputs, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
         )
     else:
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for begin in range(0, num_inputs, part_inputs):
             end = tl.minimum(begin + part_inputs, num_inputs)
-            sums += sum_products(
+            sums += multiply_tile(
                 x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
             )
     if slots is not None:
@@ -246,7 +254,9 @@ def multiply_part(
     part = tl.program_id(1)
     begin = part * part_inputs
     end = tl.minimum(begin + part_inputs, num_inputs)
-    sums = sum_products(x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK)
+    sums = multiply_tile(
+        x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+    )
     activate_and_store(sums, part * num_rows + rows, is_row, first_column, partials, num_columns, 0, "")
 
 
@@ -269,7 +279,7 @@ def add_parts(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Add up what `multiply_part` left, and finish as `multiply` does."""
+    """Sum what `multiply_part` left, and finish as `multiply` does."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_row = rows < num_rows
     first_column = tl.program_id(1) * COLUMNS

@@ -1,4 +1,4 @@
-"""The sum over the ranks of a group."""
+"""The sum of an all-reduce, in rank order."""
 
 import triton
 import triton.language as tl

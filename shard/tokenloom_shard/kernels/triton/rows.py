@@ -15,7 +15,8 @@ def embed(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, PADDED)
     index = (tl.load(ids + row) - first_id).to(tl.int64)
     values = tl.load(table + index * WIDTH + i, (i < WIDTH) & (index >= 0) & (index < num_ids), 0.0)
     tl.store(y + row * WIDTH + i, values.to(tl.float32) * scale, i < WIDTH)
@@ -33,7 +34,8 @@ def norm(
     PADDED: tl.constexpr,
 ) -> None:
     i = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + i
+    inside = i < WIDTH
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if update is not None:
         values += tl.load(update + at, inside, 0.0).to(tl.float32) * factor
@@ -54,7 +56,8 @@ def layer_norm(
     PADDED: tl.constexpr,
 ) -> None:
     i = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + i
+    inside = i < WIDTH
     summed = tl.load(x + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
     centred = tl.where(inside, summed - tl.sum(summed) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + epsilon)

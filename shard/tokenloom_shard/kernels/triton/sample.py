@@ -28,17 +28,22 @@ def _peak(logits: tl.tensor, count: tl.tensor) -> tl.tensor:
 
     NaN counts as infinite.
     """
-    peaks, starts = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    starts = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
         x = _load(logits, start, count)
         x = tl.where(x != x, float("inf"), x)
-        peaks, starts = tl.maximum(peaks, x), tl.where(x > peaks, start, starts)
+        higher = tl.maximum(peaks, x)
+        starts = tl.where(x > peaks, start, starts)
+        peaks = higher
     peak = tl.max(peaks)
     token = tl.min(tl.where(peaks == peak, starts + tl.arange(0, BLOCK), count))
-    return peak, token, tl.min(tl.max(tl.reshape(peaks, (GROUPS, BLOCK // GROUPS)), 1))
+    group_peaks = tl.max(tl.reshape(peaks, (GROUPS, BLOCK // GROUPS)), 1)
+    return peak, token, tl.min(group_peaks)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])  # so one layout, and one order
+# With one binary for every alignment, there is one layout, and so one order of summing.
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["logits"])
 def logsumexp(logits: tl.tensor, y: tl.tensor, count: tl.tensor) -> None:
     logits += tl.program_id(0).to(tl.int64) * count
     peak, _, _ = _peak(logits, count)

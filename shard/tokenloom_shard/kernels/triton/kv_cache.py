@@ -1,0 +1,106 @@
+"""Readies queries and keys, and writes to the KV cache: [frame, key/value head, keys or values, token, dimension]."""
+
+import triton
+import triton.language as tl
+
+from tokenloom_shard.scheduler.pages import PAGE_SIZE
+
+PAGE = tl.constexpr(PAGE_SIZE)
+
+
+@triton.jit
+def _norm_and_rotate(
+    heads: tl.tensor,
+    inside: tl.tensor,
+    gains: tl.tensor,
+    epsilon: tl.tensor,
+    angles: tl.tensor,
+    d: tl.tensor,
+    HAS_NORM: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    """Give the normed and rotated values of some heads. HALF is the number of pairs of dimensions that are rotated."""
+    partner = tl.where(d < HALF, d + HALF, tl.where(d < 2 * HALF, d - HALF, d))
+    own = tl.load(heads + d, inside, 0.0).to(tl.float32)
+    other = tl.load(heads + partner, inside, 0.0).to(tl.float32)
+    if HAS_NORM:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + epsilon)[:, None]
+        own = own * scale * tl.load(gains + d, d < DIM)
+        other = other * scale * tl.load(gains + partner, d < DIM)
+    if HALF > 0:
+        cos = tl.load(angles, d < 2 * HALF, 1.0)
+        sin = tl.load(angles + HALF, d < 2 * HALF, 0.0)
+        own = own * cos + other * tl.where(d < HALF, -sin, sin)
+    return own
+
+
+@triton.jit(
+    do_not_specialize=["frames_per_page", "frame_offset"],
+    do_not_specialize_on_alignment=[
+        "page_tables",
+        "table_starts",
+        "position_ids",
+        "height_ids",
+        "width_ids",
+        "sequence_indices",
+        "positions",
+    ],
+)
+def rotate_and_store(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    page_tables: tl.tensor,
+    table_starts: tl.tensor,
+    frames_per_page: tl.tensor,
+    frame_offset: tl.tensor,
+    head_norm: tl.tensor,
+    epsilon: tl.tensor,
+    rotary: tl.tensor,
+    axes: tl.tensor,
+    position_ids: tl.tensor,
+    height_ids: tl.tensor,
+    width_ids: tl.tensor,
+    sequence_indices: tl.tensor,
+    positions: tl.tensor,
+    HALF: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """For one token and key/value head, ready its queries in place, and write its key and value to the cache."""
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    sequence = tl.load(sequence_indices + token)
+    if sequence < 0:  # padding
+        return
+    position = tl.load(positions + token)
+    page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
+    frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
+    d = tl.arange(0, PADDED_DIM)[None, :]
+    member = tl.arange(0, GROUP)[:, None]
+    qkv += token * (HEADS + 2 * KV_HEADS) * DIM
+    HAS_NORM: tl.constexpr = head_norm is not None
+    # Where there are no gains or no angles, `qkv` stands in for the pointer, and is never read.
+    gains = head_norm if HAS_NORM else qkv
+    angles = qkv
+    if HALF > 0:
+        position_id = tl.load(position_ids + token)
+        if axes is not None:
+            axis = tl.load(axes + d % HALF)
+            height_or_width = tl.where(axis == 1, tl.load(height_ids + token), tl.load(width_ids + token))
+            position_id = tl.where(axis == 0, position_id, height_or_width)
+        angles = rotary + position_id.to(tl.int64) * 2 * HALF + d % HALF
+    if HAS_NORM or HALF > 0:
+        queries = qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM
+        is_query = (d < DIM) & (member < HEADS // KV_HEADS)
+        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF)
+        tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
+        tl.store(queries + d, ready, is_query)
+    key = qkv + (HEADS + kv_head) * DIM
+    cache += ((frame * KV_HEADS + kv_head) * 2 * PAGE + position % PAGE) * DIM + d
+    ready_key = _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF)
+    tl.store(cache, ready_key, d < DIM)
+    tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
