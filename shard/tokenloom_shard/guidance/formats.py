@@ -21,7 +21,7 @@ class Constant(Node):
     value: str
 
 
-class Json(Node):
+class JsonSchema(Node):
     type: Literal["json_schema"] = "json_schema"
     json_schema: Schema
     style: Literal["json"] = "json"
@@ -86,7 +86,7 @@ class Separated(Tags):
 
 
 Format = Annotated[
-    Constant | Json | Regex | Ebnf | AnyText | Combination | Repeat | Tag | Triggered | Separated,
+    Constant | JsonSchema | Regex | Ebnf | AnyText | Combination | Repeat | Tag | Triggered | Separated,
     Field(discriminator="type"),
     # A whole structural tag may stand for its format.
     BeforeValidator(lambda v: _read_tag(v) if isinstance(v, dict) and v.get("type") == "structural_tag" else v),
@@ -121,7 +121,7 @@ def read_format(grammar: pb.Grammar) -> Format:
     try:
         match grammar.WhichOneof("kind"):
             case "json_schema":
-                return Json(json_schema=json.loads(grammar.json_schema))
+                return JsonSchema(json_schema=json.loads(grammar.json_schema))
             case "regex":
                 return Regex(pattern=grammar.regex)
             case "ebnf":
@@ -142,6 +142,7 @@ def _read_tag(data: object) -> Format:
         return NewerTag.model_validate(data).format
     older = OlderTag.model_validate(data)
     tags = [
-        Tag(begin=each.begin, content=Json(json_schema=each.json_schema), end=[each.end]) for each in older.structures
+        Tag(begin=each.begin, content=JsonSchema(json_schema=each.json_schema), end=[each.end])
+        for each in older.structures
     ]
     return Triggered(triggers=older.triggers, tags=tags)

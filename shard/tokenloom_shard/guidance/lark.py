@@ -64,7 +64,7 @@ class _Writer:
 
     def write(self, node: formats.Format, ends: Sequence[str] | None = None) -> str:
         """Write the node, and then one of `ends`."""
-        if isinstance(node, formats.Regex | formats.Json | formats.Ebnf):
+        if isinstance(node, formats.Regex | formats.JsonSchema | formats.Ebnf):
             unescaped = node.model_dump_json().replace("\\", "")
             if len(self._markers.split(unescaped)) > 1:
                 self.spells_marker = True
@@ -90,7 +90,7 @@ class _Writer:
                 return self._constant(node.value)
             case formats.Regex():
                 return self._rule(_as_lexeme(node)) if node.pattern else NOTHING
-            case formats.Json():
+            case formats.JsonSchema():
                 options = self._whitespace | dict(node.json_schema.get("x-guidance") or {})
                 schema = adjusted(node.json_schema, bool(options.get("lenient")))
                 return self._other(json_schema=schema | {"x-guidance": options})

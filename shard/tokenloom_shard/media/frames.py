@@ -55,5 +55,6 @@ def _patches_over_time(frames: list[Tensor], depth: int) -> Tensor:
     missing = -len(frames) % depth
     frames = frames + [frames[-1]] * missing
     first_copies = [frame.view(len(frame), _CHANNELS, depth, -1)[:, :, 0] for frame in frames]
-    grouped = torch.stack(first_copies).unflatten(0, (-1, depth))  # [groups, depth, patches, channels, pixels]
+    # [groups, depth, patches, channels, pixels]
+    grouped: Tensor = torch.stack(first_copies).unflatten(0, (-1, depth))
     return grouped.permute(0, 2, 3, 1, 4).flatten(2)

@@ -11,7 +11,7 @@ from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, Netwo
 from tokenloom_shard.checkpoint.reader import choose_dtype
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.memory import gigabytes
-from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import available_kernels, checked_kernels, choose_kernels
@@ -84,7 +84,7 @@ def _report_kernels(settings: ShardSettings, dtype: torch.dtype, device: Device,
     available = available_kernels(device)
     wanted = available[0] if settings.kernels == "auto" else settings.kernels
     chosen = choose_kernels(settings.kernels, dtype, device)
-    kernels = checked_kernels(chosen, [*cases.usual_cases(), *attends], Group(Placement(), device))
+    kernels = checked_kernels(chosen, [*cases.usual_cases(), *attends], TensorParallelGroup(Placement(), device))
     if wanted == "torch":
         verdict = "which are slow"
     elif kernels.name == "torch":

@@ -16,7 +16,7 @@ from tokenloom_shard.checkpoint.quantized_tensors import Headers, Load, Quantize
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.memory import WORKING_BYTES
-from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.settings import ShardSettings
@@ -71,7 +71,8 @@ def check_tensors(plan: LoadPlan, config: ModelConfig) -> None:
     """Build the network from shapes alone, which refuses a tensor that is missing, misshapen or left over."""
     device = MetaDevice()
     context = sizing.context_length(config, plan.settings)
-    network_class(config)(config, plan.checkpoint, Kernels(plan.dtype, device), Group(Placement(), device), context)
+    alone = TensorParallelGroup(Placement(), device)
+    network_class(config)(config, plan.checkpoint, Kernels(plan.dtype, device), alone, context)
 
 
 def native_page_bytes(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> list[int]:

@@ -12,7 +12,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.hardware.device import Device, Gpu
-from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.cpu import CpuKernels
 from tokenloom_shard.kernels.reference import Kernels
@@ -43,7 +43,7 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}  # of
 
 
 @torch.inference_mode()
-def load_fallback(plan: LoadPlan, group: Group) -> Fallback:
+def load_fallback(plan: LoadPlan, group: TensorParallelGroup) -> Fallback:
     """Load the model, and give the first of `_ways` whose logits match those of the model's own forward pass."""
     _check_host_memory(plan)
     with as_startup_error():
@@ -77,7 +77,8 @@ def guess_fallback(plan: LoadPlan) -> tuple[str, Fallback]:
     cpu = Device()
     with as_startup_error():
         model = load_model(plan.checkpoint, plan.settings.trust_remote_code, plan.dtype)
-        padded = Padded(model, network_config_of(model), Kernels(plan.dtype, cpu), Group(Placement(), cpu), "")
+        alone = TensorParallelGroup(Placement(), cpu)
+        padded = Padded(model, network_config_of(model), Kernels(plan.dtype, cpu), alone, digest="")
     for way, make in _ways(padded, plan.settings, cpu):
         with contextlib.suppress(Exception):
             return way, make()
@@ -91,7 +92,7 @@ def _check_host_memory(plan: LoadPlan) -> None:
         sizing.check_weights_fit(plan.weight_bytes, Placement(), Device())
 
 
-def _load_padded(plan: LoadPlan, group: Group) -> Padded:
+def _load_padded(plan: LoadPlan, group: TensorParallelGroup) -> Padded:
     model = load_model(plan.checkpoint, plan.settings.trust_remote_code, plan.dtype).to(plan.device.torch)
     config = network_config_of(model)
     used: list[cases.Case] = [cases.Logsumexp(config.vocab_size), cases.Draw(config.vocab_size)]

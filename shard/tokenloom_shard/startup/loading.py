@@ -14,7 +14,7 @@ from tokenloom_shard.engine.reload import fingerprint
 from tokenloom_shard.guidance.guide import Guides
 from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.hardware.memory import gigabytes
-from tokenloom_shard.hardware.ranks import Group, Placement
+from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import choose_kernels, pass_check
@@ -78,9 +78,9 @@ def load_engine(
     return engine
 
 
-def _join_group(plan: LoadPlan) -> Group:
+def _join_group(plan: LoadPlan) -> TensorParallelGroup:
     """Meet the other ranks, and refuse to go on unless they all have the same plan."""
-    group = Group(plan.placement, plan.device)
+    group = TensorParallelGroup(plan.placement, plan.device)
     facts: dict[str, object] = {"dtype": plan.dtype}
     for name in SAME_ON_ALL_RANKS:
         facts[f"--{name.replace('_', '-')}"] = getattr(plan.settings, name)
@@ -91,7 +91,7 @@ def _join_group(plan: LoadPlan) -> Group:
     return group
 
 
-def _load_network(plan: LoadPlan, group: Group) -> Network:
+def _load_network(plan: LoadPlan, group: TensorParallelGroup) -> Network:
     torch.set_num_threads(plan.num_threads)  # for packing the weights
     if isinstance(plan.config, ModelConfig):
         network = _load_native(plan, plan.config, group)
@@ -111,10 +111,10 @@ def _load_draft(plan: LoadPlan, target_plan: LoadPlan, target: Network) -> Nativ
     check_vocabulary(plan.checkpoint.folder, config, target_plan.checkpoint.folder, target.config)
     context = min(sizing.context_length(target.config, plan.settings), config.max_position_embeddings)
     settings = plan.settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
-    return _load_native(replace(plan, settings=settings), config, Group(plan.placement, plan.device))
+    return _load_native(replace(plan, settings=settings), config, TensorParallelGroup(plan.placement, plan.device))
 
 
-def _load_native(plan: LoadPlan, config: ModelConfig, group: Group) -> NativeNetwork:
+def _load_native(plan: LoadPlan, config: ModelConfig, group: TensorParallelGroup) -> NativeNetwork:
     """Load the weights, and then check the kernels, since the weights' shapes and codes decide which will run."""
     context = sizing.context_length(config, plan.settings)
     # On a CPU the weights get an arena of their own, which is freed if they must be packed again for torch.

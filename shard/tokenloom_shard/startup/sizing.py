@@ -129,9 +129,9 @@ def choose_limits(
         our_pages = max(0, spare_bytes - slot_bytes) // page_bytes
     else:
         limits.max_batch_adapters = wanted_slots(network, settings)  # an empty slot takes no memory
-        page_bytes_by_rank = group.collect(page_bytes)
+        page_bytes_by_rank = group.all_gather_ints(page_bytes)
         our_pages = spare_bytes // sum(page_bytes_by_rank[rank] for rank in group.neighbours)
-    size_cache(limits, min(group.collect(our_pages)), settings, device)
+    size_cache(limits, min(group.all_gather_ints(our_pages)), settings, device)
     return limits
 
 
@@ -177,7 +177,7 @@ def _measure_spare_bytes(
 
 
 def _wait_for_all_ranks(network: Network) -> None:
-    network.group.collect(0)
+    network.group.all_gather_ints(0)
 
 
 def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
@@ -213,7 +213,7 @@ def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page
             fitting = slots_beside(usual_cache_bytes)
             if not fitting and slots_beside(least_cache_bytes):
                 fitting = 1
-        count = min(count, *network.group.collect(fitting))
+        count = min(count, *network.group.all_gather_ints(fitting))
     if not count:
         return 0, 0
     return count, count * slot_bytes + ADAPTER_GRAPH_BYTES
