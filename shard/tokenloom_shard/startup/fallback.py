@@ -78,7 +78,7 @@ def guess_fallback(plan: LoadPlan) -> tuple[str, Fallback]:
     with as_startup_error():
         model = load_model(plan.checkpoint, plan.settings.trust_remote_code, plan.dtype)
         alone = TensorParallelGroup(Placement(), cpu)
-        padded = Padded(model, network_config_of(model), Kernels(plan.dtype, cpu), alone, digest="")
+        padded = Padded(model, network_config_of(model), Kernels(plan.dtype, cpu), alone, "")
     for way, make in _ways(padded, plan.settings, cpu):
         with contextlib.suppress(Exception):
             return way, make()
