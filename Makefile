@@ -55,6 +55,8 @@ stubs:
 	build/protoc/bin/pip install --quiet grpcio-tools==1.66.2 'setuptools<80'
 	cd proto && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. \
 		tokenloom_proto/v1/shard.proto tokenloom_proto/tgi/generate.proto
+	cd proto && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
+		tokenloom_proto/internal/ranks.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

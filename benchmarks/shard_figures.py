@@ -9,9 +9,10 @@ from functools import partial
 
 from benchmarks.shard_process import StepTimer
 from benchmarks.shard_trial import Trial
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 
 GREEDY = pb.Sampling()
 SAMPLED = pb.Sampling(temperature=0.6, top_k=20, top_p=0.95)  # Qwen3's defaults

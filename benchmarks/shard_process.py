@@ -20,7 +20,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.rpc.server import serve
 from tokenloom_shard.runner.runner import Runner
-from tokenloom_shard.scheduler.planner import Chunk, Result
+from tokenloom_shard.scheduler.chunk import Chunk, ChunkResult
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 from tokenloom_shard.startup.loading import load_engine
 
@@ -82,14 +82,14 @@ class StepTimer:
                 starts.append(new_mark())
             return forward(chunks)
 
-        def timed_sample(chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[Result]]:
+        def timed_sample(chunks: list[Chunk], hidden: Tensor) -> Callable[[], list[ChunkResult]]:
             read = sample(chunks, hidden)
             if not starts:
                 return read
             start = starts.pop()
             end = new_mark()
 
-            def timed_read() -> list[Result]:
+            def timed_read() -> list[ChunkResult]:
                 self._times_s.put(end.seconds_since(start))
                 return read()
 

@@ -18,7 +18,6 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.runner.runner import Runner
-from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup.loading import load_engine
 from tokenloom_text.tokenizer import Tokenizer
@@ -90,7 +89,7 @@ def main() -> None:
     )
     engine = load_engine(flags.model, Checkpoint(folder, bits=settings.bits), settings, Placement())
     limits = engine.info.limits
-    plain = Engine(engine.info, Planner(limits), Runner(engine.runner.network, limits), engine.guides)
+    plain = Engine(engine.info, Runner(engine.runner.network, limits), engine.guides)
     gc.freeze()
     print(f"{flags.model}, {engine.info.kernels} kernels, up to {flags.speculate} drafts; medians, prompts included")
 

@@ -1,6 +1,5 @@
 """The process of one rank. It loads its share of the model; then rank 0 serves, and the others follow its steps."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -13,14 +12,15 @@ from pathlib import Path
 import torch
 from pydantic import validate_call
 
-from tokenloom_proto.errors import InvalidRequest, StartupError, TokenloomError
+from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.engine.follower import follow
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.media.worker import MediaWorker, has_media_encoder
 from tokenloom_shard.rpc.ports import check_ports
 from tokenloom_shard.rpc.server import serve
-from tokenloom_shard.rpc.transfer import Transfers
+from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 from tokenloom_shard.startup.environment import keep_out_hub_code, open_device
 from tokenloom_shard.startup.loading import load_engine
@@ -48,14 +48,6 @@ def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
         "If it is really that slow here, raise --step-timeout"
     )
     os._exit(1)
-
-
-@torch.inference_mode()
-def follow(engine: Engine) -> None:
-    while True:
-        if not engine.runner.follow():
-            with contextlib.suppress(InvalidRequest):  # rank 0 reports it
-                engine.command()
 
 
 @validate_call
@@ -86,17 +78,16 @@ def main(
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()
-        if engine.runner.caches:
-            engine.transfers = Transfers(engine, settings, grpc)
+        transfers = GrpcTransferLink(engine, settings, grpc) if engine.transfers.is_possible else None
         if media:
             media.settle(engine.info)
-        serve(engine, folder, address, grpc, on_ready, media)
+        serve(engine, folder, address, grpc, on_ready, media, transfers)
     else:
         stopping = threading.Event()  # rank 0 needs this rank until its sequences have ended, and then leaves
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         on_ready()
         try:
-            follow(engine)
+            follow(engine.runner, engine.commands)
         except TokenloomError:
             if not stopping.is_set():
                 raise

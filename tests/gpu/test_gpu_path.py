@@ -183,7 +183,7 @@ def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, 
     engine = engine_for(folder, **SETTINGS)
     generate(engine, [sequence(random_ids(n), 2) for n in (1, 3, 5)])
     assert replayed == [16, 4]  # 9 tokens, then 3
-    written = engine.runner.caches[0].abs().sum((1, 2, 4)) > 0
+    written = engine.runner.cache.tensors[0].abs().sum((1, 2, 4)) > 0
     assert written.sum() == 9 + 3
 
 

@@ -100,7 +100,7 @@ def test_the_largest_step_is_counted_beside_a_draft_model(tmp_path, monkeypatch)
 def test_the_media_encoder_keeps_its_memory_but_never_all(tmp_path):
     def cache_bytes(media_bytes):
         engine, _ = started(TIGHT, tmp_path, media_bytes, max_loras=0)
-        return sum(cache.nbytes for cache in engine.runner.caches)
+        return sum(cache.nbytes for cache in engine.runner.cache.tensors)
 
     whole = cache_bytes(0)
     assert cache_bytes(10**9) == pytest.approx(whole - 10**9, rel=0.001)

@@ -13,7 +13,7 @@ from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.gpu import TritonKernels
 from tokenloom_shard.runner.runner import Runner
-from tokenloom_shard.sampling import sampler
+from tokenloom_shard.sampling import draws
 from tokenloom_shard.settings import ShardSettings
 
 SMALL = replace(SETUPS["8B"].shallow(), settings={"max_loras": 0})
@@ -38,14 +38,14 @@ def test_a_real_shape_serves_within_the_rules(name, tmp_path):
 
 
 def plant_in_sampling(monkeypatch, fault):
-    apply_penalties = sampler.apply_penalties
+    apply_penalties = draws.apply_penalties
 
     def faulty(device, logits, draws):
         if any(draw.sequence.request.sampling.typical_p for draw in draws):  # which no made-up step has
             fault(logits)
         apply_penalties(device, logits, draws)
 
-    monkeypatch.setattr(sampler, "apply_penalties", faulty)
+    monkeypatch.setattr(draws, "apply_penalties", faulty)
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,10 @@ def check_same_answer(engine):
         assert list(map(answer, chunked)) == alone
 
     for prefix_caching in (True, False):
-        engine = engine_with(num_pages=6, prefix_caching=prefix_caching)
-        assert list(map(answer, generate(engine, subjects()))) == alone
-        assert engine.planner.load().preemptions > 0
+        engine = engine_with(num_pages=8, prefix_caching=prefix_caching)
+        older = [sequence(random_ids(31, seed), 8) for seed in (3, 4)]  # they take any page that a window gives back
+        assert list(map(answer, generate(engine, older + subjects())[2:])) == alone
+        assert engine.load().preemptions > 0
 
 
 def check_against_transformers(engine, folder, tolerance=1e-3, lengths=(290,)):

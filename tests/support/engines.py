@@ -16,11 +16,10 @@ import torch
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.engine.follower import follow
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.kernels.selection import available_kernels
-from tokenloom_shard.main import follow
-from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup.loading import load_engine
 
@@ -52,8 +51,7 @@ def follow_each():
     for line in sys.stdin:
         folder, settings, placement = json.loads(line)
         engine = _load(folder, settings, Placement(**placement))
-        with contextlib.suppress(KeyError):  # there is no such command
-            follow(engine)
+        follow(engine.runner, engine.commands)
         leave_group(engine)
 
 
@@ -66,8 +64,7 @@ def ranks_for_each(size):
     def leave():
         if engines and engines[-1]:
             engine, engines[-1] = engines[-1], None
-            with contextlib.suppress(KeyError):
-                engine.command("leave")
+            engine.commands.dismiss()
             leave_group(engine)
 
     def load(folder, **settings):
@@ -104,8 +101,7 @@ def replanned(engine, prefix_caching=True, **limits):
     info = pb.InfoResponse()
     info.CopyFrom(engine.info)
     info.limits.MergeFrom(pb.Limits(**limits))
-    planner = Planner(info.limits, prefix_caching and engine.runner.network.config.is_causal)
-    new = Engine(info, planner, engine.runner, engine.guides, engine.speculator)
+    new = Engine(info, engine.runner, engine.guides, engine.speculator, prefix_caching)
     new.adapters = engine.adapters
     return new
 

@@ -94,6 +94,11 @@ def save_case(folder, name, **options):
     return save_tiny(folder, model_type, **changes | options)
 
 
+def save_five_windows_in_six(folder, **options):
+    """A Gemma 3 with its real pattern. Its 2 full layers and 11 with a window have no common divisor."""
+    return save_case(folder, "gemma3", **{"num_hidden_layers": 13, "sliding_window_pattern": 6} | options)
+
+
 def save_tiny(
     folder, model_type="llama", tokenizer_from=None, max_shard_size="1GB", head="ForCausalLM", seed=0, **changes
 ):

@@ -1,1 +1,5 @@
-"""The step loop, and the work that it does between steps."""
+"""The step loop (`engine.py`), and the work that it does between steps.
+
+That work is taking in requests (`intake.py`), moving prompts between groups (`transfers.py`), and loading adapters and
+weights. Where all ranks must take part, rank 0 sends a command (`commands.py`) to the others (`follower.py`).
+"""

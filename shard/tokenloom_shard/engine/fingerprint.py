@@ -1,12 +1,16 @@
-"""What decides the bits of a group's answers, apart from its weights. The fingerprint covers all of it."""
+"""Names all that decides the bits of a group's answers. Only groups with one fingerprint can share a sequence."""
 
 import importlib
 import platform
 
 import torch
+import xxhash
 
+from tokenloom_proto.fingerprints import HALF_DIGITS
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
+from tokenloom_shard.scheduler.cache_layout import lay_out_cache
+from tokenloom_shard.scheduler.cache_specs import FullContext
 
 # Raise this with any change to the bits of a token or a logprob: in a kernel of any set, in a tile that cuts a sum, in
 # a network, or in the sampler. Otherwise, during a rolling upgrade, a sequence would resume on other arithmetic.
@@ -14,8 +18,15 @@ from tokenloom_shard.model.network import Network
 ARITHMETIC_VERSION = 1
 
 
-def describe_arithmetic(network: Network) -> list[object]:
-    """Another library's version counts only where that library computes."""
+def fingerprint(network: Network) -> str:
+    """Give a hash of the weights, followed by one of how they are computed with. Every rank calls this."""
+    weights = [network.group.all_gather_texts(network.digest), network.config]
+    halves = [xxhash.xxh3_128_hexdigest(repr(facts).encode()) for facts in (weights, _describe_arithmetic(network))]
+    return "".join(half[:HALF_DIGITS] for half in halves)
+
+
+def _describe_arithmetic(network: Network) -> list[object]:
+    """List what decides the bits apart from the weights. A library's version counts only where it computes."""
     kernels = network.kernels
     is_native = isinstance(network, NativeNetwork)
     facts = [ARITHMETIC_VERSION, kernels.dtype, kernels.name, kernels.device.name, platform.machine()]
@@ -25,6 +36,9 @@ def describe_arithmetic(network: Network) -> list[object]:
         facts += [_version("torch"), torch.backends.cpu.get_cpu_capability()]
     if not is_native:
         facts.append(_version("transformers"))
+    cache_groups = lay_out_cache(network.cache_specs).groups
+    if len(cache_groups) > 1 or cache_groups[0].retention != FullContext():  # they decide what a transfer carries
+        facts.append(cache_groups)
     return facts
 
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -174,7 +174,6 @@ class BatchBuffer:
         self._has_old_embeddings = False
         embeddings = device.allocate((most_tokens, hidden_size), torch.float32).zero_()
         self.whole = Batch(**split(self._on_device), embeddings=embeddings, may_adapt=limits.max_batch_adapters > 0)
-        self.chunks: list[Any] = []  # for the padded fallback, which reads no tensors
         self.clear()
         self.upload()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.c_abi import (
@@ -27,7 +28,6 @@ from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight
 from tokenloom_shard.kernels.recording import Recording
 from tokenloom_shard.kernels.reference import Kernels
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
 SPAN_FLOATS = 3  # the size of a `span` in attention.h, of which attention needs one for each row
 LINE_FLOATS = 16  # in one of the CPU's cache lines

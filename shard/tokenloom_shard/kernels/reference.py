@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded, decode
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention, Experts, Features, Gate, LowRank, Site, Weight, padded
 from tokenloom_shard.kernels.reference_attention import attend
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
 
 __all__ = ["WEIGHT_ONE", "Attention", "Experts", "Features", "Gate", "Kernels", "LowRank", "Site", "Weight", "padded"]
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 
 MAX_SCORES = 2**24  # that are held at once
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.checkpoint.split import split_evenly
@@ -15,11 +15,12 @@ from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
+from tokenloom_shard.model.layouts import decoder_layout
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.mixers.base import Mixer
 from tokenloom_shard.model.mlps.base import Mlp
 from tokenloom_shard.model.native import NativeNetwork
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout
 
 EMBEDDING = "embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -83,23 +84,8 @@ class Decoder(NativeNetwork):
             logits /= self.config.logits_scaling
         return self.group.gather_columns(logits, self._vocabulary_widths)
 
-    def prepare(self, sequence: Sequence) -> None:
-        rope, has_offsets = self.config.ropes["full_attention"], any(s.offsets for s in sequence.request.embeddings)
-        if has_offsets and not rope.mrope_section:
-            raise InvalidRequest("are for a model that places tokens in three dimensions", "embeddings.offsets")
-        if any(max(span.offsets, default=0) >= self.context for span in sequence.request.embeddings):
-            raise InvalidRequest(f"must be below the context of {self.context}", "embeddings.offsets")
-        if not self.config.is_causal:
-            sequence.wholes = [range(sequence.num_prompt)]
-        most = sequence.num_prompt + sequence.max_new_tokens
-        if rope.rope_type == "longrope" and most > rope.original_max_position_embeddings:
-            sequence.long_after = rope.original_max_position_embeddings
-        is_plain = not has_offsets and not sequence.wholes and sequence.long_after > most
-        # A long video takes more positions than tokens.
-        if not is_plain and (room := self.context - int(sequence.lay_out()[0, -1])) < sequence.max_new_tokens:
-            if room <= sequence.num_generated:
-                raise InvalidRequest(f"place tokens past the context of {self.context}", "embeddings.offsets")
-            sequence.max_new_tokens = room
+    def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
+        return decoder_layout(request, max_new_tokens, self.config, self.context)
 
     def sites(self) -> list[Site]:
         if self.config.pooling:  # adapters are for models that generate

@@ -3,21 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
+from tokenloom_shard.model.layouts import encoder_layout
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.mixers.base import Mixer
 from tokenloom_shard.model.mlps.base import Mlp
 from tokenloom_shard.model.native import NativeNetwork
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout
 
 MAX_SEGMENTS = 2  # an input is a text or a pair of texts
 
@@ -63,15 +64,8 @@ class Encoder(NativeNetwork):
             x = kernels.layer_norm(residual, x, layer.mlp_norm, epsilon)
         return residual
 
-    def prepare(self, sequence: Sequence) -> None:
-        config, places = self.config, np.arange(len(sequence.tokens))
-        if config.first_position:  # padding has a position of its own, also in the middle of a text
-            is_counted = np.array(sequence.tokens) != config.first_position - 1
-            places = is_counted.cumsum() * is_counted + config.first_position - 1
-        if config.type_vocab_size > 1 and sequence.request.pooling.second_segment:
-            places[sequence.request.pooling.second_segment :] += config.max_position_embeddings
-        sequence.wholes = [range(sequence.num_prompt)]
-        sequence.lay_out()[0, :-1] = places
+    def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
+        return encoder_layout(request, self.config)
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
         yield cases.Embed(cases.WeightShape.of(self.embedding))

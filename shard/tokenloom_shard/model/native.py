@@ -1,7 +1,7 @@
 """What our own decoder and encoder share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
-from tokenloom_shard.model.network import Network
+from tokenloom_shard.model.network import Forward, Network
 
 
 class NativeNetwork(Network):
@@ -43,8 +43,9 @@ class NativeNetwork(Network):
         self._load(WeightLoader(config, checkpoint, kernels, group.rank, context))
         self.digest = checkpoint.digest.hexdigest()
 
-    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
-        return self.kernels.compile(lambda batch: self.forward(batch, caches), buffer)
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
+        run = self.kernels.compile(lambda batch: self.forward(batch, caches), buffer)
+        return lambda _: run()
 
     @abstractmethod
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:

@@ -1,28 +1,37 @@
-"""What the engine asks of a model, whoever's code runs it."""
+"""What the runner and the engine ask of a model, whoever's code runs it."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from torch import Tensor
 
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.config import NetworkConfig
-from tokenloom_shard.hardware.ranks import Group
+from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.head import HeadLayer
 from tokenloom_shard.scheduler.cache_specs import CacheSpec
+from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout
+
+# Runs the step that the batch buffer holds, and gives the final states of its output rows. It is also given the step's
+# chunks, on rank 0 only. Just the padded fallback reads them, since it has no use for a flat batch.
+Forward = Callable[[list[Chunk]], Tensor]
 
 
 class Network(ABC):
+    """One rank's part of a model. It owns the weights, says what it needs cached, and never changes a sequence."""
+
     impl: str  # as InfoResponse.model_impl
     config: NetworkConfig
     kernels: Kernels
-    group: Group
+    group: TensorParallelGroup
     digest: str  # of this rank's weights
     cache_specs: list[CacheSpec]  # one for each of the caches that `compile` takes
     slots: AdapterSlots | None = None  # if it may have adapters
@@ -30,24 +39,25 @@ class Network(ABC):
 
     @property
     def page_bytes(self) -> int:
-        """On this rank."""
+        """The memory that one page of tokens takes in all layers together, on this rank."""
         return sum(math.prod(spec.page_shape) for spec in self.cache_specs) * self.kernels.dtype.itemsize
 
     @abstractmethod
-    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
-        """A function that gives the final states of the output rows of whatever `buffer` then holds."""
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
+        """Bind the forward pass to this buffer and these caches, which must never move."""
 
     @abstractmethod
-    def prepare(self, sequence: Sequence) -> None:
-        """Give a new sequence what a step needs beside its tokens, or raise `InvalidRequest`."""
+    def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
+        """Say how the model takes this prompt, or raise `InvalidRequest`."""
 
-    def hold_back(self, sequences: list[Sequence]) -> None:  # noqa: B027
-        """Before each plan: mark those that should not start yet."""
+    def held_back(self, sequences: list[Sequence]) -> Set[Sequence]:
+        """Before each plan, name the waiting sequences that should not start yet."""
+        return frozenset()
 
     def sites(self) -> list[Site]:
-        """Where an adapter can act."""
+        """List the places where an adapter can act."""
         return []
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """From final states. Whole on rank 0 only."""
+        """Turn final states into logits. Every rank calls this, and only rank 0 gets the whole vocabulary."""
         raise NotImplementedError

@@ -18,6 +18,7 @@ from tokenloom_shard.rpc.ports import Ports
 from tokenloom_shard.rpc.service import ShardService
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.tgi import TgiService
+from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings
 
 
@@ -28,6 +29,7 @@ def serve(
     settings: GrpcSettings,
     on_ready: Callable[[], None],
     media: MediaWorker | None = None,
+    transfers: GrpcTransferLink | None = None,
 ) -> None:
     """Answer gRPC on a new thread, and run the engine on this one. Returns after SIGTERM, once sequences have ended.
 
@@ -35,7 +37,7 @@ def serve(
     """
     streams = Streams(engine, settings)
     generator = TextGenerator(streams, folder, engine.info, settings)
-    service = ShardService(engine, streams, generator, media, settings)
+    service = ShardService(engine, streams, generator, media, transfers, settings)
     stopping = asyncio.Event()
     started: Future[asyncio.AbstractEventLoop] = Future()
 
@@ -49,8 +51,8 @@ def serve(
             ports.add_tgi(
                 settings.tgi_grpc_port, lambda bound: TgiService(streams, generator, engine.info, settings, bound)
             )
-        if engine.transfers:
-            engine.transfers.start()
+        if transfers:
+            transfers.start()
         await ports.start()
         return ports
 

@@ -20,6 +20,7 @@ from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.streams import Streams
+from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_text.storage import probe_checkpoint, read_adapter_ahead
 
@@ -38,12 +39,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         streams: Streams,
         generator: TextGenerator,
         media: MediaWorker | None,
+        transfers: GrpcTransferLink | None,
         settings: GrpcSettings,
     ) -> None:
         self._engine = engine
         self._streams = streams
         self._generator = generator
         self._media = media
+        self._transfers = transfers
         self._settings = settings
         self._instance = secrets.token_hex(8)
         self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
@@ -125,9 +128,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self, requests: AsyncIterator[pb.ExportRequest], context: Context
     ) -> AsyncIterator[pb.ExportResponse]:
         try:
-            if not self._engine.transfers:
+            if not self._transfers:
                 raise InvalidRequest("This model has no paged cache")
-            async with contextlib.aclosing(self._engine.transfers.export(aiter(requests))) as responses:
+            async with contextlib.aclosing(self._transfers.export(aiter(requests))) as responses:
                 async for response in responses:
                     yield response
         except InvalidRequest as error:
@@ -150,7 +153,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.UnloadAdapterResponse()
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
-        await self._between_steps(self._engine.planner.pool.forget, context)
+        await self._between_steps(self._engine.flush_cache, context)
         if self._media:
             self._media.forget()
         return pb.FlushCacheResponse()

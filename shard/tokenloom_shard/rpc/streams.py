@@ -7,7 +7,8 @@ from functools import partial
 
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.engine.engine import Engine, Outputs
+from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.engine.outbox import Outputs
 from tokenloom_shard.rpc.arrivals import Arrivals
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
@@ -164,7 +165,7 @@ class Streams:
             elif is_quiet and stream.unfinished:
                 idle_handles.add(stream.handle)
         if idle_handles:
-            self._engine.inbox.put(partial(self._engine.planner.preempt_paused, idle_handles))
+            self._engine.inbox.put(partial(self._engine.preempt_paused, idle_handles))
 
     def _direct_refusal(self, sequence: pb.Sequence, limits: pb.Limits, room: int) -> pb.Finish | None:
         """Give the reason why a direct caller's sequence may not start, if there is one."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tokenloom_proto.errors import InvalidRequest, NotFound
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -18,7 +19,7 @@ from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.streams import Streams, check_num_entries
 from tokenloom_shard.rpc.tgi_requests import FIELD_NAMES, translate
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.settings import GrpcSettings
 
 StepResponse = TypeVar("StepResponse", tgi.PrefillResponse, tgi.DecodeResponse)

@@ -1,49 +1,68 @@
 """Made-up steps that take as much memory as any real step can, and load torch's kernels before the first request."""
 
 from array import array
+from collections.abc import Iterator
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.runner.runner import Runner
+from tokenloom_shard.scheduler.cache_layout import most_step_tokens
+from tokenloom_shard.scheduler.chunk import Chunk
+from tokenloom_shard.scheduler.page_table import PageTable
 from tokenloom_shard.scheduler.pages import pages_for
-from tokenloom_shard.scheduler.planner import Chunk
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import Transcript
 
 
 def warm_up(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
-    """Every rank calls this. It leaves junk in page 0."""
-    most_tokens, most_sequences = limits.max_batch_prefill_tokens + limits.max_batch_size - 1, limits.max_batch_size
-    for tokens in [most_tokens, *cases.warm_up_sizes(runner.kernels, most_tokens - 1)]:
+    """Every rank calls this. It leaves junk in frame 0. With drafts, a step can have `most_draws` rows of logits."""
+    for chunks in _costliest_steps(runner, limits, most_draws):
         if runner.network.group.rank:
             runner.follow()
-            continue
-        count = min(tokens, most_sequences)
-        lengths = [min(tokens * (i + 1) // count - tokens * i // count, limits.max_total_tokens) for i in range(count)]
-        chunks = [_costliest_chunk(runner, length, limits) for length in lengths]
-        runner.sample(chunks, runner.forward(chunks))()
-    if most_draws > most_sequences and runner.network.group.rank:
-        runner.follow()
-    elif most_draws > most_sequences:  # with drafts, a step can have more rows of logits than sequences
-        count = min(-(-min(most_draws, most_tokens) // most_sequences), limits.max_total_tokens)
-        chunks = [_costliest_chunk(runner, 1, limits) for _ in range(min(most_sequences, most_tokens // count))]
-        for chunk in chunks:
-            chunk.drafts, chunk.draws, chunk.end = array("i", [0] * (count - 1)), count, count
-            chunk.sequence.pages *= pages_for(count)
-        runner.sample(chunks, runner.forward(chunks))()
+        else:
+            wait = runner.sample(chunks, runner.forward(chunks))
+            wait()
 
 
-def _costliest_chunk(runner: Runner, length: int, limits: pb.Limits) -> Chunk:
-    request = pb.Sequence(
-        prompt_ids=[0] * length,
-        sampling=pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2),
-        logprobs=pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED),
-    )
-    if pooling_config := runner.network.config.pooling:
-        request = pb.Sequence(prompt_ids=[0] * length, pooling=pb.Pooling(task=f"TASK_{pooling_config.task.upper()}"))
-    sequence = Sequence(None, request, pb.InfoResponse(limits=limits))
-    runner.prepare(sequence)
-    sequence.pages = array("i", [0] * pages_for(length))
-    if pooling_config:
-        sequence.next_hidden, sequence.end_hidden = 0, length
-        return Chunk(sequence, 0, 0, length, draws=False, hidden=range(length))
-    return Chunk(sequence, 0, 0, length, draws=True, scored=range(1, length))
+def _costliest_steps(runner: Runner, limits: pb.Limits, most_draws: int) -> Iterator[list[Chunk]]:
+    most_tokens = most_step_tokens(limits) - 1  # a prompt is among the sequences, and so takes a decoding one's place
+    most_sequences = limits.max_batch_size
+    for num_tokens in [most_tokens, *cases.warm_up_sizes(runner.kernels, most_tokens - 1)]:
+        count = min(num_tokens, most_sequences)
+        lengths = [num_tokens * (i + 1) // count - num_tokens * i // count for i in range(count)]
+        yield [_costliest_chunk(runner, limits, min(length, limits.max_total_tokens)) for length in lengths]
+
+    if most_draws > most_sequences:
+        draws_each = -(-min(most_draws, most_tokens) // most_sequences)
+        draws_each = min(draws_each, limits.max_total_tokens)
+        count = min(most_sequences, most_tokens // draws_each)
+        yield [_costliest_chunk(runner, limits, 1, num_drafts=draws_each - 1) for _ in range(count)]
+
+
+def _costliest_chunk(runner: Runner, limits: pb.Limits, length: int, num_drafts: int = 0) -> Chunk:
+    """Make a whole prompt of that length, which asks for all that the model can give."""
+    request = pb.Sequence(prompt_ids=[0] * length)
+    max_new_tokens = 0 if runner.pooler else limits.max_total_tokens - length
+    transcript = Transcript(array("i", request.prompt_ids), runner.network.lay_out(request, max_new_tokens))
+    end = length + num_drafts
+    chunk = Chunk(transcript, _tables_on_frame_zero(runner, end), 0, end)
+
+    if runner.pooler:
+        request.pooling.CopyFrom(pb.Pooling(task=f"TASK_{runner.pooler.config.task.upper()}"))
+        runner.pooler.add(transcript, request)
+        chunk.hidden = range(length)  # more than some modes need, but as much as a request for each token's state
+        return chunk
+    request.sampling.CopyFrom(pb.Sampling(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2))
+    request.logprobs.CopyFrom(pb.Logprobs(top=limits.max_top_logprobs, stage=pb.LOGPROB_STAGE_SAMPLED))
+    runner.sampler.add(transcript, request, eos_token_ids=[])
+    chunk.scored = range(1, length)
+    chunk.drafts = array("i", [0] * num_drafts)
+    chunk.num_draws = 1 + num_drafts
+    return chunk
+
+
+def _tables_on_frame_zero(runner: Runner, num_tokens: int) -> list[PageTable]:
+    tables = [PageTable(group) for group in runner.cache.layout.groups]
+    for table in tables:
+        for _ in range(pages_for(num_tokens)):
+            table.append((0,) * table.frames_per_page)
+    return tables

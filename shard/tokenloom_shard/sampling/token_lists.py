@@ -7,11 +7,10 @@ from weakref import WeakValueDictionary
 from tokenloom_proto.v1 import shard_pb2 as pb
 
 SAMPLING_LISTS = ("logit_bias", "allowed_token_ids", "bad_words")
-LONG_BYTES = 4096  # lists that are worth copying a request to be rid of
 
 
 class TokenLists:
-    """It is never changed once it is made."""
+    """Holds a request's logit bias, allowed tokens, bad words and stop tokens. It never changes once it is made."""
 
     def __init__(self, request: pb.Sequence, eos_token_ids: list[int]) -> None:
         sampling = request.sampling
@@ -36,7 +35,7 @@ _in_use: WeakValueDictionary[tuple[bytes, ...], TokenLists] = WeakValueDictionar
 
 
 def shared_lists(request: pb.Sequence, eos_token_ids: list[int]) -> TokenLists:
-    """`eos_token_ids` are those that end the sequence."""
+    """Give the request's lists, which another sequence may hold already. `eos_token_ids` are those that end it."""
     sampling = pb.Sampling()
     sampling.CopyFrom(request.sampling)
     sampling.ClearField("seed")  # all that the choices of one request differ in
@@ -49,15 +48,7 @@ def shared_lists(request: pb.Sequence, eos_token_ids: list[int]) -> TokenLists:
     return lists
 
 
-def without_long_lists(request: pb.Sequence) -> pb.Sequence:
-    """What a sequence keeps of its request. Once parsed, the longest lists take megabytes."""
-    if request.sampling.ByteSize() + request.stopping.ByteSize() < LONG_BYTES:
-        return request
-    cleared = pb.Sequence()
-    cleared.CopyFrom(request)
-    for name in SAMPLING_LISTS:
-        cleared.sampling.ClearField(name)
-    cleared.stopping.ClearField("stop_token_ids")
-    kept = pb.Sequence()
-    kept.CopyFrom(cleared)  # clearing a field frees nothing while its message lives
-    return kept
+def without_lists(sampling: pb.Sampling) -> pb.Sampling:
+    """Copy what a sequence keeps of its sampling settings. Once parsed, the longest lists take megabytes."""
+    kept = {field.name: value for field, value in sampling.ListFields() if field.name not in SAMPLING_LISTS}
+    return pb.Sampling(**kept)

@@ -1,1 +1,8 @@
-"""Decides what each step computes and who holds the KV cache. It is plain data, without torch."""
+"""Decides what each step computes and who holds the KV cache. It is plain data: no tensors, sockets or clock.
+
+Start at `planner.py`. It orders the sequences (`order.py`), gives them pages or preempts them (`running.py`), and cuts
+their tokens into chunks (`chunk.py`) within a step's limits (`step_budget.py`).
+
+All page arithmetic is behind `cache_manager.py`, which draws on one pool (`pages.py`) for every kind of layer
+(`cache_specs.py`, `cache_layout.py`).
+"""

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
+from tokenloom_proto.pages import PAGE_SIZE
 
 
 class Retention(ABC):

@@ -1,9 +1,12 @@
-"""Who holds each page of the key/value cache, and which prefixes the pages hold. Numbers only, no tensors."""
+"""Who holds each page of the KV cache, and which prefixes the pages hold. It deals in numbers, not tensors."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Reversible
+from array import array
+from collections import OrderedDict
+from collections.abc import Hashable
 
-PAGE_SIZE = 32  # tokens; the C kernels have the same constant
+from tokenloom_proto.pages import PAGE_SIZE
+
+Page = tuple[int, ...]  # the frames that it is made of; see `cache_layout.py`
 
 
 def pages_for(num_tokens: int) -> int:
@@ -11,61 +14,75 @@ def pages_for(num_tokens: int) -> int:
 
 
 class PagePool:
-    """Each page is held by one or more sequences, or cached (held by none, but still findable), or free."""
+    """Makes pages of any size out of equal frames, so memory moves freely between cache groups and never fragments.
 
-    def __init__(self, num_pages: int) -> None:
-        self.num_pages = num_pages
-        self.holders: Counter[int] = Counter()
-        self.cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
-        self.free = list(reversed(range(num_pages)))  # a stack, so that untouched memory stays untouched
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    Each frame is in exactly one state. It is free, or part of a page that sequences hold, or part of a cached page,
+    which nobody holds but which can still be found by its key until its frames are needed.
+    """
+
+    def __init__(self, num_frames: int) -> None:
+        self.num_frames = num_frames
+        self.num_held_frames = 0
+        self.num_cached_frames = 0
+        self.holders: dict[Page, int] = {}
+        self.cached: OrderedDict[Page, None] = OrderedDict()  # the next to be evicted comes first
+        self.free = array("i", reversed(range(num_frames)))  # a stack, so that untouched memory stays untouched
+        self._page_of: dict[Hashable, Page] = {}
+        self._key_of: dict[Page, Hashable] = {}
 
     @property
-    def num_available(self) -> int:
-        return self.num_pages - len(self.holders)
+    def num_available_frames(self) -> int:
+        return self.num_frames - self.num_held_frames
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known run of leading keys."""
-        pages = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+    def find(self, key: Hashable) -> Page | None:
+        return self._page_of.get(key)
 
-    def hold(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self.cached.pop(page, None)
-            self.holders[page] += 1
-
-    def take(self) -> int:
-        if self.free:
-            page = self.free.pop()
-        else:
-            page, _ = self.cached.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+    def take(self, num_frames: int) -> Page:
+        """Make a new page with one holder, evicting cached pages as needed. That many frames must be available."""
+        while len(self.free) < num_frames:
+            self._evict(next(iter(self.cached)))
+        page = tuple(reversed(self.free[-num_frames:]))
+        del self.free[-num_frames:]
         self.holders[page] = 1
+        self.num_held_frames += num_frames
         return page
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Make a full page findable. It is never written again."""
+    def hold(self, page: Page) -> None:
+        """Add a holder to a page that was found by its key."""
+        if page in self.holders:
+            self.holders[page] += 1
+            return
+        del self.cached[page]
+        self.num_cached_frames -= len(page)
+        self.holders[page] = 1
+        self.num_held_frames += len(page)
+
+    def release(self, page: Page) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        del self.holders[page]
+        self.num_held_frames -= len(page)
+        if page in self._key_of:
+            self.cached[page] = None
+            self.num_cached_frames += len(page)
+        else:
+            self.free.extend(reversed(page))
+
+    def publish(self, page: Page, key: Hashable) -> None:
+        """Make a full page findable, unless another already has that key. It is never written again."""
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
 
-    def forget(self) -> None:
-        self.free += self.cached
-        self.cached.clear()
+    def forget_prefixes(self) -> None:
+        for page in list(self.cached):
+            self._evict(page)
         self._page_of.clear()
         self._key_of.clear()
 
-    def release(self, pages: Reversible[int]) -> None:
-        for page in reversed(pages):  # a prefix's end is evicted before its start
-            self.holders[page] -= 1
-            if not self.holders[page]:
-                del self.holders[page]
-                if page in self._key_of:
-                    self.cached[page] = None
-                else:
-                    self.free.append(page)
+    def _evict(self, page: Page) -> None:
+        del self.cached[page]
+        del self._page_of[self._key_of.pop(page)]
+        self.num_cached_frames -= len(page)
+        self.free.extend(reversed(page))

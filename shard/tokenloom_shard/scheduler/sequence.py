@@ -1,254 +1,201 @@
-"""One sequence's state within the shard."""
+"""The scheduler's record of one sequence."""
 
-import bisect
+import enum
 import math
-from array import array
-from collections.abc import Hashable
-from concurrent.futures import Future
-from functools import cached_property
-from hashlib import blake2b
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.guidance.guide import Guide
-from tokenloom_shard.sampling.token_lists import TokenLists, shared_lists, without_long_lists
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
-
-if TYPE_CHECKING:
-    from tokenloom_shard.adapters.adapter import Adapter
-
-DRAW_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
-NO_TOKENS = array("i")
-HEAVY_ENTRIES = 8192  # in all its lists of tokens
+from tokenloom_shard.scheduler.cache_manager import Allocation
+from tokenloom_shard.scheduler.chunk import NO_POSITIONS, Chunk, ChunkResult
+from tokenloom_shard.scheduler.prefix_keys import PrefixKeys
+from tokenloom_shard.scheduler.transcript import Transcript
 
 
+class State(enum.Enum):
+    """A sequence holds pages exactly while it is RUNNING or RESERVED."""
+
+    BLOCKED = enum.auto()  # it keeps its place in the order, but waits for its grammar or for a prefill group
+    WAITING = enum.auto()  # for pages and for room in a step
+    RUNNING = enum.auto()
+    RESERVING = enum.auto()  # it waits for pages, which a transfer will fill with its prompt
+    RESERVED = enum.auto()  # it has them, and they are being filled
+    FINISHED = enum.auto()
+
+
+_CANNOT_RUN = (State.BLOCKED, State.RESERVED, State.FINISHED)
+
+
+class Order(NamedTuple):
+    """A sequence's place among the others. The lower goes first."""
+
+    level: int  # the negative of its priority, unless it is boosted
+    arrival: int
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceSpec:
+    """What the scheduler needs of a request. It never changes."""
+
+    owner: Hashable  # the stream that gets its outputs
+    id: int  # within that stream
+    max_new_tokens: int
+    priority: int = 0
+    stop_reasons: Mapping[int, pb.FinishReason] = field(default_factory=dict)  # by the token that ends it
+    adapter_serial: int = 0  # 0 stands for the base model
+    has_heavy_draws: bool = False  # they cost so much that a step takes only some such sequences
+    is_exported: bool = False  # it draws one token, and then keeps its pages for a decode group to fetch
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
-    """There is no prefill or decode phase, only tokens that are known and a count of those already computed."""
+    """Tokens that are known, and a count of those already computed. There is no prefill or decode phase.
 
-    def __init__(
-        self, owner: Hashable, request: pb.Sequence, info: pb.InfoResponse, adapter: "Adapter | None" = None
-    ) -> None:
-        self.adapter, self.adapter_serial = adapter, adapter.serial if adapter else 0
-        self.owner = owner
-        self.request = without_long_lists(request)
-        self.tokens = array("i", request.prompt_ids[:])  # a list is read much faster
-        self.tokens.extend(request.generated_ids[:])
-        self.num_prompt = len(request.prompt_ids)
-        self.max_new_tokens = rules.max_new_tokens(request, info.limits)
-        self.allowance: float = request.allowance if request.HasField("allowance") else math.inf
-        self.guide: Guide | None = None
-        self.is_preparing = rules.needs_preparing(request)
-        self.preparation: Future[Guide] | None = None
-        self.fault: tuple[pb.FinishReason, str] | None = None  # why its guide failed
-        self.is_late = False  # its grammar's mask was not ready for its last draw
-        # A grammar cannot go on after an end-of-sequence token, so one that is to be ignored is not drawn instead.
-        ignores_eos, has_grammar = request.stopping.ignore_eos, request.HasField("grammar")
-        self.shunned = list(info.eos_token_ids) if ignores_eos and has_grammar else []
-        self.lists = shared_lists(request, [] if ignores_eos and not has_grammar else info.eos_token_ids[:])
-        self.stop_reasons = self.lists.stop_reasons
-        self.vocab_size = info.vocab_size
-        set_fields = {field.name for field, _ in request.sampling.ListFields()}
-        # Whether no single logit is changed.
-        self.is_plain = set_fields <= DRAW_FIELDS and not request.stopping.min_new_tokens and not self.shunned
-        self._is_on_cpu = info.device == "cpu"
-        self.draw_settings: Any = None  # the sampler's
-        self.tallies: dict[bool, Any] = {}  # the penalties'
-        # A guide cannot take a token back, and hidden states are given as they are computed.
-        self.may_draft = not self.is_preparing and not request.hidden_states
-        self.drafting: Any = None  # the drafter's
-        # The first prompt token whose logprob is still owed.
-        self.next_scored = request.logprobs.prompt_from or self.num_prompt
-        # The first token whose hidden state is still owed.
-        self.next_hidden = (len(self.tokens) - 1) * bool(request.generated_ids) if request.hidden_states else 2**31
-        self.end_hidden = 2**31
-        self.pooled_so_far: Any = None  # the pooler's
-        self.is_held = False  # by a network that starts sequences together, or by a transfer
-        self.is_exported = request.HasField("transfer") and not request.transfer.source
-        self.awaits_pages = self.is_exported  # once it has them it is held, for a transfer to write them
-        self.is_offered = False  # to a decode group
-        if self.is_exported:
-            self.allowance = 1
-        self.opening: list[int] = []  # what an encoder-decoder's answer follows in place of the prompt
-        self.embeddings = [(span.start, _read_rows(span, info.hidden_size)) for span in request.embeddings]
-        # What must be computed in one step, since each of its tokens sees the others.
-        self.wholes = [
-            range(start, start + len(rows))
-            for (start, rows), span in zip(self.embeddings, request.embeddings, strict=True)
-            if span.bidirectional
-        ]
-        self.layout: NDArray[np.int32] | None = None  # see `lay_out`; None: all four are the position
-        self.long_after = math.inf  # past this length, all its tokens take the rotary table's rows from here on
-        self.cached_tokens: int | None = None  # set when it first gets pages
+    Only the scheduler writes it. It can lose its pages at any time, and then resumes from its tokens alone. What the
+    sampler, the pooler, a drafter or a transfer knows of a sequence, each keeps for itself.
+    """
 
-        self.rank = (0, 0)  # lower runs first
-        self.served_at = 0  # the step at which it arrived, or last drew a token
-        self.num_awaited = 0  # leading pages that the prefix cache knew when it last waited for the next
-        self.pages = array("i")  # empty while it waits
-        self.num_published = 0  # leading pages that the prefix cache knows
-        self.num_planned = 0  # tokens that are computed, or will be by a step that was planned
-        self.num_pending = 0  # tokens that a planned step will draw
-        self.epoch = 0  # rises when it loses its pages or repeats a step, which voids the steps under way
-        weights = adapter.fingerprint if adapter else ""
-        root = pb.Sequence(cache_salt=request.cache_salt, adapter=weights).SerializeToString()
-        self._page_keys = [[blake2b(root, digest_size=16, person=name).digest()] for name in (b"short", b"long")]
-        self.transfer_key = b""
-        if request.transfer.room:
-            prompt = pb.Sequence(prompt_ids=request.prompt_ids, embeddings=request.embeddings)
-            prompt.transfer.room = request.transfer.room
-            self.transfer_key = blake2b(prompt.SerializeToString(), key=self._page_keys[0][0]).digest()
-        self._span_keys: dict[int, bytes] = {}  # by the page on which they start
-        for span in request.embeddings:
-            earlier = self._span_keys.get(span.start // PAGE_SIZE, b"")
-            self._span_keys[span.start // PAGE_SIZE] = earlier + blake2b(span.SerializeToString()).digest()
+    spec: SequenceSpec
+    transcript: Transcript
+    prefix_keys: PrefixKeys
+    state: State = State.WAITING
+    allowance: float = math.inf  # it pauses once it has generated this many tokens, until its reader allows more
+    may_draft: bool = True
+    owed_scores: range = NO_POSITIONS  # the prompt tokens whose logprobs have not been given yet
+    owed_hidden: range = NO_POSITIONS  # the tokens whose hidden states have not been given yet
+
+    order: Order = Order(0, 0)  # noqa: RUF009
+    served_at: int = 0  # the step at which it arrived, or last drew a token
+    allocation: Allocation | None = None
+    cached_tokens: int | None = None  # how much of its prompt the prefix cache had when it first got pages
+    num_planned: int = 0  # tokens that are computed, or will be by a chunk that is under way
+    num_pending: int = 0  # tokens that chunks under way will draw, not counting drafts
+    under_way: list[Chunk] = field(default_factory=list)  # planned, and not yet committed
+
+    @property
+    def num_prompt(self) -> int:
+        return self.transcript.layout.num_prompt
 
     @property
     def num_generated(self) -> int:
-        return len(self.tokens) - self.num_prompt
+        return len(self.transcript.tokens) - self.num_prompt
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.num_pending
+        """Its tokens, including those that are being drawn."""
+        return len(self.transcript.tokens) + self.num_pending
 
     @property
     def is_paused(self) -> bool:
-        return self.num_generated >= self.allowance and self.max_new_tokens > 0 and not self.is_exported
+        if self.spec.is_exported or not self.spec.max_new_tokens:
+            return False
+        return self.num_generated >= self.allowance
 
     @property
     def num_wanted(self) -> int:
-        """Tokens to compute before the next can be drawn; none if there is no next for now."""
-        length = len(self.tokens) + self.num_pending
-        made = length - self.num_prompt
-        if self.is_preparing or self.is_held or length < self.num_planned:  # the last: drafts are under way
+        """The tokens to compute before the next can be drawn. It is 0 if there is no next for now."""
+        length = self.length
+        has_drafts_under_way = self.num_planned > length
+        if has_drafts_under_way or self.state in _CANNOT_RUN:
             return 0
-        if self.max_new_tokens and (made >= self.max_new_tokens or made >= self.allowance):
+        max_new_tokens = self.spec.max_new_tokens
+        if max_new_tokens and length - self.num_prompt >= min(max_new_tokens, self.allowance):
             return 0
         return length - self.num_planned
 
     @property
-    def is_ready(self) -> bool:
-        """Whether only other sequences can keep it from running."""
-        return self.num_wanted > 0 or (self.is_held and not self.transfer_key and not self.is_paused)
-
-    @cached_property
-    def is_heavy(self) -> bool:
-        """Whether its draws cost so much that a step takes only some such sequences. A GPU spreads that work out."""
-        if self.wholes and self.wholes[-1].stop > self.num_prompt:  # to sit out a step would cost it its whole cache
-            return False
-        return self._is_on_cpu and _has_heavy_draws(self.request.sampling, self.lists)
-
-    @property
-    def can_repeat_step(self) -> bool:
-        """Whether its last token can be computed again, without those before it."""
-        last = len(self.tokens) - 1
-        return self.last_cut(last) == last
+    def num_reusable(self) -> int:
+        """The leading tokens that may come from the prefix cache: those whose logits and states nobody needs."""
+        first_predicted = self.owed_scores.start if self.owed_scores else len(self.transcript.tokens)
+        if self.owed_hidden:
+            return min(first_predicted - 1, self.owed_hidden.start)
+        return first_predicted - 1
 
     @property
     def draft_room(self) -> int:
-        """Drafts that may follow its tokens. If all are accepted, it has one token more than that."""
-        room = min(self.max_new_tokens, self.allowance) - self.num_generated - 1
-        if len(self.tokens) <= self.long_after:
-            room = min(room, self.long_after - len(self.tokens))
+        """The most drafts that may follow its tokens. If all are accepted, it gains one token more than that."""
+        transcript = self.transcript
+        room = min(self.spec.max_new_tokens, self.allowance) - self.num_generated - 1
+        if not transcript.is_long:
+            room = min(room, transcript.layout.long_after - len(transcript.tokens))
         return int(room)
 
-    @property
-    def num_reusable_pages(self) -> int:
-        """Leading pages that may come from the prefix cache: those whose logits nobody needs."""
-        first_needed = self.next_scored if self.next_scored < self.num_prompt else len(self.tokens)
-        return min(first_needed - 1, self.next_hidden) // PAGE_SIZE
-
-    def lay_out(self) -> NDArray[np.int32]:
-        """[4, prompt tokens + 1]: the three kinds of ids and `last_visible`, as in `Batch`. Later tokens count on."""
-        layout = self.layout = np.tile(np.arange(self.num_prompt + 1, dtype=np.int32), (4, 1))
-        for span in self.request.embeddings:
-            if span.offsets:
-                offsets = np.array(span.offsets, np.int64).reshape(-1, 3).T
-                end = span.start + offsets.shape[1]
-                layout[:3, span.start : end] = layout[0, span.start] + offsets
-                layout[:3, end:] += offsets.max() + 1 - offsets.shape[1]
-        for whole in self.wholes:
-            layout[3, whole.start : whole.stop] = whole.stop - 1
-        return layout
-
-    def layout_of(self, start: int, end: int) -> NDArray[np.int32]:
-        assert self.layout is not None
-        positions = np.arange(start, end, dtype=np.int32)
-        part: NDArray[np.int32] = self.layout[:, positions.clip(max=self.num_prompt)]
-        part += (positions - self.num_prompt).clip(min=0)
-        if len(self.tokens) > self.long_after:
-            part[:3] += int(self.long_after)
-        return part
-
     def last_cut(self, end: int) -> int:
-        """Where a chunk may end, at `end` or before."""
-        if end >= self.length:
-            return end
-        num_begun = bisect.bisect_left(self.wholes, end, key=attrgetter("start"))
-        if num_begun and end < self.wholes[num_begun - 1].stop:
-            return self.wholes[num_begun - 1].start
-        return end
+        """Give the last position, at `end` or before, at which a chunk may end."""
+        return end if end >= self.length else self.transcript.layout.last_cut(end)
 
-    def embeddings_within(self, start: int, end: int) -> list[tuple[int, NDArray[np.float32]]]:
-        """The spans that stand in for any of these tokens."""
-        low = bisect.bisect_right(self.embeddings, start, key=lambda span: span[0] + len(span[1]))
-        high = bisect.bisect_left(self.embeddings, end, key=lambda span: span[0])
-        return self.embeddings[low:high]
+    def take_chunk(self, end: int) -> Chunk:
+        """Put its next tokens, up to `end`, under way."""
+        assert self.allocation
+        start = self.num_planned
+        chunk = Chunk(self.transcript, self.allocation.tables, start, end, adapter_serial=self.spec.adapter_serial)
+        if end == self.length and self.spec.max_new_tokens:
+            chunk.num_draws = 1
+            self.num_pending += 1
+        if self.owed_scores:
+            chunk.scored = _overlap(self.owed_scores, start + 1, end + 1)  # a token's logits score the next one
+        if self.owed_hidden:
+            chunk.hidden = _overlap(self.owed_hidden, start, end)
+        self.num_planned = end
+        self.under_way.append(chunk)
+        return chunk
 
-    @cached_property
-    def real_prompt(self) -> "array[int]":
-        """What the decoder reads before the generated tokens, without the placeholders of embeddings."""
-        if self.opening:
-            return array("i", self.opening)
-        real, end = array("i"), 0
-        for start, rows in self.embeddings:
-            real += self.tokens[end:start]
-            end = start + len(rows)
-        return real + self.tokens[end : self.num_prompt]
+    def set_back(self, num_planned: int) -> None:
+        """Void the chunks that are under way, so that its tokens from `num_planned` on are planned again."""
+        for chunk in self.under_way:
+            chunk.is_void = True
+        self.under_way.clear()
+        self.num_planned = num_planned
+        self.num_pending = 0
 
-    def page_key(self, index: int) -> bytes:
-        """Names a full page by the salt, the adapter's weights, and all tokens and embeddings begun up to its end."""
-        keys = self._page_keys[len(self.tokens) > self.long_after]
-        while (page := len(keys) - 1) <= index:
-            tokens = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes()
-            keys.append(blake2b(keys[-1] + tokens + self._span_keys.get(page, b""), digest_size=16).digest())
-        return keys[index + 1]
+    def keep_accepted_drafts(self, chunk: Chunk, result: ChunkResult) -> int:
+        """Keep the drafts that the model drew too, and give their number.
 
-    def blame(self, error: str) -> tuple[pb.FinishReason, str]:
-        """Why nothing could be drawn."""
-        has_bans = self.lists.bad_words or self.lists.allowed or self.request.stopping.min_new_tokens
-        if not self.fault and self.request.HasField("grammar") and has_bans:
-            problem = "allows only tokens that bad words, allowed token ids or a minimum length rule out"
-            return pb.FINISH_REASON_INVALID, f"`grammar` {problem}"
-        return self.fault or (pb.FINISH_REASON_FAILED, error)
+        The chunk and its result are cut to what steps without drafts would have given.
+        """
+        num_accepted = 0
+        for draft, token in zip(chunk.drafts, result.tokens[:-1], strict=False):
+            if draft != token.id or draft in self.spec.stop_reasons:
+                break
+            num_accepted += 1
+        self.transcript.tokens.extend(chunk.drafts[:num_accepted])
+        del result.tokens[num_accepted + 1 :]
+        chunk.end -= chunk.num_draws - len(result.tokens)
+        self.num_planned = chunk.end
+        if result.failure is not None:  # a wrong draft may be to blame; if not, the next step fails too
+            result.failure = None
+            self.may_draft = False
+        return num_accepted
+
+    def accept(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Take in the result of its oldest chunk under way."""
+        self.under_way.remove(chunk)
+        if chunk.num_draws:
+            self.num_pending -= 1
+        if result.tokens:
+            self.transcript.tokens.append(result.tokens[-1].id)  # any before it were drafts
+        if chunk.scored:
+            self.owed_scores = range(chunk.scored.stop, self.owed_scores.stop)
+        if result.hidden_states or result.pooled:
+            self.owed_hidden = range(chunk.hidden.stop, self.owed_hidden.stop)
+
+    def accept_prefill(self, first_tokens: list[int]) -> None:
+        """Take in the first token from a prefill group, which has also given all that the prompt yields."""
+        self.transcript.tokens.extend(first_tokens)
+        self.owed_scores = NO_POSITIONS
+        self.owed_hidden = range(max(self.owed_hidden.start, self.num_prompt), self.owed_hidden.stop)
+
+    def finish_reason(self) -> pb.FinishReason | None:
+        """Say why it ends with the tokens that it now has, if it does. Its whole prompt must have been computed."""
+        num_generated = self.num_generated
+        last_token = self.transcript.tokens[-1]
+        if num_generated and last_token in self.spec.stop_reasons:
+            return self.spec.stop_reasons[last_token]
+        if num_generated >= self.spec.max_new_tokens:
+            return pb.FINISH_REASON_LENGTH
+        return None
 
 
-def _has_heavy_draws(sampling: pb.Sampling, lists: TokenLists) -> bool:
-    is_typical = 0 < sampling.typical_p < 1 and sampling.temperature >= rules.GREEDY_BELOW
-    return is_typical or sampling.watermark.delta != 0 or lists.num_entries > HEAVY_ENTRIES
-
-
-def _read_rows(span: pb.Embeddings, hidden_size: int) -> NDArray[np.float32]:
-    rows = np.frombuffer(span.values, "<f4").reshape(-1, hidden_size)
-    if not np.isfinite(rows).all():
-        raise InvalidRequest("must have only finite numbers, and no NaN", "embeddings")
-    return rows
-
-
-class Draw(NamedTuple):
-    """A token to be drawn for a sequence, as if it already had the drafts."""
-
-    sequence: Sequence
-    drafts: "array[int]" = NO_TOKENS
-
-    @property
-    def position(self) -> int:
-        return len(self.sequence.tokens) + len(self.drafts)
-
-    def last(self, count: int) -> "array[int]":
-        """The tokens just before it."""
-        return (self.sequence.tokens[-count:] + self.drafts)[-count:] if count else NO_TOKENS
+def _overlap(positions: range, start: int, end: int) -> range:
+    return range(max(start, positions.start), min(end, positions.stop))

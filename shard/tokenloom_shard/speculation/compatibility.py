@@ -1,25 +1,10 @@
-"""Whether a model can speculate, and whether another can draft for it."""
+"""Whether one model can draft for another."""
 
-import logging
 from pathlib import Path
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import ModelConfig, NetworkConfig, read_config
-from tokenloom_shard.model.network import Network
 from tokenloom_text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
-
-
-def check_can_speculate(network: Network) -> None:
-    if pooling_config := network.config.pooling:
-        raise StartupError(f"--speculate needs a model that generates, and this one's task is {pooling_config.task}")
-    if not network.cache_specs:
-        raise StartupError(
-            "--speculate needs the paged cache: this model keeps its own, which cannot take a draft back"
-        )
-    if not network.kernels.batch_invariant and network.group.rank == 0:
-        log.warning("This model's last bits vary with the batch here, so they also vary with the drafts")
 
 
 def draft_config(folder: Path) -> ModelConfig:
@@ -33,7 +18,7 @@ def draft_config(folder: Path) -> ModelConfig:
 
 
 def check_vocabulary(draft_folder: Path, draft: NetworkConfig, folder: Path, target: NetworkConfig) -> None:
-    """The two may differ in padding and in added tokens, as the sizes and tunings of one family do."""
+    """Refuse a draft model with other tokens. The two may differ in padding and added tokens, as a family's do."""
     problem = "--draft-model needs the model's vocabulary, but"
     try:
         ours, theirs = Tokenizer(draft_folder), Tokenizer(folder)

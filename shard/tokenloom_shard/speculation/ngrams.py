@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from collections import defaultdict
 
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.speculation.speculator import Drafter
@@ -13,44 +14,68 @@ LONGEST = len(CHANCES) - 1
 LEARNING_RATE = 0.07
 
 
-class Echo:
-    """Where a sequence repeats itself. It guesses every token, drafted or not, and so learns for free how it fares."""
+class NgramMatch:
+    """Finds where one sequence repeats itself.
+
+    It guesses every token, drafted or not, and so learns for free how often a match of each length goes on.
+    """
 
     def __init__(self) -> None:
         self.source = 0  # the position of the token that should come next
-        self.length = 0  # of the match before it; 0: there is none
+        self.length = 0  # of the match before it, or 0 if there is none
         self.chances = list(CHANCES)
         self._num_read = 0
         self._followers: dict[tuple[int, ...], int] = {}  # the position after each n-gram's latest occurrence
 
     def read(self, tokens: "array[int]") -> None:
-        """Takes a fixed time for each new token."""
-        position = self._num_read
-        while self.length and position < len(tokens):
-            is_hit = tokens[position] == tokens[self.source]
-            self.chances[self.length] += LEARNING_RATE * (is_hit - self.chances[self.length])
-            self.length = min(self.length + 1, LONGEST) if is_hit else 0
-            self.source, position = self.source + 1, position + 1
+        """Catch up with the sequence, in a fixed time for each new token."""
+        self._follow_match(tokens)
         for size in SIZES:
-            first = max(0, self._num_read - size)
-            ngrams = zip(*[tokens[first + i : -1] for i in range(size)], strict=False)
-            self._followers.update(zip(ngrams, itertools.count(first + size)))
-            if self.length < size <= len(tokens) and (source := self._followers.get(tuple(tokens[-size:]))):
-                self.source, self.length = source, size
+            self._index_ngrams(tokens, size)
+            if self.length < size <= len(tokens):
+                source = self._followers.get(tuple(tokens[-size:]))
+                if source:
+                    self.source = source
+                    self.length = size
         self._num_read = len(tokens)
+
+    def _follow_match(self, tokens: "array[int]") -> None:
+        for position in range(self._num_read, len(tokens)):
+            if not self.length:
+                return
+            is_hit = tokens[position] == tokens[self.source]
+            self.chances[self.length] += LEARNING_RATE * (float(is_hit) - self.chances[self.length])
+            self.length = min(self.length + 1, LONGEST) if is_hit else 0
+            self.source += 1
+
+    def _index_ngrams(self, tokens: "array[int]", size: int) -> None:
+        """Note the new n-grams, but for the very last, which nothing follows yet."""
+        first = max(0, self._num_read - size)
+        ngrams = zip(*[tokens[first + offset : -1] for offset in range(size)], strict=False)
+        self._followers.update(zip(ngrams, itertools.count(first + size)))
 
 
 class NgramDrafter(Drafter):
+    def __init__(self) -> None:
+        self._matches: defaultdict[Sequence, NgramMatch] = defaultdict(NgramMatch)
+
     def num_likely(self, sequence: Sequence, most: int, least_chance: float) -> int:
-        echo = sequence.drafting = sequence.drafting or Echo()
-        echo.read(sequence.tokens)
+        match = self._matches[sequence]
+        match.read(sequence.transcript.tokens)
         chance = 1.0
         for count in range(most):
-            chance *= echo.chances[min(echo.length + count, LONGEST)]
+            chance *= match.chances[min(match.length + count, LONGEST)]
             if chance < least_chance:
                 return count
         return most
 
     def draft(self, counts: dict[Sequence, int]) -> "list[array[int]]":
-        # A source near the end is a loop, and goes round again.
-        return [(s.tokens[s.drafting.source : s.drafting.source + n] * n)[:n] for s, n in counts.items()]
+        drafts = []
+        for sequence, count in counts.items():
+            source = self._matches[sequence].source
+            followers = sequence.transcript.tokens[source : source + count]
+            drafts.append((followers * count)[:count])  # a source near the end is a loop, and goes round again
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matches.pop(sequence, None)

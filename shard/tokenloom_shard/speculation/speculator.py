@@ -7,47 +7,62 @@ from abc import ABC, abstractmethod
 from array import array
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.scheduler.planner import Chunk, Planner
+from tokenloom_shard.scheduler.cache_layout import most_step_tokens
+from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.step_budget import Plan
 
 STEP_TOKENS = {"cpu": 48, "cuda": 256}  # drafts fill a step up to this size
 WEIGHTS_TOKENS = {"cpu": 9, "cuda": 64}  # a step costs its own tokens plus about this many, for reading the weights
 
 
 class Drafter(ABC):
-    """It keeps what it knows of a sequence in `Sequence.drafting`."""
+    """Guesses sequences' next tokens. It reads the sequences, and keeps what it learns of them to itself."""
 
     @abstractmethod
     def num_likely(self, sequence: Sequence, most: int, least_chance: float) -> int:
-        """How many drafts, up to `most`, are each accepted with at least that chance, going by recent ones."""
+        """Say how many drafts, up to `most`, are each accepted with at least that chance, going by recent ones."""
 
     @abstractmethod
     def draft(self, counts: dict[Sequence, int]) -> "list[array[int]]":
-        """At most that many tokens for each sequence, which has pages for them."""
+        """Guess at most that many tokens for each sequence. `num_likely` has just been asked about each."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None:
+        """Drop what is known of a sequence that has finished, if anything is."""
 
 
 class Speculator:
+    """Fills the spare room of small steps with a drafter's guesses, as far as they are likely to pay."""
+
     def __init__(self, drafter: Drafter, most_drafts: int, limits: pb.Limits, device: str) -> None:
         self.drafter = drafter
         self._most_drafts = most_drafts
-        self._step_tokens = min(STEP_TOKENS[device], limits.max_batch_prefill_tokens + limits.max_batch_size)
+        self._step_tokens = min(STEP_TOKENS[device], most_step_tokens(limits))
         self._weights_tokens = WEIGHTS_TOKENS[device]
 
-    def draft(self, planner: Planner, chunks: list[Chunk]) -> bool:
-        """Add drafts to decoding chunks. Says whether any are worth it, even if they have to wait for a commit."""
-        tokens = sum([chunk.end - chunk.start for chunk in chunks])
-        if (most := min(self._most_drafts, (self._step_tokens - tokens) // len(chunks))) <= 0:
+    def draft(self, planner: Planner, plan: Plan) -> bool:
+        """Add drafts to decoding chunks. Say whether any are worth it, even if they have to wait for a commit."""
+        num_tokens = sum(chunk.num_tokens for chunk in plan.values())
+        most = min(self._most_drafts, (self._step_tokens - num_tokens) // len(plan))
+        if most <= 0:
             return False
         # A draft costs one token's work. If it is accepted, it saves its sequence's share of a step.
-        least_chance = (len(chunks) + 1) / (tokens + 1 + self._weights_tokens)
-        is_worth_it, chosen, counts = False, [], {}
-        for chunk in chunks:
-            is_decoding = chunk.draws and chunk.end - chunk.start == 1 and chunk.sequence.may_draft
-            if is_decoding and (count := self.drafter.num_likely(chunk.sequence, most, least_chance)):
-                is_worth_it = True
-                if count := planner.make_room(chunk, count):
-                    chosen.append(chunk)
-                    counts[chunk.sequence] = count
-        for chunk, drafts in zip(chosen, self.drafter.draft(counts) if counts else [], strict=True):
-            planner.add_drafts(chunk, drafts)
+        least_chance = (len(plan) + 1) / (num_tokens + 1 + self._weights_tokens)
+
+        is_worth_it = False
+        counts = {}
+        for sequence, chunk in plan.items():
+            is_decoding = chunk.num_draws == 1 and chunk.num_tokens == 1
+            if not is_decoding or not sequence.may_draft:
+                continue
+            num_likely = self.drafter.num_likely(sequence, most, least_chance)
+            if not num_likely:
+                continue
+            is_worth_it = True
+            if room := planner.make_room_for_drafts(sequence, chunk, num_likely):
+                counts[sequence] = room
+        if counts:
+            for sequence, drafts in zip(counts, self.drafter.draft(counts), strict=True):
+                planner.add_drafts(sequence, plan[sequence], drafts)
         return is_worth_it

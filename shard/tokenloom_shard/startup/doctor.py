@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from pydantic import validate_call
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
 from tokenloom_shard.checkpoint.reader import choose_dtype
 from tokenloom_shard.hardware.device import Device
@@ -16,7 +17,6 @@ from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import available_kernels, checked_kernels, choose_kernels
 from tokenloom_shard.model.blueprint import Blueprint
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup import dry_run
 from tokenloom_shard.startup.environment import keep_out_hub_code, open_device, warn_of_old_card

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.hardware.device import Device, Gpu
@@ -22,9 +23,10 @@ from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.fallback.padded import Padded
 from tokenloom_shard.model.fallback.paged import Paged
 from tokenloom_shard.runner.runner import Runner
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
-from tokenloom_shard.scheduler.planner import Chunk
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.cache_manager import CacheManager
+from tokenloom_shard.scheduler.chunk import Chunk
+from tokenloom_shard.scheduler.prefix_keys import PrefixKeys
+from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup import sizing
 from tokenloom_shard.startup.plan import LoadPlan
@@ -141,23 +143,27 @@ def _own_logits(padded: Padded, text: list[int]) -> Tensor:
     ids = torch.tensor([text], device=padded.model.device)
     inputs = {"input_ids": ids}
     if padded.config.is_encoder_decoder:
-        inputs = {"input_ids": ids[:, :-2], "decoder_input_ids": ids.new_tensor([padded.opening + text[-2:]])}
+        inputs = {"input_ids": ids[:, :-2], "decoder_input_ids": ids.new_tensor([padded.decoder_start + text[-2:]])}
     logits: Tensor = padded.model(**inputs, use_cache=False).logits[0, -3:]
     return logits.float()
 
 
 def _try_out(network: Fallback, texts: list[list[int]], expected: list[Tensor]) -> None:
-    """Three prompts together, and two more steps, the second without the first sequence."""
+    """Run three prompts together and two more steps, the last without the first sequence. Raise if logits are off."""
     limits = pb.Limits(max_batch_size=3, max_batch_prefill_tokens=64, max_total_tokens=2 * PAGE_SIZE, num_pages=6)
-    runner, info = Runner(network, limits), pb.InfoResponse(limits=limits)
-    sequences = [Sequence(None, pb.Sequence(prompt_ids=text[:-2]), info) for text in texts]
+    runner = Runner(network, limits)
+    cache = CacheManager(runner.cache.layout, limits, prefix_caching=False)
+    transcripts = [Transcript(array("i", text[:-2]), PromptLayout(len(text) - 2)) for text in texts]
+    allocations = [cache.match_prefix(PrefixKeys(transcript, pb.Sequence()), 0) for transcript in transcripts]
     for step, members in enumerate([(0, 1, 2), (0, 1, 2), (1, 2)]):
         chunks = []
         for i in members:
-            sequence, end = sequences[i], len(texts[i]) - 2 + step
-            sequence.tokens, sequence.pages = array("i", texts[i][:end]), array("i", [i, i + 3])
-            chunks.append(Chunk(sequence, 0, end - 1 if step else 0, end, draws=True))
-        ours, theirs = runner.forward(chunks), torch.stack([expected[i][step] for i in members])
+            end = len(texts[i]) - 2 + step
+            transcripts[i].tokens[:] = array("i", texts[i][:end])
+            cache.reserve(allocations[i], end)
+            chunks.append(Chunk(transcripts[i], allocations[i].tables, end - 1 if step else 0, end, num_draws=1))
+        ours = runner.forward(chunks)
+        theirs = torch.stack([expected[i][step] for i in members])
         is_drawable = theirs > -1e30
         spread = theirs.where(is_drawable, theirs.median()).std(1).mean()
         error = (ours - theirs)[is_drawable].square().mean().sqrt() / spread

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
-from tokenloom_shard.engine.reload import fingerprint
-from tokenloom_shard.guidance.guide import Guides
+from tokenloom_shard.engine.fingerprint import fingerprint
+from tokenloom_shard.guidance.preparation import GuideFactory
 from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.hardware.memory import gigabytes
 from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
@@ -22,8 +23,6 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.runner.warm_up import warm_up
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
-from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary
 from tokenloom_shard.speculation.draft_model import ModelDrafter
@@ -194,16 +193,15 @@ def _build_engine(
     runner = Runner(network, limits)
     speculator = None
     if settings.most_drafts and network.group.rank == 0:
-        drafter = ModelDrafter(draft, network, limits, draft_cost) if draft else NgramDrafter()
+        drafter = ModelDrafter(draft, runner, limits, draft_cost, settings.prefix_caching) if draft else NgramDrafter()
         speculator = Speculator(drafter, settings.most_drafts, limits, plan.device.kind)
         log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
     if isinstance(plan.device, Gpu):  # if memory is short after all, better now than later
         warm_up(runner, limits, sizing.most_draft_rows(settings))
 
-    guides = Guides(plan.checkpoint.folder, info)
+    guides = GuideFactory(plan.checkpoint.folder, info)
     info.processors.extend(sorted(guides.processors.factories))
-    planner = Planner(limits, settings.prefix_caching and network.config.is_causal)
-    return Engine(info, planner, runner, guides, speculator)
+    return Engine(info, runner, guides, speculator, settings.prefix_caching)
 
 
 def _log_plan(plan: LoadPlan) -> None:

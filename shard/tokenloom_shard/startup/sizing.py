@@ -5,6 +5,7 @@ import logging
 import torch
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import slot_size
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
@@ -18,7 +19,7 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.runner.warm_up import warm_up
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.draft_model import ModelDrafter
 from tokenloom_shard.speculation.speculator import STEP_TOKENS
@@ -165,7 +166,7 @@ def _measure_spare_bytes(
     _wait_for_all_ranks(network)  # they may finish loading further apart than an exchange would wait
     gpu.forget_graphs()
     trial = Runner(network, limits)
-    drafter = ModelDrafter(draft, network, limits) if draft else None
+    drafter = ModelDrafter(draft, trial, limits) if draft else None
     # This comes last, since a capture makes torch return the memory that it has kept from earlier steps.
     warm_up(trial, limits, most_draft_rows(settings))
     _wait_for_all_ranks(network)  # those that share a card have then all taken their memory

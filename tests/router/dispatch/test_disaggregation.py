@@ -8,12 +8,13 @@ from functools import partial
 import pytest
 
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
-from tests.support.models import save_adapter
+from tests.support.models import save_adapter, save_five_windows_in_six
 from tests.support.server import Server, sse_events, wait_for
 from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.rpc.transfer import Transfers
+from tokenloom_shard.engine.transfers import transfer_key
+from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 LENGTHS = (1, 31, 32, 33, 300, 64, 700)
@@ -101,6 +102,19 @@ def test_our_router_pairs_them_and_the_decode_side_computes_no_prompt_token(tiny
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
+def test_layers_with_a_window_send_only_their_last_window(tiny_chat, tmp_path):
+    folder = save_five_windows_in_six(tmp_path, tokenizer_from=tiny_chat)
+    bodies = [*map(body, LENGTHS), body(700) | {"input_ids": random_ids(700, 700)[:500] + [5] * 150}]
+    with Server(folder) as alone:
+        expected = answers(alone, bodies)
+    with Server(folder, "--prefill-replicas", 1) as split:
+        assert answers(split, bodies) == answers(split, bodies) == expected  # then with the decode side's prefix cache
+        split.wait_until_idle()
+        assert loads(split)["decode"]["computed_tokens"] == 2 * sum(len(answer[1]) - 1 for answer in expected)
+        assert "transfer from" not in split.log
+
+
 def test_an_outside_balancer_pairs_them_by_room(halves):
     prefill, decode = halves
     expected, before = answers(prefill, BODIES), loads(decode)["decode"]["computed_tokens"]
@@ -149,11 +163,11 @@ def test_pages_move_whole_between_groups_of_several_ranks(tiny, size):
     request = sequence(random_ids(70), 3)
     with ranks_for(tiny, size) if size > 1 else contextlib.nullcontext(engine_for(tiny)) as engine:
         [cold] = generate(engine, [request])
-        data = engine.read_pages([0, 1])
-        engine.write_pages([0, 1], b"")
-        assert not any(engine.read_pages([0, 1])) and any(data)
+        data = engine.commands.read_frames([0, 1])
+        engine.commands.clear_frames([0, 1])
+        assert not any(engine.commands.read_frames([0, 1])) and any(data)
         assert generate(engine, [request])[0].tokens != cold.tokens
-        engine.write_pages([0, 1], data)
+        engine.commands.write_frames([0, 1], data)
         assert generate(engine, [request])[0].tokens == cold.tokens
 
 
@@ -196,7 +210,7 @@ def test_a_prefill_group_shares_prefixes_draws_one_token_and_has_one_taker(tiny)
         for id_, request in enumerate(requests):
             request.id, request.transfer.room = id_, str(id_)
         engine.add("test", requests)
-        key = engine.planner.sequences[0].transfer_key
+        key = transfer_key(engine.planner.sequences[0], requests[0])
         call, leaving = export(key), asyncio.ensure_future(anext(export(bytes(64))))
         first = asyncio.ensure_future(anext(call))
         await asyncio.sleep(0)
@@ -213,5 +227,5 @@ def test_a_prefill_group_shares_prefixes_draws_one_token_and_has_one_taker(tiny)
             await asyncio.gather(anext(call), steps())
 
     engine = engine_for(tiny)
-    transfers = engine.transfers = Transfers(engine, ShardSettings(role="prefill"), GrpcSettings())
+    transfers = GrpcTransferLink(engine, ShardSettings(role="prefill"), GrpcSettings())
     asyncio.run(run())

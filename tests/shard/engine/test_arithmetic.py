@@ -26,8 +26,7 @@ from tests.support.engines import C_KERNELS, answer, engine_for, generate, pool,
 from tests.support.models import CASES, save_adapter, save_tiny
 from tokenloom_proto.fingerprints import weights_of
 from tokenloom_shard.engine import fingerprint as arithmetic
-from tokenloom_shard.engine.fingerprint import ARITHMETIC_VERSION
-from tokenloom_shard.engine.reload import fingerprint
+from tokenloom_shard.engine.fingerprint import ARITHMETIC_VERSION, fingerprint
 
 RECORD = Path(__file__).with_name("arithmetic.json")
 EXACT_ROPE = {"rope_theta": 256.0}  # to the powers 0, 1/8, 2/8 and so on, for heads of 16

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for, replanned, sequence
 from tests.support.models import oracle
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.engine import reload as weights
+from tokenloom_shard.engine import reload
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_an_update_that_fails_on_one_rank_changes_no_rank(tiny, pair, retrained,
 
     before, original = ask(), pair.info.fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "Checkpoint", lambda *_, **__: 1 / 0)  # on rank 0 only
+        patch.setattr(reload, "Checkpoint", lambda *_, **__: 1 / 0)  # on rank 0 only
         with pytest.raises(InvalidRequest, match=r"unchanged.*division"):
             pair.update_weights(str(retrained))
     assert ask() == before

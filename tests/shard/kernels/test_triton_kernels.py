@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.support.interpreter import prepare_interpreter
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes, gpu, gpu_attention, tiles
 from tokenloom_shard.kernels.batch import Batch
@@ -23,7 +24,7 @@ from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
 from tokenloom_shard.kernels.triton import sample
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 
 EXACT = Kernels(torch.float32, Device())
 

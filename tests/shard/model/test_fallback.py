@@ -219,4 +219,4 @@ def test_loading_never_holds_the_weights_twice(tmp_path, monkeypatch, name):
 def test_an_older_checkpoint_names_its_first_token_in_config_json(tmp_path):
     (save(tmp_path, "bart") / "generation_config.json").unlink()
     edit_json(tmp_path / "config.json", forced_bos_token_id=7)
-    assert engine_for(tmp_path).runner.network.opening == [2, 7]
+    assert engine_for(tmp_path).runner.network.decoder_start == [2, 7]

@@ -5,7 +5,9 @@ import itertools
 import math
 import random
 import threading
+from array import array
 from collections import defaultdict
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -21,8 +23,9 @@ from tokenloom_shard.guidance import guide, masks
 from tokenloom_shard.guidance.grammars import Constraint
 from tokenloom_shard.rpc import arrivals, parsing
 from tokenloom_shard.rpc.streams import MAX_ENTRIES, Streams
+from tokenloom_shard.sampling.state import SamplingState
 from tokenloom_shard.scheduler import planner
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 from tokenloom_shard.settings import GrpcSettings
 
 
@@ -172,10 +175,11 @@ def test_a_call_may_list_only_so_many_ids(streams):
 def test_choices_share_their_lists_and_keep_no_copy(engine):
     bias = dict.fromkeys(range(100, 1100), 1.0)
     requests = [sequence([5], logit_bias=bias | {7: value}, seed=seed) for seed, value in enumerate([100, 100, -100])]
-    first, second, other = (Sequence("test", request, engine.info) for request in requests)
+    transcript = Transcript(array("i", [5]), PromptLayout(1))
+    first, second, other = (SamplingState(request, transcript, [], engine.info.vocab_size) for request in requests)
     assert first.lists is second.lists is not other.lists
-    assert not first.request.sampling.logit_bias
-    assert second.request.sampling.seed == 1
+    assert not first.settings.logit_bias
+    assert second.settings.seed == 1
     assert [output.tokens[0].id == 7 for output in generate(engine, requests)] == [True, True, False]
 
 
@@ -284,12 +288,13 @@ def test_late_masks_heavy_draws_and_preemption_together_change_no_answer(loaded,
     rng = random.Random(0)
     num_late = 0
 
-    def late_at_random(constraints):
+    def late_at_random(mask_requests):
         nonlocal num_late
-        masks.advance_constraints(constraints)
-        for one in constraints:
-            if one.num_generated and rng.random() < 0.3:
-                one.is_late = True
+        masks.advance_constraints(mask_requests)
+        for constraint, _, _ in mask_requests:
+            if constraint.num_read and rng.random() < 0.3:
+                constraint.advancing = Future()  # as if a worker finished just after the step's wait
+                constraint.advancing.set_result(None)
                 num_late += 1
 
     monkeypatch.setattr(guide, "advance_constraints", late_at_random)

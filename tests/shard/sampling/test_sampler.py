@@ -1,4 +1,5 @@
 import math
+from array import array
 from collections import Counter
 
 import pytest
@@ -9,12 +10,13 @@ from tests.support.engines import engine_for, generate, sequence
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.selection import choose_kernels
+from tokenloom_shard.sampling.draws import draw_tokens
 from tokenloom_shard.sampling.logprobs import score
-from tokenloom_shard.sampling.sampler import sample
-from tokenloom_shard.scheduler.sequence import Draw, Sequence
+from tokenloom_shard.sampling.state import Draw, SamplingState
+from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 
 VOCABULARY = 60
-INFO = pb.InfoResponse(vocab_size=VOCABULARY, eos_token_ids=[2], limits=pb.Limits(max_total_tokens=999))
+EOS_IDS = [2]
 PROMPT, GENERATED = [4, 9, 9, 30], [11, 4, 11, 17]
 
 
@@ -34,11 +36,12 @@ def make(stopping=None, **sampling):
     request = pb.Sequence(
         prompt_ids=PROMPT, generated_ids=GENERATED, sampling=sampling, stopping=stopping, logprobs=logprobs
     )
-    return Draw(Sequence("owner", request, INFO))
+    transcript = Transcript(array("i", PROMPT + GENERATED), PromptLayout(len(PROMPT)))
+    return Draw(SamplingState(request, transcript, EOS_IDS, VOCABULARY))
 
 
 def distribution(kernels, logits, stopping=None, **sampling):
-    (token,) = sample(kernels, logits.clone(), [make(stopping, **{"temperature": 1} | sampling)])[1]()
+    (token,) = draw_tokens(kernels, logits.clone(), [make(stopping, **{"temperature": 1} | sampling)])[1]()
     logprobs = torch.full((VOCABULARY,), -math.inf)
     logprobs[list(token.top_ids)] = torch.tensor(token.top_logprobs)
     return logprobs
@@ -98,10 +101,8 @@ def test_tgis_frequency_penalty_counts_shares_of_all_tokens(kernels, logits):
 
 def test_scaled_logprobs_listed_tokens_and_entropy(kernels, logits):
     scaled = make(temperature=2, top_k=1)
-    scaled.sequence.request.logprobs.CopyFrom(
-        pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True)
-    )
-    token, _ = sample(kernels, logits.repeat(2, 1), [scaled, make()])[1]()
+    scaled.state.logprobs.CopyFrom(pb.Logprobs(top=1, stage=pb.LOGPROB_STAGE_SCALED, token_ids=[9, 3], entropy=True))
+    token, _ = draw_tokens(kernels, logits.repeat(2, 1), [scaled, make()])[1]()
     expected = torch.distributions.Categorical(logits=logits[0] / 2)
     assert list(token.token_logprobs) == pytest.approx(expected.logits[[9, 3]].tolist(), abs=1e-5)
     assert (token.entropy, len(token.top_ids)) == (pytest.approx(expected.entropy().item(), abs=1e-5), 1)
@@ -120,7 +121,9 @@ def test_the_likeliest_tokens_come_in_order_and_ties_go_to_the_lower_id(kernels,
 
 def test_draws_follow_the_distribution(kernels, logits):
     count, expected = 3000, distribution(kernels, logits, top_k=6).exp()
-    tokens = sample(kernels, logits.repeat(count, 1), [make(temperature=1, top_k=6, seed=i) for i in range(count)])[1]()
+    tokens = draw_tokens(
+        kernels, logits.repeat(count, 1), [make(temperature=1, top_k=6, seed=i) for i in range(count)]
+    )[1]()
     seen = Counter(token.id for token in tokens)
     assert set(seen) == set(expected.nonzero()[:, 0].tolist())
     assert sum((seen[i] - count * expected[i]) ** 2 / (count * expected[i]) for i in seen) < 20.5  # p = 0.001
@@ -128,7 +131,7 @@ def test_draws_follow_the_distribution(kernels, logits):
 
 @pytest.mark.parametrize("temperature", [1e-4, 1e-40, 0])
 def test_tiny_temperatures_are_greedy(kernels, logits, temperature):
-    (token,) = sample(kernels, logits.clone(), [make(temperature=temperature)])[1]()
+    (token,) = draw_tokens(kernels, logits.clone(), [make(temperature=temperature)])[1]()
     assert (token.id, token.rank) == (logits.argmax(), 1)
     assert math.isfinite(token.logprob)
 

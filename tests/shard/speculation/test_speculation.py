@@ -33,7 +33,7 @@ from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi.generate_pb2_grpc import TextGenerationServiceStub
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.speculation.ngrams import Echo
+from tokenloom_shard.speculation.ngrams import NgramMatch
 from tokenloom_shard.speculation.speculator import Drafter, Speculator
 from tokenloom_shard.startup import sizing
 
@@ -48,8 +48,11 @@ class Seer(Drafter):
         return most
 
     def draft(self, counts):
-        rights = [self.answers[s.request.id][s.num_generated :][:count] for s, count in counts.items()]
+        rights = [self.answers[s.spec.id][s.num_generated :][:count] for s, count in counts.items()]
         return [array("i", [id_ if self.random.random() < 0.8 else 5 for id_ in ids]) for ids in rights]
+
+    def forget(self, sequence):
+        pass
 
 
 def ids_of(output):
@@ -74,7 +77,7 @@ def check_unchanged(engine, requests, drafting=None, **limits):
     drafting = drafting or with_seer(engine, expected, **limits)
     for ours, theirs in zip(generate(drafting, requests), expected, strict=True):
         assert (answer(ours), ours.finish, ours.hidden_states) == (answer(theirs), theirs.finish, theirs.hidden_states)
-    assert not drafting.planner.pool.holders
+    assert not drafting.load().used_pages
     return drafting.load()
 
 
@@ -176,15 +179,15 @@ def test_ngram_drafts_follow_their_acceptance_and_stop_in_a_large_batch(tiny):
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=9), max_size=12))
-def test_an_echo_is_a_true_match_and_none_is_missed(pieces):
-    echo, tokens = Echo(), array("i")
+def test_an_ngram_match_is_true_and_none_is_missed(pieces):
+    match, tokens = NgramMatch(), array("i")
     for piece in pieces:
         tokens.extend(piece)
-        echo.read(tokens)
-        assert bool(echo.length) == any(tokens[i : i + 2] == tokens[-2:] for i in range(len(tokens) - 2))
-        if echo.length:
-            assert echo.source < len(tokens)
-            assert tokens[echo.source - echo.length : echo.source] == tokens[-echo.length :]
+        match.read(tokens)
+        assert bool(match.length) == any(tokens[i : i + 2] == tokens[-2:] for i in range(len(tokens) - 2))
+        if match.length:
+            assert match.source < len(tokens)
+            assert tokens[match.source - match.length : match.source] == tokens[-match.length :]
 
 
 def test_a_wrong_draft_that_makes_nan_harms_nobody(tiny):

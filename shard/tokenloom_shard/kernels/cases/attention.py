@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.kernels.batch import FIELD_SIZES, Batch, Counts
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands import Attention
 from tokenloom_shard.kernels.reference import Kernels
-from tokenloom_shard.scheduler.pages import PAGE_SIZE, pages_for
+from tokenloom_shard.scheduler.pages import pages_for
 
 
 @dataclass(frozen=True)

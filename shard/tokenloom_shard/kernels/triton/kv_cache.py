@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
+from tokenloom_proto.pages import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
 

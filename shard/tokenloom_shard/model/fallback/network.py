@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model.layouts import read_layout
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout
 
 
 class Fallback(Network):
@@ -28,11 +30,13 @@ class Fallback(Network):
         self.digest = digest
         self.cache_specs = []
 
-    def prepare(self, sequence: Sequence) -> None:
-        if sequence.request.hidden_states:
+    def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
+        layout = read_layout(request, self.config.hidden_size)
+        if request.hidden_states:
             raise InvalidRequest("cannot be had from a model that transformers runs", "hidden_states")
-        if sequence.wholes or any(span.offsets for span in sequence.request.embeddings):
+        if layout.bidirectional_spans or any(span.offsets for span in request.embeddings):
             raise InvalidRequest("can only stand in for text with a model that transformers runs", "embeddings")
+        return layout
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden

@@ -1,15 +1,15 @@
-"""Encoder-decoders, and decoders that cannot use our cache: padded batches, each with the model's own cache.
+"""Encoder-decoders, and decoders that cannot use our KV cache: padded batches, each with the model's own cache.
 
-Sequences that start in one step run as one cohort until they end. To the planner each prompt comes whole, and pages
-only count memory.
+Sequences that start in one step run as one cohort until they end. To the planner each prompt is one bidirectional span,
+so it is never chunked, and pages only count memory.
 """
 
 import inspect
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,28 +18,36 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.model.fallback.network import Fallback
-from tokenloom_shard.scheduler.pages import PAGE_SIZE
-from tokenloom_shard.scheduler.planner import Chunk
+from tokenloom_shard.model.network import Forward
+from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 
 log = logging.getLogger(__name__)
 
 MAX_COHORTS = 4  # while this many run, new sequences wait, and so gather into a batch
+SHORTEST_BUCKET = 32  # prompts shorter than twice this are all padded together
 
 
 @dataclass(eq=False)
 class Cohort:
-    sequences: list[Sequence]
-    ids: Tensor  # [sequences, tokens]: all that the decoder has read
+    """Sequences that run as one padded batch. `encoded` and `cache` are objects of transformers."""
+
+    members: list[Transcript]
+    ids: Tensor  # [members, tokens]: all that the decoder has read
     mask: Tensor  # of those, or of the prompts that an encoder read
     encoded: Any = None
     cache: dict[str, Any] = field(default_factory=dict)  # under the name that the model gives it
 
 
 class Padded(Fallback):
+    """Owns the cohorts. A sequence that is left out of a step leaves its cohort, and later starts from its tokens."""
+
     impl = "transformers-padded"
     pads = True  # whether prompts of different lengths may run together
     keeps_cache = True  # if not, each step reads the whole text again
@@ -47,12 +55,12 @@ class Padded(Fallback):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.config = self.config.model_copy(update={"is_causal": False})
-        self._cohorts: dict[Sequence, Cohort] = {}
-        self._takes = inspect.signature(self.model.forward).parameters.keys()
+        self._cohorts: dict[Transcript, Cohort] = {}
+        self._forward_parameters = inspect.signature(self.model.forward).parameters.keys()
         settings = self.model.generation_config
-        start = settings.decoder_start_token_id
-        self.opening = [settings.bos_token_id if start is None else start, settings.forced_bos_token_id]
-        self.opening = [id_ for id_ in self.opening if id_ is not None]  # what an encoder-decoder's answer follows
+        start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+        # What an encoder-decoder's answer follows.
+        self.decoder_start = [id_ for id_ in (start, settings.forced_bos_token_id) if id_ is not None]
 
     @property
     def page_bytes(self) -> int:
@@ -60,102 +68,131 @@ class Padded(Fallback):
         layers: int = self.model.config.get_text_config(decoder=True).num_hidden_layers
         return PAGE_SIZE * layers * 4 * self.config.hidden_size * self.kernels.dtype.itemsize
 
-    def prepare(self, sequence: Sequence) -> None:
-        super().prepare(sequence)
-        if sequence.embeddings:
+    def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
+        layout = super().lay_out(request, max_new_tokens)
+        if layout.embeddings:
             raise InvalidRequest("cannot be given to this model", "embeddings")
-        sequence.wholes = [range(sequence.num_prompt + sequence.max_new_tokens)]
-        if self.config.is_encoder_decoder:
-            most = self.config.max_position_embeddings // 2
-            if sequence.next_scored < sequence.num_prompt:
-                raise InvalidRequest("An encoder-decoder gives no logprobs for its prompt")
-            if sequence.num_prompt > most:
-                raise InvalidRequest(
-                    f"This model reads at most {most} tokens, but the prompt has {sequence.num_prompt}"
-                )
-            if sequence.num_generated >= most - len(self.opening):
-                raise InvalidRequest("are more than this model can write", "generated_ids")
-            sequence.max_new_tokens = min(sequence.max_new_tokens, most - len(self.opening))
-            sequence.opening = self.opening
+        layout = replace(layout, bidirectional_spans=(range(layout.num_prompt + max_new_tokens),))
+        if not self.config.is_encoder_decoder:
+            return layout
 
-    def hold_back(self, sequences: list[Sequence]) -> None:
-        self._cohorts = {s: self._cohorts[s] for s in sequences if s in self._cohorts and s.pages}
-        running = {cohort: s.rank[0] for s, cohort in reversed(self._cohorts.items()) if not s.is_paused}
-        for sequence in sequences:
-            ahead = sum(place <= sequence.rank[0] for place in running.values())
-            sequence.is_held = not sequence.pages and ahead >= MAX_COHORTS
+        side_context = self.config.max_position_embeddings // 2  # the encoder and the decoder each have their own
+        most_new_tokens = side_context - len(self.decoder_start)
+        if 0 < request.logprobs.prompt_from < layout.num_prompt:
+            raise InvalidRequest("An encoder-decoder gives no logprobs for its prompt")
+        if layout.num_prompt > side_context:
+            raise InvalidRequest(
+                f"This model reads at most {side_context} tokens, but the prompt has {layout.num_prompt}"
+            )
+        if len(request.generated_ids) >= most_new_tokens:
+            raise InvalidRequest("are more than this model can write", "generated_ids")
+        return replace(layout, decoder_start=tuple(self.decoder_start), most_new_tokens=most_new_tokens)
 
-    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
-        return lambda: self._step(buffer.chunks)
+    def held_back(self, sequences: list[Sequence]) -> set[Sequence]:
+        """Hold back each waiting sequence while `MAX_COHORTS` of its priority or a higher one are running."""
+        members = [sequence for sequence in sequences if sequence.allocation and sequence.transcript in self._cohorts]
+        self._cohorts = {member.transcript: self._cohorts[member.transcript] for member in members}
+        levels: dict[Cohort, int] = {}  # that of each running cohort's foremost member
+        for member in members:
+            if not member.is_paused:
+                levels.setdefault(self._cohorts[member.transcript], member.order.level)
+        return {
+            sequence
+            for sequence in sequences
+            if not sequence.allocation
+            and sum(level <= sequence.order.level for level in levels.values()) >= MAX_COHORTS
+        }
+
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
+        return self._step
 
     def _step(self, chunks: list[Chunk]) -> Tensor:
-        groups: defaultdict[Hashable, list[Chunk]] = defaultdict(list)
+        batches: defaultdict[Hashable, list[Chunk]] = defaultdict(list)  # by cohort, or else by what can start together
         for chunk in chunks:
-            groups[(chunk.start and self._cohorts.get(chunk.sequence)) or self._kind_of(chunk)].append(chunk)
-        self._cohorts, drawn, scored = {}, {}, {}
-        for key, group in groups.items():
-            sequences, kept = [chunk.sequence for chunk in group], group[0].end if group[0].scored else 1
-            try:
-                cohort = self._go_on(key, sequences) if isinstance(key, Cohort) else self._start(sequences)
-                logits = self._run(cohort, kept)
-                has_room = cohort.ids.shape[1] < self.config.max_position_embeddings  # or it starts anew, less padded
-                self._cohorts |= dict.fromkeys(sequences if self.keeps_cache and has_room else [], cohort)
-            except Exception as error:  # such as too little memory; the other cohorts go on
-                log.error(f"The model failed on {len(group)} sequences: {error!r}")
-                logits = torch.tensor(math.nan, device=self.model.device).expand(
-                    len(group), kept, self.config.vocab_size
-                )
-            for chunk, rows in zip(group, logits, strict=True):
-                drawn[chunk.sequence] = rows[-1:][: chunk.draws]
-                scored[chunk.sequence] = rows[chunk.scored.start - 1 :][: len(chunk.scored)]
-        return torch.cat([part[chunk.sequence] for part in (drawn, scored) for chunk in chunks]).float()
+            cohort = self._cohorts.get(chunk.transcript) if chunk.start else None
+            batches[cohort or self._bucket_of(chunk)].append(chunk)
 
-    def _kind_of(self, chunk: Chunk) -> Hashable:
-        """Sequences of one kind can start together, and padding at most doubles their work."""
-        sequence = chunk.sequence
+        self._cohorts = {}
+        drawn = {}
+        scored = {}
+        for key, batch in batches.items():
+            logits = self._run_batch(key if isinstance(key, Cohort) else None, batch)
+            for chunk, rows in zip(batch, logits, strict=True):
+                drawn[chunk] = rows[-1:] if chunk.num_draws else rows[:0]
+                scored[chunk] = rows[chunk.scored.start - 1 : chunk.scored.stop - 1] if chunk.scored else rows[:0]
+        return torch.cat([part[chunk] for part in (drawn, scored) for chunk in chunks]).float()
+
+    def _bucket_of(self, chunk: Chunk) -> Hashable:
+        """Name the new sequences that can start together with this one, so that padding at most doubles their work."""
         if chunk.scored:
-            return sequence
-        size = sequence.num_prompt if self.config.is_encoder_decoder else chunk.end
-        return (max(size, 32).bit_length() if self.pads else size, chunk.end - size)
+            return chunk  # it runs alone
+        size = chunk.transcript.layout.num_prompt if self.config.is_encoder_decoder else chunk.end
+        size_class = max(size, SHORTEST_BUCKET).bit_length() if self.pads else size
+        return size_class, chunk.end - size
 
-    def _start(self, sequences: list[Sequence]) -> Cohort:
-        def padded(rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
-            tensors = [torch.tensor(row, device=self.model.device) for row in rows]
-            ids = pad_sequence(tensors, True, self.config.pad_token_id or 0, side)
-            return ids, pad_sequence(list(map(torch.ones_like, tensors)), True, 0, side)
+    def _run_batch(self, cohort: Cohort | None, chunks: list[Chunk]) -> Tensor:
+        """Give [chunks, rows, vocabulary] logits. If the model fails they are NaN, so that other cohorts go on."""
+        members = [chunk.transcript for chunk in chunks]
+        num_rows = chunks[0].end if chunks[0].scored else 1
+        try:
+            cohort = self._go_on(cohort, members) if cohort else self._start(members)
+            logits = self._run(cohort, num_rows)
+        except Exception as error:  # such as too little memory
+            log.error(f"The model failed on {len(chunks)} sequences: {error!r}")
+            return torch.tensor(math.nan, device=self.model.device).expand(
+                len(chunks), num_rows, self.config.vocab_size
+            )
+        has_room = cohort.ids.shape[1] < self.config.max_position_embeddings  # or it starts anew, with less padding
+        if self.keeps_cache and has_room:
+            self._cohorts |= dict.fromkeys(members, cohort)
+        return logits
 
+    def _start(self, members: list[Transcript]) -> Cohort:
         if not self.config.is_encoder_decoder:
-            return Cohort(sequences, *padded([list(s.tokens) for s in sequences], "left"))
-        prompts, mask = padded([list(s.tokens[: s.num_prompt]) for s in sequences], "right")
-        ids, _ = padded([[*self.opening, *s.tokens[s.num_prompt :]] for s in sequences], "left")
-        return Cohort(sequences, ids, mask, self.model.get_encoder()(input_ids=prompts, attention_mask=mask))
+            ids, mask = self._pad([list(member.tokens) for member in members], "left")
+            return Cohort(members, ids, mask)
+        prompts = [list(member.tokens[: member.layout.num_prompt]) for member in members]
+        answers = [[*self.decoder_start, *member.tokens[member.layout.num_prompt :]] for member in members]
+        prompt_ids, mask = self._pad(prompts, "right")
+        ids, _ = self._pad(answers, "left")
+        return Cohort(members, ids, mask, self.model.get_encoder()(input_ids=prompt_ids, attention_mask=mask))
 
-    def _go_on(self, cohort: Cohort, sequences: list[Sequence]) -> Cohort:
-        """One that has been left out of a step is dropped, and later starts again from its tokens."""
-        if sequences != cohort.sequences:
-            rows = cohort.ids.new_tensor([cohort.sequences.index(sequence) for sequence in sequences])
-            cohort.sequences, cohort.ids, cohort.mask = sequences, cohort.ids[rows], cohort.mask[rows]
+    def _pad(self, rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
+        """Give the rows as one tensor, and its attention mask."""
+        tensors = [torch.tensor(row, device=self.model.device) for row in rows]
+        ones = [torch.ones_like(tensor) for tensor in tensors]
+        ids = pad_sequence(tensors, batch_first=True, padding_value=self.config.pad_token_id or 0, padding_side=side)
+        return ids, pad_sequence(ones, batch_first=True, padding_value=0, padding_side=side)
+
+    def _go_on(self, cohort: Cohort, members: list[Transcript]) -> Cohort:
+        """Cut the cohort to these members, and give each its newest token."""
+        if members != cohort.members:
+            rows = cohort.ids.new_tensor([cohort.members.index(member) for member in members])
+            cohort.members = members
+            cohort.ids = cohort.ids[rows]
+            cohort.mask = cohort.mask[rows]
             for cache in cohort.cache.values():
                 cache.reorder_cache(rows)
             if cohort.encoded:
                 cohort.encoded.last_hidden_state = cohort.encoded.last_hidden_state[rows]
-        cohort.ids = torch.cat([cohort.ids, cohort.ids.new_tensor([[s.tokens[-1]] for s in sequences])], 1)
+        newest = cohort.ids.new_tensor([[member.tokens[-1]] for member in members])
+        cohort.ids = torch.cat([cohort.ids, newest], 1)
         if not cohort.encoded:
             cohort.mask = functional.pad(cohort.mask, (0, 1), value=1)
         return cohort
 
-    def _run(self, cohort: Cohort, kept: int) -> Tensor:
-        """[sequences, kept, vocabulary]: the logits after the last tokens."""
+    def _run(self, cohort: Cohort, num_rows: int) -> Tensor:
+        """Give the logits after each member's last `num_rows` tokens."""
         given = cohort.cache | {"attention_mask": cohort.mask, "use_cache": self.keeps_cache}
         if cohort.encoded:
             given["encoder_outputs"] = cohort.encoded
-        elif "position_ids" in self._takes:
+        elif "position_ids" in self._forward_parameters:
             given["position_ids"] = (cohort.mask.cumsum(1) - 1).clamp(min=0)
-        if "logits_to_keep" in self._takes:
-            given["logits_to_keep"] = kept
+        if "logits_to_keep" in self._forward_parameters:
+            given["logits_to_keep"] = num_rows
         stage = {"next_sequence_length": 1 if cohort.cache else None, "is_first_iteration": not cohort.cache}
         output = self.model(**self.model.prepare_inputs_for_generation(cohort.ids, **stage, **given))
         name = "cache" if "cache" in output else "past_key_values"  # as a model's own code still calls it
         cohort.cache = {name: output[name]} if name in output else {}
-        logits: Tensor = output.logits[:, -kept:]
+        logits: Tensor = output.logits[:, -num_rows:]
         return logits

@@ -1,7 +1,6 @@
 """A decoder of transformers on our flat batch, with our attention and paged KV cache in place of its own."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tokenloom_shard.kernels.operands import Attention
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.mixers.attention import attention_cache_spec
+from tokenloom_shard.model.network import Forward
 
 # The names under which transformers knows our two attention functions.
 SERVING = "tokenloom"
@@ -65,8 +65,8 @@ class Paged(Fallback):
         self.kernels = kernels
         self.cache_specs = [attention_cache_spec(each, kernels, self._context) for each in self._attentions]
 
-    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Callable[[], Tensor]:
-        return lambda: self._forward(buffer.trimmed(), caches)
+    def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
+        return lambda _: self._forward(buffer.trimmed(), caches)
 
     def _use_attention(self, name: str) -> None:
         for module in self.model.modules():

@@ -1,0 +1,96 @@
+"""Work that all ranks of a group do together, between steps."""
+
+import itertools
+from collections.abc import Sized
+from pathlib import Path
+
+import xxhash
+
+from tokenloom_proto.errors import StartupError
+from tokenloom_proto.internal.ranks_pb2 import Frames, RankCommand
+from tokenloom_shard.adapters.adapter import Adapter, read_adapter
+from tokenloom_shard.adapters.slots import AdapterSlots
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.engine.fingerprint import fingerprint
+from tokenloom_shard.engine.reload import replace_weights
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.hardware.memory import WORKING_BYTES
+from tokenloom_shard.kernels.selection import choose_kernels
+from tokenloom_shard.runner.runner import Runner
+
+
+class RankCommands:
+    """Each public method runs on every rank. Rank 0 calls it first, and that has the followers call it too.
+
+    A method that raises `InvalidRequest` does so on all ranks, and has then changed nothing. A step may be under way:
+    a device does its work in order, so the command takes effect after that step.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._network = runner.network
+        self._group = runner.network.group
+        self._adapter_serials = itertools.count(1)
+        self.unread_tensors: Sized = ()  # of the last update of the weights; it shrinks as the update gets on
+
+    def update_weights(self, folder: str) -> str:
+        """Replace the weights, and give the new fingerprint."""
+        self._announce(RankCommand(update_weights=folder))
+        replace_weights(self._network, Path(folder), self._watch_reading)
+        return fingerprint(self._network)
+
+    def read_adapter(self, folder: str) -> Adapter:
+        """Read this rank's part of an adapter into the host's memory, under a serial number that all ranks share."""
+        self._announce(RankCommand(read_adapter=folder))
+        adapter = self._group.all_or_none(lambda: self._read_own_part(Path(folder)), "The adapter cannot be loaded.")
+        parts = self._group.all_gather_texts(adapter.fingerprint)
+        adapter.fingerprint = xxhash.xxh3_128_hexdigest(str(parts).encode())
+        adapter.serial = next(self._adapter_serials)
+        self._slots.adapters[adapter.serial] = adapter
+        return adapter
+
+    def drop_adapter(self, serial: int) -> None:
+        self._announce(RankCommand(drop_adapter=serial))
+        del self._slots.adapters[serial]
+
+    def read_frames(self, frames: list[int]) -> bytes:
+        """Give rank 0 all ranks' contents of these frames of the KV cache."""
+        self._announce(RankCommand(read_frames=Frames(indices=frames)))
+        return self._runner.cache.read(frames)
+
+    def write_frames(self, frames: list[int], data: bytes = b"") -> None:
+        """Fill frames with what `read_frames` gave on another group. Only rank 0 passes `data`."""
+        self._announce(RankCommand(write_frames=Frames(indices=frames)))
+        self._runner.cache.write(frames, data)
+
+    def clear_frames(self, frames: list[int]) -> None:
+        self._announce(RankCommand(clear_frames=Frames(indices=frames)))
+        self._runner.cache.clear(frames)
+
+    def dismiss(self) -> None:
+        """Let the followers return, for a program that goes on after its engine."""
+        self._announce(RankCommand(dismiss=True))
+
+    @property
+    def _slots(self) -> AdapterSlots:
+        assert self._network.slots
+        return self._network.slots
+
+    def _announce(self, command: RankCommand) -> None:
+        if self._group.rank == 0 and not self._group.is_alone:
+            self._runner.interrupt()
+            self._group.broadcast_bytes(command.SerializeToString())
+
+    def _watch_reading(self, checkpoint: Checkpoint) -> None:
+        self.unread_tensors = checkpoint.unread
+
+    def _read_own_part(self, folder: Path) -> Adapter:
+        slots = self._slots
+        kernels = self._network.kernels
+        bytes_per_rank = WORKING_BYTES + 2 * slots.pool[0].nbytes
+        if machine.free_bytes() < len(self._group.neighbours) * bytes_per_rank:
+            raise StartupError("There is not enough memory; unload another")
+        packer = choose_kernels(kernels.name, kernels.dtype, kernels.device)
+        packer.device = Device()  # in the device's layout, but on the host until it gets a slot
+        return read_adapter(folder, slots.sites, packer, slots.max_rank)

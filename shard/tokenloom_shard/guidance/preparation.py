@@ -1,0 +1,47 @@
+"""Compiles a sequence's grammar and starts its logit processor, off the step loop."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tokenloom_proto import rules
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.guidance.grammars import Grammars
+from tokenloom_shard.guidance.guide import Guide
+from tokenloom_shard.guidance.processors import Processors
+from tokenloom_shard.settings import DIRECT_PRIORITIES
+
+WORKERS = 4
+STACK_BYTES = 256 * 2**20  # llguidance recurses along a grammar's references; what is not used takes no memory
+
+
+class GuideFactory:
+    """Owns the compiled grammars, the installed logit processors and the threads that make guides of them."""
+
+    def __init__(self, folder: Path, info: pb.InfoResponse) -> None:
+        self.grammars = Grammars(folder, info.vocab_size, info.eos_token_ids)
+        self.processors = Processors()
+        self._info = info
+        self._workers = ThreadPoolExecutor(WORKERS)
+        self._direct_worker = ThreadPoolExecutor(1)  # so that a router's grammars never wait for a direct caller's
+        self._lock = threading.Lock()
+
+    def prepare(self, asked: pb.Sequence | pb.PrepareRequest, is_direct: bool = False) -> Future[Guide]:
+        """Start to make a guide. Any thread may call this. The future fails with `InvalidRequest`, if at all."""
+        if isinstance(asked, pb.Sequence) and asked.priority in DIRECT_PRIORITIES:
+            is_direct = True
+        workers = self._direct_worker if is_direct else self._workers
+        with self._lock:
+            usual_stack_bytes = threading.stack_size(STACK_BYTES)  # for a worker that starts now
+            try:
+                return workers.submit(self._prepare, asked)
+            finally:
+                threading.stack_size(usual_stack_bytes)
+
+    def _prepare(self, asked: pb.Sequence | pb.PrepareRequest) -> Guide:
+        rules.check_preparable(asked, self._info)
+        generated = asked.generated_ids if isinstance(asked, pb.Sequence) else []
+        return Guide(
+            self.grammars.start(asked.grammar, generated) if asked.HasField("grammar") else None,
+            self.processors.start(asked.processor) if asked.HasField("processor") else None,
+        )

@@ -1,0 +1,185 @@
+"""The one place that turns counts of tokens into pages of the KV cache, for every kind of layer."""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.scheduler.cache_layout import CacheLayout, most_step_tokens
+from tokenloom_shard.scheduler.page_table import PageTable
+from tokenloom_shard.scheduler.pages import PagePool, pages_for
+from tokenloom_shard.scheduler.prefix_keys import PrefixKeys
+
+MOST_STEPS_UNDER_WAY = 2  # a step may be planned before the one ahead of it is committed
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """One sequence's pages. Only the cache manager changes it."""
+
+    tables: list[PageTable]  # one for each cache group
+    keys: PrefixKeys
+    num_hit_tokens: int  # that came from the prefix cache
+    num_committed: int  # tokens that will not be computed again in these pages
+    num_published: int  # leading pages that the prefix cache has been given
+    capacity: int  # every table has pages for the tokens before this position
+
+
+class PrefixPage(NamedTuple):
+    """Names a full page of some prompt."""
+
+    number: int
+    key: bytes
+
+
+class CacheManager:
+    """Owns the page pool and the prefix cache, and hands out allocations. Its callers speak only of tokens.
+
+    An allocation's life is `match_prefix`, `hold`, then `reserve` and `commit` for each step, and at last `free`.
+    Nothing is published or given back before its commit. So rejected drafts and repeated steps need no undoing: their
+    positions are simply written again.
+
+    A sequence of `max_total_tokens` always fits an empty cache.
+    """
+
+    def __init__(self, layout: CacheLayout, limits: pb.Limits, prefix_caching: bool = True) -> None:
+        self.layout = layout
+        self.pool = PagePool(limits.num_pages * layout.frames_for_all_layers)
+        self._prefix_caching = prefix_caching
+        self._most_uncommitted = MOST_STEPS_UNDER_WAY * most_step_tokens(limits)
+
+    def match_prefix(self, keys: PrefixKeys, most_tokens: int, resume_at: int = 0) -> Allocation:
+        """Find the longest cached prefix that every group can go on from. Its pages are not held yet.
+
+        With `resume_at`, the tokens up to there will be filled in from elsewhere, and not computed.
+        """
+        num_pages = self._longest_hit(keys, most_tokens // PAGE_SIZE) if self._prefix_caching else 0
+        num_hit_tokens = num_pages * PAGE_SIZE
+        position = max(num_hit_tokens, resume_at)
+        tables = []
+        for group_index, group in enumerate(self.layout.groups):
+            table = PageTable(group, group.retention.first_page(position))
+            for index in range(table.first_page, num_pages):
+                page = self.pool.find((group_index, keys[index]))
+                assert page is not None
+                table.append(page)
+            tables.append(table)
+        return Allocation(tables, keys, num_hit_tokens, position, num_pages, capacity=num_hit_tokens)
+
+    def could_fit(self, match: Allocation, length: int, given_up: Iterable[Allocation] = ()) -> bool:
+        """Say whether a sequence of that length might start from the match, if those allocations were freed.
+
+        It may be too hopeful about pages that they share with others.
+        """
+        needed = 0
+        for table in match.tables:
+            num_pages = self._pages_wanted(match, table, length) - table.first_page
+            num_shared = sum(page in self.pool.holders for page in table.pages())
+            needed += (num_pages - num_shared) * table.frames_per_page
+        freed = sum(len(table.frames) for allocation in given_up for table in allocation.tables)
+        return needed <= self.pool.num_available_frames + freed
+
+    def hold(self, match: Allocation) -> None:
+        """Hold the pages of a match. The pool must not have been drawn on since it was found."""
+        for table in match.tables:
+            for page in table.pages():
+                self.pool.hold(page)
+
+    def reserve(self, allocation: Allocation, length: int) -> bool:
+        """Take the pages that a sequence of that length needs now. If some are lacking, keep the rest and say no."""
+        if length <= allocation.capacity:
+            return True
+        has_all = True
+        for table in allocation.tables:
+            wanted = self._pages_wanted(allocation, table, length)
+            while table.end_page < wanted and table.frames_per_page <= self.pool.num_available_frames:
+                table.append(self.pool.take(table.frames_per_page))
+            if table.end_page < wanted:
+                has_all = False
+        allocation.capacity = min(table.end_page for table in allocation.tables) * PAGE_SIZE
+        return has_all
+
+    def commit(self, allocation: Allocation, num_tokens: int) -> None:
+        """Note that these tokens are final. Publish their full pages, and give back those that no later token reads."""
+        allocation.num_committed = num_tokens
+        num_full_pages = num_tokens // PAGE_SIZE
+        if self._prefix_caching and num_full_pages > allocation.num_published:
+            self._publish(allocation, num_full_pages)
+        for table in allocation.tables:
+            first_page = table.retention.first_page(num_tokens)
+            while table.first_page < first_page:
+                self.pool.release(table.pop_first())
+
+    def free(self, allocation: Allocation) -> None:
+        """Give back all its pages. Its tables stay as they are, since a step that is under way may still list them."""
+        # A prefix's end is evicted before its start, so the tables that reach back the furthest come last.
+        for table in sorted(allocation.tables, key=lambda table: table.first_page, reverse=True):
+            for page in reversed(table.pages()):
+                self.pool.release(page)
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+
+    def next_to_publish(self, allocation: Allocation, num_tokens: int) -> PrefixPage | None:
+        """Give the first page that the prefix cache lacks, and would gain if these tokens were committed."""
+        number = allocation.num_published
+        if not self._prefix_caching or num_tokens < (number + 1) * PAGE_SIZE:
+            return None
+        if all(self._is_cached(group, allocation.keys, number) for group in range(len(allocation.tables))):
+            return None
+        return PrefixPage(number, allocation.keys[number])
+
+    def would_reuse(self, keys: PrefixKeys, most_tokens: int, pages: Mapping[int, Container[bytes]]) -> bool:
+        """Say whether any of these pages, given as keys by number, lies within a sequence's first `most_tokens`."""
+        most_pages = most_tokens // PAGE_SIZE
+        return any(number < most_pages and keys[number] in page_keys for number, page_keys in pages.items())
+
+    def frames_to_transfer(self, allocation: Allocation, num_tokens: int, first_page: int) -> list[int]:
+        """List the frames that another cache needs to go on after `num_tokens`, if it has those before `first_page`.
+
+        Sender and receiver both call this, and get their own frames in the same order.
+        """
+        frames: list[int] = []
+        end_page = pages_for(num_tokens)
+        for table in allocation.tables:
+            start_page = max(first_page, table.retention.first_page(num_tokens))
+            if start_page < end_page:
+                frames += table.frames_between(start_page, end_page)
+        return frames
+
+    def usage(self) -> pb.Load:
+        """Count the memory in use, in pages that cover all layers. Any thread may call this."""
+        unit = self.layout.frames_for_all_layers
+        return pb.Load(
+            used_pages=-(-self.pool.num_held_frames // unit),
+            cached_pages=self.pool.num_cached_frames // unit,
+        )
+
+    def _longest_hit(self, keys: PrefixKeys, most_pages: int) -> int:
+        """Let each group shorten the hit in turn, until all can serve it."""
+        groups = self.layout.groups
+        hit = most_pages
+        agreeing: set[int] = set()
+        while len(agreeing) < len(groups):
+            group = min(set(range(len(groups))) - agreeing)
+            served = groups[group].retention.longest_hit(partial(self._is_cached, group, keys), hit)
+            if served < hit:
+                hit = served
+                agreeing.clear()
+            agreeing.add(group)
+        return hit
+
+    def _is_cached(self, group: int, keys: PrefixKeys, number: int) -> bool:
+        return self.pool.find((group, keys[number])) is not None
+
+    def _pages_wanted(self, allocation: Allocation, table: PageTable, length: int) -> int:
+        reachable = allocation.num_committed + self._most_uncommitted
+        return pages_for(table.retention.tokens_to_reserve(length, reachable))
+
+    def _publish(self, allocation: Allocation, num_pages: int) -> None:
+        for group, table in enumerate(allocation.tables):
+            for number in range(max(allocation.num_published, table.first_page), num_pages):
+                self.pool.publish(table.page(number), (group, allocation.keys[number]))
+        allocation.num_published = num_pages

@@ -1,0 +1,62 @@
+"""What is left of a step while it is being planned."""
+
+from collections import defaultdict
+
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.scheduler.chunk import Chunk
+from tokenloom_shard.scheduler.sequence import Sequence
+
+MOST_MISFITS = 128  # waiting inputs that a step looks past, for one that fits undivided into what is left of it
+
+Plan = dict[Sequence, Chunk]  # a step's chunks, in the order of the batch
+
+
+class StepBudget:
+    """Collects one step's chunks, and keeps them within the limits on sequences, prompt tokens and adapters."""
+
+    def __init__(self, limits: pb.Limits) -> None:
+        self.prompt_tokens_left: int = limits.max_batch_prefill_tokens
+        self.is_out_of_pages = False  # once a sequence finds none, nobody behind it may start
+        self.num_misfits = 0
+        self.num_heavy_starts = 0
+        # The keys, by page number, of the pages that sequences seen so far are about to add to the prefix cache.
+        self.coming_pages: defaultdict[int, set[bytes]] = defaultdict(set)
+        self._max_sequences = limits.max_batch_size
+        self._max_adapters = limits.max_batch_adapters
+        self._adapters: set[int] = set()
+        self._plan: Plan = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._plan) == self._max_sequences
+
+    @property
+    def is_open_to_starts(self) -> bool:
+        return self.prompt_tokens_left > 0 and not self.is_out_of_pages and self.num_misfits < MOST_MISFITS
+
+    def has_adapter_slot_for(self, sequence: Sequence) -> bool:
+        serial = sequence.spec.adapter_serial
+        return not serial or serial in self._adapters or len(self._adapters) < self._max_adapters
+
+    def add_decode(self, sequence: Sequence) -> None:
+        """Add a running sequence's one new token, which costs none of the prompt tokens."""
+        self._add(sequence, sequence.num_planned + 1)
+
+    def add_prefill(self, sequence: Sequence) -> None:
+        """Add as many of a sequence's uncomputed tokens as are left, without cutting a bidirectional span."""
+        start = sequence.num_planned
+        end = sequence.last_cut(start + min(sequence.num_wanted, self.prompt_tokens_left))
+        if end > start:
+            self.prompt_tokens_left -= end - start
+            self._add(sequence, end)
+
+    def to_plan(self) -> Plan:
+        """Give the chunks, with those that share an adapter side by side."""
+        if not self._adapters:
+            return self._plan
+        return dict(sorted(self._plan.items(), key=lambda entry: entry[1].adapter_serial))
+
+    def _add(self, sequence: Sequence, end: int) -> None:
+        self._plan[sequence] = sequence.take_chunk(end)
+        if sequence.spec.adapter_serial:
+            self._adapters.add(sequence.spec.adapter_serial)

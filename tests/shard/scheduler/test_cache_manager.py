@@ -1,0 +1,84 @@
+"""How much the KV cache holds when layers have windows, and which prefixes it can serve."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.shard.scheduler.support import add_all, layout_for, limits_for, make_sequence, planner_for, step
+from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_shard.scheduler.cache_layout import lay_out_cache
+from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext, SlidingWindow
+from tokenloom_shard.scheduler.sequence import State
+
+
+def gemma_3(num_layers, window):
+    return [0 if layer % 6 == 5 else window for layer in range(num_layers)]
+
+
+GEMMA_3 = {"1B": gemma_3(26, 512), "4B": gemma_3(34, 1024), "12B": gemma_3(48, 1024), "27B": gemma_3(62, 1024)}
+
+
+def count_held_at_once(windows, limits, length):
+    """Add sequences of that length until one has to wait, or takes another's pages. Give how many came before it."""
+    planner = planner_for(limits, windows)
+    while True:
+        count = len(planner.sequences)
+        (sequence,) = add_all(planner, make_sequence([count] * (length - 1), allowance=1, is_exported=True))
+        while step(planner):
+            pass
+        if not sequence.num_generated or planner.load().preemptions:
+            return count
+
+
+@pytest.mark.parametrize("step_tokens", [256, 4096])
+@pytest.mark.parametrize("size", GEMMA_3)
+def test_gemma_3_holds_four_times_as_many_long_sequences(size, step_tokens):
+    limits = limits_for(2 * 32768 // PAGE_SIZE, batch=256, prefill=step_tokens)
+    assert count_held_at_once([0], limits, 32768) == 2
+    assert count_held_at_once(GEMMA_3[size], limits, 32768) >= 8
+
+
+@pytest.mark.parametrize("length", [20, 100, 500, 1100])
+@pytest.mark.parametrize("size", GEMMA_3)
+def test_gemma_3_holds_no_fewer_short_sequences(size, length):
+    limits = limits_for(140, prefill=256)
+    assert count_held_at_once(GEMMA_3[size], limits, length) >= count_held_at_once([0], limits, length) > 0
+
+
+@given(st.lists(st.sampled_from([0, 40, 500]), min_size=1, max_size=62))
+def test_every_layer_has_a_place_of_its_own_and_none_is_padding(windows):
+    layout = layout_for(windows)
+    assert len(set(layout.layers)) == len(windows) == layout.frames_for_all_layers * len(layout.tensor_shapes)
+
+
+def test_layers_of_different_shapes_keep_all_their_pages():
+    layout = lay_out_cache([CacheSpec(FullContext(), (2,)), CacheSpec(SlidingWindow(40), (3,))])
+    assert layout.groups == [(FullContext(), 1)]
+    assert layout.tensor_shapes == [(2,), (3,)]
+
+
+@given(st.integers(1, 200), st.lists(st.booleans(), max_size=20))
+def test_a_windows_hit_is_the_longest_whose_last_window_is_cached(size, is_cached):
+    def can_serve(num_pages):
+        position = num_pages * PAGE_SIZE
+        return all(is_cached[key // PAGE_SIZE] for key in range(max(0, position + 1 - size), position))
+
+    longest = max(filter(can_serve, range(len(is_cached) + 1)))
+    assert SlidingWindow(size).longest_hit(is_cached.__getitem__, len(is_cached)) == longest
+
+
+def test_a_prefix_far_behind_the_window_is_computed_once_by_sequences_that_arrive_together():
+    planner = planner_for(limits_for(99), gemma_3(6, 40))
+    sequences = add_all(planner, *(make_sequence([1] * 320 + [2 + i] * 200, new=2) for i in range(4)))
+    while step(planner):
+        pass
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 320, 320, 320]
+
+
+def test_a_prompt_that_has_started_is_not_stalled_by_one_that_came_later():
+    planner = planner_for(limits_for(12), gemma_3(6, 40))
+    sequences = add_all(planner, *(make_sequence([i] * 380, new=1) for i in range(6)))
+    while step(planner):
+        pass
+    assert all(sequence.state is State.FINISHED for sequence in sequences)
+    assert planner.load().computed_tokens == 6 * 380
