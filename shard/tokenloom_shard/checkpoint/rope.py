@@ -64,7 +64,8 @@ def _gather(values: Values, layer_type: str) -> Values:
     """transformers 5 writes rope_parameters; earlier versions spread them over the top level and rope_scaling."""
     parameters: Values = values.get("rope_parameters", {})
     scaling: Values = values.get("rope_scaling") or {}
-    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in values}
+    top_level_keys = ["rope_theta", "partial_rotary_factor", "mrope_section"]
+    rope = {key: values[key] for key in top_level_keys if key in values}
 
     is_by_layer_type = "rope_local_base_freq" in values
     if not is_by_layer_type:
