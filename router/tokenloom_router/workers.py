@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 TIER_ENDS_S = (0.02, 0.5)  # the CPU time at which a job leaves the first tier, and the second
-TIER_SLOTS = (4, min(8, max(2, (os.cpu_count() or 1) // 2)), 1)
+_HALF_THE_CORES = (os.cpu_count() or 1) // 2
+TIER_SLOTS = (4, min(8, max(2, _HALF_THE_CORES)), 1)  # how many jobs each tier runs at once
 OVERSTAY_S = 0.2  # a job that never gives way runs on after this, but without its slot in the first tier
 MAX_THREADS = 4096  # a job that waits for a lower tier keeps its thread
 
@@ -35,8 +36,9 @@ async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     await job.enter(0)
     overstay = job.loop.call_later(OVERSTAY_S, job.leave_first_tier)
     work = functools.partial(function, *args, **kwargs)
+    context = contextvars.copy_context()
     try:
-        return await job.loop.run_in_executor(_threads, contextvars.copy_context().run, job.run, work)
+        return await job.loop.run_in_executor(_threads, context.run, job.run, work)
     finally:
         overstay.cancel()
         job.end()
@@ -52,13 +54,14 @@ def give_way(expected_s: float = 0) -> None:
         return
     if job.is_over:
         raise asyncio.CancelledError
-    tier = bisect.bisect(TIER_ENDS_S, time.thread_time() - job.started_at + expected_s)
+    used_s = time.thread_time() - job.started_at
+    tier = bisect.bisect(TIER_ENDS_S, used_s + expected_s)
     if tier > job.tier:
         asyncio.run_coroutine_threadsafe(job.enter(tier), job.loop).result()
 
 
 def giving_way(items: Iterable[T]) -> Iterator[T]:
-    """The items, with a `give_way` before each."""
+    """Yields the items, with a `give_way` before each."""
     for item in items:
         give_way()
         yield item
@@ -70,7 +73,10 @@ def _tiers(loop: asyncio.AbstractEventLoop) -> list[asyncio.Semaphore]:
 
 
 class _Job:
-    """One call of `off_loop`. All its methods but `run` belong to the event loop."""
+    """One call of `off_loop`. It holds a slot of at most one tier at a time.
+
+    `run` is called on the job's thread, and all other methods on the event loop.
+    """
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -95,6 +101,7 @@ class _Job:
                 self.loop.call_soon_threadsafe(self._leave)
 
     async def enter(self, tier: int) -> None:
+        """Gives up its slot, and waits for one in this tier."""
         self._leave()
         if self.is_over:
             raise asyncio.CancelledError

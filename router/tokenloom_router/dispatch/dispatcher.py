@@ -60,7 +60,7 @@ class Dispatcher:
         """Lets a sequence run further ahead, once its reader has used up half of its allowance."""
         if ticket.allowance - num_tokens > ALLOWANCE_TOKENS // 2:
             return
-        ticket.allowance = num_tokens + ALLOWANCE_TOKENS
+        ticket.allow(num_tokens + ALLOWANCE_TOKENS)
         if traffic := self._traffic_of_run.get(ticket.run_id):
             traffic.allow(ticket.run_id, ticket.allowance)
             self._flush_soon()
@@ -106,8 +106,9 @@ class Dispatcher:
         for output in outputs:
             run_id = output.id
             reason = output.finish.reason
-            ticket = traffic.receive(run_id, reason != pb.FINISH_REASON_UNSPECIFIED)
+            ticket = traffic.receive(run_id)
             if reason:
+                traffic.end_run(run_id)
                 del self._traffic_of_run[run_id]
                 self._runs_changed.notify()
             if ticket.run_id != run_id or ticket not in self.queue.tickets:  # it has moved on, or been removed

@@ -17,8 +17,8 @@ T = TypeVar("T")
 class Fleet:
     """The list of replicas, and the description of the model that they serve.
 
-    It has no task of its own: the `FleetSupervisor` keeps the list current. Whatever needs a replica raises
-    `Unavailable` while none serves.
+    It has no task of its own: the `FleetSupervisor` keeps the list current, and sets `has_started`.
+    Whatever needs a replica raises `Unavailable` while none serves.
     """
 
     def __init__(self, replicas: Iterable[Replica] = ()) -> None:

@@ -50,11 +50,16 @@ class Traffic:
             self._paused.add(run_id)
         return run_id
 
-    def receive(self, run_id: int, is_final: bool) -> Ticket:
+    def receive(self, run_id: int) -> Ticket:
         """Notes that a run has given an output, and returns its ticket."""
-        self._num_uncomputed -= self._uncomputed.pop(run_id, 0)
+        if run_id in self._uncomputed:
+            self._num_uncomputed -= self._uncomputed.pop(run_id)
         self._paused.discard(run_id)
-        return self.runs.pop(run_id) if is_final else self.runs[run_id]
+        return self.runs[run_id]
+
+    def end_run(self, run_id: int) -> None:
+        """Forgets a run whose final output was received."""
+        del self.runs[run_id]
 
     def mark_paused(self, run_id: int) -> None:
         self._paused.add(run_id)

@@ -53,7 +53,7 @@ class LoadBalancer:
             history.sessions[ticket.hint.session] = None
 
     def _cheapest(self, candidates: list[Traffic], page_keys: list[bytes]) -> Traffic:
-        """Weighs each candidate's sequences against the cached pages that it lacks. Equals take turns."""
+        """Weighs each candidate's sequences against the cached pages that it lacks. Equals alternate."""
         num_cached = {traffic: self._histories[traffic.replica].count_cached(page_keys) for traffic in candidates}
         most_cached = max(num_cached.values())
 

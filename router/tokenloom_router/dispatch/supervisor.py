@@ -129,7 +129,11 @@ class FleetSupervisor:
         replica.drop()
 
     async def _watch_engine(self, replica: Replica) -> None:
-        """Counts a replica as stuck for as long as a ping is overdue. Only its engine's thread can answer one."""
+        """Counts a replica as stuck for as long as a ping is overdue. Only its engine's thread can answer one.
+
+        The launcher's heartbeat and the shard's own watchdog end a process that hangs. This check ends nothing, and so
+        can be undone: it only steers work and readiness. It is also the only one that reaches another host.
+        """
         timeout_s = self._settings.readiness_timeout
 
         def mark_stuck() -> None:

@@ -48,6 +48,7 @@ class Ticket:
 
     order: tuple[int, int] = field(default=(0, 0), init=False)  # the negated priority, and the number of its arrival
     allowance: int = field(default=ALLOWANCE_TOKENS, init=False)  # it pauses once it has generated this many tokens
+    is_paused: bool = field(default=False, init=False)
     run_id: int = field(default=0, init=False)  # of its current run; 0 while it waits
     run_ids: list[int] = field(default_factory=list, init=False)  # of all its runs
     first_sent_at: float | None = field(default=None, init=False)
@@ -67,9 +68,9 @@ class Ticket:
         """The part of the sequence that has the prompt, and the bounds on the number of new tokens."""
         return self.bulk[-1] if self.bulk else self.sequence
 
-    @property
-    def is_paused(self) -> bool:
-        return len(self.generated_ids) >= self.allowance
+    def allow(self, allowance: int) -> None:
+        self.allowance = allowance
+        self.is_paused = len(self.generated_ids) >= allowance
 
     def page_keys(self) -> list[bytes]:
         """Returns a key for each full page of the prompt. They only guide the load balancer, so a fast hash will do."""
@@ -111,6 +112,7 @@ class Ticket:
         tokens = output.tokens[:]
         for token in tokens:
             self.generated_ids.append(token.id)
+        self.is_paused = len(self.generated_ids) >= self.allowance
         if tokens and self.timer:
             self.timer.add(len(tokens), self.is_paused)
         if is_final:

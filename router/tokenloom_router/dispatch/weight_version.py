@@ -14,7 +14,7 @@ class WeightVersion:
 
     def __init__(self, label: str | None = FIRST_LABEL, holders: Iterable[pb.InfoResponse] = ()) -> None:
         self._label = label
-        self._weights: set[str] = set()
+        self._weights: set[str] = set()  # the fingerprints' halves that the label stands for, one for each shard count
         self._shard_counts: set[int] = set()
         self.relabel(label, holders)
 

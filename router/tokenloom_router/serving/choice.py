@@ -133,16 +133,17 @@ class Choice:
         self.cached_tokens = output.cached_tokens
         if not self.events and output.prompt_tokens:  # a list that is not there is slow to look at
             self._scored_chunks.append(output.prompt_tokens)
-        self.hidden_states += output.hidden_states
-        self.pooled += output.pooled
+        if self.request.hidden_states or self.request.pooling:
+            self.hidden_states += output.hidden_states
+            self.pooled += output.pooled
 
         num_old_events = len(self.events)
         tokens = output.tokens[:]
         if self.request.scores_only and tokens:
             self.next_token = tokens.pop()
-        for number, token in enumerate(tokens, 1):
+        for token in tokens:
             if not self.finish:
-                self._add_event(token, reason if number == len(tokens) else None)
+                self._add_event(token, reason if token is tokens[-1] else None)
         if reason and not self.finish:
             self._add_event(None, reason)
         return self.events[num_old_events:]

@@ -11,12 +11,14 @@ from tokenloom_router.serving.choice import Choice
 MAX_SESSIONS = 10_000
 MAX_TOKENS = 2**26  # over all sessions
 TURN_TOKENS = 256  # what a turn costs beside its tokens
-IDLE_S = 3600
+IDLE_S = 3600  # a session closes this long after its last turn
 
 
 @dataclass(eq=False)
 class Turn:
-    parent: str | None
+    """One request of a session: the ids of its prompt, which include the earlier turns, and of its reply."""
+
+    parent: str | None  # the id of the turn that it continues
     prompt: "array[int]"
     live: Choice | None  # while its request is open; after that only its ids are kept
     output: "array[int]" = field(default_factory=lambda: array("i"))
@@ -28,13 +30,15 @@ class Turn:
 
 @dataclass(eq=False)
 class Session:
+    """One conversation. A client may continue any of its turns, so they form a tree."""
+
     id: str
     expiry: asyncio.TimerHandle
     turns: dict[str, Turn] = field(default_factory=dict)  # a parent comes before its children
 
 
 class Sessions:
-    """All the open sessions. Only this changes them, so that it knows how many tokens they hold."""
+    """Owns all the open sessions. Nothing else changes them, so `num_tokens` is always what they hold together."""
 
     def __init__(self) -> None:
         self.num_tokens = 0
@@ -53,13 +57,13 @@ class Sessions:
         return self._sessions.get(id_)
 
     def extend(self, session: Session) -> None:
-        """Call before adding a turn."""
+        """Makes a session ready for another turn: refuses if sessions hold too much, or else puts off its expiry."""
         self._check_room()
         session.expiry.cancel()
         session.expiry = self._close_later(session.id, IDLE_S)
 
     def add(self, session: Session, id_: str, parent: str | None, choice: Choice) -> None:
-        """Does nothing if the session has been closed meanwhile."""
+        """Adds a turn whose reply is under way, unless the session has been closed meanwhile."""
         if self.find(session.id) is not session:
             return
         if id_ in session.turns:  # two requests at once had the same id
@@ -77,14 +81,18 @@ class Sessions:
             self.num_tokens += len(turn.output)
 
     def prune(self, session: Session, id_: str | None) -> set[Choice]:
-        """Delete what descends from the turn, or from None everything. Gives the choices to abort, its own included."""
-        gone = {id_}
+        """Deletes the turns that descend from a turn, or with None all turns.
+
+        Returns the choices to abort: those of the deleted turns that are still open, and that of the turn itself.
+        """
+        ancestors = {id_}
         choices = set()
         for name, turn in list(session.turns.items()):
-            if turn.live and (name == id_ or turn.parent in gone):
+            is_descendant = turn.parent in ancestors
+            if turn.live and (is_descendant or name == id_):
                 choices.add(turn.live)
-            if turn.parent in gone:
-                gone.add(name)
+            if is_descendant:
+                ancestors.add(name)
                 self._forget(session.turns.pop(name))
         return choices
 
@@ -92,7 +100,8 @@ class Sessions:
         if session := self._sessions.pop(id_, None):
             session.expiry.cancel()
             while session.turns:
-                self._forget(session.turns.popitem()[1])
+                _, turn = session.turns.popitem()
+                self._forget(turn)
 
     def _forget(self, turn: Turn) -> None:
         self.num_tokens -= turn.num_tokens

@@ -193,7 +193,9 @@ def test_a_session_keeps_and_counts_only_ids_and_expires_unasked(smol, monkeypat
         sessions.open("long")
         with pytest.raises(Overloaded, match="2 sessions are open"):
             sessions.open("third")
-        choice = Choice(0, ValidRequest(Request(prompt=""), pb.Sequence(prompt_ids=[5, 6])), 0, Tokenizer(smol))
+        choice = Choice(
+            0, ValidRequest(Request(prompt="", hidden_states=True), pb.Sequence(prompt_ids=[5, 6])), 0, Tokenizer(smol)
+        )
         sessions.add(sessions.find("brief"), "turn", None, choice)
         choice.add(pb.Output(tokens=[pb.Token(id=7)], hidden_states=bytes(1000)))
         sessions.settle(choice)
