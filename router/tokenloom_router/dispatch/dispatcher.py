@@ -5,6 +5,7 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Iterable
 
+from tokenloom_proto.allowances import raised_allowance
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TokenloomError, Unavailable
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.courier import Courier
@@ -12,10 +13,10 @@ from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.dispatch.flow_control import Traffic
 from tokenloom_router.dispatch.load_balancer import LoadBalancer
 from tokenloom_router.dispatch.notifier import Notifier
-from tokenloom_router.dispatch.placement import find_placement
+from tokenloom_router.dispatch.placement import find_destinations
 from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.dispatch.replica import Replica
-from tokenloom_router.dispatch.ticket import ALLOWANCE_TOKENS, Delivery, Ticket
+from tokenloom_router.dispatch.ticket import Delivery, Ticket
 
 LOST = "The model's shard stopped"
 BYTES_PER_FLUSH = 2**20  # of sequences; the rest go in the event loop's next iteration
@@ -24,9 +25,9 @@ BYTES_PER_FLUSH = 2**20  # of sequences; the rest go in the event loop's next it
 class Dispatcher:
     """Owns the runs of all tickets.
 
-    The `Queue` says which ticket is next, `find_placement` where it may go, the `LoadBalancer` which of those is best,
-    and each replica's `Traffic` whether it has room. Failover and the split of prefill from decode are one move: the
-    ticket goes back to the queue, and its next run starts from the tokens that it has received.
+    The `Queue` says which ticket is next, `find_destinations` where it may go, the `LoadBalancer` which of those is
+    best, and each replica's `Traffic` whether it has room. Failover and the split of prefill from decode are one move:
+    the ticket goes back to the queue, and its next run starts from the tokens that it has received.
 
     Nothing here waits for a shard. What happens in one iteration of the event loop is sent together, in the next.
     """
@@ -58,9 +59,10 @@ class Dispatcher:
 
     def mark_read(self, ticket: Ticket, num_tokens: int) -> None:
         """Lets a sequence run further ahead, once its reader has used up half of its allowance."""
-        if ticket.allowance - num_tokens > ALLOWANCE_TOKENS // 2:
+        allowance = raised_allowance(ticket.allowance, num_tokens)
+        if allowance is None:
             return
-        ticket.allow(num_tokens + ALLOWANCE_TOKENS)
+        ticket.allow(allowance)
         if traffic := self._traffic_of_run.get(ticket.run_id):
             traffic.allow(ticket.run_id, ticket.allowance)
             self._flush_soon()
@@ -212,14 +214,14 @@ class Dispatcher:
                 self._flush_soon()
                 break
             may_split = ticket.sequence.adapter not in self._unsplit_adapters
-            placement = find_placement(ticket, replicas, may_split)
-            candidates = [self._traffic[replica] for replica in placement.replicas]
+            destinations = find_destinations(ticket, replicas, may_split)
+            candidates = [self._traffic[replica] for replica in destinations.replicas]
             if not candidates:
                 ticket.handover = None
                 self._fail(ticket, GenerationFailed(LOST))
                 taken.append(ticket)
             elif traffic := self._balancer.choose(candidates, ticket):
-                num_bytes += self._start_run(ticket, traffic, placement.is_split).ByteSize()
+                num_bytes += self._start_run(ticket, traffic, destinations.is_split).ByteSize()
                 taken.append(ticket)
         self.queue.take(taken)
 

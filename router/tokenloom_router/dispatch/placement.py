@@ -7,14 +7,14 @@ from tokenloom_router.dispatch.replica import Replica
 from tokenloom_router.dispatch.ticket import Ticket
 
 
-class Placement(NamedTuple):
+class Destinations(NamedTuple):
     """The replicas that may take a sequence's next run. If there are none, the sequence cannot go on."""
 
     replicas: list[Replica]
     is_split: bool = False  # they are prefill groups, which hand the sequence on after its first token
 
 
-def find_placement(ticket: Ticket, replicas: list[Replica], may_split: bool) -> Placement:
+def find_destinations(ticket: Ticket, replicas: list[Replica], may_split: bool) -> Destinations:
     """A new sequence starts on a prefill group if one can hand it on. Any other goes where it can finish."""
     if ticket.fingerprints:
         adapter = ticket.sequence.adapter
@@ -24,13 +24,13 @@ def find_placement(ticket: Ticket, replicas: list[Replica], may_split: bool) -> 
     is_new = not ticket.run_ids
     is_split_by_client = bool(ticket.sequence.transfer.room)
     if not is_new or is_split_by_client or not may_split:
-        return Placement(finishers)
+        return Destinations(finishers)
 
     prefillers = _prefillers(replicas, finishers)
     if not prefillers:
-        return Placement(finishers)
+        return Destinations(finishers)
     max_new_tokens = rules.max_new_tokens(ticket.prompt_part, prefillers[0].info.limits)
-    return Placement(prefillers, is_split=max_new_tokens > 1)  # a prefill group draws the first token itself
+    return Destinations(prefillers, is_split=max_new_tokens > 1)  # a prefill group draws the first token itself
 
 
 def _finishers(replicas: list[Replica], wanted_address: str) -> list[Replica]:

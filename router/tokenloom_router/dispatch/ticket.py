@@ -8,13 +8,13 @@ from typing import Protocol
 
 from xxhash import xxh3_64_digest
 
+from tokenloom_proto.allowances import ALLOWANCE_TOKENS
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.replica import Fingerprints
 from tokenloom_router.request import ReplicaHint, merge_sequences
 
-ALLOWANCE_TOKENS = 256  # how far a sequence may run ahead of its reader
 PROMPT_RESULTS = ("prompt_tokens", "hidden_states", "pooled")  # the fields of an Output that computing a prompt fills
 
 Delivery = pb.Output | TokenloomError

@@ -15,7 +15,7 @@ IDLE_S = 3600  # a session closes this long after its last turn
 
 
 @dataclass(eq=False)
-class Turn:
+class SessionTurn:
     """One request of a session: the ids of its prompt, which include the earlier turns, and of its reply."""
 
     parent: str | None  # the id of the turn that it continues
@@ -34,7 +34,7 @@ class Session:
 
     id: str
     expiry: asyncio.TimerHandle
-    turns: dict[str, Turn] = field(default_factory=dict)  # a parent comes before its children
+    turns: dict[str, SessionTurn] = field(default_factory=dict)  # a parent comes before its children
 
 
 class Sessions:
@@ -43,7 +43,7 @@ class Sessions:
     def __init__(self) -> None:
         self.num_tokens = 0
         self._sessions: dict[str, Session] = {}
-        self._live: dict[Choice, Turn] = {}
+        self._live: dict[Choice, SessionTurn] = {}
 
     def open(self, id_: str, lifetime_s: float = IDLE_S) -> None:
         self._check_room()
@@ -68,7 +68,7 @@ class Sessions:
             return
         if id_ in session.turns:  # two requests at once had the same id
             self._forget(session.turns[id_])
-        turn = Turn(parent, array("i", choice.prompt_ids), choice)
+        turn = SessionTurn(parent, array("i", choice.prompt_ids), choice)
         session.turns[id_] = turn
         self._live[choice] = turn
         self.num_tokens += turn.num_tokens
@@ -103,7 +103,7 @@ class Sessions:
                 _, turn = session.turns.popitem()
                 self._forget(turn)
 
-    def _forget(self, turn: Turn) -> None:
+    def _forget(self, turn: SessionTurn) -> None:
         self.num_tokens -= turn.num_tokens
         if turn.live:
             del self._live[turn.live]
