@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from enum import Enum, auto
+from dataclasses import dataclass, field, fields
+from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Counts(NamedTuple):
     adapted: int = 0  # tokens that have an adapter
 
 
-class Size(Enum):
+class Size(IntEnum):
     """Says what a field of the batch has one number for."""
 
     COUNTS = auto()
@@ -228,6 +228,10 @@ class BatchBuffer:
     def view(self, tokens: int, sequences: int, outputs: int, may_adapt: bool) -> Batch:
         """Give the batch with room for so many tokens, sequences and output rows. Other fields keep their length."""
         lengths = {Size.TOKENS: tokens, Size.OUTPUTS: outputs, Size.SEQUENCE_EDGES: sequences + 1}
-        whole = self.whole
-        cut = {name: getattr(whole, name)[: lengths[size]] for name, size in FIELD_SIZES.items() if size in lengths}
-        return replace(whole, **cut, embeddings=whole.embeddings[:tokens], may_adapt=may_adapt)
+        parts = dict(vars(self.whole))
+        for name, size in FIELD_SIZES.items():
+            if size in lengths:
+                parts[name] = parts[name][: lengths[size]]
+        parts["embeddings"] = parts["embeddings"][:tokens]
+        parts["may_adapt"] = may_adapt
+        return Batch(**parts)

@@ -9,7 +9,6 @@ from tokenloom_shard.kernels.codes import Coding
 
 WIDEST_PADDING = 32  # no kernels pad a weight's side to a multiple of more
 
-Features = tuple[int, *tuple[range, ...]]  # how many there are, and which of them are this rank's
 Gate = Literal["silu", "gelu"]  # the GELU of gates is the approximation by tanh
 
 
@@ -39,15 +38,6 @@ class Experts:
     gate: Gate
     num_chosen: int
     normalizes: bool  # whether the chosen ones' weights sum to 1
-
-
-@dataclass(frozen=True)
-class Site:
-    """A place where an adapter can act: linear layers of the checkpoint that run as one matmul."""
-
-    modules: dict[str, Features]  # their outputs, by name
-    inputs: tuple[int, range]
-    is_gated: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,8 @@ from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.codes import Coded, decode
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Attention, Experts, Features, Gate, LowRank, Site, Weight, padded
+from tokenloom_shard.kernels.operands import Attention, Experts, Gate, LowRank, Weight
 from tokenloom_shard.kernels.reference_attention import attend
-
-__all__ = ["WEIGHT_ONE", "Attention", "Experts", "Features", "Gate", "Kernels", "LowRank", "Site", "Weight", "padded"]
 
 WEIGHT_ONE = 2.0**40  # the likeliest token's weight in a draw; weights are integers, so that their sums are exact
 LORA_RANK_MULTIPLE = 8  # keeps the rows of an adapter's B aligned
@@ -69,15 +67,14 @@ class Kernels:
         return both
 
     def pack(self, weight: Tensor | Coded, bias: Tensor | None = None, is_gated: bool = False) -> Weight:
-        """Put a weight of [outputs, inputs] on the device, ready for these kernels."""
+        """Put a weight of [outputs, inputs] on the device, ready for these kernels.
+
+        A gated weight is the gate's rows, then the up projection's.
+        """
         packed = self.pack_experts([weight], 1, is_gated)
         if bias is not None:
             bias = self._pack_bias(self.interleave(bias) if is_gated else bias)
         return replace(packed, data=packed.data[0], bias=bias)
-
-    def pack_gated(self, weight: Tensor | Coded, bias: Tensor | None = None) -> Weight:
-        """Pack a weight that is the gate's rows, then the up projection's."""
-        return self.pack(weight, bias, is_gated=True)
 
     def pack_experts(self, weights: Iterable[Tensor | Coded], count: int, is_gated: bool) -> Weight:
         """Pack `count` weights of one shape and one coding into one tensor, holding only one of them at a time."""

@@ -78,10 +78,10 @@ def test_matmuls_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, ou
     x = torch.randn(rows, inputs).to(make(dtype).activation_dtype)
     weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
-    for pack, run in [("pack", "linear"), ("pack", "gelu"), ("pack_gated", "gated")]:
-        packed = getattr(kernels, pack)(weight, bias)
+    for is_gated, run in [(False, "linear"), (False, "gelu"), (True, "gated")]:
+        packed = kernels.pack(weight, bias, is_gated)
         ours = getattr(kernels, run)(x, packed)
-        close(ours, getattr(EXACT, run)(x, getattr(EXACT, pack)(weight, bias)), TOLERANCE[dtype])
+        close(ours, getattr(EXACT, run)(x, EXACT.pack(weight, bias, is_gated)), TOLERANCE[dtype])
         assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
     ids = ints([0, 2 * outputs - 1, outputs])
     embedded = kernels.embed(torch.cat([ids + 9, ints([8, 2 * outputs + 9, 5000])]), kernels.pack(weight), 9)
