@@ -1,4 +1,4 @@
-"""A stand-in card. The product's own `Gpu` runs on it, over a made-up `torch.cuda` and torch's `meta` device."""
+"""A stand-in card. The shard's own `Gpu` runs on it, over a made-up `torch.cuda` and torch's `meta` device."""
 
 import contextlib
 import gc

@@ -19,7 +19,7 @@ ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, 
 
 
 class Fault(BaseException):
-    """It is no `Exception`, so that none of the product's handlers can take it for something else."""
+    """It is no `Exception`, so that none of the shard's handlers can take it for something else."""
 
 
 class Read(Fault):
@@ -78,7 +78,8 @@ class Rules(TorchDispatchMode):
             result = operation.decompose(*arguments, **options) if _is_composite(operation) else NotImplemented
         if result is not NotImplemented:
             return result
-        if operation in COPIES and (crossing := _crossing(operation, arguments, options)):
+        crossing = _crossing(operation, arguments, options) if operation in COPIES else None
+        if crossing:
             self._check_crossing(crossing, inputs, _is_asynchronous(operation, arguments, options))
             if crossing == "download":
                 return _made_up(arguments[0])

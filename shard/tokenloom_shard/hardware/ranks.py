@@ -200,18 +200,6 @@ class TensorParallelGroup:
         if staged is not x:
             x.copy_(staged)
 
-    # The earlier names, until their last uses are gone.
-    share_plan = broadcast_plan
-    share_bytes = broadcast_bytes
-    share = broadcast
-    collect = all_gather_ints
-    collect_texts = all_gather_texts
-    add_up = all_reduce
-    join_columns = gather_columns
-
-
-Group = TensorParallelGroup
-
 
 def _configure_transports(is_on_one_host: bool) -> None:
     if is_on_one_host:

@@ -30,7 +30,7 @@ class Counts(NamedTuple):
     adapted: int = 0  # tokens that have an adapter
 
 
-class Size(IntEnum):
+class FieldSize(IntEnum):
     """Says what a field of the batch has one number for."""
 
     COUNTS = auto()
@@ -42,7 +42,7 @@ class Size(IntEnum):
     TABLE_ENTRIES = auto()
 
 
-def _int32(size: Size, padding: int | None = None) -> dict[str, object]:
+def _int32(size: FieldSize, padding: int | None = None) -> dict[str, object]:
     """Describe a field that lies in the buffer. With no `padding`, nothing reads past the part in use."""
     return {"size": size, "padding": padding}
 
@@ -54,32 +54,32 @@ class Batch:
     They may reach past what is in use. The tokens there belong to no sequence, and the sequences have no tokens.
     """
 
-    counts: Tensor = field(metadata=_int32(Size.COUNTS))
-    token_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    counts: Tensor = field(metadata=_int32(FieldSize.COUNTS))
+    token_ids: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
     # Which of the batch's sequences each token belongs to.
-    sequence_indices: Tensor = field(metadata=_int32(Size.TOKENS, padding=-1))
+    sequence_indices: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=-1))
     # How many tokens of its sequence come before each token.
-    positions: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    positions: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
     # Each token's row of the rotary table, or of an encoder's position and segment embeddings.
-    position_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    position_ids: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
     # Two more rows of the rotary table, which differ from `position_ids` within an image.
-    height_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
-    width_ids: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    height_ids: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
+    width_ids: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
     # The last position that each token attends to. It is the token's own, except in a bidirectional span.
-    last_visible: Tensor = field(metadata=_int32(Size.TOKENS, padding=0))
+    last_visible: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=0))
     # The tokens whose final state is needed.
-    output_rows: Tensor = field(metadata=_int32(Size.OUTPUTS, padding=0))
+    output_rows: Tensor = field(metadata=_int32(FieldSize.OUTPUTS, padding=0))
     # Where each sequence's tokens start, and where the last one's end.
-    query_starts: Tensor = field(metadata=_int32(Size.SEQUENCE_EDGES))
+    query_starts: Tensor = field(metadata=_int32(FieldSize.SEQUENCE_EDGES))
     # The slot of each token's adapter, or -1. Then the same for each output row.
-    adapters: Tensor = field(metadata=_int32(Size.TOKENS, padding=-1))
-    output_adapters: Tensor = field(metadata=_int32(Size.OUTPUTS, padding=-1))
+    adapters: Tensor = field(metadata=_int32(FieldSize.TOKENS, padding=-1))
+    output_adapters: Tensor = field(metadata=_int32(FieldSize.OUTPUTS, padding=-1))
     # The serial number of the adapter that each slot is to hold.
-    serials: Tensor = field(metadata=_int32(Size.ADAPTER_SLOTS))
+    serials: Tensor = field(metadata=_int32(FieldSize.ADAPTER_SLOTS))
     # Where in `page_tables` each sequence's page 0 is, or would be if the table had it. See `LayerCache`.
-    table_starts: Tensor = field(metadata=_int32(Size.GROUPS_BY_SEQUENCES))
+    table_starts: Tensor = field(metadata=_int32(FieldSize.GROUPS_BY_SEQUENCES))
     # All page tables, end to end. This comes last in the buffer, so that only the part in use is sent and uploaded.
-    page_tables: Tensor = field(metadata=_int32(Size.TABLE_ENTRIES))
+    page_tables: Tensor = field(metadata=_int32(FieldSize.TABLE_ENTRIES))
 
     embeddings: Tensor  # float32 [tokens, hidden]: zeros, or what stands in for a token whose id is NO_TOKEN
     may_adapt: bool = False  # if not, no token has an adapter
@@ -90,15 +90,15 @@ class Batch:
 
 
 _IN_BUFFER = [each for each in fields(Batch) if each.metadata]
-FIELD_SIZES: dict[str, Size] = {each.name: each.metadata["size"] for each in _IN_BUFFER}
+FIELD_SIZES: dict[str, FieldSize] = {each.name: each.metadata["size"] for each in _IN_BUFFER}
 
 
 class _HostField:
     """One field's part of the host's buffer. What follows the last values written always holds the field's padding."""
 
-    def __init__(self, memory: Tensor, size: Size, padding: int | None) -> None:
+    def __init__(self, memory: Tensor, size: FieldSize, padding: int | None) -> None:
         self.memory = memory.numpy().data  # numpy takes longer to slice
-        self._repeats_last = size is Size.SEQUENCE_EDGES
+        self._repeats_last = size is FieldSize.SEQUENCE_EDGES
         self._padding = None if padding is None else memoryview(array("i", [padding]) * len(memory))
         self._num_used = len(memory)
 
@@ -136,20 +136,20 @@ class BatchBuffer:
         most_sequences = limits.max_batch_size
         most_tokens = limits.max_batch_prefill_tokens + most_sequences
         capacities = {
-            Size.COUNTS: len(Counts._fields),
-            Size.TOKENS: most_tokens,
-            Size.OUTPUTS: most_tokens,
-            Size.SEQUENCE_EDGES: most_sequences + 1,
-            Size.GROUPS_BY_SEQUENCES: num_groups * most_sequences,
-            Size.ADAPTER_SLOTS: limits.max_batch_adapters,
-            Size.TABLE_ENTRIES: most_table_entries,
+            FieldSize.COUNTS: len(Counts._fields),
+            FieldSize.TOKENS: most_tokens,
+            FieldSize.OUTPUTS: most_tokens,
+            FieldSize.SEQUENCE_EDGES: most_sequences + 1,
+            FieldSize.GROUPS_BY_SEQUENCES: num_groups * most_sequences,
+            FieldSize.ADAPTER_SLOTS: limits.max_batch_adapters,
+            FieldSize.TABLE_ENTRIES: most_table_entries,
         }
         lengths = [capacities[size] for size in FIELD_SIZES.values()]
 
         def split(memory: Tensor) -> dict[str, Tensor]:
             parts = dict(zip(FIELD_SIZES, memory.split(lengths), strict=True))
             for name, size in FIELD_SIZES.items():
-                if size is Size.GROUPS_BY_SEQUENCES:
+                if size is FieldSize.GROUPS_BY_SEQUENCES:
                     parts[name] = parts[name].view(num_groups, most_sequences)
             return parts
 
@@ -227,7 +227,7 @@ class BatchBuffer:
 
     def view(self, tokens: int, sequences: int, outputs: int, may_adapt: bool) -> Batch:
         """Give the batch with room for so many tokens, sequences and output rows. Other fields keep their length."""
-        lengths = {Size.TOKENS: tokens, Size.OUTPUTS: outputs, Size.SEQUENCE_EDGES: sequences + 1}
+        lengths = {FieldSize.TOKENS: tokens, FieldSize.OUTPUTS: outputs, FieldSize.SEQUENCE_EDGES: sequences + 1}
         parts = dict(vars(self.whole))
         for name, size in FIELD_SIZES.items():
             if size in lengths:

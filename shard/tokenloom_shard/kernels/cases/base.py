@@ -18,7 +18,7 @@ Run = Callable[[Kernels], Iterator[Tensor]]
 
 
 @dataclass(frozen=True)
-class Sizes:
+class CaseSizes:
     """How large the cases are on one kind of device."""
 
     matrix: int  # a side of a weight
@@ -32,9 +32,9 @@ class Sizes:
 
 SIZES = {
     # Just over one block of everything, so that a start takes no noticeable time.
-    "cpu": Sizes(matrix=128, experts=128, expert_inner=128, vocabulary=128, context=270, window=100, companions=2),
+    "cpu": CaseSizes(matrix=128, experts=128, expert_inner=128, vocabulary=128, context=270, window=100, companions=2),
     # Enough to fill every pipeline, to give a program several segments, and to search for a tile in several blocks.
-    "cuda": Sizes(
+    "cuda": CaseSizes(
         matrix=tiles.ALIKE_FROM,
         experts=1024,
         expert_inner=256,
