@@ -27,7 +27,7 @@ _MARKER = re.compile(r"<.+?>|\[\w+\]")
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolFormat:
     """How a model writes tool calls.
 
     They end a reply: one of the `openings`, then NAME `middle` ARGUMENTS for each, with `separator` between them, and
@@ -54,7 +54,7 @@ class Layout:
 
     reasoning: Reasoning = "none"
     hides_reasoning: bool = False
-    calls: CallFormat | None = None  # None: the reply has no tool calls
+    tool_format: ToolFormat | None = None  # None: the reply has no tool calls
     text: TextPlace = "before_calls"
 
     def markers(self) -> list[str]:
@@ -62,6 +62,6 @@ class Layout:
         texts = []
         if self.reasoning != "none":
             texts += [THINK, END_THINK]
-        if self.calls:
-            texts += [*self.calls.openings, self.calls.middle, self.calls.closing]
+        if self.tool_format:
+            texts += [*self.tool_format.openings, self.tool_format.middle, self.tool_format.closing]
         return [marker for text in texts for marker in _MARKER.findall(text)]

@@ -5,10 +5,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout
+from tokenloom_router.reply_format import END_THINK, THINK, Layout, ToolFormat
 from tokenloom_text.stops import first_possible_start
 
-Kind = Literal["reasoning", "text", "call"]
+Kind = Literal["reasoning", "text", "tool_call"]
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Section:
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
-    is_whole_call: bool = False  # it is a tool call whose arguments have ended
+    is_whole_tool_call: bool = False  # it is a tool call whose arguments have ended
 
     @property
     def text(self) -> str:
@@ -62,7 +62,7 @@ class Parser:
 
     def _read_reply(self) -> Reading:
         layout = self._layout
-        tool_format = layout.calls
+        tool_format = layout.tool_format
         yield from self._read_reasoning()
         if tool_format:
             if layout.text == "before_calls":
@@ -91,7 +91,7 @@ class Parser:
         self.is_reasoning = False
         yield from self._skip_newlines()
 
-    def _read_tool_calls(self, tool_format: CallFormat) -> Reading:
+    def _read_tool_calls(self, tool_format: ToolFormat) -> Reading:
         while True:
             yield from self._read_tool_call(tool_format)
             if not tool_format.separator:
@@ -101,20 +101,20 @@ class Parser:
                 return
             yield from self._take([tool_format.separator])
 
-    def _read_tool_call(self, tool_format: CallFormat) -> Reading:
+    def _read_tool_call(self, tool_format: ToolFormat) -> Reading:
         """Reads a tool's name, and then its arguments up to the brace that closes them."""
         while tool_format.middle not in self._unread:
             yield
         name, _, self._unread = self._unread.partition(tool_format.middle)
-        self._begin_section("call", name)
+        self._begin_section("tool_call", name)
         braces = _BraceMatcher()
         while True:
             end = braces.find_end(self._unread)
             if end is not None:
-                self._pass_on("call", self._unread[:end], end)
-                self.sections[-1].is_whole_call = True
+                self._pass_on("tool_call", self._unread[:end], end)
+                self.sections[-1].is_whole_tool_call = True
                 return
-            self._pass_on("call", self._unread, len(self._unread))
+            self._pass_on("tool_call", self._unread, len(self._unread))
             yield
 
     def _take(self, options: Sequence[str], ignored: str = "") -> Search:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
-from tokenloom_router.reply_format import CallFormat, Messages
+from tokenloom_router.reply_format import Messages, ToolFormat
 
 _JSON_NAME = '{"name": "'
 _JSON_TYPE_AND_NAME = '{"type": "function", "name": "'
@@ -19,7 +19,7 @@ _HERMES_END = "}\n</tool_call>"
 _MISTRAL_MARKER = "[TOOL_CALLS]"
 _PYTHON_TAG = "<|python_tag|>"
 
-HERMES = CallFormat(
+HERMES = ToolFormat(
     name="hermes",
     marker="<tool_call>",
     openings=(_HERMES_BEGIN,),
@@ -27,7 +27,7 @@ HERMES = CallFormat(
     separator=f"{_HERMES_END}\n{_HERMES_BEGIN}",
     closing=_HERMES_END,
 )
-_OLD_MISTRAL = CallFormat(
+_OLD_MISTRAL = ToolFormat(
     name="mistral",
     marker=_MISTRAL_MARKER,
     openings=(f"{_MISTRAL_MARKER}[{_JSON_NAME}", f"{_MISTRAL_MARKER} [{_JSON_NAME}"),
@@ -35,7 +35,7 @@ _OLD_MISTRAL = CallFormat(
     separator="}, " + _JSON_NAME,
     closing="}]",
 )
-_NEW_MISTRAL = CallFormat(
+_NEW_MISTRAL = ToolFormat(
     name="mistral",
     marker=_MISTRAL_MARKER,
     openings=(_MISTRAL_MARKER,),
@@ -43,7 +43,7 @@ _NEW_MISTRAL = CallFormat(
     separator=_MISTRAL_MARKER,
     closing="",
 )
-_LLAMA = CallFormat(
+_LLAMA = ToolFormat(
     name="llama3_json",
     marker="",
     openings=(_JSON_NAME, _JSON_TYPE_AND_NAME, _PYTHON_TAG + _JSON_NAME, _PYTHON_TAG + _JSON_TYPE_AND_NAME),
@@ -70,7 +70,7 @@ _MISTRAL_ID_LENGTH = 9
 
 
 @functools.cache
-def call_format(template: ChatTemplate, wanted: str) -> CallFormat | None:
+def find_tool_format(template: ChatTemplate, wanted: str) -> ToolFormat | None:
     """Finds a template's format by having it write a tool call. Returns None if it has one that is not known here.
 
     `wanted` is the value of `--tool-call-parser`.
@@ -103,7 +103,7 @@ def _render_probe(template: ChatTemplate, messages: Messages) -> str:
         return ""
 
 
-def _has_probe_in_format(text: str, tool_format: CallFormat) -> bool:
+def _has_probe_in_format(text: str, tool_format: ToolFormat) -> bool:
     if not tool_format.marker:  # then the same JSON could be the inside of some other format
         before, _, _ = text.rpartition(_JSON_NAME + _PROBE_NAME)
         if re.search("call|function", before[-_WRAPPER_CHARACTERS:], re.IGNORECASE):
@@ -112,7 +112,7 @@ def _has_probe_in_format(text: str, tool_format: CallFormat) -> bool:
     return any(opening + after_opening in text for opening in tool_format.openings)
 
 
-def with_tools(tool_format: CallFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
+def with_tools(tool_format: ToolFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
     """Returns the messages and the tools as a template of this format is to get them."""
     if tool_format is GENERIC:
         plain = _as_plain_text(messages)

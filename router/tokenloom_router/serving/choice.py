@@ -99,7 +99,7 @@ class Choice:
         """Whether it stopped after complete tool calls."""
         if self.finish in (None, "length", "abort") or not self.sections:
             return False
-        return self.sections[-1].is_whole_call
+        return self.sections[-1].is_whole_tool_call
 
     @property
     def is_cut(self) -> bool:
@@ -109,7 +109,7 @@ class Choice:
         if self.finish is None or not self.sections:
             return False
         last = self.sections[-1]
-        return last.kind == "call" and not last.is_whole_call
+        return last.kind == "tool_call" and not last.is_whole_tool_call
 
     @property
     def bulk(self) -> tuple[pb.Sequence, pb.Sequence]:

@@ -112,7 +112,7 @@ def test_parsing_does_not_depend_on_chunk_borders(form, reasoning, thought, text
     text = "" if calls and not form.marker else text
     reply = "<think>" * (reasoning == "possible") + f"\n{thought}\n</think>\n\n" * (reasoning != "none") + text
     reply += "\n" * bool(text) + written(form, *calls) if calls else ""
-    layout = Layout(reasoning, calls=form, text="before_calls" if form.marker else "or_calls")
+    layout = Layout(reasoning, tool_format=form, text="before_calls" if form.marker else "or_calls")
     expected = [(kind, said) for kind, said in [("reasoning", thought), ("text", text)] if said]
     expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     assert parse(layout, [reply]) == parse(layout, [*reply, ""]) == expected
@@ -120,7 +120,7 @@ def test_parsing_does_not_depend_on_chunk_borders(form, reasoning, thought, text
     assert parse(layout, chunked(cut, data)) == parse(layout, [cut])
 
 
-LAYOUTS = st.builds(Layout, calls=st.sampled_from([None, *FORMATS]), reasoning=..., hides_reasoning=..., text=...)
+LAYOUTS = st.builds(Layout, tool_format=st.sampled_from([None, *FORMATS]), reasoning=..., hides_reasoning=..., text=...)
 MARKERS = {text for form in FORMATS for text in (*form.openings, form.marker, form.middle, form.separator or "")}
 DEBRIS = st.lists(st.sampled_from([*sorted(MARKERS), "<think>", "</think>", "</", *' a\n<"\\{}é🦜'])).map("".join)
 
@@ -147,7 +147,7 @@ def test_the_three_together_depend_neither_on_the_tokens_nor_on_the_steps(layout
 
 
 def test_text_is_not_held_back_or_changed():
-    assert [text for _, text in Parser(Layout("possible", calls=HERMES)).add("\nHi <b> <too", False)] == [
+    assert [text for _, text in Parser(Layout("possible", tool_format=HERMES)).add("\nHi <b> <too", False)] == [
         "",
         "\nHi <b> ",
     ]

@@ -11,7 +11,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool
 from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
-from tokenloom_router.prompts.tool_formats import FORMATS, GENERIC, call_format
+from tokenloom_router.prompts.tool_formats import FORMATS, GENERIC, find_tool_format
 from tokenloom_router.reply_format import Layout
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ NO_TOOLS = "{% for m in messages %}{{ raise_exception('Who?') if m.role == 'tool
     ids=range(12),
 )
 def test_the_format_follows_the_template(source, wanted, found):
-    assert call_format(ChatTemplate(source, {}), wanted) is found
+    assert find_tool_format(ChatTemplate(source, {}), wanted) is found
 
 
 @pytest.mark.parametrize("as_file", [False, True])
@@ -52,7 +52,7 @@ def test_a_template_for_tools_is_used_only_with_tools(tmp_path, as_file):
         (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["hermes"])
     template = load_chat_template(tmp_path)
     assert template.render(QUESTION, {}) == "plain" and template.render(QUESTION, {"tools": TOOLS}).startswith("Tools")
-    assert call_format(template, "auto") is HERMES
+    assert find_tool_format(template, "auto") is HERMES
 
 
 @pytest.fixture(scope="module", params=["special", "added", "text"])
@@ -92,7 +92,7 @@ def test_the_grammar_holds_a_reply_to_the_choice_and_the_schemas(allows, form):
     }
 
     def allowed(text, tools=FUNCTIONS, is_parallel=True, answer=None, reasoning="none", before=""):
-        grammar = reply_grammar(Layout(reasoning, calls=form, text=text), tools, is_parallel, answer, "")
+        grammar = reply_grammar(Layout(reasoning, tool_format=form, text=text), tools, is_parallel, answer, "")
         return {name for name, reply in replies.items() if allows(grammar, before + reply)}
 
     one, texts = {"one", "other opening"}, {"text", "json"} | (set() if form.marker else {"text, one"})
@@ -138,7 +138,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
 
     def grammar(strict):
         tool = FunctionTool(name="f", parameters={"properties": {"a": odd}}, strict=strict)
-        return reply_grammar(Layout(calls=HERMES, text="none"), [tool], True, None, "")
+        return reply_grammar(Layout(tool_format=HERMES, text="none"), [tool], True, None, "")
 
     assert [allows(grammar(None), written(HERMES, ("f", {"a": value}))) for value in (["x"], "x")] == [True, False]
     with pytest.raises(InvalidRequest, match="cannot be enforced"):
@@ -149,4 +149,6 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
 def test_the_most_tools_that_a_request_may_have_compile(allows):
     fields = {"path": {"type": "string"}, "limit": {"type": "integer"}, "flags": {"items": {"enum": ["a", "b"]}}}
     tools = [FunctionTool(name=f"f{i}", parameters={"properties": fields | {f"p{i}": {}}}) for i in range(MAX_TOOLS)]
-    assert allows(reply_grammar(Layout(calls=HERMES), tools, True, None, ""), written(HERMES, ("f99", {"p99": 1})))
+    assert allows(
+        reply_grammar(Layout(tool_format=HERMES), tools, True, None, ""), written(HERMES, ("f99", {"p99": 1}))
+    )

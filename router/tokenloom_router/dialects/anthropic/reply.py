@@ -17,7 +17,7 @@ from tokenloom_router.serving.submission import Submission
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
+    "tool_call": ("input_json_delta", "partial_json"),
 }
 
 

@@ -10,7 +10,7 @@ from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.dialects.openai.tools import FunctionTool, NamedTool
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.request_limits import check_echo, shrinking
-from tokenloom_router.reply_format import CallFormat, Layout, TextPlace
+from tokenloom_router.reply_format import Layout, TextPlace, ToolFormat
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
 
@@ -88,7 +88,7 @@ def _with_reply_grammar(
     request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: ServedModel
 ) -> Request:
     """Replaces the grammar that the client gave for the answer, if any, by one for reasoning, answer and tool calls."""
-    tool_format = body.call_format(model) if body.tools else None
+    tool_format = body.tool_format(model) if body.tools else None
     answer = request.grammar
     answer_field = request.names["grammar"]
     blamed_field = answer_field  # if the shard refuses the grammar
@@ -99,12 +99,12 @@ def _with_reply_grammar(
                 "Start the server with `--tool-call-parser generic` to have tools described in the prompt",
                 "tools",
             )
-        layout = replace(layout, calls=tool_format, text=_text_place(request, body, tool_format))
+        layout = replace(layout, tool_format=tool_format, text=_text_place(request, body, tool_format))
         blamed_field = f"tools or {answer_field}" if answer and layout.text != "none" else "tools"
     elif not tool_format and not answer:
         return request
     grammar = reply_grammar(
-        replace(layout, calls=tool_format),  # with no tool to call, it rules tool calls out
+        replace(layout, tool_format=tool_format),  # with no tool to call, it rules tool calls out
         tools,
         is_parallel=body.parallel_tool_calls and body.named_tool is None,
         answer=answer,
@@ -113,7 +113,7 @@ def _with_reply_grammar(
     return replace(request, grammar=grammar, layout=layout, names={**request.names, "grammar": blamed_field})
 
 
-def _text_place(request: Request, body: ChatBody, tool_format: CallFormat) -> TextPlace:
+def _text_place(request: Request, body: ChatBody, tool_format: ToolFormat) -> TextPlace:
     """Says where a reply that may call tools may have text."""
     if body.tool_choice != "auto":
         return "none"

@@ -132,7 +132,9 @@ class ChatRenderer:
         message = Delta(role=self._role, content=self._echo + texts.get("text", ""))
         if "reasoning" in texts:
             message.update(_reasoning(texts["reasoning"]))
-        if tool_calls := [_tool_call(section, section.text) for section in choice.sections if section.kind == "call"]:
+        if tool_calls := [
+            _tool_call(section, section.text) for section in choice.sections if section.kind == "tool_call"
+        ]:
             message["tool_calls"] = tool_calls
             message["content"] = message["content"] or None
         return message
@@ -165,7 +167,7 @@ def _delta(choice: Choice, section: Section, text: str) -> Delta:
     if section.kind == "reasoning":
         return _reasoning(text)
     tool_call = Called(function=CalledFunction(arguments=text)) if text else _tool_call(section, "")
-    num_before_tool_calls = sum(one.kind != "call" for one in choice.sections[:2])  # reasoning and text, at most
+    num_before_tool_calls = sum(one.kind != "tool_call" for one in choice.sections[:2])  # reasoning and text, at most
     tool_call["index"] = section.index - num_before_tool_calls
     return Delta(tool_calls=[tool_call])
 

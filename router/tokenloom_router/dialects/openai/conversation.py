@@ -10,8 +10,8 @@ from tokenloom_router.dialects.common.body import Body
 from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.openai.messages import Message, Part
 from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only_type
-from tokenloom_router.prompts.tool_formats import call_format, with_tools
-from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Reasoning
+from tokenloom_router.prompts.tool_formats import find_tool_format, with_tools
+from tokenloom_router.reply_format import END_THINK, THINK, Reasoning, ToolFormat
 from tokenloom_router.request import Media
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
@@ -62,7 +62,7 @@ class Conversation(Body):
             messages = [control_tokens.mark(message) for message in giving_way(messages)]
             tools, variables = control_tokens.mark([tools, variables])
         if self.tools or any(message.tool_calls for message in self.messages):
-            messages, tools = with_tools(self.call_format(model), messages, tools)
+            messages, tools = with_tools(self.tool_format(model), messages, tools)
             variables["tools"] = tools or None
         variables = model.options.default_chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
@@ -79,9 +79,9 @@ class Conversation(Body):
         prompt = await off_loop(self.render, model)
         return await model.expand(prompt, self.media(), "messages")
 
-    def call_format(self, model: ServedModel) -> CallFormat | None:
+    def tool_format(self, model: ServedModel) -> ToolFormat | None:
         assert model.chat_template
-        return call_format(model.chat_template, model.options.tool_call_parser)
+        return find_tool_format(model.chat_template, model.options.tool_call_parser)
 
     def reasoning_after(self, prompt: str, model: ServedModel) -> Reasoning:
         """Says whether the reply to the rendered prompt starts within reasoning, may open some, or has none."""

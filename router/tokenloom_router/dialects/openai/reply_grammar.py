@@ -7,7 +7,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.guidance import as_text
 from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.http.json_body import read_value
-from tokenloom_router.reply_format import END_THINK, THINK, CallFormat, Layout, Reasoning
+from tokenloom_router.reply_format import END_THINK, THINK, Layout, Reasoning, ToolFormat
 
 Node = dict[str, Any]  # of a structural tag
 
@@ -16,7 +16,7 @@ def reply_grammar(
     layout: Layout, tools: list[FunctionTool], is_parallel: bool, answer: pb.Grammar | None, field: str
 ) -> pb.Grammar:
     """`answer` is what the body's `field` asked of the text. A tool format without tools rules tool calls out."""
-    tool_format = layout.calls
+    tool_format = layout.tool_format
     banned = [THINK] if layout.reasoning == "possible" else []  # reasoning comes first, or not at all
     if answer:
         node = _answer(answer, field)
@@ -56,14 +56,14 @@ def _answer(grammar: pb.Grammar, field: str) -> Node:
     return _json(value)
 
 
-def _text_without_tool_calls(tool_format: CallFormat, banned: list[str]) -> Node:
+def _text_without_tool_calls(tool_format: ToolFormat, banned: list[str]) -> Node:
     """A marker is banned everywhere. Without one, only the start of a reply can be taken for a tool call."""
     if tool_format.marker:
         return {"type": "any_text", "excludes": [*banned, tool_format.marker], "excludes_first": []}
     return {"type": "any_text", "excludes": banned, "excludes_first": tool_format.openings}
 
 
-def _tool_calls(tool_format: CallFormat, tools: list[FunctionTool], is_parallel: bool) -> Node:
+def _tool_calls(tool_format: ToolFormat, tools: list[FunctionTool], is_parallel: bool) -> Node:
     openings = _either([_constant(opening.removeprefix(tool_format.marker)) for opening in tool_format.openings])
     tool_calls = {
         "type": "tags_with_separator",

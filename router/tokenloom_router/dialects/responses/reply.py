@@ -16,8 +16,8 @@ from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.submission import Submission
 
 # By the kind of a section.
-_PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
+_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "tool_call": "fc_"}
 
 _Event = tuple[str, JsonObject]  # its type, less "response.", and its other fields
 
@@ -92,7 +92,7 @@ class ResponseRenderer:
 
     def _item_events(self, phase: Phase, section: Section, text: str) -> Iterator[_Event]:
         part_type = _PART_TYPES[section.kind]
-        is_tool_call = section.kind == "call"  # its item has arguments, and no parts
+        is_tool_call = section.kind == "tool_call"  # its item has arguments, and no parts
         where: JsonObject = {"output_index": section.index, "item_id": _item_id(section)}
         where |= {"name": section.name} if is_tool_call else {"content_index": 0}
         logprobs: JsonObject = {"logprobs": []} if section.kind == "text" else {}
@@ -124,7 +124,7 @@ def _item(section: Section, status: Literal["in_progress", "incomplete", "comple
     """An item that is in progress is only being announced, so it is empty."""
     is_empty = status == "in_progress"
     head = {"id": _item_id(section), "status": status}
-    if section.kind == "call":
+    if section.kind == "tool_call":
         return {
             "type": "function_call",
             **head,
