@@ -21,7 +21,8 @@ def check_vocabulary(draft_folder: Path, draft: NetworkConfig, folder: Path, tar
     """Refuse a draft model with other tokens. The two may differ in padding and added tokens, as a family's do."""
     problem = "--draft-model needs the model's vocabulary, but"
     try:
-        ours, theirs = Tokenizer(draft_folder), Tokenizer(folder)
+        ours = Tokenizer(draft_folder)
+        theirs = Tokenizer(folder)
     except StartupError:  # a shard works without one
         if draft.vocab_size != target.vocab_size:
             raise StartupError(f"{problem} it has {draft.vocab_size} tokens, not {target.vocab_size}") from None
