@@ -14,5 +14,5 @@ than one claims, `tokenization.py` tokenizes and detokenizes, and `adapters.py` 
 A dialect checks the types of its own fields, and nothing else. Limits, tokenizing, stop strings and disconnects are
 handled below it, once for all.
 
-docs/contributing.md has the steps for adding a dialect, and `common/sampling.py` those for adding a sampling field.
+docs/contributing.md has the steps for adding a dialect or a sampling field.
 """

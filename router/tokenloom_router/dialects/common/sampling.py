@@ -1,16 +1,4 @@
-"""The sampling fields that mean the same in every dialect.
-
-To add one:
-
-1. Add it to the `Sampling` message in shard.proto, and its range to `SAMPLING_RANGES` in `tokenloom_proto.rules`.
-2. Add it to `SamplingBody` below, under the same name. Every dialect that generates then takes it.
-3. Describe it under `[SamplingBody]` in `openapi/fields/shared.toml`.
-4. List it in `unsupported.py`, so that the bodies which lack it refuse it and do not ignore it.
-
-No other file of the router names it: `Request.sampling` is the protobuf message itself, and goes to the shard whole.
-Two dialects may have more to say. `MODEL_DEFAULTS` in `openai/body.py` lists the fields whose default comes from the
-model, and `_is_sampling` in `tgi/request.py` those that switch sampling on.
-"""
+"""The sampling fields that mean the same in every dialect. docs/contributing.md has the steps for adding one."""
 
 from typing import Annotated, Any
 
