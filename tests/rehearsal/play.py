@@ -11,8 +11,8 @@ from tests.rehearsal.models import HollowCheckpoint, save_adapter, save_model
 from tests.rehearsal.rules import DRAWN_TOKEN, Fault
 from tests.support.engines import generate, leave_group, pool, random_ids, sequence, with_adapters
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.engine.follower import follow
 from tokenloom_shard.hardware.ranks import Placement
-from tokenloom_shard.main import follow
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup import loading, plan
 
@@ -69,7 +69,7 @@ def _follow_on_last_rank(setup, folder, transcript):
         engine = start(setup, folder, rank=setup.ranks - 1)
         card.launches.has_started = True
         with contextlib.suppress(TranscriptEnded), card.rules.stepping():
-            follow(engine)
+            follow(engine.runner, engine.commands)
     _check_budget(setup, card)
 
 

@@ -40,10 +40,10 @@ def test_a_real_shape_serves_within_the_rules(name, tmp_path):
 def plant_in_sampling(monkeypatch, fault):
     apply_penalties = draws.apply_penalties
 
-    def faulty(device, logits, draws):
-        if any(draw.sequence.request.sampling.typical_p for draw in draws):  # which no made-up step has
+    def faulty(device, logits, step_draws):
+        if any(draw.state.is_typical for draw in step_draws):  # which no made-up step has
             fault(logits)
-        apply_penalties(device, logits, draws)
+        apply_penalties(device, logits, step_draws)
 
     monkeypatch.setattr(draws, "apply_penalties", faulty)
 
