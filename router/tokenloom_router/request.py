@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cachetools import LRUCache
 
@@ -95,7 +95,7 @@ class Request:
     stops_before: int = 0  # tokens before which no stop string or pattern counts
     keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
-    layout: Layout | None = None  # of a chat reply, which is split into sections
+    reply_layout: Layout | None = None  # if it is a chat reply, which is split into sections
 
     tag: Tag = field(default_factory=Tag)
     hint: ReplicaHint = field(default_factory=ReplicaHint)
@@ -120,6 +120,13 @@ class ValidRequest:
     shared: Shared = field(default_factory=Shared)
     seed: int = 0  # of the first sample
     is_new_text: bool = False  # whether the answer stands by itself, and does not continue the prompt
+
+
+class SharedParts(NamedTuple):
+    """The large parts of a sequence. Many sequences refer to one copy of each, until they are sent."""
+
+    settings: pb.Sequence  # `Shared.fields`
+    prompt: pb.Sequence  # `ValidRequest.sequence`
 
 
 def merge_sequences(first: pb.Sequence, *others: pb.Sequence) -> pb.Sequence:

@@ -15,6 +15,9 @@ ENTRIES_PER_TOKEN = 32  # so many biases or bad words count as a prompt token, w
 class Traffic:
     """The runs on one replica's Decode stream, and the messages that are yet to go to it. It lasts as the stream does.
 
+    The calls have TGI's names, and nothing to do with prefill and decode groups: `Prefill` only hands sequences to a
+    shard, and `Decode` only streams their outputs back.
+
     It keeps two budgets: sequences in flight, and prompt tokens not yet computed. It never counts pages, which are the
     shard's concern. A run is in `runs` from `send` until its final output, even if it was released before that.
     """

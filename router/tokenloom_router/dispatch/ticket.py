@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.replica import Fingerprints
-from tokenloom_router.request import ReplicaHint, merge_sequences
+from tokenloom_router.request import ReplicaHint, SharedParts, merge_sequences
 
 PROMPT_RESULTS = ("prompt_tokens", "hidden_states", "pooled")  # the fields of an Output that computing a prompt fills
 
@@ -41,8 +41,7 @@ class Ticket:
     sequence: pb.Sequence  # has at least the priority, the adapter and the transfer
     deliver: Deliver
     _: KW_ONLY
-    # The sequence's other fields, which many tickets share until they are sent. The last has the prompt.
-    bulk: Sequence[pb.Sequence] = ()
+    shared: SharedParts | None = None  # the sequence's other fields, unless `sequence` has them all
     hint: ReplicaHint = field(default_factory=ReplicaHint)
     timer: TokenTimer | None = None
 
@@ -66,7 +65,7 @@ class Ticket:
     @property
     def prompt_part(self) -> pb.Sequence:
         """The part of the sequence that has the prompt, and the bounds on the number of new tokens."""
-        return self.bulk[-1] if self.bulk else self.sequence
+        return self.shared.prompt if self.shared else self.sequence
 
     def allow(self, allowance: int) -> None:
         self.allowance = allowance
@@ -83,7 +82,7 @@ class Ticket:
 
     def remainder(self) -> pb.Sequence:
         """Returns what is left to do, as a new and complete sequence for the next run."""
-        sequence = merge_sequences(*self.bulk, self.sequence)
+        sequence = merge_sequences(*(self.shared or ()), self.sequence)
         if self.generated_ids:
             sequence.generated_ids.extend(self.generated_ids)
             if sequence.HasField("logprobs"):

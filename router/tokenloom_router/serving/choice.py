@@ -9,7 +9,7 @@ from typing import Literal
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.reply_parser import Parser, Piece, Section
-from tokenloom_router.request import ValidRequest
+from tokenloom_router.request import SharedParts, ValidRequest
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.stops import StoppedText
 from tokenloom_text.tokenizer import Tokenizer
@@ -30,10 +30,10 @@ class Event:
     index: int  # of its choice; a reference would make a cycle, and await a collection that holds up every stream
     token: pb.Token | None
     position: int  # tokens of the choice so far, this one included
-    piece: str  # the token's own text
-    text: str  # what is now safe to send: the pieces, less what is or may become a stop string
+    token_text: str
+    text: str  # what is now safe to send: the tokens' texts, less what is or may become a stop string
     finish: FinishReason | None
-    pieces: Sequence[Piece] = ()  # `text`, split up, if the request has a layout
+    section_pieces: Sequence[Piece] = ()  # `text`, split by section, if the request has a `reply_layout`
 
 
 class Choice:
@@ -61,7 +61,7 @@ class Choice:
         self.hidden_states = bytearray()
         self.pooled = bytearray()
         self._scored_chunks: list[Sequence[pb.Token]] = []
-        self._parser = Parser(self.request.layout) if self.request.layout else None
+        self._parser = Parser(self.request.reply_layout) if self.request.reply_layout else None
 
     @property
     def id(self) -> str:
@@ -112,12 +112,11 @@ class Choice:
         return last.kind == "tool_call" and not last.is_whole_tool_call
 
     @property
-    def bulk(self) -> tuple[pb.Sequence, pb.Sequence]:
-        """The large parts of its sequence, which other choices share. The last has the prompt."""
-        return self._valid.shared.fields, self._valid.sequence
+    def shared_parts(self) -> SharedParts:
+        return SharedParts(settings=self._valid.shared.fields, prompt=self._valid.sequence)
 
     def own_fields(self) -> pb.Sequence:
-        """Returns the part of its sequence that is not in `bulk`, and the fields that the queue reads."""
+        """Returns the part of its sequence that is not in `shared_parts`, and the fields that the queue reads."""
         sequence = pb.Sequence(priority=self._valid.sequence.priority, adapter=self._valid.sequence.adapter)
         if not self.request.pooling:
             sequence.sampling.seed = self.seed
@@ -174,7 +173,7 @@ class Choice:
     def _text(self) -> StoppedText:
         """It is made at the first token, so that a submission of thousands of choices starts quickly."""
         request = self.request
-        markers = request.layout.markers() if request.layout else []
+        markers = request.reply_layout.markers() if request.reply_layout else []
         context = None if self._valid.is_new_text else self.prompt_ids
         detokenizer = Detokenizer(self._tokenizer, context, request.skip_special_tokens, markers)
         return StoppedText(detokenizer, request.stop, request.keep_stop, self._valid.shared.stop_patterns)
@@ -188,19 +187,19 @@ class Choice:
         is_stop_token = reason in ("eos", "stop_token")
         is_last = reason is not None
         may_stop = position > self.request.stops_before
-        piece, text = self._text.add(token_id, is_stop_token, is_last, may_stop)
+        token_text, text = self._text.add(token_id, is_stop_token, is_last, may_stop)
         if self._text.matched:
             reason = "stop_string"
             self.matched = self._text.matched
         elif is_stop_token:
             self.matched = token_id
         self.finish = reason
-        event = Event(self.index, token, position, piece, text, reason)
+        event = Event(self.index, token, position, token_text, text, reason)
         self.events.append(event)
         if self._parser:
             if self._parser.is_reasoning:
                 self.reasoning_tokens = position
-            event.pieces = self._parser.add(text, reason is not None)
+            event.section_pieces = self._parser.add(text, reason is not None)
 
 
 def make_choices(valid_requests: Iterable[ValidRequest], tokenizer: Tokenizer) -> list[Choice]:

@@ -143,7 +143,7 @@ class Submission:
             tracing.write_trace(self.span.carrier, sequence.trace)
         timer = self._time_tokens(self.received_at) if choice.request.tag.is_counted else None
         deliver = partial(self._deliver, choice)
-        return Ticket(sequence, deliver, bulk=choice.bulk, hint=choice.request.hint, timer=timer)
+        return Ticket(sequence, deliver, shared=choice.shared_parts, hint=choice.request.hint, timer=timer)
 
     def _deliver(self, choice: Choice, delivery: Delivery | None) -> None:
         self._inbox.append((choice, delivery))

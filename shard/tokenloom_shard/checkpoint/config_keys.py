@@ -27,7 +27,8 @@ def settle_values(raw: Values, family: Family) -> Values:
         values.pop("sliding_window", None)
     _list_layers(values, family)
 
-    ropes = {layer_type: rope_values(values, layer_type) for layer_type in ("full_attention", "sliding_attention")}
+    layer_types = ["full_attention", "sliding_attention", *family.mixers]
+    ropes = {layer_type: rope_values(values, layer_type) for layer_type in layer_types}
     unused_keys = [key for key in raw if key not in defaults and not _is_harmless(key, raw, family)]
     attn_factors = [rope.pop("attn_factor", None) for rope in ropes.values()]
     if any(attn_factors):  # transformers does not apply it either

@@ -204,7 +204,7 @@ class Engine:
         if error := guide.exception():
             self._outbox.end(sequence, pb.FINISH_REASON_INVALID, str(error))
             return
-        self.runner.sampler.state_of(sequence.transcript).follow(guide.result())
+        self.runner.sampler.state_of(sequence.transcript).set_guide(guide.result())
         if request.transfer.source:
             self.transfers.start_import(sequence, request)
         else:

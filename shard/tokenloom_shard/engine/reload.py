@@ -35,7 +35,7 @@ def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint
     packer = choose_kernels(kernels.name, kernels.dtype, kernels.device.scratch())
     checkpoint = Checkpoint(folder, bits=network.bits)
     on_opened(checkpoint)
-    staged = type(network)(config, checkpoint, packer, network.group, network.context)
+    staged = type(network)(config, checkpoint, packer, network.group, network.context_length)
 
     if [(t.shape, t.dtype) for t in staged.tensors()] != [(t.shape, t.dtype) for t in network.tensors()]:
         raise StartupError("The new checkpoint is not quantised as the served one is")

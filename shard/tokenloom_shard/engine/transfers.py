@@ -193,7 +193,7 @@ class Transfers:
             return False
         import_.state = ImportState.AWAITING_PAGES
         self._awaiting_pages.add(import_)
-        self._planner.reserve(sequence)
+        self._planner.queue_for_import(sequence)
         return True
 
     def write(self, import_: Import, data: bytes) -> None:

@@ -79,7 +79,7 @@ class TensorParallelGroup:
 
     # Between the hosts
 
-    def broadcast_plan(self, plan: Tensor) -> None:
+    def broadcast_on_host(self, plan: Tensor) -> None:
         """Copy a tensor in rank 0's host memory into the others'."""
         if not self.is_alone:
             with _reporting_failure():
@@ -90,10 +90,10 @@ class TensorParallelGroup:
         if self.is_alone:
             return data
         length = torch.tensor([len(data)])
-        self.broadcast_plan(length)
+        self.broadcast_on_host(length)
         received = bytearray(data) if self.rank == 0 else bytearray(int(length))
         if received:
-            self.broadcast_plan(torch.frombuffer(received, dtype=torch.uint8))
+            self.broadcast_on_host(torch.frombuffer(received, dtype=torch.uint8))
         return bytes(received)
 
     def all_gather_ints(self, number: int) -> list[int]:

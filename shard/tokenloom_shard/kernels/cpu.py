@@ -63,7 +63,8 @@ class CpuKernels(Kernels):
     def compile(self, forward: Callable[[Batch], Tensor], buffer: BatchBuffer) -> Callable[[], Tensor]:
         recording = Recording(buffer.whole, self.device, self._library)
         self._recording = recording
-        result = forward(buffer.whole)
+        with recording.forbidding_torch():
+            result = forward(buffer.whole)
         recording.end_stage()
         self._recording = None
 

@@ -9,9 +9,9 @@ from torch import Tensor
 class LayerCache:
     """One layer's view of the KV cache.
 
-    A frame is one row of `frames`, and holds one layer's keys and values for one page of tokens. Layers that keep the
-    same pages form a group, which has a page table for each sequence. Where several layers of a group share a tensor,
-    a page takes a frame for each of them. Position p of the batch's sequence s is in row `p % PAGE_SIZE` of the frame
+    A row of `frames` is this layer's part of a frame: its keys and values for one page of tokens. Layers that keep the
+    same pages form a cache group, which has a page table for each sequence; `scheduler/cache_layout.py` has the whole
+    picture. Position p of the batch's sequence s is token `p % PAGE_SIZE` of the frame
 
         batch.page_tables[batch.table_starts[group, s] + p // PAGE_SIZE * frames_per_page + frame_offset]
 

@@ -3,15 +3,38 @@
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.c_abi import Op
+
+# What may be done with an activation while recording: asking where it lies, and cutting a view from it.
+HARMLESS_FUNCTIONS = {"__get__", "__len__", "__getitem__", "data_ptr", "stride", "numpy"}
+
+
+class _NoTorchArithmetic(TorchFunctionMode):
+    """Refuses to let torch compute with an activation. That would happen once, on junk, and never in a step."""
+
+    def __init__(self, addresses: Container[int]) -> None:
+        super().__init__()
+        self._addresses = addresses
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ not in HARMLESS_FUNCTIONS and self._has_activation(args):
+            raise RuntimeError(f"A forward pass must compute through its kernels, but used torch's {function.__name__}")
+        return function(*args, **(kwargs or {}))
+
+    def _has_activation(self, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(self._has_activation, value))
+        return isinstance(value, Tensor) and value.data_ptr() in self._addresses
 
 
 class Recording:
@@ -35,6 +58,10 @@ class Recording:
             batch.position_ids.data_ptr(): batch.count("tokens").data_ptr(),
             batch.output_rows.data_ptr(): batch.count("outputs").data_ptr(),
         }
+
+    def forbidding_torch(self) -> TorchFunctionMode:
+        """Give the context in which to run the pass that is recorded."""
+        return _NoTorchArithmetic(self._buffers)
 
     def lend_buffer(self, like: Tensor, width: int) -> Tensor:
         """Give a buffer with the rows of `like`.

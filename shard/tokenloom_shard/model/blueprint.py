@@ -61,10 +61,10 @@ class Blueprint:
             yield mixer
             yield mlp
 
-    def cache_specs(self, kernels: Kernels, context: int) -> list[CacheSpec]:
+    def cache_specs(self, kernels: Kernels, context_length: int) -> list[CacheSpec]:
         """A model that sees its whole input at once keeps nothing between steps, so its layers share one cache."""
         mixers = self.mixers if self.config.is_causal else self.mixers[:1]
-        return [mixer.cache_spec(kernels, context) for mixer in mixers]
+        return [mixer.cache_spec(kernels, context_length) for mixer in mixers]
 
     def mixing_cases(self) -> list[cases.Case]:
         """Give the uses of kernels that can be checked without the weights."""

@@ -85,7 +85,7 @@ class Decoder(NativeNetwork):
         return self.group.gather_columns(logits, self._vocabulary_widths)
 
     def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
-        return decoder_layout(request, max_new_tokens, self.config, self.context)
+        return decoder_layout(request, max_new_tokens, self.config, self.context_length)
 
     def sites(self) -> list[Site]:
         if self.config.pooling:  # adapters are for models that generate

@@ -31,14 +31,14 @@ def read_layout(request: pb.Sequence, hidden_size: int) -> PromptLayout:
     return PromptLayout(len(request.prompt_ids), tuple(embeddings), tuple(bidirectional_spans))
 
 
-def decoder_layout(request: pb.Sequence, max_new_tokens: int, config: ModelConfig, context: int) -> PromptLayout:
+def decoder_layout(request: pb.Sequence, max_new_tokens: int, config: ModelConfig, context_length: int) -> PromptLayout:
     layout = read_layout(request, config.hidden_size)
     rope = config.ropes["full_attention"]
     has_offsets = any(span.offsets for span in request.embeddings)
     if has_offsets and not rope.mrope_section:
         raise InvalidRequest("are for a model that places tokens in three dimensions", "embeddings.offsets")
-    if any(max(span.offsets, default=0) >= context for span in request.embeddings):
-        raise InvalidRequest(f"must be below the context of {context}", "embeddings.offsets")
+    if any(max(span.offsets, default=0) >= context_length for span in request.embeddings):
+        raise InvalidRequest(f"must be below the context of {context_length}", "embeddings.offsets")
 
     spans = layout.bidirectional_spans if config.is_causal else (range(layout.num_prompt),)
     short_context = rope.original_max_position_embeddings
@@ -47,9 +47,9 @@ def decoder_layout(request: pb.Sequence, max_new_tokens: int, config: ModelConfi
         return layout
 
     coordinates = _coordinates(request, spans)
-    room = context - int(coordinates[POSITION_IDS, -1])  # a long video takes more position ids than tokens
+    room = context_length - int(coordinates[POSITION_IDS, -1])  # a long video takes more position ids than tokens
     if room < max_new_tokens and room <= len(request.generated_ids):
-        raise InvalidRequest(f"place tokens past the context of {context}", "embeddings.offsets")
+        raise InvalidRequest(f"place tokens past the context of {context_length}", "embeddings.offsets")
     return replace(
         layout,
         bidirectional_spans=spans,

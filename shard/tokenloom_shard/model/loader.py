@@ -20,7 +20,7 @@ class WeightLoader:
     checkpoint: Checkpoint
     kernels: Kernels  # they pack the weights, and own the device
     rank: int
-    context: int  # the most tokens in a sequence
+    context_length: int  # the most tokens in a sequence
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def vector(self, name: str, size: int) -> Tensor:

@@ -30,17 +30,22 @@ class NativeNetwork(Network):
     config: ModelConfig
 
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup, context: int
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        group: TensorParallelGroup,
+        context_length: int,
     ):
         self.config = config
         self.kernels = kernels
         self.group = group
-        self.context = context
+        self.context_length = context_length
         self.bits = checkpoint.bits
         self.blueprint = Blueprint(config, group.rank, group.size)
-        self.cache_specs = self.blueprint.cache_specs(kernels, context)
+        self.cache_specs = self.blueprint.cache_specs(kernels, context_length)
         self.pooling_head = load_head(config, checkpoint, kernels)
-        self._load(WeightLoader(config, checkpoint, kernels, group.rank, context))
+        self._load(WeightLoader(config, checkpoint, kernels, group.rank, context_length))
         self.digest = checkpoint.digest.hexdigest()
 
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:

@@ -10,7 +10,7 @@ from tokenloom_shard.checkpoint.rope import Rope
 NUM_AXES = 3  # an image's tokens are placed in time, height and width
 
 
-def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, context: int) -> Tensor:
+def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, context_length: int) -> Tensor:
     """Give [positions, rotated dimensions]: the cosines, and then the sines.
 
     The table is in float32, since that is what models are trained on. With longrope, the rows for short texts are
@@ -21,15 +21,15 @@ def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, contex
     factor = rope.factor or max_position_embeddings / rope.original_max_position_embeddings
     match rope.rope_type:
         case "linear":
-            return _rows(1 / periods / factor, context)
+            return _rows(1 / periods / factor, context_length)
         case "llama3":
-            return _rows(_llama3_frequencies(rope, periods, factor), context)
+            return _rows(_llama3_frequencies(rope, periods, factor), context_length)
         case "yarn":
-            return _rows(_yarn_frequencies(rope, periods, factor), context, _yarn_gain(rope, factor))
+            return _rows(_yarn_frequencies(rope, periods, factor), context_length, _yarn_gain(rope, factor))
         case "longrope":
-            return _longrope_table(rope, periods, factor, context)
+            return _longrope_table(rope, periods, factor, context_length)
         case _:
-            return _rows(1 / periods, context)
+            return _rows(1 / periods, context_length)
 
 
 def rotary_axes(rope: Rope) -> Tensor | None:
@@ -77,13 +77,13 @@ def _yarn_gain(rope: Rope, factor: float) -> float:
     return 1 + growth
 
 
-def _longrope_table(rope: Rope, periods: Tensor, factor: float, context: int) -> Tensor:
+def _longrope_table(rope: Rope, periods: Tensor, factor: float, context_length: int) -> Tensor:
     original = rope.original_max_position_embeddings
     gain = rope.attention_factor or math.sqrt(1 + math.log(max(1, factor), original))
-    short = _rows(1 / (torch.tensor(rope.short_factor) * periods), min(context, original), gain)
-    if context <= original:
+    short = _rows(1 / (torch.tensor(rope.short_factor) * periods), min(context_length, original), gain)
+    if context_length <= original:
         return short
-    long = _rows(1 / (torch.tensor(rope.long_factor) * periods), context, gain)
+    long = _rows(1 / (torch.tensor(rope.long_factor) * periods), context_length, gain)
     return torch.cat([short, long])
 
 

@@ -42,7 +42,10 @@ class Sublayer(ABC):
     The constructor decides the split from the config alone, and reads and allocates nothing of any size, since memory
     is planned from sublayers that are never loaded. `kernel_cases`, `tensors` and the forward pass need `load` first.
 
-    The methods here cover the `linears`. A subclass that holds anything else extends them.
+    The methods here cover the `linears`. A subclass that holds anything else extends them, and calls `super()`.
+
+    The forward pass must compute only through `context.kernels`. The C kernels record it once and replay that, so they
+    refuse torch's own arithmetic, even `a + b`. An operation that `Kernels` lacks is a new kernel.
     """
 
     def __init__(self, layer: LayerConfig) -> None:

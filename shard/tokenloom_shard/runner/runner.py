@@ -71,9 +71,9 @@ class Runner:
 
     def _broadcast_batch(self) -> None:
         if not self._group.is_alone:
-            self._group.broadcast_plan(self._buffer.head)
+            self._group.broadcast_on_host(self._buffer.head)
             if self._buffer.counts.table_entries:
-                self._group.broadcast_plan(self._buffer.tail)
+                self._group.broadcast_on_host(self._buffer.tail)
 
     def _run(self, chunks: list[Chunk]) -> Tensor:
         buffer = self._buffer

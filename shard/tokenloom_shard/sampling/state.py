@@ -88,7 +88,7 @@ class SamplingState:
         """Give a number in [0, 1) that depends on the seed and the token's position alone."""
         return (_split_mix(self._mixed_seed + position) >> 11) / 2**53
 
-    def follow(self, guide: Guide) -> None:
+    def set_guide(self, guide: Guide) -> None:
         """Apply a grammar or a logit processor to every draw from now on."""
         self.guide = guide
 

@@ -1,7 +1,11 @@
 """What a layer can ask the KV cache to keep.
 
-Each layer declares a `CacheSpec`. Its `Retention` holds all the page arithmetic of one kind of cache, so a new kind is
-a new subclass here, and the planner does not change.
+Each layer declares a `CacheSpec`. Its `Retention` says which pages it keeps, so another rule for that is a new subclass
+here, and nothing else changes.
+
+Both kinds so far hold an entry for each token, which is never changed once it is committed. Recurrent state, which is
+updated in place, is not supported yet. It also needs the cache manager to keep snapshots and to undo rejected drafts,
+and `cache_layout.py` to mix pages of different shapes; the planner would still speak only of tokens.
 """
 
 from abc import ABC, abstractmethod

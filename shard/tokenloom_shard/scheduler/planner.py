@@ -102,7 +102,7 @@ class Planner:
         output.tokens.extend(first.tokens)
         return output
 
-    def reserve(self, sequence: Sequence) -> None:
+    def queue_for_import(self, sequence: Sequence) -> None:
         """Let a blocked sequence queue for pages. It is RESERVED once it has them, until `mark_computed`."""
         sequence.state = State.RESERVING
 

@@ -98,7 +98,7 @@ class ModelDrafter(Drafter):
         self._limits = pb.Limits()
         self._limits.CopyFrom(limits)
         self._limits.max_batch_adapters = 0
-        self._limits.max_total_tokens = min(limits.max_total_tokens, network.context)
+        self._limits.max_total_tokens = min(limits.max_total_tokens, network.context_length)
         self._runner = Runner(network, self._limits)
         if isinstance(network.kernels.device, Gpu):
             warm_up(self._runner, self._limits)

@@ -133,7 +133,7 @@ def test_nor_does_parsing_a_reply_that_keeps_to_no_format(layout, reply, data):
 @given(LAYOUTS, DEBRIS, st.lists(st.text(" a\n<{é🦜", min_size=1, max_size=3), max_size=2), st.booleans(), st.data())
 def test_the_three_together_depend_neither_on_the_tokens_nor_on_the_steps(layout, reply, stops, keep, data):
     def read(outputs):
-        request = Request(prompt="", layout=layout, stop=stops, keep_stop=keep)
+        request = Request(prompt="", reply_layout=layout, stop=stops, keep_stop=keep)
         choice = Choice(0, ValidRequest(request, pb.Sequence()), 0, byte_level())
         for ids in outputs:
             choice.add(pb.Output(tokens=[pb.Token(id=id_) for id_ in ids]))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.engines import answer, engine_for, generate, random_ids, sequence, with_adapters
+from tests.support.engines import C_KERNELS, answer, engine_for, generate, random_ids, sequence, with_adapters
 from tests.support.models import edit_json, save_adapter, save_case
 from tokenloom_shard.checkpoint.config import FallbackConfig, read_config
 from tokenloom_shard.checkpoint.families import FAMILIES, LLAMA
@@ -14,6 +14,7 @@ from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import MIXERS, MLPS, Blueprint
 from tokenloom_shard.model.mixers.attention import AttentionMixer
+from tokenloom_shard.model.mlps.dense import GatedMlp
 from tokenloom_shard.scheduler.cache_specs import FullContext, SlidingWindow
 
 
@@ -77,3 +78,10 @@ def test_a_new_kind_of_mixer_runs_beside_another_with_adapters(tmp_path, monkeyp
     assert found == expected
     assert expected[0] != expected[1]
     assert engines[1].runner.network.page_bytes == engines[0].runner.network.page_bytes * 3 / 4
+
+
+def test_a_layer_that_computes_with_torch_is_refused_by_the_kernels_that_record_it(tiny, monkeypatch):
+    forward = GatedMlp.forward
+    monkeypatch.setattr(GatedMlp, "forward", lambda mlp, x, context: forward(mlp, x, context) + x)
+    with pytest.raises(RuntimeError, match="must compute through its kernels, but used torch's add"):
+        engine_for(tiny, kernels=C_KERNELS[0])

@@ -72,7 +72,7 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
         base,
         prompt=prompt,
         media=body.media(),
-        layout=layout,
+        reply_layout=layout,
         names={**base.names, **NAMES},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
@@ -110,7 +110,7 @@ def _with_reply_grammar(
         answer=answer,
         field=answer_field,
     )
-    return replace(request, grammar=grammar, layout=layout, names={**request.names, "grammar": blamed_field})
+    return replace(request, grammar=grammar, reply_layout=layout, names={**request.names, "grammar": blamed_field})
 
 
 def _text_place(request: Request, body: ChatBody, tool_format: ToolFormat) -> TextPlace:

@@ -97,7 +97,7 @@ class ChatRenderer:
         if self._unopened:
             yield from self._opening_chunks(choice)
         # Some clients expect a chunk to hold one kind of thing. The event's token and finish go with the last.
-        deltas = [_delta(choice, section, text) for section, text in event.pieces if text or section.name]
+        deltas = [_delta(choice, section, text) for section, text in event.section_pieces if text or section.name]
         for delta in deltas[:-1]:
             yield self._chunk(choice, delta, [])
         if deltas:

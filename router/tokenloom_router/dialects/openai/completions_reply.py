@@ -124,4 +124,4 @@ class TextRenderer:
         for event in events:
             if event.token is not None:
                 yield self._text_lengths[choice.index]
-                self._text_lengths[choice.index] += len(event.piece)
+                self._text_lengths[choice.index] += len(event.token_text)

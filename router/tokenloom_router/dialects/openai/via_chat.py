@@ -118,7 +118,7 @@ async def section_events(
     async for events in submission:
         rendered: list[T] = []
         for event in events:
-            for section, text in event.pieces:
+            for section, text in event.section_pieces:
                 if current and current is not section:
                     rendered += render("stop", current, "")
                 rendered += render("delta" if text else "start", section, text)

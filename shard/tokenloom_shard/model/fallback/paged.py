@@ -34,9 +34,9 @@ class Paged(Fallback):
 
     impl = "transformers-paged"
     _attentions: list[Attention]  # in the order in which the model calls them
-    _context: int
+    _context_length: int
 
-    def plug_in(self, context: int) -> None:
+    def plug_in(self, context_length: int) -> None:
         """Learn each layer's attention from a first pass. Raise if the model asks for what ours does not do."""
         model = self.model
         if "position_ids" not in inspect.signature(model.forward).parameters:
@@ -45,7 +45,7 @@ class Paged(Fallback):
         if others := set(layer_types) - LAYER_TYPES:
             raise ValueError(f"it has layers of type {min(others)}")
 
-        probe = _AttentionProbe(context, model.device)
+        probe = _AttentionProbe(context_length, model.device)
         AttentionInterface.register(PROBING, probe.attend)
         AttentionMaskInterface.register(PROBING, probe.make_mask)
         self._use_attention(PROBING)
@@ -53,7 +53,7 @@ class Paged(Fallback):
         if not probe.attentions:
             raise ValueError("its attention cannot be replaced")
         self._attentions = probe.attentions
-        self._context = context
+        self._context_length = context_length
         self._use_attention(SERVING)  # no mask function has this name, so no mask is made
 
     def kernel_cases(self) -> list[cases.Case]:
@@ -63,7 +63,7 @@ class Paged(Fallback):
     def attend_with(self, kernels: Kernels) -> None:
         """Take the kernels that passed the check. They decide the shape of a page."""
         self.kernels = kernels
-        self.cache_specs = [attention_cache_spec(each, kernels, self._context) for each in self._attentions]
+        self.cache_specs = [attention_cache_spec(each, kernels, self._context_length) for each in self._attentions]
 
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
         return lambda _: self._forward(buffer.trimmed(), caches)
@@ -117,10 +117,10 @@ class Paged(Fallback):
 class _AttentionProbe:
     """Stands in for a model's attention and mask functions for one pass, and notes what each layer asks of them."""
 
-    def __init__(self, context: int, device: torch.device) -> None:
+    def __init__(self, context_length: int, device: torch.device) -> None:
         self.attentions: list[Attention] = []
         self._device = device
-        self._no_rotary = torch.empty(context, 0, device=device)  # the model rotates queries and keys itself
+        self._no_rotary = torch.empty(context_length, 0, device=device)  # the model rotates queries and keys itself
         # The window of each mask made. The config cannot tell, since it may have one that the model never applies.
         self._windows: dict[Tensor, int] = {}
 

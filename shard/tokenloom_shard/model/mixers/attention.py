@@ -57,8 +57,8 @@ class AttentionMixer(Mixer):
         config = self.layer.model
         return HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
 
-    def cache_spec(self, kernels: Kernels, context: int) -> CacheSpec:
-        return attention_cache_spec(self.attention, kernels, context, self.layer.model.is_causal)
+    def cache_spec(self, kernels: Kernels, context_length: int) -> CacheSpec:
+        return attention_cache_spec(self.attention, kernels, context_length, self.layer.model.is_causal)
 
     def mixing_cases(self) -> Iterator[cases.Case]:
         yield cases.Attend.of(self.attention, self.layer.model.is_causal)
@@ -110,16 +110,18 @@ class AttentionMixer(Mixer):
     def _load_rotary(self, loader: WeightLoader) -> Tensor:
         rope = self._rope
         if rope is None:  # the kernels still take the context from the table's length
-            return loader.shared("no rotary", lambda: torch.empty(loader.context, 0))
+            return loader.shared("no rotary", lambda: torch.empty(loader.context_length, 0))
         head_dim = self.attention.head_dim
         most_positions = self.layer.model.max_position_embeddings
         key = ("rotary", self.layer.layer_type, head_dim)
-        return loader.shared(key, lambda: rotary_table(rope, head_dim, most_positions, loader.context))
+        return loader.shared(key, lambda: rotary_table(rope, head_dim, most_positions, loader.context_length))
 
 
-def attention_cache_spec(attention: Attention, kernels: Kernels, context: int, is_causal: bool = True) -> CacheSpec:
+def attention_cache_spec(
+    attention: Attention, kernels: Kernels, context_length: int, is_causal: bool = True
+) -> CacheSpec:
     """Only a causal layer can give pages back, and only if a sequence can outgrow its window."""
     page_shape = kernels.page_shape(attention)
-    if is_causal and 0 < attention.window < context:
+    if is_causal and 0 < attention.window < context_length:
         return CacheSpec(SlidingWindow(attention.window), page_shape)
     return CacheSpec(FullContext(), page_shape)

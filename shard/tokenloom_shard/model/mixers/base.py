@@ -20,8 +20,8 @@ class Mixer(Sublayer):
     """
 
     @abstractmethod
-    def cache_spec(self, kernels: Kernels, context: int) -> CacheSpec:
-        """Say what it caches for sequences of up to `context` tokens. This must work before `load`."""
+    def cache_spec(self, kernels: Kernels, context_length: int) -> CacheSpec:
+        """Say what it caches for sequences of up to that many tokens. This must work before `load`."""
 
     @abstractmethod
     def mixing_cases(self) -> Iterator[cases.Case]:

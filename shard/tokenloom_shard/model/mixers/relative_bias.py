@@ -34,7 +34,7 @@ class RelativeBiasAttention(AttentionMixer):
     def _read_bias(self, loader: WeightLoader) -> Tensor:
         """Give this rank's biases as [heads, 2 * context], for every offset that a sequence can have."""
         table = loader.checkpoint.read(TABLE, (BUCKETS, self.heads.total), range(BUCKETS), self.heads.only_range)
-        offsets = torch.arange(-loader.context, loader.context)
+        offsets = torch.arange(-loader.context_length, loader.context_length)
         return table[_buckets(offsets)].T.float().contiguous()
 
 

@@ -30,9 +30,11 @@ class ExpertsMlp(Mlp):
     @property
     def num_parameters(self) -> int:
         router = self._count * self.layer.model.hidden_size
-        return router + self._count * (self._gate_up(0).num_parameters + self._down(0).num_parameters)
+        expert = self._gate_up(0).num_parameters + self._down(0).num_parameters
+        return super().num_parameters + router + self._count * expert
 
     def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
         config = self.layer.model
         router_name = self.layer.name(config.family.names.router)
         router = loader.checkpoint.read(f"{router_name}.weight", (self._count, config.hidden_size))
@@ -46,10 +48,12 @@ class ExpertsMlp(Mlp):
         )
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
+        yield from super().kernel_cases(has_adapters)
         yield cases.Matmul(cases.WeightShape.of(self.experts.router), "logits")
         yield cases.Mixture.of(self.experts)
 
     def tensors(self) -> Iterator[Tensor]:
+        yield from super().tensors()
         for weight in (self.experts.router, self.experts.gate_up, self.experts.down):
             yield from tensors_of(weight)
 
