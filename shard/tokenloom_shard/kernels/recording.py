@@ -15,8 +15,9 @@ from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.c_abi import Op
 
-# What may be done with an activation while recording: asking where it lies, and cutting a view from it.
-HARMLESS_FUNCTIONS = {"__get__", "__len__", "__getitem__", "data_ptr", "stride", "numpy"}
+# What may be done with an activation while recording: asking where it lies, cutting a view from it, and casting it to
+# the type that it has. The kernels refuse any other type themselves.
+HARMLESS_FUNCTIONS = {"__get__", "__len__", "__getitem__", "data_ptr", "stride", "numpy", "to"}
 
 
 class _NoTorchArithmetic(TorchFunctionMode):
