@@ -1,6 +1,7 @@
 """The router's gRPC client for one shard group."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable
@@ -59,6 +60,16 @@ class ShardClient:
     async def ask_info(self, timeout_s: float = INFO_TIMEOUT_S) -> pb.InfoResponse:
         info: pb.InfoResponse = await self.ask("Info", pb.InfoRequest(), timeout_s)
         return info
+
+    async def ping(self) -> None:
+        """Returns once the engine's thread has answered, between two steps. An error counts as an answer."""
+        try:
+            await self._stub.Ping(pb.PingRequest(), metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                # In a release without Ping, only the engine's thread can refuse an empty input, which costs nothing.
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    await self._stub.Pool(pb.PoolRequest(sequences=[pb.Sequence()]), metadata=self._metadata)
 
     async def open_stream(self) -> None:
         self._stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata)

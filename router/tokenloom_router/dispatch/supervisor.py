@@ -1,7 +1,6 @@
 """Finds the replicas, keeps a stream open to each, and notices when one is lost or stuck."""
 
 import asyncio
-import contextlib
 import logging
 import socket
 from functools import partial
@@ -147,9 +146,7 @@ class FleetSupervisor:
             timer = asyncio.get_running_loop().call_later(timeout_s, mark_stuck)
             try:
                 await self._synchronizer.wait_for_update()  # one that has done its part of that still serves nobody
-                # An error is an answer too: a shard of an older release says UNIMPLEMENTED, and counts as alive.
-                with contextlib.suppress(TokenloomError):
-                    await replica.client.ask("Ping", pb.PingRequest())
+                await replica.client.ping()
             finally:
                 timer.cancel()
                 replica.is_stuck = False

@@ -358,3 +358,29 @@ def test_a_shard_is_stuck_while_a_ping_is_overdue_but_not_if_it_lacks_the_call(m
     step_has_ended = asyncio.Event()
     refusals = []
     asyncio.run(run())
+
+
+def test_a_shard_of_a_release_without_ping_is_stuck_while_its_engine_refuses_no_empty_input(monkeypatch):
+    async def info(request, context):
+        return pb.InfoResponse()
+
+    async def decode(request, context):
+        yield pb.DecodeResponse()
+        await asyncio.Future()
+
+    async def slow_pool(request, context):
+        await step_has_ended.wait()
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The prompt is empty")
+
+    async def run():
+        async with (
+            scripted_shard(Info=info, Decode=decode, Pool=slow_pool) as older,
+            supervised([older], readiness_timeout=0.2) as (fleet, _),
+        ):
+            await until(lambda: fleet.serving and not fleet.is_ready)
+            step_has_ended.set()
+            await until(lambda: fleet.is_ready)
+
+    monkeypatch.setattr("tokenloom_router.dispatch.supervisor.PING_S", 0.01)
+    step_has_ended = asyncio.Event()
+    asyncio.run(run())
