@@ -22,7 +22,6 @@ class Allocation:
     tables: list[PageTable]  # one for each cache group
     keys: PrefixKeys
     num_hit_tokens: int  # that came from the prefix cache
-    num_committed: int  # tokens that will not be computed again in these pages
     num_published: int  # leading pages that the prefix cache has been given
     capacity: int  # every table has pages for the tokens before this position
 
@@ -66,7 +65,7 @@ class CacheManager:
                 assert page is not None
                 table.append(page)
             tables.append(table)
-        return Allocation(tables, keys, num_hit_tokens, position, num_pages, capacity=num_hit_tokens)
+        return Allocation(tables, keys, num_hit_tokens, num_published=num_pages, capacity=num_hit_tokens)
 
     def could_fit(self, match: Allocation, length: int, given_up: Iterable[Allocation] = ()) -> bool:
         """Say whether a sequence of that length might start from the match, if those allocations were freed.
@@ -75,7 +74,7 @@ class CacheManager:
         """
         needed = 0
         for table in match.tables:
-            num_pages = self._pages_wanted(match, table, length) - table.first_page
+            num_pages = self._end_page_wanted(table, length) - table.first_page
             num_shared = sum(page in self.pool.holders for page in table.pages())
             needed += (num_pages - num_shared) * table.frames_per_page
         freed = sum(len(table.frames) for allocation in given_up for table in allocation.tables)
@@ -93,7 +92,7 @@ class CacheManager:
             return True
         has_all = True
         for table in allocation.tables:
-            wanted = self._pages_wanted(allocation, table, length)
+            wanted = self._end_page_wanted(table, length)
             while table.end_page < wanted and table.frames_per_page <= self.pool.num_available_frames:
                 table.append(self.pool.take(table.frames_per_page))
             if table.end_page < wanted:
@@ -103,7 +102,6 @@ class CacheManager:
 
     def commit(self, allocation: Allocation, num_tokens: int) -> None:
         """Note that these tokens are final. Publish their full pages, and give back those that no later token reads."""
-        allocation.num_committed = num_tokens
         num_full_pages = num_tokens // PAGE_SIZE
         if self._prefix_caching and num_full_pages > allocation.num_published:
             self._publish(allocation, num_full_pages)
@@ -174,9 +172,13 @@ class CacheManager:
     def _is_cached(self, group: int, keys: PrefixKeys, number: int) -> bool:
         return self.pool.find((group, keys[number])) is not None
 
-    def _pages_wanted(self, allocation: Allocation, table: PageTable, length: int) -> int:
-        reachable = allocation.num_committed + self._most_uncommitted
-        return pages_for(table.retention.tokens_to_reserve(length, reachable))
+    def _end_page_wanted(self, table: PageTable, length: int) -> int:
+        """A table takes at once the most pages that it will need, so that a prompt does not stall half way.
+
+        From then on, the pages that a window gives back pay for its next ones.
+        """
+        most_held = table.retention.most_pages_held(length, self._most_uncommitted)
+        return min(pages_for(length), table.first_page + most_held)
 
     def _publish(self, allocation: Allocation, num_pages: int) -> None:
         for group, table in enumerate(allocation.tables):

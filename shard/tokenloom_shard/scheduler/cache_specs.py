@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_shard.scheduler.pages import pages_for
 
 
 class Retention(ABC):
@@ -27,10 +28,10 @@ class Retention(ABC):
         """Give the longest prefix, in pages, from whose end the layer can go on with the pages that are cached."""
 
     @abstractmethod
-    def tokens_to_reserve(self, length: int, reachable: int) -> int:
-        """Give the position up to which a sequence of `length` tokens should hold pages now.
+    def most_pages_held(self, length: int, most_uncommitted: int) -> int:
+        """Give the most pages that a sequence needs at one time, on its way to `length` tokens.
 
-        The steps that can be under way before its next commit end at `reachable` or before.
+        The steps that are under way reach at most `most_uncommitted` tokens past its last commit.
         """
 
 
@@ -47,8 +48,8 @@ class FullContext(Retention):
                 return page
         return most_pages
 
-    def tokens_to_reserve(self, length: int, reachable: int) -> int:
-        return length  # all at once, so that a prompt never stalls half way
+    def most_pages_held(self, length: int, most_uncommitted: int) -> int:
+        return pages_for(length)
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class SlidingWindow(Retention):
             page -= 1
         return hit
 
-    def tokens_to_reserve(self, length: int, reachable: int) -> int:
-        return min(length, reachable)  # the pages that it gives back pay for the rest
+    def most_pages_held(self, length: int, most_uncommitted: int) -> int:
+        return pages_for(self.size + most_uncommitted) + 1  # the window may begin within a page
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,13 @@ class PagePool:
             self.free.extend(reversed(page))
 
     def publish(self, page: Page, key: Hashable) -> None:
-        """Make a full page findable, unless another already has that key. It is never written again."""
+        """Make a full page findable, unless another with that key is held. It is never written again.
+
+        It replaces a twin that nobody holds, which would be evicted before the pages that follow this one.
+        """
+        twin = self._page_of.get(key)
+        if twin is not None and twin in self.cached:
+            self._evict(twin)
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key

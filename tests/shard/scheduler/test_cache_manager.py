@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.shard.scheduler.support import add_all, layout_for, limits_for, make_sequence, planner_for, step
 from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_layout import lay_out_cache
 from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext, SlidingWindow
 from tokenloom_shard.scheduler.sequence import State
@@ -82,3 +83,36 @@ def test_a_prompt_that_has_started_is_not_stalled_by_one_that_came_later():
         pass
     assert all(sequence.state is State.FINISHED for sequence in sequences)
     assert planner.load().computed_tokens == 6 * 380
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize("windows", [gemma_3(6, 512), [512]])
+def test_a_prompt_does_not_start_until_its_whole_window_fits(windows, prefix_caching):
+    planner = planner_for(limits_for(32, prefill=32), windows, prefix_caching)
+    holder = make_sequence([1] * 600, allowance=1, is_exported=True)
+    _, waiting = add_all(planner, holder, make_sequence([2] * 900, new=1))
+    for _ in range(100):
+        step(planner)
+    assert (planner.load().computed_tokens, planner.load().preemptions) == (600, 0)
+
+    planner.finish(holder, pb.FINISH_REASON_RELEASED)
+    while step(planner):
+        pass
+    assert waiting.state is State.FINISHED
+
+
+def test_a_prefix_that_was_computed_again_is_cached_as_long_as_what_follows_it():
+    planner = planner_for(limits_for(64), gemma_3(6, 64))
+
+    def count_cached(prompt):
+        (sequence,) = add_all(planner, make_sequence(prompt, new=1))
+        while step(planner):
+            pass
+        return sequence.cached_tokens
+
+    shared = [1] * 64
+    count_cached(shared + [2] * 1400)
+    count_cached([3] * 800)  # evicts the window's pages of the shared prefix, but not the full layer's
+    assert count_cached(shared + [4] * 200) == 0
+    count_cached([5] * 1700)  # evicts all that the first two left
+    assert count_cached(shared + [4] * 200) == 256
