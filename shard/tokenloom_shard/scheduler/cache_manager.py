@@ -49,19 +49,25 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self._most_uncommitted = MOST_STEPS_UNDER_WAY * most_step_tokens(limits)
 
+    def hash_ahead(self, keys: PrefixKeys) -> None:
+        """Compute a new sequence's keys now, or one plan might hash all the prompts that wait."""
+        if self._prefix_caching:
+            keys.of_full_pages()
+
     def match_prefix(self, keys: PrefixKeys, most_tokens: int, resume_at: int = 0) -> Allocation:
         """Find the longest cached prefix that every group can go on from. Its pages are not held yet.
 
         With `resume_at`, the tokens up to there will be filled in from elsewhere, and not computed.
         """
-        num_pages = self._longest_hit(keys, most_tokens // PAGE_SIZE) if self._prefix_caching else 0
+        reusable = keys.of_full_pages()[: most_tokens // PAGE_SIZE] if self._prefix_caching else []
+        num_pages = self._longest_hit(reusable)
         num_hit_tokens = num_pages * PAGE_SIZE
         position = max(num_hit_tokens, resume_at)
         tables = []
         for group_index, group in enumerate(self.layout.groups):
             table = PageTable(group, group.retention.first_page(position))
-            for index in range(table.first_page, num_pages):
-                page = self.pool.find((group_index, keys[index]))
+            for key in reusable[table.first_page : num_pages]:
+                page = self.pool.find((group_index, key))
                 assert page is not None
                 table.append(page)
             tables.append(table)
@@ -125,9 +131,10 @@ class CacheManager:
         number = allocation.num_published
         if not self._prefix_caching or num_tokens < (number + 1) * PAGE_SIZE:
             return None
-        if all(self._is_cached(group, allocation.keys, number) for group in range(len(allocation.tables))):
+        key = allocation.keys[number]
+        if all(self.pool.find((group, key)) for group in range(len(allocation.tables))):
             return None
-        return PrefixPage(number, allocation.keys[number])
+        return PrefixPage(number, key)
 
     def would_reuse(self, keys: PrefixKeys, most_tokens: int, pages: Mapping[int, Container[bytes]]) -> bool:
         """Say whether any of these pages, given as keys by number, lies within a sequence's first `most_tokens`."""
@@ -155,10 +162,10 @@ class CacheManager:
             cached_pages=self.pool.num_cached_frames // unit,
         )
 
-    def _longest_hit(self, keys: PrefixKeys, most_pages: int) -> int:
+    def _longest_hit(self, keys: list[bytes]) -> int:
         """Let each group shorten the hit in turn, until all can serve it."""
         groups = self.layout.groups
-        hit = most_pages
+        hit = len(keys)
         agreeing: set[int] = set()
         while len(agreeing) < len(groups):
             group = min(set(range(len(groups))) - agreeing)
@@ -169,7 +176,7 @@ class CacheManager:
             agreeing.add(group)
         return hit
 
-    def _is_cached(self, group: int, keys: PrefixKeys, number: int) -> bool:
+    def _is_cached(self, group: int, keys: list[bytes], number: int) -> bool:
         return self.pool.find((group, keys[number])) is not None
 
     def _end_page_wanted(self, table: PageTable, length: int) -> int:

@@ -28,7 +28,8 @@ class PageTable:
         return tuple(self.frames_between(index, index + 1))
 
     def pages(self) -> list[Page]:
-        return [self.page(index) for index in range(self.first_page, self.end_page)]
+        frames = iter(self.frames)
+        return list(zip(*[frames] * self.frames_per_page, strict=True))  # each tuple takes the next frames
 
     def append(self, page: Page) -> None:
         self.frames.extend(page)

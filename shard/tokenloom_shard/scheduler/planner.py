@@ -38,6 +38,7 @@ class Planner:
     def add(self, sequence: Sequence) -> None:
         sequence.served_at = self._num_steps
         self._order.add(sequence)
+        self.cache.hash_ahead(sequence.prefix_keys)
 
     def plan(self, held_back: Set[Sequence] = frozenset()) -> Plan:
         """Serve the sequences in order: a token for each that decodes, and prompt chunks while the budget lasts."""

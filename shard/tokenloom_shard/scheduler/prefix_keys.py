@@ -1,6 +1,6 @@
 """The names under which the prefix cache knows a sequence's pages."""
 
-from tokenloom_proto.pages import PAGE_SIZE, PageKeys, root_key, span_digests
+from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.transcript import Transcript
 
@@ -19,11 +19,12 @@ class PrefixKeys:
         self._short = PageKeys(self.scope, spans)
         # With LongRoPE, the same tokens leave other keys and values in the cache once their sequence is long.
         self._long = PageKeys(root_key(request.cache_salt, adapter_fingerprint, b"long"), spans)
-        # Hash the prompt now, or one plan might hash all the prompts that wait.
-        self._chain().key(transcript.tokens, len(transcript.tokens) // PAGE_SIZE - 1)
 
     def __getitem__(self, page: int) -> bytes:
         return self._chain().key(self._transcript.tokens, page)
+
+    def of_full_pages(self) -> list[bytes]:
+        return self._chain().all_keys(self._transcript.tokens)
 
     def _chain(self) -> PageKeys:
         return self._long if self._transcript.is_long else self._short
