@@ -53,6 +53,7 @@ class ShardGroup:
         self.transfers = Transfers(info, self.planner, self, self.outbox, frame_bytes=MESSAGE_BYTES // 3)
         self.transfers.connect(self)
         self.frames = defaultdict(dict)  # each has its contents by tensor and row
+        self.weights_version = 0
         self.under_way = deque()
         self.offers = {}
         self.imports = []
@@ -62,8 +63,11 @@ class ShardGroup:
         self.outbox.open(sequence)
         self.outbox.listen(sequence, lambda output: self.check_output(sequence, output))
 
-    def step(self, overlaps, right=0, wrong=0):
-        """Run a step with that many drafts that the model will draw too, and then that many that it will not."""
+    def step(self, overlaps, right=0, wrong=0, is_late=False):
+        """Run a step with that many drafts that the model will draw too, and then that many that it will not.
+
+        With `is_late`, every draw without drafts misses its grammar's mask.
+        """
         plan = self.planner.plan()
         self.transfers.on_planned(plan)
         self.check_limits(list(plan.values()))
@@ -72,8 +76,20 @@ class ShardGroup:
                 drafts = (self.expected[sequence].tokens + [STOP] * 20)[chunk.end :][:right] + [WRONG] * wrong
                 if room := self.planner.make_room_for_drafts(sequence, chunk, len(drafts)):
                     self.planner.add_drafts(sequence, chunk, array("i", drafts[:room]))
-        self.under_way.append((plan, [self.compute(*entry) for entry in plan.items()]))
-        while len(self.under_way) > (1 if overlaps else 0):
+        results = [self.compute(*entry) for entry in plan.items()]
+        for index, chunk in enumerate(plan.values()):
+            if is_late and chunk.num_draws == 1:
+                results[index] = ChunkResult(is_late=True)
+        self.under_way.append((plan, results))
+        self.commit(leaving=1 if overlaps else 0)
+
+    def update_weights(self):
+        self.commit(leaving=0)
+        self.weights_version += 1
+        self.planner.start_afresh()
+
+    def commit(self, leaving):
+        while len(self.under_way) > leaving:
             for sequence, output in self.planner.commit(*self.under_way.popleft()):
                 self.outbox.put(sequence, output)
 
@@ -87,7 +103,7 @@ class ShardGroup:
     def compute(self, sequence, chunk):
         expected = self.expected[sequence]
         read = expected.tokens[: chunk.end - len(chunk.drafts)] + list(chunk.drafts)
-        names = [hash(expected.scope)]
+        names = [hash((expected.scope, self.weights_version))]
         for token in read:
             names.append(hash((names[-1], token)))
 
@@ -160,14 +176,17 @@ class ShardGroup:
         self.imports.append(import_)
 
 
-def carry(prefill, decode, import_, scope):
-    """Do what the network's half of a transfer does. It yields wherever other work may come between."""
+def carry(prefill, decode, import_, scope, lost_message):
+    """Do what the network's half of a transfer does, and say whether all pages came.
+
+    It yields wherever other work may come between.
+    """
     while import_.key not in prefill.offers:
         yield
     export, first = prefill.offers.pop(import_.key)
     try:
         if not decode.transfers.accept_first(import_, first):
-            return
+            return False
         while not import_.reserved.done():
             yield
         first_page, num_messages = import_.reserved.result()
@@ -176,7 +195,10 @@ def carry(prefill, decode, import_, scope):
             data = prefill.transfers.read(export, first_page, message, fingerprint="")
             assert {contents[2] for frame in data for contents in frame.values()} == {scope}  # and nobody else's
             yield
+            if message == lost_message:
+                return False
             decode.transfers.write(import_, data)
+        return True
     finally:
         prefill.transfers.let_go(export)
 
@@ -225,8 +247,8 @@ class Simulation(RuleBasedStateMachine):
         self.expected[sequence].next_scored = min(prompt_from, sequence.num_prompt)
         self.groups[group].add(sequence)
 
-    @rule(request=REQUESTS)
-    def arrive_split(self, request):
+    @rule(request=REQUESTS, lost_message=st.sampled_from([None, None, 0, 1]))
+    def arrive_split(self, request, lost_message):
         exported = self.make(**request, allowance=1, is_exported=True)
         imported = self.make(**request)
         imported.state = State.BLOCKED
@@ -236,27 +258,49 @@ class Simulation(RuleBasedStateMachine):
         self.decode.add(imported)
         self.decode.transfers.start_import(imported, message)
         import_ = self.decode.imports.pop()
-        self.pulls[import_] = carry(self.prefill, self.decode, import_, self.expected[imported].scope)
+        self.pulls[import_] = carry(self.prefill, self.decode, import_, self.expected[imported].scope, lost_message)
 
     @rule(
-        count=st.sampled_from([1, 1, 4, 35]), overlaps=st.booleans(), right=st.integers(0, 9), wrong=st.integers(0, 3)
+        count=st.sampled_from([1, 1, 4, 35]),
+        overlaps=st.booleans(),
+        right=st.integers(0, 9),
+        wrong=st.integers(0, 3),
+        late_every=st.sampled_from([None, None, 3]),
     )
-    def step(self, count, overlaps, right=0, wrong=0):
-        for _ in range(count):
+    def step(self, count, overlaps, right=0, wrong=0, late_every=None):
+        for index in range(count):
+            is_late = late_every is not None and index % late_every == 0
             for group in self.groups:
-                group.step(overlaps, right, wrong)
+                if is_late:
+                    group.step(overlaps, is_late=True)
+                else:
+                    group.step(overlaps, right, wrong)
             for import_, pull in list(self.pulls.items()):
                 try:
                     next(pull)
-                except (StopIteration, GenerationFailed, InvalidRequest):
+                except StopIteration as stop:
+                    self.end_pull(import_, is_whole=stop.value)
+                except (GenerationFailed, InvalidRequest):
                     self.end_pull(import_)
                 else:
                     if import_.cancelled.done():
                         self.end_pull(import_)
 
-    def end_pull(self, import_):
+    def end_pull(self, import_, is_whole=False):
+        sequence = import_.sequence
+        has_its_prompt = is_whole and sequence.state is State.RESERVED
         self.pulls.pop(import_).close()
         self.decode.transfers.settle(import_, "It has ended")
+        if has_its_prompt:
+            assert (sequence.state, sequence.num_planned) == (State.RUNNING, sequence.num_prompt)
+
+    @rule(updates_weights=st.booleans())
+    def flush_or_update(self, updates_weights):
+        for group in self.groups:
+            if updates_weights:
+                group.update_weights()
+            else:
+                group.planner.cache.forget_prefixes()
 
     @precondition(lambda self: self.pulls)
     @rule(pick=st.integers(0, 9))
@@ -301,4 +345,4 @@ class Simulation(RuleBasedStateMachine):
 
 
 TestSimulation = Simulation.TestCase
-TestSimulation.settings = settings(max_examples=75, stateful_step_count=40)
+TestSimulation.settings = settings(max_examples=120, stateful_step_count=40)
