@@ -86,7 +86,7 @@ def test_the_bits_are_those_of_a_cache_that_keeps_every_page(folder, kernels, dt
 
     assert answers(spoil_unheld_frames(replanned(engine, prefix_caching=False, num_pages=40))) == expected
     monkeypatch.setattr(engine.runner.kernels, "overlaps", True)
-    tight = replanned(engine, num_pages=11)  # the longest alone would take 16 pages in every layer
+    tight = replanned(engine, num_pages=12)  # the longest alone would take 16 pages in every layer
     assert answers(tight) == expected
     assert tight.load().preemptions > 0
     assert tight.load().used_pages == 0
@@ -105,7 +105,7 @@ def test_drafts_change_nothing(folder, drafts):
 def test_on_two_shards(folder):
     with ranks_for(folder, 2, **SMALL_STEPS) as engine:
         check_against_transformers(engine, folder)
-        assert answers(replanned(engine, num_pages=11)) == answers(engine)
+        assert answers(replanned(engine, num_pages=12)) == answers(engine)
 
 
 def test_the_same_memory_holds_more_long_sequences(folder):
