@@ -62,20 +62,20 @@ class TextGenerator:
             sequence.prompt_ids.extend(ids)
         async with self.pacer.piece():
             rules.check_sequence(sequence, self._info)
-            transcript = Transcript(self.tokenizer, request, has_text, is_new_text=self._info.encoder_decoder)
+            maker = ResponseMaker(self.tokenizer, request, has_text, is_new_text=self._info.encoder_decoder)
         sequence.allowance = len(sequence.generated_ids) + ahead
         self._streams.prefill(stream, [sequence])
-        return self._responses(stream, transcript, sequence.id, sequence.allowance, ahead)
+        return self._responses(stream, maker, sequence.id, sequence.allowance, ahead)
 
     async def _responses(
-        self, stream: CallerStream, transcript: "Transcript", id_: int, allowance: int, ahead: int
+        self, stream: CallerStream, maker: "ResponseMaker", id_: int, allowance: int, ahead: int
     ) -> AsyncIterator[pb.GenerateResponse]:
         while True:
             for output in await stream.read():
                 if make_error := _ERRORS.get(output.finish.reason):
                     raise make_error(output.finish.message)
-                for response in transcript.add(output):
-                    if raised := raised_allowance(allowance, transcript.num_tokens, ahead):
+                for response in maker.add(output):
+                    if raised := raised_allowance(allowance, maker.num_tokens, ahead):
                         allowance = raised
                         self._streams.allow(stream, {id_: allowance})
                     if response.stop:
@@ -104,7 +104,7 @@ class TextGenerator:
         return ids[-request.truncate :] if request.truncate else ids
 
 
-class Transcript:
+class ResponseMaker:
     """Turns a sequence's outputs into responses of one token each, with their text, up to a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, request: pb.GenerateRequest, has_text: bool, is_new_text: bool) -> None:

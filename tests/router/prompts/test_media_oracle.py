@@ -46,7 +46,7 @@ async def hosted(folder, **settings):
     media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
     media.settle(engine.info)
     streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
-    service = ShardService(engine, streams, TextGenerator(streams, folder, engine.info, ports), media, ports)
+    service = ShardService(engine, streams, TextGenerator(streams, folder, engine.info, ports), media, None, ports)
     add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as sockets:
         server.add_insecure_port(address := f"unix:{sockets}/shard")
@@ -160,7 +160,7 @@ def test_a_direct_caller_cannot_raise_the_operators_limits(tmp_path):
     async def encode():
         streams, server = Streams(engine, settings), grpc.aio.server()
         generator = TextGenerator(streams, folder, engine.info, settings)
-        add_ShardServicer_to_server(ShardService(engine, streams, generator, media, settings), server)
+        add_ShardServicer_to_server(ShardService(engine, streams, generator, media, None, settings), server)
         stub = ShardStub(open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"))
         await server.start()
         files = [m.image_file(m.picture(0, (20, 20))), m.image_file(m.picture(0, (40, 40))), bytes(10_000)]
