@@ -44,7 +44,7 @@ class ShardSettings(BaseModel):
         None, le=2**20, description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs; more to pool."
     )
     max_batch_total_tokens: PositiveInt | None = Field(
-        None, description="Most tokens in the key/value cache. Default: what fits in memory; on a CPU, in half."
+        None, description="Most tokens in the KV cache. Default: what fits in memory; on a CPU, in half."
     )
     max_loras: int | None = Field(
         None,
