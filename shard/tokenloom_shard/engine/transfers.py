@@ -57,6 +57,7 @@ class Export:
     key: bytes
     sequence: Sequence | None  # None once it is OVER, since an offer can outlive its sequence and its large prompt
     state: ExportState = ExportState.COMPUTING
+    unread: list[list[int]] = field(default_factory=list)  # the frames of each message that is still to go
 
 
 @dataclass(eq=False)
@@ -137,15 +138,17 @@ class Transfers:
 
     # The prefill group's side.
 
-    def count_messages(self, export: Export, first_page: int) -> int:
-        """Say how many messages carry the prompt to a group that has the pages before `first_page`."""
-        return len(self._messages(self._exported_sequence(export), first_page))
+    def start_sending(self, export: Export, first_page: int) -> int:
+        """List the messages for a group that has the pages before `first_page`, and say how many there are."""
+        export.unread = self._messages(self._exported_sequence(export), first_page)
+        return len(export.unread)
 
-    def read(self, export: Export, first_page: int, message: int, fingerprint: str) -> bytes:
-        sequence = self._exported_sequence(export)
+    def read(self, export: Export, fingerprint: str) -> bytes:
+        """Read the next message's frames."""
+        self._exported_sequence(export)  # once it has lost its pages it never gets others, so this vouches for the list
         if fingerprint != self._info.fingerprint:
             raise InvalidRequest(GIVEN_UP)
-        return self._commands.read_frames(self._messages(sequence, first_page)[message])
+        return self._commands.read_frames(export.unread.pop(0))
 
     def let_go(self, export: Export, problem: str = "") -> None:
         """End the exported sequence, which frees its pages."""

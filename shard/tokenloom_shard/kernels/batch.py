@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.scheduler.cache_layout import most_step_tokens
 
 NO_TOKEN = 2**31 - 1  # the id of a token for which an embedding stands in
 
@@ -134,7 +135,7 @@ class BatchBuffer:
         self, limits: pb.Limits, hidden_size: int, device: Device, num_groups: int, most_table_entries: int
     ) -> None:
         most_sequences = limits.max_batch_size
-        most_tokens = limits.max_batch_prefill_tokens + most_sequences
+        most_tokens = most_step_tokens(limits)
         capacities = {
             FieldSize.COUNTS: len(Counts._fields),
             FieldSize.TOKENS: most_tokens,

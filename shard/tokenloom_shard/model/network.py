@@ -1,6 +1,5 @@
 """What the runner and the engine ask of a model, whoever's code runs it."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
 
@@ -15,7 +14,7 @@ from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.head import HeadLayer
-from tokenloom_shard.scheduler.cache_specs import CacheSpec
+from tokenloom_shard.scheduler.cache_specs import CacheSpec, numbers_per_page
 from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.scheduler.transcript import PromptLayout
@@ -40,7 +39,7 @@ class Network(ABC):
     @property
     def page_bytes(self) -> int:
         """The memory that one page of tokens takes in all layers together, on this rank."""
-        return sum(math.prod(spec.page_shape) for spec in self.cache_specs) * self.kernels.dtype.itemsize
+        return numbers_per_page(self.cache_specs) * self.kernels.dtype.itemsize
 
     @abstractmethod
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:

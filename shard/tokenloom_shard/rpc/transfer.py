@@ -81,9 +81,9 @@ class GrpcTransferLink:
             asked = await asyncio.wait_for(anext(requests, None), self._timeout_s)
             if asked is None:
                 return
-            num_messages = await self._on_engine(partial(self._transfers.count_messages, export, asked.first_page))
-            for message in range(num_messages):
-                read = partial(self._transfers.read, export, asked.first_page, message, opening.fingerprint)
+            num_messages = await self._on_engine(partial(self._transfers.start_sending, export, asked.first_page))
+            for _ in range(num_messages):
+                read = partial(self._transfers.read, export, opening.fingerprint)
                 yield pb.ExportResponse(pages=await self._on_engine(read))
         finally:
             self._let_go(export)

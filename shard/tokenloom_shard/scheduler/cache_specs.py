@@ -8,8 +8,9 @@ updated in place, is not supported yet. It also needs the cache manager to keep 
 and `cache_layout.py` to mix pages of different shapes; the planner would still speak only of tokens.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tokenloom_proto.pages import PAGE_SIZE
@@ -80,3 +81,8 @@ class CacheSpec:
 
     retention: Retention
     page_shape: tuple[int, ...]  # of the tensor that holds its keys and values for one page of tokens
+
+
+def numbers_per_page(specs: Iterable[CacheSpec]) -> int:
+    """Count the numbers that one page of tokens takes in all these layers together."""
+    return sum(math.prod(spec.page_shape) for spec in specs)

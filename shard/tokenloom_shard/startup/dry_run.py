@@ -3,7 +3,6 @@
 The weight files may be hollow: their headers are real, and the rest reads as zeros.
 """
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
+from tokenloom_shard.scheduler.cache_specs import numbers_per_page
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary, draft_config
 from tokenloom_shard.startup import sizing
@@ -81,7 +81,7 @@ def native_page_bytes(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> 
     sizes = []
     for rank in plan.placement.neighbours:
         specs = Blueprint(config, rank, plan.placement.size).cache_specs(kernels, context)
-        sizes.append(sum(math.prod(spec.page_shape) for spec in specs) * plan.dtype.itemsize)
+        sizes.append(numbers_per_page(specs) * plan.dtype.itemsize)
     return sizes
 
 

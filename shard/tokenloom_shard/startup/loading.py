@@ -23,6 +23,7 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.runner.warm_up import warm_up
+from tokenloom_shard.scheduler.cache_layout import most_step_tokens
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary
 from tokenloom_shard.speculation.draft_model import ModelDrafter
@@ -135,7 +136,7 @@ def _load_native(plan: LoadPlan, config: ModelConfig, group: TensorParallelGroup
 def _kernels_pass_check(network: NativeNetwork, plan: LoadPlan) -> bool:
     """Compare every use that the network makes of a kernel with plain torch, up to the size of the largest step."""
     limits = sizing.step_limits(network.config, plan.settings, plan.device)
-    most_rows = limits.max_batch_prefill_tokens + limits.max_batch_size
+    most_rows = most_step_tokens(limits)
     used = network.kernel_cases(has_adapters=sizing.wanted_slots(network, plan.settings) > 0)
     return pass_check(network.kernels, used, most_rows, network.group)
 

@@ -190,9 +190,9 @@ def carry(prefill, decode, import_, scope, lost_message):
         while not import_.reserved.done():
             yield
         first_page, num_messages = import_.reserved.result()
-        assert prefill.transfers.count_messages(export, first_page) == num_messages
+        assert prefill.transfers.start_sending(export, first_page) == num_messages
         for message in range(num_messages):
-            data = prefill.transfers.read(export, first_page, message, fingerprint="")
+            data = prefill.transfers.read(export, fingerprint="")
             assert {contents[2] for frame in data for contents in frame.values()} == {scope}  # and nobody else's
             yield
             if message == lost_message:
