@@ -73,7 +73,7 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_something_is_allowed(sequence, info)
     _check_sampling(sequence.sampling)
     _check_logprobs(sequence, info.limits)
-    _check_embeddings(sequence, info.hidden_size, info.limits)
+    _check_embeddings(sequence, info)
     _check_transfer(sequence)
     check_preparable(sequence, info)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
@@ -195,7 +195,8 @@ def _check_something_is_allowed(sequence: pb.Sequence, info: pb.InfoResponse) ->
         raise InvalidRequest("has only bad words, and tokens that would stop before the minimum", "allowed_token_ids")
 
 
-def _check_embeddings(sequence: pb.Sequence, hidden_size: int, limits: pb.Limits) -> None:
+def _check_embeddings(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
+    hidden_size = info.hidden_size
     end = 0
     for span in sequence.embeddings:
         rows, rest = divmod(len(span.values), _FLOAT32_BYTES * hidden_size)
@@ -205,7 +206,10 @@ def _check_embeddings(sequence: pb.Sequence, hidden_size: int, limits: pb.Limits
             raise InvalidRequest("must lie within the prompt, in order", "embeddings")
         if len(span.offsets) not in (0, _OFFSETS_PER_ROW * rows):
             raise InvalidRequest("must be three for each row", "embeddings.offsets")
-        if span.bidirectional and rows > limits.max_batch_prefill_tokens:
+        if len(span.deepstack) not in (0, _FLOAT32_BYTES * hidden_size * rows * info.num_deepstack_layers):
+            problem = f"must have {hidden_size * info.num_deepstack_layers} numbers for each row, or none"
+            raise InvalidRequest(problem, "embeddings.deepstack")
+        if span.bidirectional and rows > info.limits.max_batch_prefill_tokens:
             raise InvalidRequest(f"An image of {rows} tokens needs a server with --max-batch-prefill-tokens {rows}")
         end = span.start + rows
     if 0 < sequence.logprobs.prompt_from < end:

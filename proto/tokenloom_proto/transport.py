@@ -5,6 +5,7 @@ from pathlib import Path
 import grpc
 
 MAX_MESSAGE_BYTES = 2**30  # gRPC's own 4 MiB is less than one image's embeddings
+MAX_MEDIA_EMBEDDING_BYTES = MAX_MESSAGE_BYTES // 2  # in one prompt, since a sequence travels in one message
 
 OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),

@@ -9,7 +9,10 @@ from tokenloom_proto.settings import SharedSettings
 from tokenloom_text.pooling_config import Mode, Task
 
 DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
-USUAL_DRAFTS = 4  # with a draft model
+MOST_DRAFTS = 64
+USUAL_DRAFTS = 4  # with a draft model or a prediction head
+
+Quantize = Literal["int8", "int4", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt"]
 
 
 class ShardSettings(BaseModel):
@@ -27,7 +30,7 @@ class ShardSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Type of the weights and the cache. auto: as the checkpoint stores them."
     )
-    quantize: Literal["int8", "int4", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"] | None = Field(
+    quantize: Quantize | None = Field(
         None, description="int8 or int4: quantise the weights at load. The others insist on such a checkpoint."
     )
     kernels: Literal["auto", "avx512", "avx512f", "avx2", "portable", "triton", "torch"] = Field(
@@ -41,7 +44,10 @@ class ShardSettings(BaseModel):
     )
     max_batch_size: PositiveInt = Field(128, le=4096, description="Most sequences in one step.")
     max_batch_prefill_tokens: PositiveInt | None = Field(
-        None, le=2**20, description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs; more to pool."
+        None,
+        le=2**20,
+        description="Most prompt tokens in one step. Default: 256 on a CPU, 4096 on GPUs; more to pool, or if an image "
+        "must be read whole.",
     )
     max_batch_total_tokens: PositiveInt | None = Field(
         None, description="Most tokens in the KV cache. Default: what fits in memory; on a CPU, in half."
@@ -66,11 +72,14 @@ class ShardSettings(BaseModel):
     speculate: int | None = Field(
         None,
         ge=0,
-        le=64,
-        description="Most draft tokens that a step checks for a sequence. Default: 4 with --draft-model.",
+        le=MOST_DRAFTS,
+        description="Most draft tokens that a step checks for a sequence. Default: 4 with --draft-model or a head.",
     )
     draft_model: str | None = Field(
         None, description="A small model with the same vocabulary, to draft with. Default: n-grams in the context."
+    )
+    prediction_head: bool = Field(
+        False, description="Draft with the checkpoint's own multi-token prediction (MTP) head, if it has one."
     )
 
     @property
@@ -85,7 +94,7 @@ class ShardSettings(BaseModel):
             return 0
         if self.speculate is not None:
             return self.speculate
-        return USUAL_DRAFTS if self.draft_model else 0
+        return USUAL_DRAFTS if self.draft_model or self.prediction_head else 0
 
 
 class GrpcSettings(SharedSettings):

@@ -1,6 +1,7 @@
 """The GPU path. Without a card, what can run does so in Triton's interpreter, on the same padded, overlapped steps."""
 
 import gc
+import os
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.check import check_kernels
+from tokenloom_shard.kernels.codes import CodeFormat
+from tokenloom_shard.kernels.operands.weights import Activation
 from tokenloom_shard.kernels.selection import choose_kernels
 
 HAS_GPU = torch.cuda.is_available()
@@ -59,6 +62,16 @@ def test_kernels_are_right_and_do_not_vary_with_the_batch(dtype, heads, kv_heads
 
 
 @needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "block"), [("mxfp4", 32), ("nvfp4", 16), ("fp8", 64)])
+def test_compressed_floats_are_right_and_do_not_vary_with_the_batch(dtype, name, block):
+    kernels = choose_kernels("triton", getattr(torch, dtype), Gpu(0, 1))
+    shape = cases.WeightShape(2880, 2880, has_bias=True, format=CodeFormat(name), block=block)
+    gate = Activation("clamped_silu", is_gated=True, limit=7, alpha=1.702)
+    assert check_kernels(kernels, [cases.Matmul(shape, gate)], most_rows=4096)
+
+
+@needs_gpu
 @pytest.mark.parametrize(
     "options",
     [
@@ -82,7 +95,7 @@ def test_a_model_matches_transformers(folder, dtype, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES if HAS_GPU else ["gemma3", "mixtral"])
+@pytest.mark.parametrize("name", CASES if HAS_GPU or os.environ.get("ALL_MODELS") else ["gemma3", "mixtral"])
 def test_each_family_matches_transformers(tmp_path, name, request):
     if not HAS_GPU:
         request.getfixturevalue("unchecked")
@@ -183,7 +196,7 @@ def test_a_graph_sees_only_fixed_buffers_and_its_padding_writes_nothing(folder, 
     engine = engine_for(folder, **SETTINGS)
     generate(engine, [sequence(random_ids(n), 2) for n in (1, 3, 5)])
     assert replayed == [16, 4]  # 9 tokens, then 3
-    written = engine.runner.cache.tensors[0].abs().sum((1, 2, 4)) > 0
+    written = engine.runner.cache.layers[0].frames.abs().sum((1, 2, 4)) > 0
     assert written.sum() == 9 + 3
 
 

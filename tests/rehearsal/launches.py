@@ -14,7 +14,7 @@ from triton.runtime.jit import create_function_from_signature
 from tests.rehearsal.rules import Fault
 
 MOST_PROGRAMS = (2**31 - 1, 65535, 65535)  # along each axis of a grid
-ONCE_A_LAYER = "rotate_and_store"
+ONCE_A_LAYER = {"rotate_and_store", "convolve", "store_latents"}
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,13 @@ class Launches:
 
     @contextlib.contextmanager
     def forward_pass(self):
-        """A layer's launches are counted from its attention to the next layer's."""
+        """A layer's launches are counted from its mixer to the next layer's."""
         names = self._names = []
         try:
             yield
         finally:
             self._names = None
-        starts = [index for index, name in enumerate(names) if name == ONCE_A_LAYER]
+        starts = [index for index, name in enumerate(names) if name in ONCE_A_LAYER]
         self.layers.update(tuple(names[start:end]) for start, end in itertools.pairwise(starts))
 
 

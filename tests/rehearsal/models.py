@@ -4,14 +4,11 @@ import json
 from dataclasses import dataclass, field, replace
 
 import torch
-import xxhash
 from safetensors.torch import save_file
 
 from benchmarks.shapes import SHAPES, save_config
 from tests.gpu.chat_model import byte_tokenizer
 from tests.rehearsal.card import A100, H100, L4, Card
-from tokenloom_shard.checkpoint.reader import TABLE_BITS, Checkpoint
-from tokenloom_shard.kernels import codes
 
 ADAPTER_RANK = 8
 
@@ -32,16 +29,17 @@ class Setup:
     draft: dict | None = None
     ranks: int = 1
     # The most launches that a layer may take, without adapters and with them.
-    budget: tuple[int, int] = (9, 13)
+    budget: tuple[int, int] | None = None
+    few_layers: dict = field(default_factory=lambda: {"num_hidden_layers": 3})  # with one of each kind
 
     def shallow(self):
-        """Give the same with three layers, which is quicker and needs the same kernels."""
-        layers = {"num_hidden_layers": 3}
+        """Give the same with a few layers, which is quicker and needs the same kernels."""
+        layers = self.few_layers
         return replace(self, shape=self.shape | layers, draft=self.draft and self.draft | layers)
 
 
 SETUPS = {
-    "8B": Setup(SHAPES["8B"], L4, {"speculate": 4}),
+    "8B": Setup(SHAPES["8B"], L4, {"speculate": 4}, budget=(9, 13)),
     "8B in int4": Setup(SHAPES["8B"], L4, {"quantize": "int4"}, draft=SHAPES["1B"], budget=(10, 13)),
     "30B mixture": Setup(SHAPES["30B-A3B"], H100, {"speculate": 4}, budget=(14, 16)),
     "30B mixture in int8": Setup(SHAPES["30B-A3B"], A100, {"quantize": "int8", "max_loras": 0}, budget=(14, 0)),
@@ -49,42 +47,11 @@ SETUPS = {
     "Gemma 2": Setup(GEMMA_2_9B, H100, {"max_loras": 0}, budget=(13, 0)).shallow(),
     "Qwen2-VL": Setup(QWEN2_VL_7B, H100, {"max_loras": 0}, budget=(10, 0)).shallow(),
     "Gemma 2 in float32": Setup(GEMMA_2_9B, L4, {"max_loras": 0, "dtype": "float32"}, budget=(13, 0)).shallow(),
-    "8B in small steps": Setup(SHAPES["8B"], L4, {"max_batch_prefill_tokens": 64, "max_batch_size": 32}).shallow(),
+    "8B in small steps": Setup(
+        SHAPES["8B"], L4, {"max_batch_prefill_tokens": 64, "max_batch_size": 32}, budget=(9, 13)
+    ).shallow(),
     "MPNet": Setup(MPNET_BASE, H100, {"task": "embed"}, budget=(9, 0)),
 }
-
-
-class HollowCheckpoint(Checkpoint):
-    """Gives whatever is asked for, on the host. Each tensor is one zero, repeated by its strides."""
-
-    dtype = torch.bfloat16
-
-    def __init__(self, folder, *, bits):
-        self.folder = folder
-        self.bits = bits
-        self.unread = {"embed_tokens.weight"}  # so a model with tied tables has only this one
-        self.digest = xxhash.xxh3_128()
-        self._headers = {}
-        self._quantized = {}
-
-    def check_all_read(self, is_spare):
-        pass
-
-    def bytes_per_weight(self, dtype, num_ranks):
-        return codes.bytes_per_weight(self.bits, codes.OWN_BLOCKS[self.bits]) if self.bits else dtype.itemsize
-
-    def read(self, name, shape, *part):
-        return torch.zeros((), dtype=self.dtype).expand(*map(len, part), *shape[len(part) :])
-
-    def read_linear(self, pieces, may_repack=True):
-        name, _, _, inputs = pieces[0]
-        outputs = sum(len(rows) for _, _, rows, _ in pieces)
-        if not self.bits:
-            return self.read(name, (outputs, len(inputs)))
-        bits = TABLE_BITS if name.startswith(("embed_tokens", "lm_head")) else self.bits
-        coding = codes.Coding(bits, codes.OWN_BLOCKS[bits], len(inputs), order=None)
-        words = len(inputs) // coding.block * coding.block_words
-        return codes.Coded(torch.zeros((), dtype=torch.int32).expand(outputs, words), coding)
 
 
 def save_model(folder, shape):
@@ -94,15 +61,20 @@ def save_model(folder, shape):
     return folder
 
 
-def save_adapter(folder, config):
-    """It acts on each layer's values."""
+def save_adapter(folder, network):
+    """It acts on each layer's first matmul."""
     folder.mkdir(exist_ok=True)
-    about = {"peft_type": "LORA", "r": ADAPTER_RANK, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(about))
     tensors = {}
-    for layer in range(config.num_hidden_layers):
-        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
-        tensors[f"{name}.lora_A.weight"] = torch.zeros(ADAPTER_RANK, config.hidden_size)
-        tensors[f"{name}.lora_B.weight"] = torch.zeros(config.num_key_value_heads * config.head_dim, ADAPTER_RANK)
+    modules = []
+    for layer in network.layers:
+        site = layer.sublayers[0].adapter_sites()[0]
+        module, outputs = next(iter(site.modules.items()))
+        modules.append(module)
+        wrappers = "model.language_model" if network.config.has_media_encoders else "model"
+        name = f"base_model.model.{wrappers}.{module}"
+        tensors[f"{name}.lora_A.weight"] = torch.zeros(ADAPTER_RANK, site.inputs.total)
+        tensors[f"{name}.lora_B.weight"] = torch.zeros(outputs.total, ADAPTER_RANK)
+    about = {"peft_type": "LORA", "r": ADAPTER_RANK, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(about))
     save_file(tensors, folder / "adapter_model.safetensors")
     return folder

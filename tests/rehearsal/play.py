@@ -7,9 +7,10 @@ import pytest
 
 from tests.rehearsal.card import StandIn
 from tests.rehearsal.exchanges import TranscriptEnded
-from tests.rehearsal.models import HollowCheckpoint, save_adapter, save_model
+from tests.rehearsal.models import save_adapter, save_model
 from tests.rehearsal.rules import DRAWN_TOKEN, Fault
 from tests.support.engines import generate, leave_group, pool, random_ids, sequence, with_adapters
+from tests.support.hollow import HollowCheckpoint
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.follower import follow
 from tokenloom_shard.hardware.ranks import Placement
@@ -39,7 +40,7 @@ def rehearse(setup, folder):
         engine = start(setup, folder)
         card.launches.has_started = True
         if engine.info.limits.max_batch_adapters:
-            with_adapters(engine, tuned=save_adapter(folder / "adapter", engine.runner.network.config))
+            with_adapters(engine, tuned=save_adapter(folder / "adapter", engine.runner.network))
         with card.rules.stepping():
             if pb.TASK_GENERATE in engine.info.tasks:
                 _generate_variously(engine)
@@ -58,7 +59,20 @@ def most_launches(card):
     return tuple(max(layers, key=len, default=()) for layers in (card.launches.layers - adapted, adapted))
 
 
+def describe(name, engine, card):
+    limits = engine.info.limits
+    launches = tuple(map(len, most_launches(card)))
+    return (
+        f"\n{name}: {card.memory.peak / 1e9:.1f} of {card.card.gigabytes} GB, a cache of "
+        f"{limits.num_pages * limits.page_size} tokens, a context of {limits.max_total_tokens}, "
+        f"{limits.max_batch_adapters} slots, {len(card.launches.checked)} kernel variants, "
+        f"{launches} launches a layer without and with adapters"
+    )
+
+
 def _check_budget(setup, card):
+    if not setup.budget:
+        return
     for layer, budget in zip(most_launches(card), setup.budget, strict=True):
         if len(layer) > budget:
             raise Fault(f"A layer takes {len(layer)} launches, and its budget is {budget}: {', '.join(layer)}")

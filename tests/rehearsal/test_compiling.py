@@ -1,6 +1,7 @@
 """The variants that the set-ups need compile for each card, within its shared memory. This needs no card.
 
-By default the heaviest variants of each kernel stand for the rest. `ALL_VARIANTS=1` compiles them all.
+By default the heaviest variants of each kernel stand for the rest, and those of `MECHANISMS` are compiled only for the
+card with the least shared memory and for the H100. `ALL_VARIANTS=1` compiles them all.
 """
 
 import os
@@ -12,7 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from tests.rehearsal.card import CARDS, StandIn
+from tests.rehearsal.card import CARDS, H100, T4, StandIn
+from tests.rehearsal.deployed import MECHANISMS
 from tests.rehearsal.models import SETUPS
 from tests.rehearsal.play import start
 
@@ -20,13 +22,16 @@ KERNELS = {"embed", "norm", "layer_norm", "logsumexp", "draw", "add_in_order"}
 KERNELS |= {"multiply", "multiply_part", "add_parts", "narrow"}
 KERNELS |= {"route", "sort_choices", "multiply_experts", "mix"}
 KERNELS |= {"rotate_and_store", "attend", "merge_segments"}
+FURTHER_KERNELS = {"add", "gate_rows", "mean_squares", "scale_parts"}  # that only `MECHANISMS` need
+FURTHER_KERNELS |= {"convolve", "keep_inputs", "delta_rule", "gated_norm", "selective_scan"}
+FURTHER_KERNELS |= {"store_latents", "attend_latents", "multiply_heads"}
 MATMULS = {"multiply", "multiply_part", "multiply_experts", "attend"}
 
 
-def variants_for(card, folder):
+def variants_for(card, setups, folder):
     """A card's type and shared memory decide its tiles, so each set-up is started on it."""
     variants = set()
-    for setup in SETUPS.values():
+    for setup in setups.values():
         with StandIn(replace(card, gigabytes=80)) as stand_in:
             start(setup.shallow(), folder)
         variants |= stand_in.launches.checked
@@ -42,8 +47,8 @@ def weight_of(variant):
 
 def kind_of(variant):
     """The sample has a variant of each kind."""
-    if variant.name == "multiply":
-        return variant.name, variant.constants["BITS"], is_float32(variant)
+    if variant.name in ("multiply", "multiply_experts"):
+        return variant.name, variant.constants["FORMAT"], is_float32(variant)
     return variant.name, variant.name in MATMULS and is_float32(variant)
 
 
@@ -63,8 +68,9 @@ def compile_for(card, variant):
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.capability}")
 def test_variants_compile_within_a_cards_shared_memory(card, tmp_path):
-    variants = variants_for(card, tmp_path)
-    assert {variant.name for variant in variants} == KERNELS
+    has_mechanisms = card in (T4, H100) or os.environ.get("ALL_VARIANTS")
+    variants = variants_for(card, SETUPS | MECHANISMS if has_mechanisms else SETUPS, tmp_path)
+    assert {variant.name for variant in variants} == (KERNELS | FURTHER_KERNELS if has_mechanisms else KERNELS)
     assert ("*bf16" in repr(variants)) == (card.capability >= 80)
     if not os.environ.get("ALL_VARIANTS"):
         heaviest = {kind_of(variant): variant for variant in variants}

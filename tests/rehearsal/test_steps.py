@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.rehearsal.models import SETUPS
-from tests.rehearsal.play import most_launches, rehearse
+from tests.rehearsal.play import describe, most_launches, rehearse
 from tests.rehearsal.rules import Fault
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.hardware.device import Gpu
@@ -23,13 +23,8 @@ SMALL = replace(SETUPS["8B"].shallow(), settings={"max_loras": 0})
 def test_a_real_shape_serves_within_the_rules(name, tmp_path):
     setup = SETUPS[name]
     engine, card = rehearse(setup, tmp_path)
-    limits = engine.info.limits
     launches = tuple(map(len, most_launches(card)))
-    print(
-        f"\n{name}: {card.memory.peak / 1e9:.1f} of {setup.card.gigabytes} GB, a cache of "
-        f"{limits.num_pages * limits.page_size} tokens, {limits.max_batch_adapters} slots, "
-        f"{len(card.launches.checked)} kernel variants, {launches} launches a layer without and with adapters"
-    )
+    print(describe(name, engine, card))
     assert engine.info.kernels == "triton"
     assert card.memory.peak <= card.memory.total * ShardSettings().cuda_memory_fraction
     assert launches == setup.budget  # if a layer has become leaner, its budget should say so
@@ -89,9 +84,9 @@ def test_a_kernel_that_the_check_leaves_out_is_caught(tmp_path, monkeypatch):
 
 
 def test_a_further_launch_in_each_layer_is_caught(tmp_path, monkeypatch):
-    gated = TritonKernels.gated
-    monkeypatch.setattr(TritonKernels, "gated", lambda *given: gated(*given) * 1)
-    with pytest.raises(Fault, match="takes 10 launches, and its budget is 9"):
+    norm = TritonKernels.norm
+    monkeypatch.setattr(TritonKernels, "norm", lambda *given: norm(*given) * 1)
+    with pytest.raises(Fault, match="takes 11 launches, and its budget is 9"):
         rehearse(SMALL, tmp_path)
 
 

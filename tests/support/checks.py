@@ -1,10 +1,12 @@
 """Promises that every kind of engine must keep."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 
+from tests.support.drafts import with_seer
 from tests.support.engines import answer, generate, pool, random_ids, replanned, sequence
 from tests.support.models import oracle, oracle_logprobs
 
@@ -28,14 +30,22 @@ def others():
 
 
 def check_same_answer(engine):
+    """Alone, cached, speculated, crowded, chunked and preempted."""
     engine_with = partial(replanned, engine)
     engine = engine_with()
-    alone = [answer(generate(engine, [subject])[0]) for subject in subjects()]
+    layout = engine.runner.cache.layout
+    outputs = [generate(engine, [subject])[0] for subject in subjects()]
+    alone = list(map(answer, outputs))
     assert engine.planner.load().prefix_hit_tokens == 0
 
     cached = generate(engine, subjects())
-    assert [output.cached_tokens for output in cached] == [64, 64]
+    first_hit = 32 if layout.state_frames else 64  # a snapshot keeps its distance from a prompt's end
+    assert [output.cached_tokens for output in cached] == [first_hit, 64]
     assert list(map(answer, cached)) == alone
+
+    drafting = with_seer(engine, outputs)
+    assert list(map(answer, generate(drafting, subjects()))) == alone
+    assert drafting.load().drafted_tokens > drafting.load().accepted_tokens > 0
 
     crowded = generate(engine_with(prefix_caching=False), others()[:7] + subjects() + others()[7:])
     assert list(map(answer, crowded[7:9])) == alone
@@ -44,8 +54,9 @@ def check_same_answer(engine):
         chunked = generate(engine_with(max_batch_prefill_tokens=size), subjects())
         assert list(map(answer, chunked)) == alone
 
+    four_states = math.ceil(4 * (layout.state_frames + layout.input_frames) / layout.frames_for_all_layers)
     for prefix_caching in (True, False):
-        engine = engine_with(num_pages=8, prefix_caching=prefix_caching)
+        engine = engine_with(num_pages=8 + four_states, prefix_caching=prefix_caching)
         older = [sequence(random_ids(31, seed), 8) for seed in (3, 4)]  # they take any page that a window gives back
         assert list(map(answer, generate(engine, older + subjects())[2:])) == alone
         assert engine.load().preemptions > 0

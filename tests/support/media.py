@@ -1,10 +1,15 @@
 """Tiny models with media encoders, files to show them, and what transformers makes of both."""
 
+import ast
 import base64
-import importlib
+import copy
+import importlib.util
+import inspect
 import io
 import json
+import types
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
@@ -20,13 +25,13 @@ VISION = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "n
 VISION |= {"image_size": 32, "patch_size": 8}
 SPECIAL = ["<s>", "</s>", "<pad>", "<image>", "<video>", "<fake_token_around_image>", "<end_of_utterance>", "<boi>"]
 SPECIAL += ["<eoi>", "[IMG]", "[IMG_BREAK]", "[IMG_END]", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>"]
-SPECIAL += ["<|vision_end|>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
+SPECIAL += ["<|vision_end|>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "<|video|>"]
 ID = {token: 256 + index for index, token in enumerate(SPECIAL)}
 COLOURS = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4], "resample": 3}
 SQUARE, GRIDS = {"height": 32, "width": 32}, {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64]]}
 
 
-def family(text, vision, processor, images, markers=("<image>",), config=None, options=None, tokens=None):
+def family(text, vision, processor, images, markers=("<image>",), config=None, options=None, tokens=None, videos=None):
     return locals()
 
 
@@ -53,7 +58,65 @@ def _qwen(name, **vision):
     return family(text, {"depth": 2, "num_heads": 2, "patch_size": 4} | vision, name, ("Qwen2VL", images), markers, ids)
 
 
+def _qwen3(text, **vision):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    if "layer_types" in text:
+        rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    vision |= {"depth": 3, "hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64}
+    about = _qwen("Qwen3VL", num_position_embeddings=25, **vision)
+    images = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+    videos = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 8000}}  # the tests' videos have more
+    return about | {
+        "text": {"num_hidden_layers": 3, "rope_parameters": rope} | text,
+        "images": ("Qwen2VL", images),
+        "videos": videos,
+    }
+
+
+def _gemma4(name, text, vision, audio):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    patches = {"patch_size": 2, "pooling_kernel_size": 3}
+    tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>", "audio_token": "<|AUDIO|>"}
+    return family(
+        layers | {"sliding_window": 40, "global_head_dim": 24} | text,
+        patches | vision,
+        name,
+        (name, patches | {"max_soft_tokens": 140}),
+        ("<image>", "<|video|>"),
+        {"audio_config": audio, "video_token_id": ID["<|video|>"], "audio_token_id": ID["<|AUDIO|>"]},
+        tokens=tokens | {"boa_token": "<|audio_bos|>", "eoa_token": "<|audio_eos|>"},
+        videos=patches | {"max_soft_tokens": 70},
+    )
+
+
+_DEEPSTACK = {"deepstack_visual_indexes": [0, 1]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_GEMMA4_VISION = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 16}
+_GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 128}
+
+# By model type. Words after it name a second model of that type.
 FAMILIES = {
+    "qwen3_vl": _qwen3({}, **_DEEPSTACK),
+    "qwen3_vl_moe": _qwen3(_EXPERTS, **_DEEPSTACK),
+    "qwen3_5": _qwen3(_HYBRID),
+    "qwen3_5_moe": _qwen3(_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "gemma4": _gemma4(
+        "Gemma4",
+        {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+        _GEMMA4_VISION | {"standardize": True},
+        audio=None,
+    ),
+    "gemma4 like E2B": _gemma4(
+        "Gemma4",
+        {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320, "num_kv_shared_layers": 2},
+        _GEMMA4_VISION | {"use_clipped_linears": True},
+        audio={"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32},
+    ),
+    "gemma4_unified": _gemma4(
+        "Gemma4Unified", {}, {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 64}, audio={}
+    ),
     "idefics3": _smol("Idefics3", "<image>"),
     "smolvlm": _smol("SmolVLM", "<image>", "<video>"),
     "llava": _llava("Llava", "CLIP", "llama"),
@@ -131,11 +194,18 @@ def save_multimodal(folder, model_type, seed=0):
         encoder = {"audio_config": sizes | {"num_mel_bins": 80}, "audio_token_id": ID["<|AUDIO|>"]}
         preprocessor = {"feature_extractor_type": "WhisperFeatureExtractor"}
     given = encoder | (about["config"] or {}) | {"text_config": TEXT | about["text"]}
-    config = transformers.AutoConfig.for_model(model_type, **given)
+    config = transformers.AutoConfig.for_model(model_type.split()[0], **copy.deepcopy(given))
     torch.manual_seed(seed)
     model = transformers.AutoModelForMultimodalLM.from_config(config)
     for parameter in model.parameters():  # some start as zeros, or too small to matter
         parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():  # those of Gemma 4 and Qwen 3.5 that would do nothing
+        if name.endswith(("put_min", "put_max")):
+            tensor.fill_(2 if name.endswith("max") else -2)
+        elif name.endswith(("std_bias", "std_scale", "layer_scalar")):
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("A_log"):
+            tensor.uniform_(-4, 1)
     model.save_pretrained(folder)
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -163,6 +233,9 @@ def save_multimodal(folder, model_type, seed=0):
         "chat_template": {"chat_template": template},
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
+    if about["videos"]:
+        videos = {"video_processor_type": f"{about['processor']}VideoProcessor"} | COLOURS | about["videos"]
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(videos))
     return folder
 
 
@@ -232,6 +305,75 @@ class PlainVideos:
         return made | {"pixel_values_videos": patches.reshape(-1, 96), "video_grid_thw": grid}
 
 
+_NEEDS_TORCHVISION = ("from torchvision", "if is_torchvision")
+
+
+def _resize(pixels, size, **_):
+    """torchvision's bicubic `resize`, done by Pillow."""
+    frames = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
+    resized = np.stack([frame.resize(size[::-1], Image.Resampling.BICUBIC) for frame in frames])
+    return torch.from_numpy(resized).permute(0, 3, 1, 2).reshape(*pixels.shape[:-2], *size)
+
+
+def without_torchvision(folder, module_name, class_name):
+    """One of transformers' processors for torchvision. Its own code finds the sizes, and makes the patches."""
+    from transformers.image_utils import SizeDict
+
+    class Base:
+        def __init__(self):
+            kind = "video_preprocessor" if "Video" in class_name else "preprocessor"
+            vars(self).update(json.loads((folder / f"{kind}_config.json").read_text()))
+            self.size = self.size and SizeDict(**self.size)
+
+        def fetch_images(self, images):
+            return images
+
+        def resize(self, image, size, **_):
+            return _resize(image, (size.height, size.width))
+
+        def rescale_and_normalize(self, pixels, _do_rescale, factor, do_normalize, mean, std):
+            mean, std = torch.tensor([mean, std] if do_normalize else [[0], [1]])[:, :, None, None]
+            return (pixels * factor - mean) / std
+
+        def __call__(self, items, video_metadata=None, **_):
+            from transformers.image_utils import make_flat_list_of_images
+
+            arrays = map(np.stack, items) if video_metadata else map(np.array, make_flat_list_of_images(items))
+            pixels = [torch.from_numpy(array).movedim(-1, -3) for array in arrays]
+            names = inspect.signature(self._preprocess).parameters.keys() - {"images", "videos", "kwargs"}
+            settings = {name: getattr(self, name, None) for name in names} | {"rescale_factor": 1 / 255}
+            return {**self._preprocess(pixels, **settings), "video_metadata": video_metadata}
+
+    # The class is read from its source and put on the base above, since its module may not import without torchvision.
+    package = f"transformers.models.{module_name.partition('_processing_')[2]}"
+    source = ast.parse(Path(importlib.util.find_spec(f"{package}.{module_name}").origin).read_text())
+    source.body = [node for node in source.body if not ast.unparse(node).startswith(_NEEDS_TORCHVISION)]
+    found = next(node for node in source.body if getattr(node, "name", "") == class_name)
+    found.bases, found.decorator_list = [ast.Name("Base", ast.Load())], []
+    found.body = [node for node in found.body if getattr(node, "name", "") not in ("__init__", "preprocess")]
+    functional = types.SimpleNamespace(resize=_resize, InterpolationMode=int)
+    scope = {"__name__": f"{package}.{module_name}", "__package__": package, "Base": Base, "tvF": functional}
+    exec(compile(ast.fix_missing_locations(source), module_name, "exec"), scope)
+    return scope[class_name]()
+
+
+def _processor_parts(folder, config):
+    import transformers
+
+    if config.model_type.startswith("qwen3"):
+        return {"video_processor": without_torchvision(folder, "video_processing_qwen3_vl", "Qwen3VLVideoProcessor")}
+    if not config.model_type.startswith("gemma4"):
+        return {}
+    module, name = config.model_type, FAMILIES[config.model_type]["processor"]
+    parts = {
+        "video_processor": without_torchvision(folder, f"video_processing_{module}", f"{name}VideoProcessor"),
+        "feature_extractor": transformers.FEATURE_EXTRACTOR_MAPPING[type(config)](),
+    }
+    if module == "gemma4_unified":
+        parts["image_processor"] = without_torchvision(folder, f"image_processing_{module}", f"{name}ImageProcessor")
+    return parts
+
+
 class Oracle:
     def __init__(self, folder, videos=None):
         import transformers
@@ -239,13 +381,13 @@ class Oracle:
         self.model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.float32)
         base, config = transformers.PROCESSOR_MAPPING[type(self.model.config)], self.model.config
         if config.model_type == "mistral3":
-            base = importlib.import_module("tokenloom_shard.media.encoder").pixtral_processor()
+            base = importlib.import_module("tokenloom_shard.media.processors").pixtral_processor()
         lenient = type(
             base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
         )
         has_video = "video_processor" in base.get_attributes()
         options = {"video_processor": videos or PlainVideos(config.model_type)} if has_video else {}
-        self.processor = lenient.from_pretrained(folder, **options)
+        self.processor = lenient.from_pretrained(folder, **options | _processor_parts(folder, config))
         self._template = None if videos else self.processor.chat_template  # SmolVLM has its own for videos
 
     def greedy(self, content, count, **media):
@@ -255,6 +397,9 @@ class Oracle:
         inputs = self.processor(text=text, **media, return_tensors="pt")
         inputs.pop("video_metadata", None)
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        if self.model.config.model_type == "gemma4_unified":
+            # Only with a static cache does transformers keep its full layers causal, as it always does for gemma4.
+            options |= {"cache_implementation": "static", "disable_compile": True}
         output, length = self.model.generate(**inputs, max_new_tokens=count, **options), inputs["input_ids"].shape[1]
         logprobs = torch.cat(output.logits).log_softmax(-1).max(-1).values
         return output.sequences[0, :length].tolist(), output.sequences[0, length:].tolist(), logprobs.tolist()

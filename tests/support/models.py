@@ -6,6 +6,8 @@ import shutil
 import tokenizers
 import torch
 
+from tests.support.cases import CASES
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -25,67 +27,6 @@ TINY = {
 TINY_ENCODER = {name: TINY[name] for name in TINY.keys() - {"num_key_value_heads", "head_dim"}} | {
     "hidden_size": 60,
     "hidden_dim": 77,
-}
-
-
-def _rope(rope_type, **values):
-    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0} | values}
-
-
-_STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
-_LONG = {"short_factor": [1 + i / 20 for i in range(9)], "long_factor": [1.0 + i for i in range(9)]}
-_WINDOW = {"sliding_window": 40, "pad_token_id": 0}
-_GEMMA = _WINDOW | {"query_pre_attn_scalar": 30}
-_GEMMA3_ROPES = {
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
-}
-_QWEN = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
-# Every family of our decoder and every switch that it has: the model type, and changes to TINY.
-CASES = {
-    "llama": ("llama", {}),
-    "llama tied in shards": (
-        "llama",
-        {"tie_word_embeddings": True, "num_key_value_heads": 6, "max_shard_size": "50KB"},
-    ),
-    "llama biased in float16": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1, "dtype": "float16"},
-    ),
-    "llama3 in bfloat16": (
-        "llama",
-        _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCHED) | {"dtype": "bfloat16"},
-    ),
-    "llama linear": ("llama", _rope("linear", factor=3.0)),
-    "llama dynamic": ("llama", _rope("dynamic", factor=3.0)),
-    "mistral": ("mistral", _WINDOW),
-    "mistral yarn": (
-        "mistral",
-        _rope("yarn", mscale=0.7, mscale_all_dim=0.3, beta_fast=4.0, truncate=False, **_STRETCHED)
-        | {"sliding_window": None},
-    ),
-    "qwen2": ("qwen2", _QWEN),
-    "qwen2_vl": ("qwen2_vl", _QWEN | _rope("default", mrope_section=[1, 2, 1]) | {"hidden_size": 48, "head_dim": 8}),
-    "qwen3 yarn": ("qwen3", _QWEN | _rope("yarn", **_STRETCHED)),
-    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", _GEMMA | {"sliding_window_pattern": 2, "rope_parameters": _GEMMA3_ROPES}),
-    "phi3": ("phi3", _WINDOW),
-    "phi3 longrope": (
-        "phi3",
-        _rope("longrope", partial_rotary_factor=0.75, **_LONG)
-        | {"hidden_size": 144, "head_dim": 24, "original_max_position_embeddings": 128, "pad_token_id": 0},
-    ),
-    "smollm3": ("smollm3", _WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
-    "granite": (
-        "granite",
-        {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0},
-    ),
-    "mixtral": ("mixtral", _WINDOW | {"num_local_experts": 4}),
-    "qwen3_moe": (
-        "qwen3_moe",
-        {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 7, "num_experts_per_tok": 3}
-        | {"moe_intermediate_size": 35, "use_sliding_window": True, "sliding_window": 40},
-    ),
 }
 
 
@@ -112,17 +53,38 @@ def save_tiny(
         TINY_ENCODER if model_type in ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet") else TINY
     )
     values = sizes | changes
-    if model_type == "qwen2_vl":
-        encoder = {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": values["hidden_size"]}
+    if encoder := _vision_config(model_type, values["hidden_size"]):
         values, head = {"text_config": values, "vision_config": encoder}, "ForImageTextToText"
     config = transformers.AutoConfig.for_model(model_type, **values)
     torch.manual_seed(seed)
     model = getattr(transformers, f"AutoModel{head}").from_config(config)
-    for name, parameter in model.named_parameters():
-        if "norm" in name.lower() or "bias" in name:  # they start as ones and zeros, which would hide a mix-up
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    randomise_constants(model)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+def _vision_config(model_type, hidden_size):
+    if model_type == "qwen2_vl":
+        return {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": hidden_size}
+    if model_type in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"):
+        sizes = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+        deepstack = {"deepstack_visual_indexes": [0]} if "vl" in model_type else {}
+        return sizes | deepstack | {"out_hidden_size": hidden_size}
+    return None
+
+
+def randomise_constants(model):
+    """Gains, biases and scales start as ones and zeros, which would hide a mix-up."""
+    for name, tensor in model.state_dict().items():
+        last = name.rpartition(".")[2]
+        if not tensor.is_floating_point():
+            continue
+        if last == "A_log":  # as it starts, heads forget so quickly that a wrong state would not show
+            tensor.uniform_(-4, 1)
+        elif last == "sinks":
+            tensor.normal_(std=2)
+        elif "norm" in name.lower() or "bias" in name or last in ("D", "scale", "per_expert_scale", "layer_scalar"):
+            tensor += 0.2 * torch.randn_like(tensor)
 
 
 def add_markers(folder, *markers, special=False):

@@ -1,6 +1,5 @@
 """One repository on the Hub and its copy in the cache. Its client library does the transfers."""
 
-import contextlib
 import glob
 import json
 import logging
@@ -182,7 +181,7 @@ def _retried(call: Callable[[], _T]) -> _T:
 
 
 def _write_hollow(path: Path, size: int, url: str) -> None:
-    """Fetch the header, and the tensors in which compressed-tensors keeps shapes, which lie together."""
+    """Fetch the header, and the tensors in which compressed-tensors keeps shapes, unless those lie far apart."""
 
     def fetch(start: int, stop: int) -> bytes:
         if not 0 < stop - start <= MAX_HEADER_BYTES or stop > size:
@@ -201,9 +200,17 @@ def _write_hollow(path: Path, size: int, url: str) -> None:
         file.truncate(size)  # which takes no room on disk
         data_start = LENGTH_BYTES + int.from_bytes(fetch(0, LENGTH_BYTES), "little")
         header = fetch(LENGTH_BYTES, data_start)
-        with contextlib.suppress(ValueError, TypeError, KeyError):  # safetensors will say what is wrong with it
-            tensors = json.loads(header)
-            shapes = [tensors[name] for name in tensors if name.endswith(".weight_shape")]
-            offsets = [offset for tensor in shapes for offset in tensor["data_offsets"]]
-            if offsets:
-                fetch(data_start + min(offsets), data_start + max(offsets))
+        if shapes := _span_of_shapes(header):
+            if len(shapes) > MAX_HEADER_BYTES:
+                raise ValueError(f"{path.name} has its layers' shapes among their weights")
+            fetch(data_start + shapes.start, data_start + shapes.stop)
+
+
+def _span_of_shapes(header: bytes) -> range:
+    try:
+        tensors = json.loads(header)
+        shapes = [tensors[name] for name in tensors if name.endswith(".weight_shape")]
+        offsets = [offset for tensor in shapes for offset in tensor["data_offsets"]]
+        return range(min(offsets, default=0), max(offsets, default=0))
+    except (ValueError, TypeError, KeyError):  # safetensors will say what is wrong with it
+        return range(0)

@@ -55,7 +55,8 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
     "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},
-    "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None, "None": None},
+    "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None, "None": None}
+    | dict.fromkeys(["modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"], "modelopt"),
     "role": {"null": "both"},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},
     "model_impl": {"vllm": "auto", "sglang": "auto"},

@@ -19,7 +19,7 @@ GROUPS = {
     "Shards and replicas": " ".join([*GroupSettings.model_fields, "role prefill_peers transfer_timeout"]),
     "Chat and sampling": "chat_template default_chat_template_kwargs tool_call_parser generation_config "
     "override_generation_config watermark_gamma watermark_delta",
-    "Adapters and speculation": "lora_adapters max_loras max_lora_rank speculate draft_model",
+    "Adapters and speculation": "lora_adapters max_loras max_lora_rank speculate draft_model prediction_head",
     "Running the model": " ".join(ShardSettings.model_fields),
     "Images, video and audio": "allowed_media_domains allowed_local_media_path media_fetch_timeout max_media_items "
     "limit_mm_per_prompt max_media_bytes max_media_pixels max_media_seconds max_video_frames max_media_memory",

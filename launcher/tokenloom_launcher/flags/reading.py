@@ -10,6 +10,7 @@ from tokenloom_launcher.flags.aliases import TGI_VARIABLES
 from tokenloom_launcher.flags.catalog import CONFIG, HELP, SPELLINGS, belongs_to
 from tokenloom_launcher.flags.command_line import CommandLine
 from tokenloom_launcher.flags.config_file import ConfigFile
+from tokenloom_launcher.flags.drafts import with_our_drafts
 from tokenloom_launcher.flags.kinds import (
     NEUTRAL_VALUES,
     Arity,
@@ -26,8 +27,6 @@ from tokenloom_launcher.settings import Command, Settings, flag
 from tokenloom_proto.errors import StartupError
 
 log = logging.getLogger(__name__)
-
-OUR_DRAFT_ALGORITHMS = ("ngram", "standalone", "none")  # by SGLang's names
 
 
 class Flags:
@@ -46,7 +45,7 @@ class Flags:
         self._notes: list[str] = []
         uses = self._gather(words)
         self._notes += _warn_of_sglangs_cache_size(uses)
-        uses = _without_unusable_drafts(uses)
+        uses = with_our_drafts(uses, command)
         self._given = _last_uses(uses)
         self.wants_help = any(given.flag is HELP for given in self._given)
         for given in sorted(self._given, key=_is_overriding):
@@ -177,20 +176,6 @@ def _warn_of_sglangs_cache_size(uses: list[Given]) -> list[str]:
             "the size of the whole cache is --max-batch-total-tokens"
         ]
     return []
-
-
-def _without_unusable_drafts(uses: list[Given]) -> list[Given]:
-    """With an algorithm such as EAGLE, SGLang's flags for drafts describe a head that we cannot run."""
-    algorithms = [given.text for given in uses if given.name == "--speculative-algorithm"]
-    if not algorithms or algorithms[-1].lower() in OUR_DRAFT_ALGORITHMS:
-        return uses
-    kept = []
-    for given in uses:
-        if isinstance(given.flag, SettingFlag) and given.name.startswith("--speculative-"):
-            unused = NoEffect(given.flag.names, given.flag.arity, f"there are no {algorithms[-1]} drafts")
-            given = replace(given, flag=unused)
-        kept.append(given)
-    return kept
 
 
 def _no_effect(given: Given, reason: str) -> str:

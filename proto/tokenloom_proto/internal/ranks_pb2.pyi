@@ -24,7 +24,9 @@ class RankCommand(_message.Message):
     def __init__(self, update_weights: _Optional[str] = ..., read_adapter: _Optional[str] = ..., drop_adapter: _Optional[int] = ..., read_frames: _Optional[_Union[Frames, _Mapping]] = ..., write_frames: _Optional[_Union[Frames, _Mapping]] = ..., clear_frames: _Optional[_Union[Frames, _Mapping]] = ..., dismiss: bool = ...) -> None: ...
 
 class Frames(_message.Message):
-    __slots__ = ("indices",)
+    __slots__ = ("indices", "parts")
     INDICES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     indices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, indices: _Optional[_Iterable[int]] = ...) -> None: ...
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, indices: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -58,7 +58,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance")
+    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance", "num_deepstack_layers")
     class ModalitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class InfoResponse(_message.Message):
     MODALITIES_FIELD_NUMBER: _ClassVar[int]
     MEDIA_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    NUM_DEEPSTACK_LAYERS_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     dtype: str
@@ -112,15 +113,18 @@ class InfoResponse(_message.Message):
     modalities: _containers.MessageMap[str, Modality]
     media_refusal: str
     instance: str
-    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ...) -> None: ...
+    num_deepstack_layers: int
+    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ..., num_deepstack_layers: _Optional[int] = ...) -> None: ...
 
 class Modality(_message.Message):
-    __slots__ = ("marker", "framed")
+    __slots__ = ("marker", "framed", "replaces_framed")
     MARKER_FIELD_NUMBER: _ClassVar[int]
     FRAMED_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FRAMED_FIELD_NUMBER: _ClassVar[int]
     marker: str
     framed: str
-    def __init__(self, marker: _Optional[str] = ..., framed: _Optional[str] = ...) -> None: ...
+    replaces_framed: bool
+    def __init__(self, marker: _Optional[str] = ..., framed: _Optional[str] = ..., replaces_framed: bool = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("name", "fingerprint")
@@ -131,7 +135,7 @@ class Adapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages", "max_batch_adapters", "max_input_tokens")
+    __slots__ = ("max_total_tokens", "max_batch_size", "max_batch_prefill_tokens", "max_stream_sequences", "max_top_logprobs", "page_size", "num_pages", "max_batch_adapters", "max_input_tokens", "state_pages")
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +145,7 @@ class Limits(_message.Message):
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     MAX_INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     max_total_tokens: int
     max_batch_size: int
     max_batch_prefill_tokens: int
@@ -150,7 +155,8 @@ class Limits(_message.Message):
     num_pages: int
     max_batch_adapters: int
     max_input_tokens: int
-    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_batch_adapters: _Optional[int] = ..., max_input_tokens: _Optional[int] = ...) -> None: ...
+    state_pages: int
+    def __init__(self, max_total_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_stream_sequences: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_batch_adapters: _Optional[int] = ..., max_input_tokens: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running_sequences", "waiting_sequences", "used_pages", "cached_pages", "steps", "computed_tokens", "prefix_hit_tokens", "preemptions", "adapter_swaps", "drafted_tokens", "accepted_tokens")
@@ -494,16 +500,18 @@ class Pooling(_message.Message):
     def __init__(self, task: _Optional[_Union[Task, str]] = ..., activation: bool = ..., dimensions: _Optional[int] = ..., second_segment: _Optional[int] = ..., skip_tokens: _Optional[int] = ...) -> None: ...
 
 class Embeddings(_message.Message):
-    __slots__ = ("start", "values", "offsets", "bidirectional")
+    __slots__ = ("start", "values", "offsets", "bidirectional", "deepstack")
     START_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    DEEPSTACK_FIELD_NUMBER: _ClassVar[int]
     start: int
     values: bytes
     offsets: _containers.RepeatedScalarFieldContainer[int]
     bidirectional: bool
-    def __init__(self, start: _Optional[int] = ..., values: _Optional[bytes] = ..., offsets: _Optional[_Iterable[int]] = ..., bidirectional: bool = ...) -> None: ...
+    deepstack: bytes
+    def __init__(self, start: _Optional[int] = ..., values: _Optional[bytes] = ..., offsets: _Optional[_Iterable[int]] = ..., bidirectional: bool = ..., deepstack: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "typical_p", "repeat_last_n", "share_penalty", "watermark", "allowed_token_ids", "bad_words")

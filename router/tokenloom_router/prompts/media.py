@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, Overloaded
-from tokenloom_proto.transport import MAX_MESSAGE_BYTES
+from tokenloom_proto.transport import MAX_MEDIA_EMBEDDING_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.media_sources import Sources
 from tokenloom_router.request import Media, Request, ValidRequest
@@ -19,7 +19,6 @@ from tokenloom_router.workers import off_loop
 from tokenloom_text.tokenizer import Tokenizer
 
 FLOAT_BYTES = 4
-MAX_PROMPT_BYTES = MAX_MESSAGE_BYTES // 2  # of embeddings; a sequence travels in one message
 
 Piece = TypeVar("Piece", str, int)  # of a prompt: a stretch of its text, or a token id
 
@@ -81,8 +80,8 @@ class MediaJob:
         if not request.media:
             return request
         info = self._room.shards.require_info()
-        token_bytes = FLOAT_BYTES * info.hidden_size
-        max_tokens = min(info.limits.max_total_tokens, MAX_PROMPT_BYTES // token_bytes)
+        token_bytes = FLOAT_BYTES * info.hidden_size * (1 + info.num_deepstack_layers)
+        max_tokens = min(info.limits.max_total_tokens, MAX_MEDIA_EMBEDDING_BYTES // token_bytes)
         num_tokens = 0
         for number, media in _numbered(request):
             rules.check_modality(media.kind, info, request.names.get(media.field, media.field))
@@ -150,18 +149,26 @@ class MediaJob:
         """The result has its media in the prompt's order."""
         tokenizer = self._room.tokenizer
         markers = {media.kind: modalities[media.kind].marker for media in request.media}
+        self_framing = [modalities[kind] for kind in markers if modalities[kind].replaces_framed]
         if isinstance(request.prompt, str):
+            text = request.prompt
+            for modality in self_framing:
+                text = text.replace(modality.framed, modality.marker)
             any_marker = "|".join(map(re.escape, markers.values()))
-            pieces = _with_media(re.split(f"({any_marker})", request.prompt), markers, request, str)
+            pieces = _with_media(re.split(f"({any_marker})", text), markers, request, str)
             text = "".join(self._measured[one].size.text if isinstance(one, Media) else one for one in pieces)
             return replace(request, prompt=text, media=[one for one in pieces if isinstance(one, Media)])
 
         placeholders = self._count_placeholders(request)
         if len(placeholders) == len(markers) and placeholders <= Counter(request.prompt):
             return request  # the caller's own processor has expanded the ids
+        given_ids = list(request.prompt)
+        for modality in self_framing:
+            framed = tokenizer.encode(modality.framed, False)
+            given_ids = _replace_ids(given_ids, framed, tokenizer.encode(modality.marker, False))
         ids: list[int] = []
         ordered_media = []
-        for one in _with_media(request.prompt, markers, request, tokenizer.token_id):
+        for one in _with_media(given_ids, markers, request, tokenizer.token_id):
             if isinstance(one, Media):
                 ordered_media.append(one)
                 ids += tokenizer.encode(self._measured[one].size.text, False)
@@ -219,6 +226,16 @@ def _with_media(
             raise InvalidRequest(problem, "prompt").renamed(request.names)
         unplaced[marker_piece] = iter(items)
     return [next(unplaced[piece]) if piece in unplaced else piece for piece in pieces]
+
+
+def _replace_ids(ids: list[int], old: list[int], new: list[int]) -> list[int]:
+    """Does for token ids what `str.replace` does for text."""
+    replaced: list[int] = []
+    for id_ in ids:
+        replaced.append(id_)
+        if id_ == old[-1] and replaced[-len(old) :] == old:
+            replaced[-len(old) :] = new
+    return replaced
 
 
 def _numbered(request: Request) -> Iterator[tuple[int, Media]]:

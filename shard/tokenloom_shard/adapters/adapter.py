@@ -15,6 +15,10 @@ from tokenloom_shard.checkpoint.split import RankSlice
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_text.storage import ADAPTER_WEIGHTS
 
+# Where a model keeps its decoder: beside media encoders, today or in older code, in Nemotron's own code, and otherwise.
+DECODER_PREFIXES = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+PEFT_WRAPPER = "base_model.model."
+
 
 @dataclass(eq=False)
 class Adapter:
@@ -32,11 +36,12 @@ def read_adapter(folder: Path, sites: list[Site], packer: Kernels, max_rank: int
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise StartupError(f"{folder} has no {ADAPTER_WEIGHTS}; weights are read from safetensors files only")
     checkpoint = Checkpoint(folder, [folder / ADAPTER_WEIGHTS])
-    _check_fits(config, checkpoint, sites, max_rank)
+    prefix = _peft_prefix(checkpoint)
+    _check_fits(config, checkpoint, prefix, sites, max_rank)
 
     factors = []
     for site in sites:
-        lora_a, lora_b = _read_site(site, config, checkpoint)
+        lora_a, lora_b = _read_site(site, config, checkpoint, prefix)
         factors.append((lora_a, lora_b, site.is_gated))
     data, table = packer.pack_low_rank(factors)
     if not data.isfinite().all():
@@ -48,11 +53,12 @@ def read_adapter(folder: Path, sites: list[Site], packer: Kernels, max_rank: int
     return Adapter(data, table, digest.hexdigest())
 
 
-def _check_fits(config: LoraConfig, checkpoint: Checkpoint, sites: list[Site], max_rank: int) -> None:
-    modules = [_peft_name(module) for site in sites for module in site.modules]
+def _check_fits(config: LoraConfig, checkpoint: Checkpoint, prefix: str, sites: list[Site], max_rank: int) -> None:
+    modules = [prefix + module for site in sites for module in site.modules]
     selected = [module for module in modules if config.selects(module)]
     expected = {_tensor_name(module, factor) for module in selected for factor in "AB"}
-    if extra := checkpoint.unread - expected:
+    unexpected = checkpoint.unread - expected
+    if extra := unexpected - _untrained(checkpoint, unexpected):
         raise StartupError(
             f"{ADAPTER_WEIGHTS} has {min(extra)}, which is in no layer that `target_modules` selects here"
         )
@@ -63,15 +69,28 @@ def _check_fits(config: LoraConfig, checkpoint: Checkpoint, sites: list[Site], m
         raise StartupError(f"Its rank is {lora_rank}; start the server with --max-lora-rank {lora_rank}")
 
 
-def _read_site(site: Site, config: LoraConfig, checkpoint: Checkpoint) -> tuple[Tensor, Tensor]:
+def _untrained(checkpoint: Checkpoint, names: set[str]) -> set[str]:
+    """Give those of these tensors that change nothing, since their layer's B is still the zeros that it started as.
+
+    PEFT adapts every layer that a name selects, also those of a vision encoder that training on text never reaches.
+    """
+    suffix = ".lora_B.weight"
+    all_b = checkpoint.state_dict(lambda name: name in names and name.endswith(suffix))
+    modules = [name.removesuffix(suffix) for name, lora_b in all_b.items() if not lora_b[...].any()]
+    return {f"{module}.lora_{factor}.weight" for module in modules for factor in "AB"}
+
+
+def _read_site(site: Site, config: LoraConfig, checkpoint: Checkpoint, prefix: str) -> tuple[Tensor, Tensor]:
     """Give one A and one B for all the layers of a site: their As stacked, and their Bs along a diagonal."""
     all_a = []
     all_b = []
     for module, outputs in site.modules.items():
-        lora_a, lora_b = _read_module(_peft_name(module), site.inputs, outputs, config, checkpoint)
+        lora_a, lora_b = _read_module(prefix + module, site.inputs, outputs, config, checkpoint)
         all_a.append(lora_a)
         all_b.append(lora_b)
-    return torch.cat(all_a), torch.block_diag(*all_b)
+    lora_a = torch.cat(all_a)
+    lora_b = torch.block_diag(*all_b)
+    return (lora_b.T, lora_a.T) if site.is_transposed else (lora_a, lora_b)
 
 
 def _read_module(
@@ -86,10 +105,13 @@ def _read_module(
     return lora_a.float(), torch.cat(b_parts).float() * config.scale(module)
 
 
-def _peft_name(module: str) -> str:
-    """PEFT names a layer as a causal model of transformers does, with the prefix that `Checkpoint` drops."""
-    return f"model.{module}"
+def _peft_prefix(checkpoint: Checkpoint) -> str:
+    """PEFT names a layer as transformers does, with the prefix that `Checkpoint` drops."""
+    for prefix in DECODER_PREFIXES:
+        if any(name.startswith(PEFT_WRAPPER + prefix) for name in checkpoint.unread):
+            return prefix
+    return DECODER_PREFIXES[-1]
 
 
 def _tensor_name(peft_module: str, factor: str) -> str:
-    return f"base_model.model.{peft_module}.lora_{factor}.weight"
+    return f"{PEFT_WRAPPER}{peft_module}.lora_{factor}.weight"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom_shard.adapters.adapter import Adapter
 from tokenloom_shard.adapters.site import Site
-from tokenloom_shard.kernels.operands import LowRank, padded
+from tokenloom_shard.kernels.operands.weights import LowRank, padded
 from tokenloom_shard.kernels.reference import Kernels
 
 EMPTY = 0  # in place of a serial; adapters count from 1
@@ -44,13 +44,13 @@ class AdapterSlots:
         self._device = kernels.device
         self.pool = self._device.allocate((count, slot_size(sites, max_rank)), kernels.dtype)
         self._tables = self._device.allocate((len(sites), count, TABLE_COLUMNS), torch.int64).zero_()
-        self._site_indices = {site.name: index for index, site in enumerate(sites)}
+        self._site_indices = {site.key: index for index, site in enumerate(sites)}
         self._stacked_ranks = [_max_stacked_rank(site, max_rank) for site in sites]
         self._by_age = list(range(count))  # the least recently used slot first
 
     def low_rank(self, site: Site, row_slots: Tensor, adapted_tokens: Tensor) -> LowRank:
         """Describe to the kernels what the adapters add at one site, for rows that use these slots."""
-        index = self._site_indices[site.name]
+        index = self._site_indices[site.key]
         return LowRank(self.pool.view(-1), self._tables[index], self._stacked_ranks[index], row_slots, adapted_tokens)
 
     def choose(self, needed: Iterable[int]) -> list[int]:

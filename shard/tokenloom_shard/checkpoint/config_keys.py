@@ -3,15 +3,16 @@
 import re
 
 from tokenloom_shard.checkpoint.families import COMMON_KEYS
-from tokenloom_shard.checkpoint.family import Family, Values
+from tokenloom_shard.checkpoint.family import Family, Values, layer_indices
 from tokenloom_shard.checkpoint.rope import rope_values
 
 # Keys that describe the files, shape only training, or are read elsewhere.
 HARMLESS = re.compile(
     r"_.*|.*(dropout|pdrop|_token_id|dtype|_version|_config|_?label2id|id2label)|(output|return|router)_.*|use_cache"
     r"|architectures|auto_map|model_type|initializer_range|pretraining_tp|cache_implementation|problem_type|num_labels"
+    r"|ep_size|aux_loss_alpha|seq_aux|length_penalty|max_length|num_beam_groups|num_beams|num_return_sequences"
+    r"|repetition_penalty|temperature|top_k|top_p|typical_p"
 )
-MAX_LAYERS = 10_000  # so that an absurd count, which is refused later, fills no memory here
 
 
 def settle_values(raw: Values, family: Family) -> Values:
@@ -21,10 +22,11 @@ def settle_values(raw: Values, family: Family) -> Values:
     values = {family.renames.get(key, key): value for key, value in given.items() if value is not None}
     values["model_type"] = raw["model_type"]
     values["is_encoder"] = family.is_encoder
-    if family.is_encoder or values.get("use_bidirectional_attention"):
+    if family.is_encoder or values.get("use_bidirectional_attention") in (True, "all"):
         values["is_causal"] = False
     if not values.get("use_sliding_window", True):
         values.pop("sliding_window", None)
+    values |= family.settle(values)
     _list_layers(values, family)
 
     layer_types = ["full_attention", "sliding_attention", *family.mixers]
@@ -38,7 +40,7 @@ def settle_values(raw: Values, family: Family) -> Values:
 
 def _list_layers(values: Values, family: Family) -> None:
     """Add the lists that have an entry for each layer, where the config gives only a rule for them."""
-    layers = range(min(int(values.get("num_hidden_layers", 0)), MAX_LAYERS))
+    layers = layer_indices(values)
     interval = values.get("no_rope_layer_interval", len(layers) + 1)
     values.setdefault("no_rope_layers", [(layer + 1) % interval > 0 for layer in layers])
 
@@ -54,5 +56,5 @@ def _is_harmless(key: str, raw: Values, family: Family) -> bool:
     if key == "max_window_layers" and not raw.get("use_sliding_window"):
         return True
     if key == "use_qk_norm":
-        return bool(raw[key]) == family.has_head_norm
+        return bool(raw[key]) == family.attention.has_head_norm
     return not raw[key] or bool(HARMLESS.fullmatch(key))

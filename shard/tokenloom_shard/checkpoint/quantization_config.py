@@ -17,6 +17,10 @@ from tokenloom_text.files import describe_problem, read_json
 Json = dict[str, Any]
 Block = tuple[int, int]  # how many outputs and inputs share a scale
 ALL = -1  # as a side of a block
+BY_TENSOR = (ALL, ALL)
+BY_CHANNEL = (1, ALL)
+MX_BLOCK = (1, 32)
+NVFP4_BLOCK = (1, 16)
 
 # Each of these, if set, changes what the stored numbers mean.
 _REFUSED = [
@@ -90,9 +94,38 @@ class _Fp8(BaseModel):
     expert_dtype: Literal["fp8"] = "fp8"
 
     def reduce(self, method: str) -> Quantization:
-        by_tensor = (ALL, ALL)
-        by_channel = (1, ALL)
-        return Quantization(method, bits={8}, blocks={by_tensor, by_channel, self.weight_block_size})
+        return Quantization(method, bits={8}, blocks={BY_TENSOR, BY_CHANNEL, self.weight_block_size})
+
+
+class _Mxfp4(BaseModel):
+    def reduce(self, method: str) -> Quantization:
+        return Quantization(method, bits={4}, blocks={MX_BLOCK})
+
+
+_ModelOptAlgorithm = Literal[
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "FP8_BLOCK_SCALES",
+    "MXFP8",
+    "NVFP4",
+    "W4A16_NVFP4",
+]
+
+
+class _ModelOptLayer(BaseModel):
+    quant_algo: _ModelOptAlgorithm
+
+
+class _ModelOpt(BaseModel):
+    """NVIDIA's. Its other algorithms scale the activations before a matmul, or pack integers in ways of their own."""
+
+    quant_algo: Literal[_ModelOptAlgorithm, "MIXED_PRECISION"] | None = None  # None if only the cache is quantised
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+
+    def reduce(self, method: str) -> Quantization:
+        blocks = {BY_TENSOR, BY_CHANNEL, (128, 128), MX_BLOCK, NVFP4_BLOCK}  # no two give scales of one shape
+        return Quantization(method, bits={4, 8}, blocks=blocks)
 
 
 class _Weights(BaseModel, extra="forbid"):
@@ -116,7 +149,7 @@ class _Weights(BaseModel, extra="forbid"):
             return self.block_structure
         if self.group_size:
             return (1, self.group_size)
-        return (1, ALL) if self.strategy == "channel" else (ALL, ALL)
+        return BY_CHANNEL if self.strategy == "channel" else BY_TENSOR
 
 
 class _ConfigGroup(BaseModel):
@@ -142,12 +175,14 @@ class _CompressedTensors(BaseModel):
         )
 
 
-METHODS: dict[str, type[_Gptq | _Fp8 | _CompressedTensors]] = {
+METHODS: dict[str, type[_Gptq | _Fp8 | _Mxfp4 | _ModelOpt | _CompressedTensors]] = {
     "gptq": _Gptq,
     "awq": _Awq,
     "fp8": _Fp8,
     "fbgemm_fp8": _Fp8,
     "compressed-tensors": _CompressedTensors,
+    "mxfp4": _Mxfp4,
+    "modelopt": _ModelOpt,
 }
 
 
@@ -183,15 +218,18 @@ def _find_description(folder: Path, levels: list[Json]) -> object:
     for name in ("quantize_config.json", "quant_config.json"):  # from before transformers knew these methods
         if old := read_json(folder / name, required=False):
             return {"quant_method": "awq" if "w_bit" in old else "gptq"} | old
-    if _is_modelopt(folder):
-        return {"quant_method": "modelopt"}
+    described = read_json(folder / "hf_quant_config.json", required=False).get("quantization")  # ModelOpt's own file
+    if isinstance(described, dict) and (described.get("quant_algo") or described.get("kv_cache_quant_algo")):
+        return {"quant_method": "modelopt"} | described
     return None
 
 
 def _method_of(raw: object) -> str:
-    method = raw.get("quant_method") if isinstance(raw, dict) else None
+    method = None
+    if isinstance(raw, dict):  # older versions of ModelOpt name no method
+        method = raw.get("quant_method", "modelopt" if "quant_algo" in raw else None)
     if isinstance(method, str):
-        method = method.lower()
+        method = re.sub(r"^modelopt_\w+", "modelopt", method.lower())  # vLLM has a name for each algorithm
         if method in METHODS:
             return method
     raise _refusal(f"its `quant_method` is {method!r}; supported are {', '.join(METHODS)}")
@@ -218,12 +256,6 @@ def _refuse_unsupported(raw: Json, model_type: object) -> None:
         raise _refusal("the `backend` llm-awq has a layout of its own")
     if model_type in ("gpt2", "openai-gpt"):
         raise _refusal(f"the layers of a {model_type} model are transposed")
-
-
-def _is_modelopt(folder: Path) -> bool:
-    """NVIDIA's ModelOpt may describe its weights only in a file of its own."""
-    described = read_json(folder / "hf_quant_config.json", required=False).get("quantization")
-    return isinstance(described, dict) and bool(described.get("quant_algo"))
 
 
 def _refusal(reason: str) -> StartupError:

@@ -1,7 +1,6 @@
 """One quantised layer. Every format is unpacked to codes, scales and zero points, to be repacked or expanded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -9,26 +8,46 @@ from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.bit_fields import AWQ_BITS, AWQ_FIELDS, WORD_BITS, unpack_awq, unpack_bits, words_for
-from tokenloom_shard.checkpoint.quantization_config import Block, Quantization
-from tokenloom_shard.checkpoint.tensor_files import Header
-from tokenloom_shard.kernels.codes import CHUNK_WEIGHTS, RUN, Coded, encode
+from tokenloom_shard.checkpoint.quantization_config import MX_BLOCK, Block, Quantization
+from tokenloom_shard.checkpoint.scale_grid import Grid
+from tokenloom_shard.checkpoint.stacked_experts import expert_shape
+from tokenloom_shard.checkpoint.tensor_files import Header, as_slice, map_tensor
+from tokenloom_shard.kernels.codes import (
+    CHUNK_WEIGHTS,
+    FP4_BLOCKS,
+    FP4_VALUES,
+    RUN,
+    Coded,
+    CodeFormat,
+    encode,
+    encode_fp4,
+    encode_fp8,
+)
 
 # From each library's name for a layer's tensor to its role, which is our name for it.
 ROLES = {
     **dict.fromkeys(["qweight", "weight_packed", "weight"], "codes"),
-    **dict.fromkeys(["scales", "weight_scale", "weight_scale_inv"], "scales"),  # the last is a factor too
+    **dict.fromkeys(["scales", "weight_scale", "qscale_weight"], "scales"),
+    "weight_scale_inv": "scales",  # which multiply too, despite the name
     **dict.fromkeys(["qzeros", "weight_zero_point"], "zeros"),
     **dict.fromkeys(["g_idx", "weight_g_idx"], "groups"),
     "weight_shape": "shape",
-    "weight_global_scale": "divisor",
+    "weight_global_scale": "divisor",  # of all the scales
+    "weight_scale_2": "factor",  # likewise
 }
-FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 E8M0_BIAS = 127  # a scale that is stored as a byte is a power of two, with this added to its exponent
 INT8_OFFSET = 128  # added to signed codes and their zero points, since the kernels' are unsigned
 
 # The types in which each method stores its codes. I32 holds packed integers, and U8 holds pairs of FP4.
-_CODE_DTYPES = {"gptq": ["I32"], "awq": ["I32"], "compressed-tensors": ["I32", "I8", "U8", "F8_E4M3"]}
+_CODE_DTYPES = {
+    "gptq": ["I32"],
+    "awq": ["I32"],
+    "compressed-tensors": ["I32", "I8", "U8", "F8_E4M3"],
+    "mxfp4": ["U8"],
+    "modelopt": ["U8", "F8_E4M3"],
+}
 _FP8_DTYPES = ["F8_E4M3", "F8_E5M2"]  # for the other methods
+_FP4_FORMATS = {"U8": CodeFormat.MXFP4, "F8_E8M0": CodeFormat.MXFP4, "F8_E4M3": CodeFormat.NVFP4}  # by the scales' type
 
 Headers = dict[str, Header]  # by role
 Load = Callable[[str], Tensor]  # reads the tensor that has a role
@@ -36,37 +55,18 @@ Shape = tuple[int, int]  # a layer's outputs and inputs
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The scales and zero points of a layer's blocks. A weight is (its code - its zero point) * its scale."""
-
-    scales: Tensor  # [blocks of outputs, groups of inputs], float32
-    zeros: Tensor | None  # likewise
-    block: Block
-    groups: Tensor | None  # [inputs]: the group of each, or None if they are in order
-
-    def spread(self, values: Tensor, rows: range, columns: range) -> Tensor:
-        """Give the scale or the zero point of each of these weights, if `values` is `scales` or `zeros`."""
-        height, width = self.block
-        by_row = values.index_select(0, torch.arange(rows.start, rows.stop) // height)
-        if self.groups is not None:
-            return by_row.gather(1, self.groups[columns.start : columns.stop].expand(len(rows), -1))
-        first_group, skipped = divmod(columns.start, width)
-        end_group = -(-columns.stop // width)
-        by_column = by_row[:, first_group:end_group, None].expand(-1, -1, width).flatten(1)
-        return by_column[:, skipped : skipped + len(columns)]
-
-
 class Packing(NamedTuple):
-    """How a layer's integers will be laid out for the kernels. Layers with equal packings can run as one matmul."""
+    """How a layer's codes will be laid out for the kernels. Layers with equal packings can run as one matmul."""
 
-    bits: int
+    format: CodeFormat
     group_size: int
-    input_groups: bytes  # `Grid.groups`, or empty if that is None
+    input_groups: bytes = b""  # `Grid.groups`, or empty if that is None
 
 
 class QuantizedLayer:
     """Knows how one layer is stored, and holds none of its tensors: each method is given a way to `load` them.
+
+    A stack of experts is one layer too. Its methods work on the expert whose tensors `load` gives.
 
     Making one works out the layout from the tensors' shapes, and raises `StartupError` unless all of them agree.
     """
@@ -77,6 +77,8 @@ class QuantizedLayer:
         self._quantization = quantization
         self._is_transposed = quantization.method in ("gptq", "awq")  # inputs come first
         stored = self._header("codes")
+        if self._is_transposed and _is_stacked("codes", headers):
+            raise self._error("its experts are stacked")
         if len(stored.shape) != 2 or stored.dtype not in _CODE_DTYPES.get(quantization.method, _FP8_DTYPES):
             raise self._error(f"its weights have type {stored.dtype} and shape {stored.shape}")
         self._is_packed = stored.dtype == "I32"
@@ -88,21 +90,16 @@ class QuantizedLayer:
         self.packing = self._find_packing(load)  # None if the layer can only be expanded
 
     def repack(self, load: Load, rows: range, columns: range) -> Coded:
-        """Give a part of the layer with its integers unchanged, in the kernels' layout."""
+        """Give a part of the layer with its codes unchanged, in the kernels' layout."""
         assert self.packing
-        grid = self._unpack_grid(load)
-        codes = self._unpack_codes(load("codes"), rows, columns)
-        zeros = torch.zeros_like(grid.scales) if grid.zeros is None else grid.zeros
-        if self._is_packed:
-            codes = codes.to(torch.uint8)
-        else:
-            codes = codes.view(torch.uint8) ^ INT8_OFFSET  # in two's complement, this adds it
-            zeros = zeros + INT8_OFFSET
-        height, width = grid.block
-        groups = torch.arange(self.shape[1]) // width if grid.groups is None else grid.groups
-        grid_rows = torch.arange(rows.start, rows.stop) // height
-        our_groups = groups[columns.start : columns.stop]
-        return encode(codes, grid.scales[grid_rows], zeros[grid_rows], our_groups, self.packing.bits)
+        try:
+            if self.packing.format is CodeFormat.FP8:
+                return self._repack_fp8(load, rows, columns)
+            if self.packing.format in FP4_BLOCKS:
+                return self._repack_fp4(load, rows, columns)
+        except ValueError as error:
+            raise self._error(str(error)) from None
+        return self._repack_integers(load, rows, columns, self.packing.format.bits)
 
     def expand(self, load: Load, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
         """Give the weights that a part of the layer stands for."""
@@ -118,13 +115,40 @@ class QuantizedLayer:
             weight[start : start + rows_at_once] = values.mul_(grid.spread(grid.scales, some_rows, columns))
         return weight
 
+    # Repacking each kind of code.
+
+    def _repack_integers(self, load: Load, rows: range, columns: range, bits: int) -> Coded:
+        grid = self._unpack_grid(load)
+        codes = self._unpack_codes(load("codes"), rows, columns)
+        zeros = torch.zeros_like(grid.scales) if grid.zeros is None else grid.zeros
+        if self._is_packed:
+            codes = codes.to(torch.uint8)
+        else:
+            codes = codes.view(torch.uint8) ^ INT8_OFFSET  # in two's complement, this adds it
+            zeros = zeros + INT8_OFFSET
+        groups = torch.arange(self.shape[1]) // grid.block[1] if grid.groups is None else grid.groups
+        our_groups = groups[as_slice(columns)]
+        return encode(codes, grid.of_rows(grid.scales, rows), grid.of_rows(zeros, rows), our_groups, bits)
+
+    def _repack_fp8(self, load: Load, rows: range, columns: range) -> Coded:
+        grid = self._unpack_grid(load)
+        return encode_fp8(load("codes")[as_slice(rows)], grid.of_rows(grid.scales, rows), grid.block[1], columns)
+
+    def _repack_fp4(self, load: Load, rows: range, columns: range) -> Coded:
+        """The scales stay as bytes, and so what multiplies them all is kept apart."""
+        scales = load("scales").reshape(self._grid_shape)[as_slice(rows)]
+        if scales.dtype == torch.float8_e8m0fnu:
+            scales = scales.view(torch.uint8)
+        factor = self._times_global_scale(torch.ones(()), load)
+        return encode_fp4(load("codes")[as_slice(rows)], scales, columns, factor)
+
     # Unpacking the tensors.
 
     def _unpack_codes(self, stored: Tensor, rows: range, columns: range) -> Tensor:
         """Give [rows, columns], as integers or as floats."""
         if self._quantization.method == "awq":
             return unpack_awq(stored[columns.start : columns.stop], rows)
-        stored = self._outputs_first(stored)[rows.start : rows.stop]
+        stored = self._outputs_first(stored)[as_slice(rows)]
         if self._is_packed:
             return unpack_bits(stored, self._bits, columns)
         if self._is_fp4:
@@ -135,11 +159,17 @@ class QuantizedLayer:
         stored = load("scales")
         scales = (stored.float() - E8M0_BIAS).exp2() if stored.dtype == torch.uint8 else stored.float()
         scales = self._outputs_first(scales).reshape(self._grid_shape)
-        if "divisor" in self.headers:
-            scales = scales / load("divisor").float()
+        scales = self._times_global_scale(scales, load)
         if not scales.isfinite().all():
             raise self._error("some of its scales are NaN or infinite")
         return Grid(scales.contiguous(), self._unpack_zeros(load), self._block, self._unpack_groups(load))
+
+    def _times_global_scale(self, scales: Tensor, load: Load) -> Tensor:
+        if "divisor" in self.headers:
+            scales = scales / load("divisor").float()
+        if "factor" in self.headers:
+            scales = scales * load("factor").float()
+        return scales
 
     def _unpack_groups(self, load: Load) -> Tensor | None:
         if "groups" not in self.headers:
@@ -221,6 +251,8 @@ class QuantizedLayer:
         """Give the shape of the scales with the outputs first. A scalar or a vector is filled up to a matrix."""
         stored = self._header("scales").shape
         shape = stored[::-1] if self._is_transposed else stored
+        if shape[1::2] == [1, 1]:  # ModelOpt keeps the two dimensions within a block
+            shape = shape[0::2]
         missing = [1] * (2 - len(shape))
         return (*shape, *missing)
 
@@ -249,20 +281,39 @@ class QuantizedLayer:
                 self._expect("zeros", scales.shape)
         if "groups" in self.headers or (self._quantization.is_reordered and num_groups > 1):
             self._expect("groups", [self.shape[1]])
-        if self._is_fp4 and scales.dtype != "U8":  # NVFP4, as against MXFP4
-            self._expect("divisor", [1], [])
+        if self._is_fp4 and _FP4_FORMATS.get(scales.dtype) is CodeFormat.MXFP4:
+            if self._block[1] != _span(MX_BLOCK[1], self.shape[1]):
+                raise self._error(f"its scales are powers of two, as in MXFP4, but each is for {self._block[1]} inputs")
+        elif self._is_fp4:
+            self._header("factor" if self._quantization.method == "modelopt" else "divisor")  # NVFP4 must have it
+        for role in self.headers.keys() & {"factor", "divisor"}:
+            self._expect(role, [1], [])
 
     def _find_packing(self, load: Load) -> Packing | None:
         groups = self._unpack_groups(load)
-        group_size = self._block[1]
-        if self._header("codes").dtype not in ("I32", "I8"):
+        if self._header("codes").dtype in ("I32", "I8"):
+            return self._integer_packing(groups)
+        if groups is not None or "zeros" in self.headers:  # the kernels have these only for integers
             return None
+        return self._float_packing()
+
+    def _integer_packing(self, groups: Tensor | None) -> Packing | None:
+        group_size = self._block[1]
         if group_size < RUN:  # it would take more room repacked
             return None
         if groups is not None and ".experts." in self._name:  # a layer's experts must take their inputs in one order
             return None
         input_groups = b"" if groups is None else groups.numpy().tobytes()
-        return Packing(4 if self._bits <= 4 else 8, group_size, input_groups)
+        return Packing(CodeFormat.INT4 if self._bits <= 4 else CodeFormat.INT8, group_size, input_groups)
+
+    def _float_packing(self) -> Packing | None:
+        group_size = self._block[1]
+        if self._header("codes").dtype == "F8_E4M3" and group_size >= RUN:
+            return Packing(CodeFormat.FP8, group_size)
+        fp4 = _FP4_FORMATS.get(self._header("scales").dtype) if self._is_fp4 else None
+        if fp4 and self._block == (1, FP4_BLOCKS[fp4]):
+            return Packing(fp4, group_size)
+        return None
 
     def _only(self, fitting: list[_T], what: str) -> _T:
         if len(fitting) != 1:
@@ -272,7 +323,8 @@ class QuantizedLayer:
     def _header(self, role: str) -> Header:
         if role not in self.headers:
             raise self._error(f"it has no {' or '.join(name for name in ROLES if ROLES[name] == role)}")
-        return self.headers[role]
+        header = self.headers[role]
+        return header._replace(shape=expert_shape(header)) if _is_stacked(role, self.headers) else header
 
     def _expect(self, role: str, *allowed_shapes: list[int]) -> None:
         shape = self._header(role).shape
@@ -281,6 +333,24 @@ class QuantizedLayer:
 
     def _error(self, problem: str) -> StartupError:
         return StartupError(f"Cannot read {self._name} as a {self._quantization.method} layer: {problem}")
+
+
+def loader(headers: Headers, expert: int = 0) -> Load:
+    """Give the way to read a layer's tensors, or those of one expert if it is a stack."""
+
+    def load(role: str) -> Tensor:
+        tensor = map_tensor(headers[role])
+        if not _is_stacked(role, headers):
+            return tensor
+        return tensor[expert].T if headers[role].is_transposed else tensor[expert]
+
+    return load
+
+
+def _is_stacked(role: str, headers: Headers) -> bool:
+    """Say whether a tensor has a part for each expert. Those of a stack may also share one scale."""
+    codes_shape = headers["codes"].shape
+    return len(codes_shape) == 3 and headers[role].shape[:1] == codes_shape[:1]
 
 
 def _span(configured: int, size: int) -> int:

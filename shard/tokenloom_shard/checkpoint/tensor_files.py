@@ -1,19 +1,38 @@
 """The safetensors files of a checkpoint: which tensors they hold, and reading those."""
 
+import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import refuse_lfs_pointer
 
+LENGTH_BYTES = 8  # a file begins with the length of its table of tensors
+STORED_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
 # These prefixes are there only if the model was saved with a head, or with media encoders.
-_WRAPPERS = re.compile(r"^((model|language_model|text_model|bert|roberta|distilbert|mpnet)\.)+")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone|bert|roberta|distilbert|mpnet)\.)+")
 
 
 class Header(NamedTuple):
@@ -23,6 +42,8 @@ class Header(NamedTuple):
     shape: list[int]
     dtype: str  # as safetensors names it
     stored_name: str
+    offset: int = 0  # of its first byte in the file
+    is_transposed: bool = False  # whether it is a stack of experts whose matrices have their inputs first
 
     @property
     def numel(self) -> int:
@@ -31,38 +52,45 @@ class Header(NamedTuple):
 
 def read_headers(paths: Iterable[Path]) -> dict[str, Header]:
     """Give every tensor's header, under a name that does not depend on how the model was wrapped when it was saved."""
-    headers = {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    stored = file.get_slice(name)
-                    headers[_our_name(name)] = Header(path, stored.get_shape(), stored.get_dtype(), name)
-        except SafetensorError as error:
-            refuse_lfs_pointer(path)
-            raise StartupError(f"{path} is damaged or incomplete: {error}") from None
-    return headers
+    return {_our_name(header.stored_name): header for path in paths for header in _headers_in(path)}
 
 
-def read_part(header: Header, part: Sequence[range]) -> Tensor:
-    """Read a range of each leading dimension. The file is opened anew, so that earlier reads are no longer mapped."""
-    slices = tuple(slice(each.start, each.stop) for each in part)
-    with safe_open(header.path, "pt") as file:
-        tensor: Tensor = file.get_slice(header.stored_name)[slices or ...]
-        return tensor.contiguous()
+def map_tensor(header: Header) -> Tensor:
+    """Give a tensor whose pages are read when they are touched, and are let go of when it is dropped.
+
+    safetensors does the same, but parses the file's table each time. With experts, that may have 30,000 entries.
+    """
+    if header.dtype not in STORED_DTYPES:
+        raise StartupError(f"Tensor {header.stored_name} has type {header.dtype}, which cannot be read")
+    dtype = STORED_DTYPES[header.dtype]
+    if not header.numel:
+        return torch.empty(header.shape, dtype=dtype)
+    end = header.offset + header.numel * dtype.itemsize
+    try:
+        file = torch.UntypedStorage.from_file(str(header.path), shared=False, nbytes=end)
+    except RuntimeError as error:
+        raise StartupError(f"Cannot read {header.stored_name} from {header.path}: {error}") from None
+    return torch.empty(0, dtype=dtype).set_(file[header.offset : end]).view(header.shape)
 
 
-class OpenFiles:
-    """Reads whole tensors, and opens each file only once. The files close when this and their tensors are dropped."""
+def as_slice(indices: range) -> slice:
+    return slice(indices.start, indices.stop, indices.step)
 
-    def __init__(self) -> None:
-        self._files: dict[Path, safe_open] = {}
 
-    def read(self, header: Header) -> Tensor:
-        if header.path not in self._files:
-            self._files[header.path] = safe_open(header.path, "pt")
-        tensor: Tensor = self._files[header.path].get_tensor(header.stored_name)
-        return tensor
+def _headers_in(path: Path) -> list[Header]:
+    try:
+        safe_open(path, "pt")  # checks that the table is sound, and agrees with the file's size
+    except SafetensorError as error:
+        refuse_lfs_pointer(path)
+        raise StartupError(f"{path} is damaged or incomplete: {error}") from None
+    with path.open("rb") as file:
+        table = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
+        data_start = file.tell()
+    table.pop("__metadata__", None)
+    return [
+        Header(path, entry["shape"], entry["dtype"], name, data_start + entry["data_offsets"][0])
+        for name, entry in sorted(table.items())
+    ]
 
 
 def _our_name(stored: str) -> str:

@@ -1,7 +1,7 @@
 """Work that all ranks of a group do together, between steps."""
 
 import itertools
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
 
 import xxhash
@@ -54,10 +54,10 @@ class RankCommands:
         self._announce(RankCommand(drop_adapter=serial))
         del self._slots.adapters[serial]
 
-    def read_frames(self, frames: list[int]) -> bytes:
-        """Give rank 0 all ranks' contents of these frames of the KV cache."""
-        self._announce(RankCommand(read_frames=Frames(indices=frames)))
-        return self._runner.cache.read(frames)
+    def read_frames(self, frames: list[int], parts: Sequence[int] = ()) -> bytes:
+        """Give rank 0 all ranks' contents of these frames of the KV cache. With `parts`, their padding is zeroed."""
+        self._announce(RankCommand(read_frames=Frames(indices=frames, parts=parts)))
+        return self._runner.cache.read(frames, parts)
 
     def write_frames(self, frames: list[int], data: bytes = b"") -> None:
         """Fill frames with what `read_frames` gave on another group. Only rank 0 passes `data`."""

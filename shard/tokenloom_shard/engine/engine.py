@@ -98,7 +98,7 @@ class Engine:
 
     def _launch(self, plan: Plan) -> None:
         """Start a step. On a GPU it stays under way, so that the host plans the next one while the device works."""
-        is_drafting = self.speculator is not None and self.speculator.draft(self.planner, plan)
+        is_drafting = self.speculator is not None and self.speculator.draft(self.planner, plan, self.runner.sampler)
         chunks = list(plan.values())
         hidden = self.runner.forward(chunks)
         self._commit()  # the step before this one, since sampling needs its tokens

@@ -9,7 +9,6 @@ import xxhash
 from tokenloom_proto.fingerprints import HALF_DIGITS
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
-from tokenloom_shard.scheduler.cache_layout import lay_out_cache
 from tokenloom_shard.scheduler.cache_specs import FullContext
 
 # Raise this with any change to the bits of a token or a logprob: in a kernel of any set, in a tile that cuts a sum, in
@@ -36,9 +35,12 @@ def _describe_arithmetic(network: Network) -> list[object]:
         facts += [_version("torch"), torch.backends.cpu.get_cpu_capability()]
     if not is_native:
         facts.append(_version("transformers"))
-    cache_groups = lay_out_cache(network.cache_specs).groups
+    layout = network.cache_layout()
+    cache_groups = layout.groups
     if len(cache_groups) > 1 or cache_groups[0].retention != FullContext():  # they decide what a transfer carries
         facts.append(cache_groups)
+    if layout.state_frames:
+        facts.append(layout.state_frames)
     return facts
 
 

@@ -32,7 +32,7 @@ def _obey(command: RankCommand, commands: RankCommands) -> None:
         case "drop_adapter":
             commands.drop_adapter(command.drop_adapter)
         case "read_frames":
-            commands.read_frames(list(command.read_frames.indices))
+            commands.read_frames(list(command.read_frames.indices), list(command.read_frames.parts))
         case "write_frames":
             commands.write_frames(list(command.write_frames.indices))
         case "clear_frames":

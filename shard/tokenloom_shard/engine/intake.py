@@ -48,6 +48,7 @@ def make_sequence(
         adapter_serial=adapter.serial if adapter else 0,
         has_heavy_draws=has_heavy_draws,
         is_exported=is_exported,
+        may_be_late=request.HasField("grammar"),
     )
     return Sequence(
         spec,
@@ -55,8 +56,8 @@ def make_sequence(
         PrefixKeys(transcript, request, adapter.fingerprint if adapter else ""),
         state=State.BLOCKED if needs_guide or is_imported else State.WAITING,
         allowance=1 if is_exported else _allowance(request),
-        # A guide cannot take a token back, and hidden states are given as they are computed.
-        may_draft=not needs_guide and not request.hidden_states,
+        # A logit processor cannot take a token back, and hidden states are given as they are computed.
+        may_draft=not request.HasField("processor") and not request.hidden_states,
         owed_scores=range(request.logprobs.prompt_from or layout.num_prompt, layout.num_prompt),
         owed_hidden=owed_hidden,
     )

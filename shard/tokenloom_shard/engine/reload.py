@@ -51,6 +51,7 @@ def _read_same_config(network: NativeNetwork, folder: Path) -> ModelConfig:
     config = read_config(folder, pooling.task, pooling.forced_mode) if pooling else read_config(folder, "generate")
     if isinstance(config, FallbackConfig):
         raise StartupError(f"In the new config.json, {config.reason}")
+    config.runs_prediction_head = network.config.runs_prediction_head
     changed = [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]
     if changed:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")

@@ -22,6 +22,7 @@ from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.commands import RankCommands
 from tokenloom_shard.engine.outbox import Outbox
+from tokenloom_shard.scheduler.cache_manager import SentFrame
 from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.scheduler.sequence import Sequence, State
 from tokenloom_shard.scheduler.step_budget import Plan
@@ -57,7 +58,7 @@ class Export:
     key: bytes
     sequence: Sequence | None  # None once it is OVER, since an offer can outlive its sequence and its large prompt
     state: ExportState = ExportState.COMPUTING
-    unread: list[list[int]] = field(default_factory=list)  # the frames of each message that is still to go
+    unread: list[list[SentFrame]] = field(default_factory=list)  # the frames of each message that is still to go
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class Import:
     is_computed: bool  # the caller has had the first token already, so there is nothing to wait for
     sequence: Sequence
     state: ImportState = ImportState.AWAITING_PROMPT
-    unwritten: list[list[int]] = field(default_factory=list)  # the frames of each message that is still to come
+    unwritten: list[list[SentFrame]] = field(default_factory=list)  # the frames of each message that is still to come
     # Once it has pages: the first that its own prefix cache lacked, and the number of messages to expect.
     reserved: Future[tuple[int, int]] = field(default_factory=_promise)
     cancelled: Future[None] = field(default_factory=_promise)  # done if its sequence ends before it does
@@ -148,7 +149,8 @@ class Transfers:
         self._exported_sequence(export)  # once it has lost its pages it never gets others, so this vouches for the list
         if fingerprint != self._info.fingerprint:
             raise InvalidRequest(GIVEN_UP)
-        return self._commands.read_frames(export.unread.pop(0))
+        message = export.unread.pop(0)
+        return self._commands.read_frames([each.frame for each in message], [each.part for each in message])
 
     def let_go(self, export: Export, problem: str = "") -> None:
         """End the exported sequence, which frees its pages."""
@@ -167,7 +169,7 @@ class Transfers:
         assert sequence.allocation
         last_page = sequence.num_prompt // PAGE_SIZE
         if start <= last_page * PAGE_SIZE < end:
-            frames = self._planner.cache.frames_to_transfer(sequence.allocation, sequence.num_prompt, last_page)
+            frames = [frame for table in sequence.allocation.tables for frame in table.page(last_page)]
             self._commands.clear_frames(frames)
 
     def _on_exported_output(self, export: Export, output: pb.Output) -> None:
@@ -205,7 +207,7 @@ class Transfers:
             raise GenerationFailed("its pages here were needed for another sequence")
         if not data:
             raise GenerationFailed("no pages came")
-        self._commands.write_frames(import_.unwritten[0], data)
+        self._commands.write_frames([each.frame for each in import_.unwritten[0]], data)
         del import_.unwritten[0]
 
     def settle(self, import_: Import, problem: str) -> None:
@@ -241,7 +243,7 @@ class Transfers:
 
     # Both sides.
 
-    def _messages(self, sequence: Sequence, first_page: int) -> list[list[int]]:
+    def _messages(self, sequence: Sequence, first_page: int) -> list[list[SentFrame]]:
         """List the frames of each message. Groups with one fingerprint cut them alike."""
         assert sequence.allocation
         frames = self._planner.cache.frames_to_transfer(sequence.allocation, sequence.num_prompt, first_page)

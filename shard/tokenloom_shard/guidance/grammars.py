@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -24,6 +25,26 @@ MASK_ALLOWANCE = 0.025  # seconds
 MASK_RESERVE = 1.0  # seconds
 
 
+class Mask(NamedTuple):
+    """Says which tokens may come at one place in a grammar."""
+
+    bits: NDArray[np.uint8]  # one for each token
+    is_complete: bool  # whether it allows nothing but the end
+
+    def allows(self, token: int) -> bool:
+        byte, bit = divmod(token, 8)
+        return byte < len(self.bits) and bool(self.bits[byte] >> bit & 1)
+
+    @property
+    def forced_token(self) -> int | None:
+        """The one token that can come, if there is only one and it is not the end."""
+        if self.is_complete or np.count_nonzero(self.bits) != 1:
+            return None
+        byte = int(self.bits.argmax())
+        bits = int(self.bits[byte])
+        return 8 * byte + bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+
 class Constraint:
     """Owns one sequence's place in its grammar, and the mask of the tokens that may come next.
 
@@ -39,6 +60,14 @@ class Constraint:
         self.advancing: Future[None] | None = None  # while a worker has it
         self._matcher = matcher
         self._reserve = MASK_RESERVE
+
+    @property
+    def next_mask(self) -> Mask:
+        return Mask(self.bits, self.is_complete)
+
+    def branch(self) -> "Constraint":
+        """Give a copy that can be advanced by tokens which may never come. Nothing that befalls it harms this one."""
+        return Constraint(self._matcher.deep_copy())
 
     def mask(self, tokens: Sequence[int], first: int) -> NDArray[np.uint8]:
         """Give the mask that follows the reply, which is `tokens` from `first` on, or raise `ValueError`."""

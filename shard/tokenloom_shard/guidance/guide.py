@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.guidance.grammars import Constraint
+from tokenloom_shard.guidance.grammars import Constraint, Mask
 from tokenloom_shard.guidance.masks import MaskRequest, advance_constraints
 from tokenloom_shard.guidance.processors import Processor, describe
 from tokenloom_shard.hardware.device import Device
@@ -24,11 +24,19 @@ _BANS = torch.where(_BITS_OF_BYTES == 1, 0, -math.inf)
 
 @dataclass
 class Guide:
-    """One sequence's grammar and logit processor. Only `apply_guides` changes it."""
+    """One sequence's grammar and logit processor. Only `apply_guides` and a `Lookahead` change it."""
 
     constraint: Constraint | None
     processor: Processor | None
     fault: pb.Finish | None = None  # why it failed at the last draw
+    draft_masks: list[Mask] = field(default_factory=list)  # the one that follows each of its latest drafts
+    looks_ahead_from: int = 0  # it gets no drafts until its reply has this many tokens
+
+    def mask_after(self, num_drafts: int) -> Mask | None:
+        """Give the mask that follows its tokens and so many of its drafts, or None if it has no grammar."""
+        if self.constraint is None:
+            return None
+        return self.draft_masks[num_drafts - 1] if num_drafts else self.constraint.next_mask
 
     @property
     def is_late(self) -> bool:
@@ -41,13 +49,15 @@ class GuidedRow(NamedTuple):
     guide: Guide
     tokens: "array[int]"
     layout: PromptLayout
+    num_drafts: int = 0  # that lie between the tokens and this draw
 
 
 def apply_guides(device: Device, logits: Tensor, guided: list[GuidedRow]) -> None:
     """Change the rows in place. One whose guide fails, or is late, gets logits from which nothing can be drawn."""
     if not guided:
         return
-    advance_constraints([_mask_request(entry.guide.constraint, entry) for entry in guided if entry.guide.constraint])
+    first_rows = [entry for entry in guided if not entry.num_drafts]  # a draft came with its mask
+    advance_constraints([_mask_request(each.guide.constraint, each) for each in first_rows if each.guide.constraint])
     masks = {}
     for entry in guided:
         guide = entry.guide
@@ -55,8 +65,8 @@ def apply_guides(device: Device, logits: Tensor, guided: list[GuidedRow]) -> Non
             guide.fault = _run_processor(logits, entry) or _grammar_fault(guide)
         if guide.is_late or guide.fault:
             logits[entry.row].fill_(math.nan)
-        elif guide.constraint:
-            masks[entry.row] = guide.constraint.bits
+        elif mask := guide.mask_after(entry.num_drafts):
+            masks[entry.row] = mask.bits
     if masks:
         packed = device.upload(torch.from_numpy(np.stack(list(masks.values()))))
         bans = functional.embedding(packed.int(), device.upload(_BANS)).flatten(1)[:, : logits.shape[1]]

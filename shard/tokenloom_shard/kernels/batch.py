@@ -37,6 +37,7 @@ class FieldSize(IntEnum):
     COUNTS = auto()
     TOKENS = auto()
     OUTPUTS = auto()
+    SEQUENCES = auto()
     SEQUENCE_EDGES = auto()  # one more than there are sequences; the padding repeats the last number
     GROUPS_BY_SEQUENCES = auto()  # a row for each cache group, as long as the most sequences that a step can have
     ADAPTER_SLOTS = auto()
@@ -79,6 +80,12 @@ class Batch:
     serials: Tensor = field(metadata=_int32(FieldSize.ADAPTER_SLOTS))
     # Where in `page_tables` each sequence's page 0 is, or would be if the table had it. See `LayerCache`.
     table_starts: Tensor = field(metadata=_int32(FieldSize.GROUPS_BY_SEQUENCES))
+    # Where in `page_tables` the frames are from which each sequence's recurrent state is read, and to which it is
+    # written. Then the positions at which it stands in each; at 0 it is zeros, and is not read. See `LayerState`.
+    state_sources: Tensor = field(metadata=_int32(FieldSize.SEQUENCES, padding=0))
+    state_targets: Tensor = field(metadata=_int32(FieldSize.SEQUENCES, padding=0))
+    state_starts: Tensor = field(metadata=_int32(FieldSize.SEQUENCES, padding=0))
+    state_ends: Tensor = field(metadata=_int32(FieldSize.SEQUENCES, padding=0))
     # All page tables, end to end. This comes last in the buffer, so that only the part in use is sent and uploaded.
     page_tables: Tensor = field(metadata=_int32(FieldSize.TABLE_ENTRIES))
 
@@ -140,6 +147,7 @@ class BatchBuffer:
             FieldSize.COUNTS: len(Counts._fields),
             FieldSize.TOKENS: most_tokens,
             FieldSize.OUTPUTS: most_tokens,
+            FieldSize.SEQUENCES: most_sequences,
             FieldSize.SEQUENCE_EDGES: most_sequences + 1,
             FieldSize.GROUPS_BY_SEQUENCES: num_groups * most_sequences,
             FieldSize.ADAPTER_SLOTS: limits.max_batch_adapters,
@@ -198,7 +206,8 @@ class BatchBuffer:
 
         `values` has the part in use of every int32 field of `Batch` but `counts`, by name. `table_starts` has one
         number for each of the step's sequences in the first group, then in the second, and so on. The three fields for
-        adapters may be empty if no token has one. `embeddings` are spans of rows, each with the index of its first.
+        adapters may be empty if no token has one, and the four for state if the model has none. `embeddings` are spans
+        of rows, each with the index of its first.
         """
         self._counts[:] = array("i", counts)
         for name, writer in self._writers.items():
@@ -228,7 +237,12 @@ class BatchBuffer:
 
     def view(self, tokens: int, sequences: int, outputs: int, may_adapt: bool) -> Batch:
         """Give the batch with room for so many tokens, sequences and output rows. Other fields keep their length."""
-        lengths = {FieldSize.TOKENS: tokens, FieldSize.OUTPUTS: outputs, FieldSize.SEQUENCE_EDGES: sequences + 1}
+        lengths = {
+            FieldSize.TOKENS: tokens,
+            FieldSize.OUTPUTS: outputs,
+            FieldSize.SEQUENCES: sequences,
+            FieldSize.SEQUENCE_EDGES: sequences + 1,
+        }
         parts = dict(vars(self.whole))
         for name, size in FIELD_SIZES.items():
             if size in lengths:

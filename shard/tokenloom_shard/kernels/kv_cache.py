@@ -1,4 +1,4 @@
-"""How a layer finds its keys and values in the KV cache."""
+"""How a layer finds its keys and values, or its recurrent state, in the KV cache."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,30 @@ class LayerCache:
 
     With a sliding window, a table omits the pages before the first that its chunk attends to, so its start may be
     negative. No kernel may look those pages up or use their frames, which by then belong to others.
+
+    Other layers' parts may lie between two rows, so a kernel steps from frame to frame by `frames.stride(0)`.
     """
 
     frames: Tensor  # [frames, *Kernels.page_shape]
     group: int = 0
     frames_per_page: int = 1
     frame_offset: int = 0  # which of a page's frames is this layer's
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerState(LayerCache):
+    """A recurrent layer's view of the KV cache, in which `frames` is float32 [frames, floats in a frame].
+
+    The batch names a source page and a target page for each sequence s. Block b of the source starts at
+
+        frames[batch.page_tables[batch.state_sources[s] + places[b, 0]], places[b, 1]]
+
+    A kernel takes the source's state, which stands at `state_starts[s]`, and replays the saved inputs from there to the
+    chunk's start. It goes on through the chunk, stores the state in the target as it stands at `state_ends[s]`, and
+    saves the inputs of the chunk's tokens from there on. At most `replay_room` tokens are replayed, and at most so many
+    lie past the state's end. Source and target are often one page, and their blocks of saved inputs always are.
+    """
+
+    places: Tensor  # int32 [blocks, 2], for the blocks of its `StateSpec`: those of the state, and then of saved inputs
+    num_blocks: int  # how many of them are the state's
+    replay_room: int  # the rows of each block of saved inputs

@@ -10,10 +10,10 @@ import torch
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.ranks import TensorParallelGroup
-from tokenloom_shard.kernels.c_abi import built_library
 from tokenloom_shard.kernels.cases import Case
 from tokenloom_shard.kernels.check import Mismatch, Unusable, check_kernels
 from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.kernels.cpu.abi import built_library
 from tokenloom_shard.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,10 @@ import importlib.util
 import io
 import itertools
 import re
-import sys
 import wave
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import transformers
@@ -28,12 +27,21 @@ from tokenloom_shard.checkpoint.quantization_config import forget_quantization
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.media import decoding
 from tokenloom_shard.media.families import MediaFamily
-from tokenloom_shard.media.frames import FrameProcessor
+from tokenloom_shard.media.processors import load_processor
 
-LANGUAGE_TENSORS = ("embed_tokens.", "layers.", "norm.", "lm_head.")  # as `Checkpoint` names them
+# As `Checkpoint` names them.
+LANGUAGE_TENSORS = ("embed_tokens.", "embed_tokens_per_layer.", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
 PHOTO_SIZE = (4032, 3024)  # what phones take
 SAMPLE_BYTES = 2
 _LANGUAGE_MODULES = re.compile("language_model|text_model|lm_head")
+
+
+class _LanguageInputs(NamedTuple):
+    """What the language model would be given for an item's text."""
+
+    rows: Tensor  # [tokens, hidden size]
+    position_ids: Tensor | None
+    deepstack: Tensor  # [placeholders, layers * hidden size]: what the first layers add to their rows, if anything
 
 
 class _ReachedLanguageModel(Exception):
@@ -42,6 +50,7 @@ class _ReachedLanguageModel(Exception):
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.embeddings: Tensor = arguments["inputs_embeds"]  # [1, tokens, hidden size]
         self.position_ids: Tensor | None = arguments.get("position_ids")
+        self.deepstack: list[Tensor] = arguments.get("deepstack_visual_embeds") or []  # for each layer
 
 
 class MediaEncoder:
@@ -57,19 +66,28 @@ class MediaEncoder:
         self._device = device
         self._dtype = dtype
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self._processor = _load_processor(folder, config, family)
-        self._model = _load_model(folder, config, dtype).to(device)
+        self._processor = load_processor(folder, config, family)
+        reads_both_ways = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+        self._is_bidirectional = family.is_bidirectional or reads_both_ways
+        self._model = _load_model(folder, config, family, dtype).to(device)
         ids = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
         self._placeholder_ids = torch.tensor([id_ for id_ in ids if id_ is not None])
 
         self.modalities: dict[str, pb.Modality] = {}
-        self.refusal = ""  # why a kind that the model takes is not among them
+        refusals = []
         for kind in family.kinds:
             if kind == "image" or importlib.util.find_spec("av"):
                 marker = getattr(self._processor, f"{kind}_token")
-                self.modalities[kind] = pb.Modality(marker=marker, framed=family.framed.format(marker))
+                self.modalities[kind] = pb.Modality(
+                    marker=marker,
+                    framed=family.framed.format(marker),
+                    replaces_framed=kind == "video" and family.video == "timed_patches",
+                )
             else:
-                self.refusal = f"{kind} needs `pip install tokenloom[media]`"
+                refusals.append(f"{kind} needs `pip install tokenloom[media]`")
+        if family.kind != "audio" and getattr(config, "audio_config", None):
+            refusals.append(f"the audio encoder of model type {config.model_type!r} is not supported")
+        self.refusal = "; ".join(refusals)  # why a kind that the model takes is not among `modalities`
 
     def large_item(self) -> pb.EncodeRequest:
         """Give a blank photo, or as long a silence as the model takes."""
@@ -104,16 +122,15 @@ class MediaEncoder:
     @torch.inference_mode()
     def embed(self, inputs: Mapping[str, Tensor], placeholder_id: int) -> list[pb.Embeddings]:
         """Give the embeddings of each run of placeholders. A span's `start` counts only placeholders."""
-        rows, position_ids = self._run_up_to_language_model(inputs)
+        rows, position_ids, deepstack = self._run_up_to_language_model(inputs)
         spans = []
         num_placeholders = 0
         for start, end in _runs_of(placeholder_id, inputs["input_ids"][0].tolist()):
-            if not rows[start:end].isfinite().all():
-                raise ValueError("the model's tower gives values that are not finite")
             span = pb.Embeddings(
                 start=num_placeholders,
-                values=rows[start:end].numpy().astype("<f4").tobytes(),
-                bidirectional=self.family.is_bidirectional,
+                values=_as_bytes(rows[start:end]),
+                deepstack=_as_bytes(deepstack[num_placeholders : num_placeholders + end - start]),
+                bidirectional=self._is_bidirectional,
             )
             if position_ids is not None and position_ids.dim() == 3:  # [axes, 1, tokens]
                 positions = position_ids[-3:, 0, start:end]  # the last three axes are time, height and width
@@ -123,8 +140,7 @@ class MediaEncoder:
             num_placeholders += end - start
         return spans
 
-    def _run_up_to_language_model(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-        """Give an embedding for each token of the item's text, and the position ids if the model has made any."""
+    def _run_up_to_language_model(self, inputs: Mapping[str, Tensor]) -> _LanguageInputs:
         moved = {name: value.to(self._device) for name, value in inputs.items()}
         for name, value in moved.items():
             if value.is_floating_point() and value.dim() > 1:  # not a video's seconds
@@ -132,7 +148,8 @@ class MediaEncoder:
         try:
             self._model(**moved, use_cache=False)
         except _ReachedLanguageModel as reached:
-            return reached.embeddings[0].float().cpu(), reached.position_ids
+            deepstack = torch.cat(reached.deepstack, 1) if reached.deepstack else torch.empty(0, 0)
+            return _LanguageInputs(reached.embeddings[0].float().cpu(), reached.position_ids, deepstack.float().cpu())
         raise AssertionError("the forward pass never entered the language model")
 
     def _decode(self, request: pb.EncodeRequest) -> dict[str, Any]:
@@ -150,6 +167,12 @@ class MediaEncoder:
         return {"videos": [video.frames], "video_metadata": [metadata]}
 
 
+def _as_bytes(rows: Tensor) -> bytes:
+    if not rows.isfinite().all():
+        raise ValueError("the model's tower gives values that are not finite")
+    return rows.numpy().astype("<f4").tobytes()
+
+
 def _runs_of(wanted_id: int, ids: list[int]) -> Iterator[tuple[int, int]]:
     """Give the start and the end of each run of one id."""
     start = 0
@@ -160,43 +183,18 @@ def _runs_of(wanted_id: int, ids: list[int]) -> Iterator[tuple[int, int]]:
         start = end
 
 
-def pixtral_processor() -> Any:
-    """Import Pixtral's processor class without torchvision.
-
-    Its module takes one function from a module that needs torchvision. The module for Pillow has the same function.
-    """
-    package = "transformers.models.pixtral"
-    for_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
-    sys.modules.setdefault(f"{package}.image_processing_pixtral", for_pillow)
-    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
-
-
-def _load_processor(folder: Path, config: Any, family: MediaFamily) -> Any:
-    """Load the model's processor so that it uses Pillow, whether or not torchvision is there."""
-    base = transformers.PROCESSOR_MAPPING[type(config)]
-    if family.kind == "audio":
-        return base.from_pretrained(folder, trust_remote_code=False)
-    if config.vision_config.model_type == "pixtral":
-        base = pixtral_processor()
-    try:
-        images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-    except ValueError:  # the files name a class that transformers has dropped, such as Qwen2_5_VLImageProcessor
-        images = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]["pil"].from_pretrained(folder)
-    frames = {"video_processor": FrameProcessor(folder, family, images)} if family.video else {}
-    # A subclass without these two methods accepts our `FrameProcessor`, which is none of transformers' classes.
-    unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
-    lenient: Any = type(base.__name__, (base,), unchecked)
-    return lenient.from_pretrained(folder, image_processor=images, **frames, trust_remote_code=False)
-
-
-def _load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+def _load_model(folder: Path, config: Any, family: MediaFamily, dtype: torch.dtype) -> Any:
     """Load the model with an empty language model, whose forward pass raises `_ReachedLanguageModel`."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     text.num_hidden_layers = 0
     text.layer_types = []
     text.vocab_size = 1
-    text.pad_token_id = None
+    text.pad_token_id = 0
+    text.hidden_size_per_layer_input = 0
+    text.num_kv_shared_layers = 0
+    if family.kind != "audio":
+        config.audio_config = None
     config._attn_implementation = None  # config.json could name code on the Hub
     forget_quantization(config)
     tensors = Checkpoint(folder).state_dict(lambda name: not name.startswith(LANGUAGE_TENSORS))

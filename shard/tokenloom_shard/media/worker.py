@@ -90,7 +90,8 @@ class MediaWorker:
         if self.info.modalities:
             log.info(f"The model takes {' and '.join(['text', *sorted(self.info.modalities)])}")
         if self.info.media_refusal:
-            log.warning(f"Media will be refused: {self.info.media_refusal}")
+            which = "Other media" if self.info.modalities else "Media"
+            log.warning(f"{which} will be refused: {self.info.media_refusal}")
 
     async def encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         limits = pb.MediaLimits(**rules.MEDIA_LIMITS)
@@ -129,7 +130,7 @@ class MediaWorker:
             return "media cannot be pooled"
         if engine.model_impl == "tokenloom":
             return ""
-        if engine.model_impl == "transformers-paged" and self._encoder.family.is_placed_as_text:
+        if engine.model_impl == "transformers-paged" and not self._encoder.family.needs_own_decoder:
             return ""
         return "its media need tokenloom's own decoder"
 

@@ -2,8 +2,8 @@
 
 The engine knows only `Network` (`network.py`). Our own are the `Decoder` and the `Encoder`; `fallback/` has those that
 transformers runs. In ours, a layer is a mixer (`mixers/`) and an MLP (`mlps/`), both made of the tensor-parallel
-layers in `linear.py`. `blueprint.py` has the tables of their kinds, from which a row of checkpoint/families.py picks.
+layers in `linear.py`. `layer.py` has the tables of their kinds, from which a row of checkpoint/families/ picks.
 
 A new model whose mechanisms all exist needs only such a row. A new kind of layer is a file in `mixers/` or `mlps/`, and
-a line in `blueprint.py`; the decoder does not change. docs/contributing.md has the steps.
+a line in `layer.py`; the decoder does not change. docs/contributing.md has the steps.
 """

@@ -1,8 +1,8 @@
 """The one decoder, which runs every generating family. What differs between them is in `mixers/` and `mlps/`."""
 
-import itertools
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,71 +12,50 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.checkpoint.split import split_evenly
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
+from tokenloom_shard.kernels.cases.rows import Add
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Activation, Weight
 from tokenloom_shard.model.forward_context import ForwardContext
+from tokenloom_shard.model.layer import Layer
 from tokenloom_shard.model.layouts import decoder_layout
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
-from tokenloom_shard.model.mixers.base import Mixer
-from tokenloom_shard.model.mlps.base import Mlp
 from tokenloom_shard.model.native import NativeNetwork
+from tokenloom_shard.model.stack import Stack
 from tokenloom_shard.scheduler.transcript import PromptLayout
 
-EMBEDDING = "embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class DecoderLayer:
-    """A mixer and an MLP, each with the gains of an RMS norm of its input, and in some families of its output."""
-
-    mixer_norm: Tensor
-    mixer: Mixer
-    mixer_post_norm: Tensor | None
-    mlp_norm: Tensor
-    mlp: Mlp
-    mlp_post_norm: Tensor | None
-
-    def norms(self) -> list[Tensor]:
-        norms = (self.mixer_norm, self.mixer_post_norm, self.mlp_norm, self.mlp_post_norm)
-        return [gains for gains in norms if gains is not None]
-
-
 class Decoder(NativeNetwork):
-    """A stack of pre-norm layers between an embedding and an LM head. It does not know which kinds of layer exist."""
+    """A stack of layers between an embedding and an LM head."""
 
-    layers: list[DecoderLayer]
-    final_norm: Tensor
+    stack: Stack
     embedding: Weight
     lm_head: Weight  # the embedding itself, if the two are tied or the model does not generate
 
+    @property
+    def layers(self) -> list[Layer]:
+        return self.blueprint.layers
+
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        """Each update joins the residual stream within the next norm, which saves a kernel.
+        context = ForwardContext.for_tokens(self.kernels, self.group, batch, self.slots)
+        stand_ins = batch.embeddings[:, : self.config.hidden_size]  # zeros for the tokens that have an id
+        if self.config.hidden_size_per_layer_input:  # they need a copy of their own, since the stream changes in place
+            context = replace(context, embedded=self.kernels.add(self.embed(context), stand_ins))
+        return self.stack.forward(self.embed(context), stand_ins, caches, context)
 
-        `x` is reused for every activation, because the C kernels hand a buffer on as soon as no variable holds it.
-        """
-        kernels = self.kernels
-        epsilon = self.config.rms_norm_eps
-        context = ForwardContext.for_tokens(kernels, batch, self.slots)
-        residual = self._embed(batch.token_ids)
-        x = batch.embeddings  # the first update: zeros, or what stands in for a token
-        scale = self.config.embedding_multiplier
+    def forward_head(self, batch: Batch, cache: LayerCache) -> Tensor:
+        """Run the prediction head, on a batch whose `embeddings` are the states that it goes on from."""
+        assert self.blueprint.prediction_head
+        context = ForwardContext.for_tokens(self.kernels, self.group, batch)
+        return self.blueprint.prediction_head.forward(self.embed(context), batch.embeddings, cache, context)
 
-        for layer, cache in zip(self.layers, itertools.cycle(caches)):  # one cache serves all, if it is not causal
-            x = kernels.norm(residual, x, layer.mixer_norm, epsilon, scale)
-            x = layer.mixer.mix(x, cache, context)
-            if layer is self.layers[-1]:  # the other rows have now left in the caches all that later tokens need
-                residual = kernels.take_rows(residual, batch.output_rows)
-                x = kernels.take_rows(x, batch.output_rows)
-                context = context.for_outputs()
-            x = layer.mixer.project(x, context)
-            x = self._finish_update(x, layer.mixer_post_norm)
-            scale = self.config.residual_multiplier
-
-            x = kernels.norm(residual, x, layer.mlp_norm, epsilon, scale)
-            x = layer.mlp.forward(x, context)
-            x = self._finish_update(x, layer.mlp_post_norm)
-        return kernels.norm(residual, x, self.final_norm, epsilon, scale)
+    def embed(self, context: ForwardContext) -> Tensor:
+        """Give the embeddings of the batch's tokens, in float32."""
+        config = self.config
+        scale = config.hidden_size**0.5 if config.family.scales_embeddings else config.embedding_multiplier
+        ours = self.kernels.embed(context.batch.token_ids, self.embedding, self.blueprint.vocabulary.start, scale)
+        return context.all_reduce(ours)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.logits(hidden, self.lm_head, self.config.final_logit_softcapping)
@@ -95,67 +74,44 @@ class Decoder(NativeNetwork):
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
         config = self.config
         yield cases.Embed(cases.WeightShape.of(self.embedding))
-        yield cases.Norm(config.hidden_size, "first")
-        yield cases.Norm(config.hidden_size)
-        if config.family.names.mixer_post_norm or config.family.names.mlp_post_norm:
-            yield cases.Norm(config.hidden_size, "post")
+        if config.hidden_size_per_layer_input:
+            yield Add(config.hidden_size, "first")
+        yield from self.stack.kernel_cases()
         yield from super().kernel_cases(has_adapters)
+        if self.blueprint.prediction_head:
+            yield from self.blueprint.prediction_head.kernel_cases()
         if not config.pooling:
-            yield cases.Matmul(cases.WeightShape.of(self.lm_head), "logits", cap=config.final_logit_softcapping)
+            cap = Activation.soft_cap(config.final_logit_softcapping)
+            yield cases.Matmul(cases.WeightShape.of(self.lm_head), cap, is_logits=True)
             yield cases.Logsumexp(config.vocab_size)
             yield cases.Draw(config.vocab_size)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from super().tensors()
-        for layer in self.layers:
-            yield from layer.norms()
-        yield self.final_norm
+        yield from self.stack.tensors()
+        if self.blueprint.prediction_head:
+            yield from self.blueprint.prediction_head.tensors()
         yield from tensors_of(self.embedding)
         yield from tensors_of(self.lm_head)
 
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        config = self.config
-        scale = config.hidden_size**0.5 if config.family.scales_embeddings else config.embedding_multiplier
-        return self._all_reduce(self.kernels.embed(token_ids, self.embedding, self.blueprint.vocabulary.start, scale))
-
-    def _finish_update(self, term: Tensor, post_norm: Tensor | None) -> Tensor:
-        """Turn this rank's term of a sublayer's output into the update of the residual stream."""
-        update = self._all_reduce(term)
-        if post_norm is None:
-            return update
-        return self.kernels.norm(update, None, post_norm, self.config.rms_norm_eps)
+    @property
+    def _embedding_name(self) -> str:
+        return f"{self.config.family.names.embedding}.weight"
 
     def _load(self, loader: WeightLoader) -> None:
         config = self.config
-        halves = zip(self.blueprint.mixers, self.blueprint.mlps, strict=True)
-        self.layers = [self._load_layer(mixer, mlp, loader) for mixer, mlp in halves]
-        self.final_norm = loader.gains("norm", config.hidden_size)
-        self._load_tables(loader.checkpoint)
+        self._load_tables(loader.checkpoint)  # first, since packing one takes twice its size in temporaries
+        self.stack = Stack(self.blueprint.layers, config.family.names.final_norm, loader)
+        if self.blueprint.prediction_head:
+            self.blueprint.prediction_head.load(loader)
         num_ranks = self.group.size
         self._vocabulary_widths = [split_evenly(config.vocab_size, rank, num_ranks).size for rank in range(num_ranks)]
         loader.checkpoint.check_all_read(self._may_stay_unread)
 
-    def _load_layer(self, mixer: Mixer, mlp: Mlp, loader: WeightLoader) -> DecoderLayer:
-        def gains(norm: str) -> Tensor:
-            return loader.gains(mixer.layer.name(norm), self.config.hidden_size)
-
-        names = self.config.family.names
-        layer = DecoderLayer(
-            mixer_norm=gains(names.mixer_norm),
-            mixer=mixer,
-            mixer_post_norm=gains(names.mixer_post_norm) if names.mixer_post_norm else None,
-            mlp_norm=gains(names.mlp_norm),
-            mlp=mlp,
-            mlp_post_norm=gains(names.mlp_post_norm) if names.mlp_post_norm else None,
-        )
-        mixer.load(loader)
-        mlp.load(loader)
-        return layer
-
     def _load_tables(self, checkpoint: Checkpoint) -> None:
         """As in transformers, tied tables may be stored under either name, and are not tied if both are and differ."""
         config = self.config
-        names = [EMBEDDING] if config.pooling else [EMBEDDING, LM_HEAD]
+        names = [self._embedding_name] if config.pooling else [self._embedding_name, LM_HEAD]
         # With media encoders, either of two levels of the config may say that they are tied.
         if config.tie_word_embeddings or config.has_media_encoders:
             names = [name for name in names if name in checkpoint.unread] or names
@@ -167,10 +123,21 @@ class Decoder(NativeNetwork):
 
     def _has_equal_tables(self, checkpoint: Checkpoint) -> bool:
         lm_head = checkpoint.read(*self._our_rows(LM_HEAD))
-        return lm_head.equal(checkpoint.read(*self._our_rows(EMBEDDING)))
+        return lm_head.equal(checkpoint.read(*self._our_rows(self._embedding_name)))
 
     def _may_stay_unread(self, name: str) -> bool:
         is_other_head = name.startswith(("lm_head.", "score."))
         is_rope_buffer = ".inv_freq" in name
         is_for_media = self.config.has_media_encoders and not name.startswith("layers.")
-        return is_other_head or is_rope_buffer or is_for_media
+        return is_other_head or is_rope_buffer or is_for_media or self._is_for_prediction(name) or self._is_spare(name)
+
+    def _is_for_prediction(self, name: str) -> bool:
+        """Say whether a tensor belongs to a multi-token prediction head, which some store as one more layer."""
+        config = self.config
+        layer = re.match(r"layers\.(\d+)\.", name)
+        is_later_layer = layer is not None and int(layer[1]) >= config.num_hidden_layers
+        return name.startswith("mtp.") or (is_later_layer and config.family.prediction.follows_last_layer)
+
+    def _is_spare(self, name: str) -> bool:
+        pattern = self.config.family.names.spare
+        return pattern is not None and re.search(pattern, name) is not None

@@ -11,7 +11,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.layouts import encoder_layout
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
@@ -45,9 +45,9 @@ class Encoder(NativeNetwork):
         """Each layer norm updates `residual` in place, and also gives it in the type that a matmul reads."""
         kernels = self.kernels
         epsilon = self.config.layer_norm_eps
-        context = ForwardContext.for_tokens(kernels, batch)
+        context = ForwardContext.for_tokens(kernels, self.group, batch)
         (cache,) = caches
-        residual = self._all_reduce(kernels.embed(batch.token_ids, self.embedding, self.blueprint.vocabulary.start))
+        residual = context.all_reduce(kernels.embed(batch.token_ids, self.embedding, self.blueprint.vocabulary.start))
         x = kernels.embed(batch.position_ids, self.position_embedding, 0).to(kernels.activation_dtype)
         x = kernels.layer_norm(residual, x, self.first_norm, epsilon)
 
@@ -57,10 +57,10 @@ class Encoder(NativeNetwork):
                 residual = kernels.take_rows(residual, batch.output_rows)
                 x = kernels.take_rows(x, batch.output_rows)
                 context = context.for_outputs()
-            x = self._all_reduce(layer.mixer.project(x, context))
+            x = context.all_reduce(layer.mixer.project(x, context))
             x = kernels.layer_norm(residual, x, layer.mixer_norm, epsilon)
 
-            x = self._all_reduce(layer.mlp.forward(x, context))
+            x = context.all_reduce(layer.mlp.forward(x, context))
             x = kernels.layer_norm(residual, x, layer.mlp_norm, epsilon)
         return residual
 
@@ -92,6 +92,7 @@ class Encoder(NativeNetwork):
 
     def _load_layer(self, mixer: Mixer, mlp: Mlp, loader: WeightLoader) -> EncoderLayer:
         names = self.config.family.names
+        assert names.mixer_norm and names.mlp_norm
         mixer.load(loader)
         mixer_norm = self._load_norm(mixer.layer.name(names.mixer_norm), loader)
         mlp.load(loader)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.adapters.slots import AdapterSlots
+from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.batch import Batch
-from tokenloom_shard.kernels.operands import LowRank
+from tokenloom_shard.kernels.operands.weights import LowRank
 from tokenloom_shard.kernels.reference import Kernels
 
 
@@ -21,16 +22,21 @@ class ForwardContext:
     """
 
     kernels: Kernels
+    group: TensorParallelGroup
     batch: Batch
     live_rows: Tensor  # how many rows are not padding
     adapter_slots: AdapterSlots | None  # None if no row can have an adapter
     row_slots: Tensor  # [rows]: the slot of each row's adapter, or -1
     adapted_tokens: Tensor  # how many tokens have an adapter
+    embedded: Tensor | None = None  # [tokens, hidden]: the first layer's input, if later layers read it too
 
     @classmethod
-    def for_tokens(cls, kernels: Kernels, batch: Batch, adapter_slots: AdapterSlots | None = None) -> Self:
+    def for_tokens(
+        cls, kernels: Kernels, group: TensorParallelGroup, batch: Batch, adapter_slots: AdapterSlots | None = None
+    ) -> Self:
         return cls(
             kernels,
+            group,
             batch,
             live_rows=batch.count("tokens"),
             adapter_slots=adapter_slots if batch.may_adapt else None,
@@ -41,6 +47,14 @@ class ForwardContext:
     def for_outputs(self) -> Self:
         """Give the context that holds once only the batch's output rows are left."""
         return replace(self, live_rows=self.batch.count("outputs"), row_slots=self.batch.output_adapters)
+
+    def all_reduce(self, term: Tensor) -> Tensor:
+        """Replace this rank's term with the sum of all ranks' terms, and return that."""
+        group = self.group
+        add_in_order = self.kernels.add_in_order
+        if not group.is_alone:
+            self.kernels.apply(lambda x: group.all_reduce(x, add_in_order), term)
+        return term
 
     def low_rank(self, site: Site) -> LowRank | None:
         """Give what the rows' adapters add to the matmul at `site`."""

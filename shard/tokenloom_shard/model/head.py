@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_text.pooling_config import PoolingConfig
 

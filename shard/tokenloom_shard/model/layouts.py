@@ -16,12 +16,14 @@ ROTARY_ROWS = slice(0, 3)  # position, height and width ids
 LAST_VISIBLE = 3
 
 
-def read_layout(request: pb.Sequence, hidden_size: int) -> PromptLayout:
+def read_layout(request: pb.Sequence, hidden_size: int, num_deepstack_layers: int = 0) -> PromptLayout:
     """Give the layout that the request itself describes, without coordinates."""
     embeddings = []
     bidirectional_spans = []
     for given in request.embeddings:
         rows = np.frombuffer(given.values, "<f4").reshape(-1, hidden_size)
+        if num_deepstack_layers:
+            rows = _with_deepstack(rows, given.deepstack, num_deepstack_layers * hidden_size)
         if not np.isfinite(rows).all():
             raise InvalidRequest("must have only finite numbers, and no NaN", "embeddings")
         span = EmbeddingSpan(given.start, rows)
@@ -32,7 +34,7 @@ def read_layout(request: pb.Sequence, hidden_size: int) -> PromptLayout:
 
 
 def decoder_layout(request: pb.Sequence, max_new_tokens: int, config: ModelConfig, context_length: int) -> PromptLayout:
-    layout = read_layout(request, config.hidden_size)
+    layout = read_layout(request, config.hidden_size, config.num_deepstack_layers)
     rope = config.ropes["full_attention"]
     has_offsets = any(span.offsets for span in request.embeddings)
     if has_offsets and not rope.mrope_section:
@@ -74,6 +76,13 @@ def encoder_layout(request: pb.Sequence, config: ModelConfig) -> PromptLayout:
     coordinates = _coordinates(request, spans)
     coordinates[POSITION_IDS, :num_tokens] = position_ids
     return PromptLayout(num_tokens, bidirectional_spans=spans, coordinates=coordinates)
+
+
+def _with_deepstack(rows: NDArray[np.float32], deepstack: bytes, width: int) -> NDArray[np.float32]:
+    """Widen each row by what the first layers add to it. That is zeros for embeddings that come without."""
+    if not deepstack:
+        return np.pad(rows, [(0, 0), (0, width)])
+    return np.hstack([rows, np.frombuffer(deepstack, "<f4").reshape(len(rows), width)])
 
 
 def _coordinates(request: pb.Sequence, bidirectional_spans: tuple[range, ...]) -> NDArray[np.int32]:

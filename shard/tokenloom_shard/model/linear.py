@@ -11,7 +11,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
 from tokenloom_shard.checkpoint.split import RankSlice
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.codes import Coded
-from tokenloom_shard.kernels.operands import Gate, Weight
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, Weight
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.loader import WeightLoader
 
@@ -21,9 +21,10 @@ class Linear:
 
     weight: Weight  # once loaded
 
-    def __init__(self, site: Site, has_bias: bool) -> None:
+    def __init__(self, site: Site, has_bias: bool, activation: Activation = IDENTITY) -> None:
         self.site = site
         self.has_bias = has_bias
+        self.activation = activation
 
     @property
     def num_parameters(self) -> int:
@@ -32,31 +33,30 @@ class Linear:
 
     def load(self, loader: WeightLoader) -> None:
         weight = self.read_weight(loader.checkpoint)
-        bias = self._read_bias(loader) if self.has_bias else None
+        bias = self.read_bias(loader) if self.has_bias else None
         self.weight = loader.kernels.pack(weight, bias, self.site.is_gated)
 
     def read_weight(self, checkpoint: Checkpoint, may_repack: bool = True) -> Tensor | Coded:
+        return checkpoint.read_linear(self._pieces(), may_repack)
+
+    def _pieces(self) -> list[Piece]:
         inputs = self.site.inputs
-        pieces = [
+        return [
             Piece(f"{module}.weight", (outputs.total, inputs.total), rows, inputs.only_range)
             for module, outputs in self.site.modules.items()
             for rows in outputs.ranges
         ]
-        return checkpoint.read_linear(pieces, may_repack)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return context.kernels.linear(x, self.weight, context.low_rank(self.site))
+        return context.kernels.linear(x, self.weight, context.low_rank(self.site), self.activation)
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
-        case = self._case()
+        case = cases.Matmul(cases.WeightShape.of(self.weight), self.activation)
         yield case
         if has_adapters:
             yield replace(case, has_adapters=True)
 
-    def _case(self) -> cases.Matmul:
-        return cases.Matmul(cases.WeightShape.of(self.weight))
-
-    def _read_bias(self, loader: WeightLoader) -> Tensor | None:
+    def read_bias(self, loader: WeightLoader) -> Tensor | None:
         parts = [
             loader.checkpoint.read(f"{module}.bias", (outputs.total,), rows)
             for module, outputs in self.site.modules.items()
@@ -66,34 +66,23 @@ class Linear:
 
 
 class ColumnParallelLinear(Linear):
-    """Each rank reads all the inputs, and computes some outputs of each of the `modules`."""
+    """Each rank reads all the inputs, and computes some outputs of each of the `modules`.
 
-    def __init__(self, modules: dict[str, RankSlice], num_inputs: int, has_bias: bool = False) -> None:
-        super().__init__(Site(modules, RankSlice.whole(num_inputs)), has_bias)
+    Its kernel also applies the activation. For a gated one, the modules are the gate and then the up projection.
+    """
 
-
-class GeluLinear(ColumnParallelLinear):
-    """Its kernel also applies the exact GELU. It takes no adapters."""
-
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return context.kernels.gelu(x, self.weight)
-
-    def _case(self) -> cases.Matmul:
-        return cases.Matmul(cases.WeightShape.of(self.weight), "gelu")
+    def __init__(
+        self, modules: dict[str, RankSlice], num_inputs: int, has_bias: bool = False, activation: Activation = IDENTITY
+    ) -> None:
+        site = Site(modules, RankSlice.whole(num_inputs), is_gated=activation.is_gated)
+        super().__init__(site, has_bias, activation)
 
 
-class GatedLinear(Linear):
-    """A column-parallel gate and up projection. Its kernel gives the activated gate times the up projection."""
+class UnquantizedLinear(ColumnParallelLinear):
+    """A layer with a few outputs that steer many others. Quantising it would save nothing, and change them all."""
 
-    def __init__(self, modules: dict[str, RankSlice], num_inputs: int, gate: Gate, has_bias: bool = False) -> None:
-        super().__init__(Site(modules, RankSlice.whole(num_inputs), is_gated=True), has_bias)
-        self.gate = gate
-
-    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return context.kernels.gated(x, self.weight, context.low_rank(self.site), self.gate)
-
-    def _case(self) -> cases.Matmul:
-        return cases.Matmul(cases.WeightShape.of(self.weight), "gated", self.gate)
+    def read_weight(self, checkpoint: Checkpoint, may_repack: bool = True) -> Tensor:
+        return torch.cat([checkpoint.read(*piece) for piece in self._pieces()])
 
 
 class RowParallelLinear(Linear):
@@ -102,8 +91,8 @@ class RowParallelLinear(Linear):
     def __init__(self, module: str, inputs: RankSlice, num_outputs: int, has_bias: bool = False) -> None:
         super().__init__(Site({module: RankSlice.whole(num_outputs)}, inputs), has_bias)
 
-    def _read_bias(self, loader: WeightLoader) -> Tensor | None:
-        bias = super()._read_bias(loader)  # on every rank, so that none finds it left over
+    def read_bias(self, loader: WeightLoader) -> Tensor | None:
+        bias = super().read_bias(loader)  # on every rank, so that none finds it left over
         return bias if loader.rank == 0 else None  # the sum must have it only once
 
 

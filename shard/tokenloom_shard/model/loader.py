@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model import rotary
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,16 @@ class WeightLoader:
     def gains(self, norm: str, size: int) -> Tensor:
         """Read the gains of an RMS norm."""
         return self.vector(f"{norm}.weight", size) + self.config.family.gain_offset
+
+    def rotary_table(self, layer_type: str, head_dim: int) -> Tensor:
+        rope = self.config.ropes[layer_type]
+        most_positions = self.config.max_position_embeddings
+        key = ("rotary", layer_type, head_dim)
+        return self.shared(key, lambda: rotary.rotary_table(rope, head_dim, most_positions, self.context_length))
+
+    def query_scales(self, layer_type: str) -> Tensor:
+        rope = self.config.ropes[layer_type]
+        return self.shared(("query scales", layer_type), lambda: rotary.query_scales(rope, self.context_length))
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """Give every layer that asks with the same key one tensor on the device, which is made only once."""

@@ -11,12 +11,13 @@ from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.network import Forward, Network
+from tokenloom_shard.scheduler.cache_specs import LayerSpec
 
 
 class NativeNetwork(Network):
@@ -48,6 +49,11 @@ class NativeNetwork(Network):
         self._load(WeightLoader(config, checkpoint, kernels, group.rank, context_length))
         self.digest = checkpoint.digest.hexdigest()
 
+    def cache_specs_by_rank(self) -> list[list[LayerSpec]]:
+        size = self.group.size
+        blueprints = [Blueprint(self.config, rank, size) for rank in range(size)]
+        return [blueprint.cache_specs(self.kernels, self.context_length) for blueprint in blueprints]
+
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
         run = self.kernels.compile(lambda batch: self.forward(batch, caches), buffer)
         return lambda _: run()
@@ -61,10 +67,12 @@ class NativeNetwork(Network):
         for sublayer in self.blueprint.sublayers():
             yield from sublayer.kernel_cases(has_adapters)
         for layer in self.pooling_head:
-            yield cases.Matmul(cases.WeightShape.of(layer.weight), "logits")
+            yield cases.Matmul(cases.WeightShape.of(layer.weight), is_logits=True)
         if self.group.size > 2:  # two ranks leave their sum to the library
             yield cases.RankSum(self.group.size, self.config.hidden_size, is_float32=True)
             yield cases.RankSum(self.group.size, self.config.hidden_size, is_float32=False)
+            for width in (1, 3):  # a norm that spans the ranks adds only a few numbers for each row
+                yield cases.RankSum(self.group.size, width, is_float32=True)
 
     def tensors(self) -> Iterator[Tensor]:
         """Give all that came from the checkpoint, in a fixed order. A tensor with two uses is given twice."""
@@ -76,12 +84,6 @@ class NativeNetwork(Network):
     @abstractmethod
     def _load(self, loader: WeightLoader) -> None:
         """Load the blueprint's sublayers and all that lies around them, and refuse tensors that are left over."""
-
-    def _all_reduce(self, term: Tensor) -> Tensor:
-        """Replace this rank's term with the sum of all ranks' terms, and return that."""
-        if not self.group.is_alone:
-            self.kernels.apply(lambda x: self.group.all_reduce(x, self.kernels.add_in_order), term)
-        return term
 
     def _our_rows(self, table: str) -> Piece:
         """Describe this rank's part of a table that has a row for each token."""

@@ -14,7 +14,8 @@ from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.head import HeadLayer
-from tokenloom_shard.scheduler.cache_specs import CacheSpec, numbers_per_page
+from tokenloom_shard.scheduler.cache_layout import CacheLayout, lay_out_cache
+from tokenloom_shard.scheduler.cache_specs import LayerSpec
 from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.scheduler.transcript import PromptLayout
@@ -32,14 +33,24 @@ class Network(ABC):
     kernels: Kernels
     group: TensorParallelGroup
     digest: str  # of this rank's weights
-    cache_specs: list[CacheSpec]  # one for each of the caches that `compile` takes
+    cache_specs: list[LayerSpec]  # one for each of the caches that `compile` takes
+    most_drafts = 0  # that recurrent layers need room to undo; it must be set before the cache is sized
     slots: AdapterSlots | None = None  # if it may have adapters
     pooling_head: list[HeadLayer] = []
 
     @property
     def page_bytes(self) -> int:
         """The memory that one page of tokens takes in all layers together, on this rank."""
-        return numbers_per_page(self.cache_specs) * self.kernels.dtype.itemsize
+        return self.cache_layout().page_bytes
+
+    def cache_layout(self) -> CacheLayout:
+        return lay_out_cache(
+            self.cache_specs, self.kernels.dtype.itemsize, self.most_drafts, self.cache_specs_by_rank()
+        )
+
+    def cache_specs_by_rank(self) -> list[list[LayerSpec]]:
+        """Give every rank's specs, since all must agree on the frames of a page. This asks no other rank."""
+        return [self.cache_specs]
 
     @abstractmethod
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:

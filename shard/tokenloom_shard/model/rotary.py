@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tokenloom_shard.checkpoint.rope import Rope
-
-NUM_AXES = 3  # an image's tokens are placed in time, height and width
+from tokenloom_shard.checkpoint.rope import NUM_AXES, Rope
 
 
 def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, context_length: int) -> Tensor:
@@ -17,11 +15,15 @@ def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, contex
     followed by those for long ones.
     """
     dims = rope.rotated_dims(head_dim)
-    periods = rope.rope_theta ** (torch.arange(0, dims, 2).float() / dims)
+    # A proportional rope has the frequencies of a whole head's, and leaves out the slowest.
+    spanned_dims = head_dim if rope.rope_type == "proportional" else dims
+    periods = rope.rope_theta ** (torch.arange(0, dims, 2).float() / spanned_dims)
     factor = rope.factor or max_position_embeddings / rope.original_max_position_embeddings
     match rope.rope_type:
         case "linear":
             return _rows(1 / periods / factor, context_length)
+        case "proportional":
+            return _rows(1 / periods / (rope.factor or 1), context_length)
         case "llama3":
             return _rows(_llama3_frequencies(rope, periods, factor), context_length)
         case "yarn":
@@ -32,12 +34,24 @@ def rotary_table(rope: Rope, head_dim: int, max_position_embeddings: int, contex
             return _rows(1 / periods, context_length)
 
 
-def rotary_axes(rope: Rope) -> Tensor | None:
+def rotary_axes(rope: Rope, head_dim: int) -> Tensor | None:
     """Give the axis that turns each pair of dimensions, if the model places its tokens on several."""
     if not rope.mrope_section:
         return None
-    axes = [section % NUM_AXES for section, num_pairs in enumerate(rope.mrope_section) for _ in range(num_pairs)]
+    if rope.mrope_interleaved:
+        turns = [divmod(pair, NUM_AXES) for pair in range(rope.rotated_dims(head_dim) // 2)]
+        # Once an axis has had its share of the pairs, its turns go to time.
+        axes = [axis if turn < rope.mrope_section[axis] else 0 for turn, axis in turns]
+    else:
+        axes = [section % NUM_AXES for section, num_pairs in enumerate(rope.mrope_section) for _ in range(num_pairs)]
     return torch.tensor(axes, dtype=torch.int32)
+
+
+def query_scales(rope: Rope, context_length: int) -> Tensor:
+    """Give Llama 4's factor for the queries at each position. It takes a step at the end of each original context."""
+    original = rope.original_max_position_embeddings
+    steps = [1 + rope.llama_4_scaling_beta * math.log1p(count) for count in range(context_length // original + 1)]
+    return torch.tensor(steps)[torch.arange(context_length) // original]
 
 
 def _llama3_frequencies(rope: Rope, periods: Tensor, factor: float) -> Tensor:

@@ -22,14 +22,17 @@ class LayerConfig:
     index: int
     rank: int
     num_ranks: int
+    prefix: str | None = None  # of its tensors' names, if they are not stored with the other layers'
+    own_type: str | None = None  # for a layer that is not among the config's `layer_types`
 
     @property
     def layer_type(self) -> str:
-        return self.model.layer_types[self.index]
+        return self.own_type or self.model.layer_types[self.index]
 
     def name(self, within_layer: str) -> str:
         """Give the checkpoint's full name for a part of this layer."""
-        return f"{self.model.family.names.layers}.{self.index}.{within_layer}"
+        prefix = self.prefix or f"{self.model.family.names.layers}.{self.index}"
+        return f"{prefix}.{within_layer}"
 
     def split(self, total: int) -> RankSlice:
         """Give this rank's part of a dimension that the ranks divide evenly."""
@@ -47,6 +50,9 @@ class Sublayer(ABC):
     The forward pass must compute only through `context.kernels`. The C kernels record it once and replay that, so they
     refuse torch's own arithmetic, even `a + b`. An operation that `Kernels` lacks is a new kernel.
     """
+
+    norms_its_input = False  # if so, it is given the residual stream as it is
+    gives_sum = False  # if so, every rank gives the whole update, and not just its own term
 
     def __init__(self, layer: LayerConfig) -> None:
         self.layer = layer

@@ -80,8 +80,11 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         for name, limit in (("max_total_tokens", limits.max_total_tokens), ("max_input_tokens", most_input)):
             if getattr(request, name) > limit:
                 raise InvalidRequest(f"must be at most {limit}, got {getattr(request, name)}", name)
+        # TGI's router counts only tokens, so what the sequences' recurrent states will take is kept from it.
+        for_states = min(limits.max_batch_size * limits.state_pages, limits.num_pages // 2)
+        token_pages = max(limits.num_pages - for_states, pages_for(total))
         return tgi.WarmupResponse(
-            max_supported_total_tokens=min(limits.num_pages * PAGE_SIZE, MAX_UINT32),
+            max_supported_total_tokens=min(token_pages * PAGE_SIZE, MAX_UINT32),
             max_input_tokens=request.max_input_tokens or most_input,
             max_total_tokens=total,
         )

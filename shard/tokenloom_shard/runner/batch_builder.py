@@ -13,6 +13,8 @@ from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.scheduler.transcript import Transcript
 
 COORDINATE_FIELDS = ("position_ids", "height_ids", "width_ids", "last_visible")  # the rows of a layout's coordinates
+STATE_FIELDS = ("state_sources", "state_targets", "state_starts", "state_ends")
+NO_STATES = dict.fromkeys(STATE_FIELDS, array("i"))
 
 
 def write_batch(
@@ -43,6 +45,7 @@ def write_batch(
     drawn, scored, hidden = _output_rows(chunks, query_starts)
     output_rows = drawn + scored + hidden
     table_starts, page_tables = _page_tables(chunks)
+    states = _state_moves(chunks, page_tables)
     adapters = _adapter_slots(chunks, slot_serials)
     counts = Counts(
         tokens=len(token_ids),
@@ -65,6 +68,7 @@ def write_batch(
         "output_adapters": array("i", [adapters[row] for row in output_rows]) if adapters else adapters,
         "serials": array("i", slot_serials),
         "table_starts": table_starts,
+        **states,
         "page_tables": page_tables,
     }
     buffer.write(counts, values, embeddings)
@@ -111,6 +115,22 @@ def _page_tables(chunks: list[Chunk]) -> "tuple[array[int], array[int]]":
             starts.append(len(entries) - first_page * table.frames_per_page)  # where its page 0 would be
             entries += table.frames_between(first_page, pages_for(chunk.end))
     return starts, entries
+
+
+def _state_moves(chunks: list[Chunk], entries: "array[int]") -> "dict[str, array[int]]":
+    """Give the four fields for recurrent state, and add the frames that they point to to the page tables' entries."""
+    if not chunks[0].state:
+        return NO_STATES
+    rows = []
+    for chunk in chunks:
+        move = chunk.state
+        assert move
+        source = len(entries)
+        entries += move.source
+        if move.target is not move.source:
+            entries += move.target
+        rows.append((source, len(entries) - len(move.target), move.start, move.end))
+    return {name: array("i", column) for name, column in zip(STATE_FIELDS, zip(*rows, strict=True), strict=True)}
 
 
 def _coordinates(chunks: list[Chunk], positions: "array[int]", query_starts: "array[int]") -> "dict[str, array[int]]":

@@ -7,14 +7,14 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.scheduler.cache_layout import most_step_tokens
-from tokenloom_shard.scheduler.chunk import Chunk
+from tokenloom_shard.scheduler.chunk import Chunk, StateMove
 from tokenloom_shard.scheduler.page_table import PageTable
 from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.scheduler.transcript import Transcript
 
 
 def warm_up(runner: Runner, limits: pb.Limits, most_draws: int = 0) -> None:
-    """Every rank calls this. It leaves junk in frame 0. With drafts, a step can have `most_draws` rows of logits."""
+    """Every rank calls this. It leaves junk in two frames. With drafts, a step has `most_draws` rows of logits."""
     for chunks in _costliest_steps(runner, limits, most_draws):
         if runner.network.group.rank:
             runner.follow()
@@ -45,6 +45,7 @@ def _costliest_chunk(runner: Runner, limits: pb.Limits, length: int, num_drafts:
     transcript = Transcript(array("i", request.prompt_ids), runner.network.lay_out(request, max_new_tokens))
     end = length + num_drafts
     chunk = Chunk(transcript, _tables_on_frame_zero(runner, end), 0, end)
+    chunk.state = _state_on_frame_one(runner, end)
 
     if runner.pooler:
         request.pooling.CopyFrom(pb.Pooling(task=f"TASK_{runner.pooler.config.task.upper()}"))
@@ -66,3 +67,12 @@ def _tables_on_frame_zero(runner: Runner, num_tokens: int) -> list[PageTable]:
         for _ in range(pages_for(num_tokens)):
             table.append((0,) * table.frames_per_page)
     return tables
+
+
+def _state_on_frame_one(runner: Runner, num_tokens: int) -> StateMove | None:
+    """In frame 0, a state's floats would be read as keys, and might look like NaN."""
+    layout = runner.cache.layout
+    if not layout.state_frames:
+        return None
+    frames = array("i", [1]) * (layout.state_frames + layout.input_frames)
+    return StateMove(frames, frames, 0, num_tokens)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.guide import GuidedRow, apply_guides
-from tokenloom_shard.kernels.reference import WEIGHT_ONE, Kernels
+from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.kernels.reference.sampling import WEIGHT_ONE
 from tokenloom_shard.sampling.logprobs import PendingTokens, entropy, score
 from tokenloom_shard.sampling.penalties import apply_penalties
 from tokenloom_shard.sampling.state import Draw, Filters
@@ -33,7 +34,7 @@ def draw_tokens(
         if with_logprobs and state.logprobs is not None:
             asked[row] = state.logprobs
         if state.guide and not draw.is_void:  # a logit processor must see only draws that count
-            guided.append(GuidedRow(row, state.guide, state.tokens, state.layout))
+            guided.append(GuidedRow(row, state.guide, state.tokens, state.layout, len(draw.drafts)))
         if state.is_typical:
             typical_rows.append(row)
     settings = device.upload(torch.from_numpy(np.ndarray((len(draws), NUM_SETTINGS), np.float64, values)))

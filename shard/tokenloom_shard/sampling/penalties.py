@@ -122,7 +122,8 @@ def _bad_words(draw: Draw) -> Amounts | None:
 def _early_stops(draw: Draw) -> Amounts | None:
     """Ban the tokens that would end the sequence too soon, unless its grammar allows nothing else."""
     state = draw.state
-    if state.guide and state.guide.constraint and state.guide.constraint.is_complete:
+    mask = state.guide.mask_after(len(draw.drafts)) if state.guide else None
+    if mask and mask.is_complete:
         return None
     is_early = draw.num_generated < state.min_new_tokens
     return (state.lists.stop_ids if is_early else state.banned_eos), -math.inf

@@ -1,5 +1,6 @@
 """The one place that turns counts of tokens into pages of the KV cache, for every kind of layer."""
 
+import itertools
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -7,12 +8,12 @@ from typing import NamedTuple
 
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.scheduler.cache_layout import CacheLayout, most_step_tokens
+from tokenloom_shard.scheduler.cache_layout import MOST_STEPS_UNDER_WAY, CacheLayout, most_step_tokens
+from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.page_table import PageTable
 from tokenloom_shard.scheduler.pages import PagePool, pages_for
 from tokenloom_shard.scheduler.prefix_keys import PrefixKeys
-
-MOST_STEPS_UNDER_WAY = 2  # a step may be planned before the one ahead of it is committed
+from tokenloom_shard.scheduler.states import RecurrentState, StateKeeper
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,7 @@ class Allocation:
     num_hit_tokens: int  # that came from the prefix cache
     num_published: int  # leading pages that the prefix cache has been given
     capacity: int  # every table has pages for the tokens before this position
+    state: RecurrentState | None = None  # if the model has recurrent layers
 
 
 class PrefixPage(NamedTuple):
@@ -33,6 +35,11 @@ class PrefixPage(NamedTuple):
     key: bytes
 
 
+class SentFrame(NamedTuple):
+    frame: int
+    part: int  # its entry in the layout's `used_bytes`
+
+
 class CacheManager:
     """Owns the page pool and the prefix cache, and hands out allocations. Its callers speak only of tokens.
 
@@ -40,12 +47,16 @@ class CacheManager:
     Nothing is published or given back before its commit. So rejected drafts and repeated steps need no undoing: their
     positions are simply written again.
 
+    A recurrent state cannot be written again. So each chunk also goes through `next_cut` and `move_state`, which
+    advances the state only over settled tokens; see `states.py`. For other models those do nothing.
+
     A sequence of `max_total_tokens` always fits an empty cache.
     """
 
     def __init__(self, layout: CacheLayout, limits: pb.Limits, prefix_caching: bool = True) -> None:
         self.layout = layout
         self.pool = PagePool(limits.num_pages * layout.frames_for_all_layers)
+        self.states = StateKeeper(layout, self.pool, prefix_caching)
         self._prefix_caching = prefix_caching
         self._most_uncommitted = MOST_STEPS_UNDER_WAY * most_step_tokens(limits)
 
@@ -54,13 +65,30 @@ class CacheManager:
         if self._prefix_caching:
             keys.of_full_pages()
 
-    def match_prefix(self, keys: PrefixKeys, most_tokens: int, resume_at: int = 0) -> Allocation:
+    def match_prefix(
+        self, keys: PrefixKeys, most_tokens: int, resume_at: int = 0, may_be_continued: bool = True
+    ) -> Allocation:
         """Find the longest cached prefix that every group can go on from. Its pages are not held yet.
 
-        With `resume_at`, the tokens up to there will be filled in from elsewhere, and not computed.
+        With `resume_at`, the tokens up to there will be filled in from elsewhere, and not computed. A sequence that
+        `may_be_continued`, as a chat is, leaves a snapshot near its prompt's end.
         """
+        has_state = self.layout.state_frames > 0
+        if has_state and resume_at:  # the state that comes stands there
+            most_tokens = min(most_tokens, resume_at)
         reusable = keys.of_full_pages()[: most_tokens // PAGE_SIZE] if self._prefix_caching else []
-        num_pages = self._longest_hit(reusable)
+        num_pages = self._longest_hit(reusable, len(reusable))
+        state = None
+        if has_state and resume_at:
+            state = RecurrentState(keys, position=resume_at, last_boundary=resume_at)
+        elif has_state:
+            fork = num_pages * PAGE_SIZE
+            while (with_snapshot := self.states.longest_hit(reusable, num_pages)) < num_pages:
+                num_pages = self._longest_hit(reusable, with_snapshot)
+            state = self.states.match(
+                keys, num_pages * PAGE_SIZE, fork, may_be_continued, partial(self._is_held, reusable)
+            )
+
         num_hit_tokens = num_pages * PAGE_SIZE
         position = max(num_hit_tokens, resume_at)
         tables = []
@@ -71,19 +99,22 @@ class CacheManager:
                 assert page is not None
                 table.append(page)
             tables.append(table)
-        return Allocation(tables, keys, num_hit_tokens, num_published=num_pages, capacity=num_hit_tokens)
+        return Allocation(tables, keys, num_hit_tokens, num_published=num_pages, capacity=num_hit_tokens, state=state)
 
     def could_fit(self, match: Allocation, length: int, given_up: Iterable[Allocation] = ()) -> bool:
         """Say whether a sequence of that length might start from the match, if those allocations were freed.
 
         It may be too hopeful about pages that they share with others.
         """
-        needed = 0
+        needed = self.states.frames_needed(match.state) if match.state else 0
         for table in match.tables:
             num_pages = self._end_page_wanted(table, length) - table.first_page
             num_shared = sum(page in self.pool.holders for page in table.pages())
             needed += (num_pages - num_shared) * table.frames_per_page
-        freed = sum(len(table.frames) for allocation in given_up for table in allocation.tables)
+        freed = 0
+        for allocation in given_up:
+            freed += sum(len(table.frames) for table in allocation.tables)
+            freed += sum(map(len, allocation.state.pages())) if allocation.state else 0
         return needed <= self.pool.num_available_frames + freed
 
     def hold(self, match: Allocation) -> None:
@@ -91,26 +122,62 @@ class CacheManager:
         for table in match.tables:
             for page in table.pages():
                 self.pool.hold(page)
+        if match.state:
+            self.states.hold(match.state)
 
     def reserve(self, allocation: Allocation, length: int) -> bool:
-        """Take the pages that a sequence of that length needs now. If some are lacking, keep the rest and say no."""
-        if length <= allocation.capacity:
-            return True
-        has_all = True
-        for table in allocation.tables:
-            wanted = self._end_page_wanted(table, length)
-            while table.end_page < wanted and table.frames_per_page <= self.pool.num_available_frames:
-                table.append(self.pool.take(table.frames_per_page))
-            if table.end_page < wanted:
-                has_all = False
-        allocation.capacity = min(table.end_page for table in allocation.tables) * PAGE_SIZE
-        return has_all
+        """Take the pages that the next chunk of a sequence of that length needs. If some are lacking, keep the rest.
+
+        Before it says no, it gives up the snapshots that the step being planned would have left, and one that only
+        this sequence still holds.
+        """
+        state = allocation.state
+        if not state:
+            return length <= allocation.capacity or self._reserve_tokens(allocation, length)
+        while not (self._reserve_tokens(allocation, length) and self.states.reserve(state)):
+            if not (self.states.give_up_a_snapshot() or self.states.let_go_of_common_snapshot(state)):
+                return False
+        return True
+
+    def reserve_drafts(self, allocation: Allocation, end: int, count: int) -> int:
+        """Say how many of `count` drafts can lengthen the chunk that ends at `end`, and take their pages."""
+        if allocation.state:
+            count = min(count, max(0, self.states.last_draft_end(allocation.state) - end))
+        self._reserve_tokens(allocation, end + count)
+        return min(count, allocation.capacity - end)
+
+    def next_cut(self, allocation: Allocation, start: int, end: int) -> int:
+        """Give the position at which a chunk that could reach `end` should end, so as to leave a snapshot."""
+        cuts = allocation.state.cuts if allocation.state else ()
+        return next((cut for cut in cuts if start < cut < end), end)
+
+    def move_state(self, allocation: Allocation, chunk: Chunk, num_settled: int) -> None:
+        """Tell a chunk, for which `reserve` has said yes, what to do with the recurrent state.
+
+        The sequence can later go on from any position from `num_settled` to the chunk's end. The two must be at most
+        the layout's `replay_room` apart.
+        """
+        if allocation.state:
+            chunk.state = self.states.move(allocation.state, chunk, num_settled)
+
+    def release_sources(self, launched: Iterable[Chunk] | None = None) -> None:
+        """Let go of the snapshots that these chunks read, or that any does. It must precede the next plan."""
+        if self.states.departures:
+            moves = list(self.states.departures) if launched is None else [chunk.state for chunk in launched]
+            for move in filter(None, moves):
+                self.states.release_source(move)
+
+    def can_go_on_from(self, allocation: Allocation, position: int) -> bool:
+        """Say whether tokens from there on can be computed again. They cannot if the state has passed them."""
+        return not allocation.state or allocation.state.position <= position
 
     def commit(self, allocation: Allocation, num_tokens: int) -> None:
         """Note that these tokens are final. Publish their full pages, and give back those that no later token reads."""
         num_full_pages = num_tokens // PAGE_SIZE
         if self._prefix_caching and num_full_pages > allocation.num_published:
             self._publish(allocation, num_full_pages)
+        if allocation.state and allocation.state.position <= num_tokens:
+            self.states.take_snapshot(allocation.state)
         for table in allocation.tables:
             first_page = table.retention.first_page(num_tokens)
             while table.first_page < first_page:
@@ -118,6 +185,8 @@ class CacheManager:
 
     def free(self, allocation: Allocation) -> None:
         """Give back all its pages. Its tables stay as they are, since a step that is under way may still list them."""
+        if allocation.state:  # a snapshot is of no use without the pages of its tokens, so it is evicted before them
+            self.states.free(allocation.state)
         # A prefix's end is evicted before its start, so the tables that reach back the furthest come last.
         for table in sorted(allocation.tables, key=lambda table: table.first_page, reverse=True):
             for page in reversed(table.pages()):
@@ -136,22 +205,35 @@ class CacheManager:
             return None
         return PrefixPage(number, key)
 
+    def next_snapshot(self, allocation: Allocation) -> PrefixPage | None:
+        """Give the page at whose end the sequence is going to leave a snapshot that the prefix cache lacks."""
+        position = self.states.next_snapshot(allocation.state) if allocation.state else None
+        if not position:
+            return None
+        number = position // PAGE_SIZE - 1
+        return PrefixPage(number, allocation.keys[number])
+
     def would_reuse(self, keys: PrefixKeys, most_tokens: int, pages: Mapping[int, Container[bytes]]) -> bool:
         """Say whether any of these pages, given as keys by number, lies within a sequence's first `most_tokens`."""
         most_pages = most_tokens // PAGE_SIZE
         return any(number < most_pages and keys[number] in page_keys for number, page_keys in pages.items())
 
-    def frames_to_transfer(self, allocation: Allocation, num_tokens: int, first_page: int) -> list[int]:
+    def frames_to_transfer(self, allocation: Allocation, num_tokens: int, first_page: int) -> list[SentFrame]:
         """List the frames that another cache needs to go on after `num_tokens`, if it has those before `first_page`.
 
         Sender and receiver both call this, and get their own frames in the same order.
         """
-        frames: list[int] = []
+        frames: list[SentFrame] = []
+        first_part = 0
         end_page = pages_for(num_tokens)
         for table in allocation.tables:
-            start_page = max(first_page, table.retention.first_page(num_tokens))
-            if start_page < end_page:
-                frames += table.frames_between(start_page, end_page)
+            parts = range(first_part, first_part + table.frames_per_page)
+            for number in range(max(first_page, table.retention.first_page(num_tokens)), end_page):
+                frames += map(SentFrame, table.page(number), parts)
+            first_part = parts.stop
+        if allocation.state:
+            assert allocation.state.position == num_tokens
+            frames += map(SentFrame, allocation.state.page, itertools.count(first_part))
         return frames
 
     def usage(self) -> pb.Load:
@@ -162,10 +244,10 @@ class CacheManager:
             cached_pages=self.pool.num_cached_frames // unit,
         )
 
-    def _longest_hit(self, keys: list[bytes]) -> int:
+    def _longest_hit(self, keys: list[bytes], most_pages: int) -> int:
         """Let each group shorten the hit in turn, until all can serve it."""
         groups = self.layout.groups
-        hit = len(keys)
+        hit = most_pages
         agreeing: set[int] = set()
         while len(agreeing) < len(groups):
             group = min(set(range(len(groups))) - agreeing)
@@ -178,6 +260,23 @@ class CacheManager:
 
     def _is_cached(self, group: int, keys: list[bytes], number: int) -> bool:
         return self.pool.find((group, keys[number])) is not None
+
+    def _is_held(self, keys: list[bytes], number: int) -> bool:
+        pages = [self.pool.find((group, keys[number])) for group in range(len(self.layout.groups))]
+        return any(page in self.pool.holders for page in pages)
+
+    def _reserve_tokens(self, allocation: Allocation, length: int) -> bool:
+        if length <= allocation.capacity:
+            return True
+        has_all = True
+        for table in allocation.tables:
+            wanted = self._end_page_wanted(table, length)
+            while table.end_page < wanted and table.frames_per_page <= self.pool.num_available_frames:
+                table.append(self.pool.take(table.frames_per_page))
+            if table.end_page < wanted:
+                has_all = False
+        allocation.capacity = min(table.end_page for table in allocation.tables) * PAGE_SIZE
+        return has_all
 
     def _end_page_wanted(self, table: PageTable, length: int) -> int:
         """A table takes at once the most pages that it will need, so that a prompt does not stall half way.

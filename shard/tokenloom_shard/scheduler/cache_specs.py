@@ -1,16 +1,12 @@
 """What a layer can ask the KV cache to keep.
 
-Each layer declares a `CacheSpec`. Its `Retention` says which pages it keeps, so another rule for that is a new subclass
-here, and nothing else changes.
-
-Both kinds so far hold an entry for each token, which is never changed once it is committed. Recurrent state, which is
-updated in place, is not supported yet. It also needs the cache manager to keep snapshots and to undo rejected drafts,
-and `cache_layout.py` to mix pages of different shapes; the planner would still speak only of tokens.
+A layer that keeps an entry for each token declares a `CacheSpec`. Its `Retention` says which pages it keeps, so another
+rule for that is a new subclass here, and nothing else changes. A recurrent layer declares a `StateSpec`, and a layer
+that reads another's entries a `SharedCache`.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenloom_proto.pages import PAGE_SIZE
@@ -83,6 +79,23 @@ class CacheSpec:
     page_shape: tuple[int, ...]  # of the tensor that holds its keys and values for one page of tokens
 
 
-def numbers_per_page(specs: Iterable[CacheSpec]) -> int:
-    """Count the numbers that one page of tokens takes in all these layers together."""
-    return sum(math.prod(spec.page_shape) for spec in specs)
+@dataclass(frozen=True)
+class SharedCache:
+    """The layer keeps nothing, and is given the cache of an earlier one."""
+
+    layer: int  # an index into the model's list of specs
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer's needs for each sequence, on one rank, as the sizes of contiguous blocks of float32.
+
+    A state cannot be rewound. So it advances only over tokens that are settled, and the layer saves the inputs of the
+    others, to replay those that turn out to stay. Snapshots and transfers carry the state alone.
+    """
+
+    blocks: tuple[int, ...]  # of the state
+    input_blocks: tuple[int, ...] = ()  # of one token's saved inputs; each block has a row for every token of the room
+
+
+LayerSpec = CacheSpec | SharedCache | StateSpec

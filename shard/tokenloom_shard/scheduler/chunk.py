@@ -13,6 +13,19 @@ NO_POSITIONS = range(0)
 
 
 @dataclass(eq=False, slots=True)
+class StateMove:
+    """What a chunk does to its sequence's recurrent state: it takes it from `start` to `end`.
+
+    Each list of frames has a state's, and then those of the saved inputs. If the two differ, the source stays as it is.
+    """
+
+    source: "array[int]"
+    target: "array[int]"
+    start: int  # at most the chunk's start
+    end: int  # at most the chunk's end
+
+
+@dataclass(eq=False, slots=True)
 class Chunk:
     """One sequence's part in a step: compute the tokens from `start` to `end`, and give back what is asked for.
 
@@ -29,6 +42,7 @@ class Chunk:
     hidden: range = NO_POSITIONS  # the tokens whose hidden states it yields
     drafts: "array[int]" = field(default_factory=lambda: NO_TOKENS)
     adapter_serial: int = 0  # 0 stands for the base model
+    state: StateMove | None = None  # if the model has recurrent layers
     is_void: bool = False  # since it was planned, its sequence has ended, been preempted or been set back
 
     @property

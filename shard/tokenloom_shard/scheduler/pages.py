@@ -81,6 +81,19 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def unpublish(self, page: Page) -> None:
+        """Make a page unfindable. If nobody holds it, that frees it."""
+        if page in self.cached:
+            self._evict(page)
+        elif page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+
+    def touch(self, key: Hashable) -> None:
+        """Make a cached page, if there is one with that key, the last to be evicted."""
+        page = self._page_of.get(key)
+        if page and page in self.cached:
+            self.cached.move_to_end(page)
+
     def forget_prefixes(self) -> None:
         for page in list(self.cached):
             self._evict(page)

@@ -43,7 +43,8 @@ class Planner:
     def plan(self, held_back: Set[Sequence] = frozenset()) -> Plan:
         """Serve the sequences in order: a token for each that decodes, and prompt chunks while the budget lasts."""
         self._order.update_boost(self._num_steps)
-        step = StepBudget(self._limits)
+        self.cache.release_sources()
+        step = StepBudget(self._limits, self.cache)
         sitting_out = self._resting() | held_back
         num_running_unseen = len(self._running)
 
@@ -69,6 +70,7 @@ class Planner:
         """Take in a step's results, and give the outputs that are to be sent."""
         self._num_steps += 1
         self._totals.computed_tokens += sum([chunk.end - chunk.start for chunk in plan.values()])
+        self.cache.release_sources(plan.values())
         outputs = []
         for (sequence, chunk), result in zip(plan.items(), results, strict=True):
             if chunk.is_void:
@@ -118,9 +120,7 @@ class Planner:
         if chunk.end > len(sequence.transcript.tokens):  # it ends with a token that only the device knows
             return 0
         assert sequence.allocation
-        count = min(count, sequence.draft_room)
-        self.cache.reserve(sequence.allocation, chunk.end + count)
-        return min(count, sequence.allocation.capacity - chunk.end)
+        return self.cache.reserve_drafts(sequence.allocation, chunk.end, min(count, sequence.draft_room))
 
     def add_drafts(self, sequence: Sequence, chunk: Chunk, drafts: "array[int]") -> None:
         """Lengthen a chunk by drafts. Its sequence is not planned again until the chunk is committed."""
@@ -185,11 +185,13 @@ class Planner:
                 step.num_heavy_starts += 1
 
     def _announce_next_page(self, sequence: Sequence, step: StepBudget) -> None:
-        """Tell the sequences behind this one of the page that its next commit adds to the prefix cache."""
+        """Tell the sequences behind this one of the page that its next commit publishes, and of its next snapshot."""
         if not sequence.allocation:
             return
         num_known = min(sequence.num_planned, len(sequence.transcript.tokens))
         if page := self.cache.next_to_publish(sequence.allocation, num_known):
+            step.coming_pages[page.number].add(page.key)
+        if sequence.allocation.state and (page := self.cache.next_snapshot(sequence.allocation)):
             step.coming_pages[page.number].add(page.key)
 
     def _resting(self) -> set[Sequence]:
@@ -201,8 +203,11 @@ class Planner:
         return set(heavy[MOST_HEAVY:])
 
     def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> pb.Output | None:
+        assert sequence.allocation
         if result.is_late:
             sequence.set_back(chunk.start)
+            if not self.cache.can_go_on_from(sequence.allocation, chunk.start):
+                self._running.release(sequence)
             return None
         if chunk.drafts:
             self._totals.drafted_tokens += len(chunk.drafts)
@@ -210,13 +215,13 @@ class Planner:
         if result.failure is not None:
             return self.finish(sequence, result.failure.reason, result.failure.message)
 
-        assert sequence.allocation
         self.cache.commit(sequence.allocation, chunk.end)
         was_long = sequence.transcript.is_long
         sequence.accept(chunk, result)
         if result.tokens:
             sequence.served_at = self._num_steps
-        if sequence.transcript.is_long and not was_long:  # its keys were rotated for a short sequence
+        has_become_long = sequence.transcript.is_long and not was_long  # its keys were rotated for a short sequence
+        if has_become_long or (chunk.drafts and not self.cache.can_go_on_from(sequence.allocation, chunk.end)):
             self._running.release(sequence)
         return self._output(sequence, chunk, result)
 

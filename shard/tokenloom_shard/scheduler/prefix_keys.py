@@ -13,7 +13,7 @@ class PrefixKeys:
     """
 
     def __init__(self, transcript: Transcript, request: pb.Sequence, adapter_fingerprint: str = "") -> None:
-        self._transcript = transcript
+        self.transcript = transcript
         spans = span_digests(request.embeddings)
         self.scope = root_key(request.cache_salt, adapter_fingerprint, b"short")  # names the salt and the adapter alone
         self._short = PageKeys(self.scope, spans)
@@ -21,10 +21,10 @@ class PrefixKeys:
         self._long = PageKeys(root_key(request.cache_salt, adapter_fingerprint, b"long"), spans)
 
     def __getitem__(self, page: int) -> bytes:
-        return self._chain().key(self._transcript.tokens, page)
+        return self._chain().key(self.transcript.tokens, page)
 
     def of_full_pages(self) -> list[bytes]:
-        return self._chain().all_keys(self._transcript.tokens)
+        return self._chain().all_keys(self.transcript.tokens)
 
     def _chain(self) -> PageKeys:
-        return self._long if self._transcript.is_long else self._short
+        return self._long if self.transcript.is_long else self._short

@@ -29,7 +29,8 @@ class RunningSet:
         """Give a waiting sequence its cached prefix and the pages for the rest, or say that it does not fit."""
         is_reserving = sequence.state is State.RESERVING
         resume_at = sequence.num_prompt if is_reserving else 0
-        match = self._cache.match_prefix(sequence.prefix_keys, sequence.num_reusable, resume_at)
+        may_be_continued = sequence.spec.max_new_tokens > 0
+        match = self._cache.match_prefix(sequence.prefix_keys, sequence.num_reusable, resume_at, may_be_continued)
         if not self._cache.could_fit(match, sequence.length):
             given_up = [victim.allocation for victim in self._victims(sequence) if victim.allocation]
             if not given_up or not self._cache.could_fit(match, sequence.length, given_up):

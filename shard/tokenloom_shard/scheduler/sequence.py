@@ -46,6 +46,7 @@ class SequenceSpec:
     adapter_serial: int = 0  # 0 stands for the base model
     has_heavy_draws: bool = False  # they cost so much that a step takes only some such sequences
     is_exported: bool = False  # it draws one token, and then keeps its pages for a decode group to fetch
+    may_be_late: bool = False  # it has a grammar, so a chunk that draws may have to be repeated
 
 
 @dataclass(eq=False, slots=True)
@@ -120,6 +121,18 @@ class Sequence:
         if not transcript.is_long:
             room = min(room, transcript.layout.long_after - len(transcript.tokens))
         return int(room)
+
+    @property
+    def num_settled(self) -> int:
+        """The planned tokens that will not be computed again, unless it loses its pages.
+
+        Only decoding is expected to be late. A longer chunk that is late costs a recurrent model its pages.
+        """
+        if self.spec.may_be_late and not self.spec.is_exported:
+            for chunk in self.under_way:
+                if chunk.num_draws and chunk.num_tokens == 1:
+                    return chunk.start
+        return self.num_planned
 
     def last_cut(self, end: int) -> int:
         """Give the last position, at `end` or before, at which a chunk may end."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.scheduler.cache_manager import CacheManager
 from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
 
@@ -14,13 +15,14 @@ Plan = dict[Sequence, Chunk]  # a step's chunks, in the order of the batch
 class StepBudget:
     """Collects one step's chunks, and keeps them within the limits on sequences, prompt tokens and adapters."""
 
-    def __init__(self, limits: pb.Limits) -> None:
+    def __init__(self, limits: pb.Limits, cache: CacheManager) -> None:
         self.prompt_tokens_left: int = limits.max_batch_prefill_tokens
         self.is_out_of_pages = False  # once a sequence finds none, nobody behind it may start
         self.num_misfits = 0
         self.num_heavy_starts = 0
         # The keys, by page number, of the pages that sequences seen so far are about to add to the prefix cache.
         self.coming_pages: defaultdict[int, set[bytes]] = defaultdict(set)
+        self._cache = cache
         self._max_sequences = limits.max_batch_size
         self._max_adapters = limits.max_batch_adapters
         self._adapters: set[int] = set()
@@ -43,9 +45,11 @@ class StepBudget:
         self._add(sequence, sequence.num_planned + 1)
 
     def add_prefill(self, sequence: Sequence) -> None:
-        """Add as many of a sequence's uncomputed tokens as are left, without cutting a bidirectional span."""
+        """Add as many of a sequence's uncomputed tokens as are left, up to a snapshot. No bidirectional span is cut."""
+        assert sequence.allocation
         start = sequence.num_planned
         end = sequence.last_cut(start + min(sequence.num_wanted, self.prompt_tokens_left))
+        end = self._cache.next_cut(sequence.allocation, start, end)
         if end > start:
             self.prompt_tokens_left -= end - start
             self._add(sequence, end)
@@ -57,6 +61,8 @@ class StepBudget:
         return dict(sorted(self._plan.items(), key=lambda entry: entry[1].adapter_serial))
 
     def _add(self, sequence: Sequence, end: int) -> None:
-        self._plan[sequence] = sequence.take_chunk(end)
+        chunk = self._plan[sequence] = sequence.take_chunk(end)
+        if sequence.allocation and sequence.allocation.state:
+            self._cache.move_state(sequence.allocation, chunk, sequence.num_settled)
         if sequence.spec.adapter_serial:
             self._adapters.add(sequence.spec.adapter_serial)

@@ -4,7 +4,6 @@ It reads a sequence only when it is to draft for it, so it costs nothing while t
 """
 
 import math
-from array import array
 from collections.abc import Container
 
 from torch.nn import functional
@@ -14,54 +13,15 @@ from tokenloom_shard.hardware.device import Gpu
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.runner.warm_up import warm_up
-from tokenloom_shard.sampling.draws import draw_tokens
-from tokenloom_shard.sampling.state import Draw
 from tokenloom_shard.scheduler.cache_manager import Allocation, CacheManager
 from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
+from tokenloom_shard.speculation.acceptance import HIGHEST_COST, AcceptanceRate
+from tokenloom_shard.speculation.drafts import Drafts, draw_guesses
 from tokenloom_shard.speculation.speculator import Drafter
 
-FIRST_HITS = 3.2  # what is assumed of a sequence at first, and after each rest
-FIRST_TRIES = 4
-MEMORY = 0.9  # what a step's outcome still counts after the next
-SHORTEST_REST = 8  # tokens
-LONGEST_REST = 512
-HIGHEST_COST = 0.5  # a model that is named gets its chance, however large
 UNREAD_PER_TOKEN = 16  # a text is not worth reading if it is this much longer than what may still be generated
-
-
-class AcceptanceRate:
-    """Estimates how often one sequence's drafts are accepted, and rests the drafter while that is too seldom."""
-
-    def __init__(self) -> None:
-        self._hits: float = FIRST_HITS
-        self._tries: float = FIRST_TRIES
-        self._next_rest = SHORTEST_REST
-        self._rests_until = 0  # a length of the sequence
-
-    def record(self, num_hits: int, num_tries: int) -> None:
-        self._hits = MEMORY * self._hits + num_hits
-        self._tries = MEMORY * self._tries + num_tries
-        self._next_rest = max(SHORTEST_REST, self._next_rest - num_hits)
-
-    def num_likely(self, length: int, most: int, least_chance: float) -> int:
-        if length < self._rests_until:
-            return 0
-        chance = self._hits / self._tries
-        if chance >= least_chance:
-            return sum(chance**count >= least_chance for count in range(1, most + 1))
-        is_batch_to_blame = least_chance > FIRST_HITS / FIRST_TRIES
-        if not is_batch_to_blame:
-            self._rest(length)
-        return 0
-
-    def _rest(self, length: int) -> None:
-        """Each rest is longer than the last, unless hits come between."""
-        self._rests_until = length + self._next_rest
-        self._next_rest = min(2 * self._next_rest, LONGEST_REST)
-        self._hits = FIRST_HITS
-        self._tries = FIRST_TRIES
 
 
 class DraftState:
@@ -72,16 +32,19 @@ class DraftState:
         self.rate = AcceptanceRate()
         self.allocation: Allocation | None = None
         self.num_computed = 0  # tokens of the sequence whose keys and values the allocation holds
-        self.drafts = array("i")  # the last ones, which followed the computed tokens
+        self.drafts: Drafts | None = None  # the last ones, if they followed the computed tokens
+        self.num_drafts_computed = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.transcript.tokens)
 
     def learn(self) -> None:
         """See what became of the last drafts."""
-        came = self.transcript.tokens[self.num_computed : self.num_computed + len(self.drafts)]
-        if came:
-            num_hits = next((index for index, token in enumerate(came) if token != self.drafts[index]), len(came))
-            self.rate.record(num_hits, min(num_hits + 1, len(came)))
-            self.num_computed += min(num_hits, len(self.drafts) - 1)  # the last draft was never computed
-        self.drafts = array("i")
+        if self.drafts:
+            came = self.transcript.tokens[self.num_computed : self.num_computed + len(self.drafts.tokens)]
+            self.num_computed += min(self.rate.record(self.drafts, came), self.num_drafts_computed)
+        self.drafts = None
 
 
 class ModelDrafter(Drafter):
@@ -127,49 +90,60 @@ class ModelDrafter(Drafter):
         tokens_left = sequence.spec.max_new_tokens - sequence.num_generated
         return 0 if length - state.num_computed > UNREAD_PER_TOKEN * tokens_left else count
 
-    def draft(self, counts: dict[Sequence, int]) -> "list[array[int]]":
-        """Read what is new, and then draw draft after draft. A sequence with more to read than a step holds waits."""
-        chunks = self._plan_reading(counts)
-        readers = list(chunks)
+    def draft(self, wanted: dict[Sequence, Drafts]) -> None:
+        """Read what is new, and then draw guess after guess. A sequence with more to read than a step holds waits."""
+        chunks = self._plan_reading(wanted)
+        readers = [self._states[sequence] for sequence in chunks]
         while chunks:
-            drafted = self._step(chunks)
-            chunks = {
-                sequence: self._next_chunk(chunks[sequence], self._states[sequence].drafts)
-                for sequence in drafted
-                if len(self._states[sequence].drafts) < counts[sequence]
-            }
-        for sequence in readers:
-            self._commit(self._states[sequence])
-        return [self._states[sequence].drafts for sequence in counts]
+            guessed_for = self._step(chunks, wanted)
+            chunks = {}
+            for sequence in guessed_for:
+                state = self._states[sequence]
+                drafts = wanted[sequence]
+                if drafts.wants_guess and self._make_room(state, drafts, wanted):
+                    start = state.num_computed + state.num_drafts_computed
+                    chunks[sequence] = self._take_chunk(state, start, state.length + len(drafts.tokens), drafts)
+        for state in readers:
+            if state.allocation:
+                self._commit(state)
 
     def forget(self, sequence: Sequence) -> None:
         if sequence in self._states:
             self._free(self._states.pop(sequence))
 
-    def _plan_reading(self, counts: dict[Sequence, int]) -> dict[Sequence, Chunk]:
+    def _plan_reading(self, wanted: dict[Sequence, Drafts]) -> dict[Sequence, Chunk]:
         chunks = {}
         prompt_tokens_left = self._limits.max_batch_prefill_tokens
-        for sequence, count in counts.items():
+        for sequence, drafts in wanted.items():
             state = self._states[sequence]
             assert state.allocation
-            length = len(state.transcript.tokens)
             start = self._commit(state)
-            if not self._reserve(state.allocation, length + count - 1, counts):  # the last draft is not computed
-                self._free(state)
+            if not self._make_room(state, drafts, wanted):
                 continue
-            end = min(length, start + 1 + prompt_tokens_left)
-            prompt_tokens_left -= end - start - 1
-            state.num_computed = end
-            num_draws = 1 if end == length else 0
-            chunks[sequence] = Chunk(state.transcript, state.allocation.tables, start, end, num_draws)
+            end = min(state.length + len(drafts.tokens), start + 1 + prompt_tokens_left)
+            chunk = self._take_chunk(state, start, self._cache.next_cut(state.allocation, start, end), drafts)
+            prompt_tokens_left -= chunk.num_tokens - 1
+            chunks[sequence] = chunk
         return chunks
 
     def _commit(self, state: DraftState) -> int:
         """Commit what is computed, and give the position from which it goes on. The last token is read to draw from."""
         assert state.allocation
-        position = min(state.num_computed, len(state.transcript.tokens) - 1)
+        position = min(state.num_computed, state.length - 1)
         self._cache.commit(state.allocation, position)
         return position
+
+    def _make_room(self, state: DraftState, drafts: Drafts, drafted_for: Container[Sequence]) -> bool:
+        """Say whether a sequence and its drafts so far can be read. If its pages cannot be had, it loses the rest."""
+        assert state.allocation
+        end = state.length + len(drafts.tokens)
+        replay_room = self._cache.layout.replay_room  # a recurrent model must be able to undo its last token and those
+        if end > self._limits.max_total_tokens or 0 < replay_room <= len(drafts.tokens):
+            return False
+        if self._reserve(state.allocation, end, drafted_for):
+            return True
+        self._free(state)
+        return False
 
     def _reserve(self, allocation: Allocation, length: int, drafted_for: Container[Sequence]) -> bool:
         if self._cache.reserve(allocation, length):
@@ -186,26 +160,28 @@ class ModelDrafter(Drafter):
             self._cache.free(state.allocation)
             state.allocation = None
 
-    def _next_chunk(self, last: Chunk, drafts: "array[int]") -> Chunk:
-        return Chunk(last.transcript, last.page_tables, last.end, last.end + 1, num_draws=1, drafts=drafts[-1:])
+    def _take_chunk(self, state: DraftState, start: int, end: int, drafts: Drafts) -> Chunk:
+        """Give a chunk that draws the next guess if it reaches the last draft so far. If not, it reads no draft."""
+        assert state.allocation
+        chunk = Chunk(state.transcript, state.allocation.tables, start, min(end, state.length))
+        state.num_computed = chunk.end
+        if end == state.length + len(drafts.tokens):
+            chunk.end = end
+            chunk.drafts = drafts.tokens[max(0, start - state.length) :]
+            chunk.num_draws = 1
+            state.drafts = drafts
+            state.num_drafts_computed = len(drafts.tokens)
+        self._cache.move_state(state.allocation, chunk, num_settled=min(chunk.end, state.length - 1))
+        return chunk
 
-    def _step(self, chunks: dict[Sequence, Chunk]) -> list[Sequence]:
-        """Run the chunks, and give the sequences that have got another draft."""
+    def _step(self, chunks: dict[Sequence, Chunk], wanted: dict[Sequence, Drafts]) -> list[Sequence]:
+        """Run the chunks, and give the sequences that have got another guess."""
         hidden = self._runner.forward(list(chunks.values()))
-        drawing = [sequence for sequence, chunk in chunks.items() if chunk.num_draws]
+        self._cache.release_sources()
+        drawing = {sequence: wanted[sequence] for sequence, chunk in chunks.items() if chunk.num_draws}
         if not drawing:
             return []
         logits = self._runner.network.logits(hidden)
         if self._missing_logits:
             logits = functional.pad(logits, (0, self._missing_logits), value=-math.inf).contiguous()
-        draws = [
-            Draw(self._target_sampler.state_of(sequence.transcript), self._states[sequence].drafts)
-            for sequence in drawing
-        ]
-        _, wait = draw_tokens(self._runner.kernels, logits, draws, with_logprobs=False)
-        drafted = []
-        for sequence, token in zip(drawing, wait(), strict=True):
-            if token is not None:
-                self._states[sequence].drafts.append(token.id)
-                drafted.append(sequence)
-        return drafted
+        return draw_guesses(self._runner.kernels, self._target_sampler, logits, drawing)

@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 
 from tokenloom_shard.scheduler.sequence import Sequence
+from tokenloom_shard.speculation.drafts import Drafts
 from tokenloom_shard.speculation.speculator import Drafter
 
 SIZES = (4, 2)  # of the n-grams that are looked up, longest first
@@ -69,13 +70,11 @@ class NgramDrafter(Drafter):
                 return count
         return most
 
-    def draft(self, counts: dict[Sequence, int]) -> "list[array[int]]":
-        drafts = []
-        for sequence, count in counts.items():
+    def draft(self, wanted: dict[Sequence, Drafts]) -> None:
+        for sequence, drafts in wanted.items():
             source = self._matches[sequence].source
-            followers = sequence.transcript.tokens[source : source + count]
-            drafts.append((followers * count)[:count])  # a source near the end is a loop, and goes round again
-        return drafts
+            followers = sequence.transcript.tokens[source : source + drafts.room]
+            drafts.follow(itertools.cycle(followers))  # a source near the end is a loop, and goes round again
 
     def forget(self, sequence: Sequence) -> None:
         self._matches.pop(sequence, None)

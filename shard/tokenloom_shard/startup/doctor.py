@@ -52,9 +52,9 @@ def _report_native(plan: LoadPlan, config: ModelConfig) -> None:
     _report_weights(plan)
     spare_bytes = plan.check_weights_fit()
     dry_run.check_tensors(plan, config)
-    page_bytes = dry_run.native_page_bytes(plan, config, kernels)
+    needs = dry_run.native_cache_needs(plan, config, kernels)
     dry_run.check_settings(plan, config, kernels, has_paged_cache=True)
-    _report_cache(plan, config, page_bytes, spare_bytes)
+    _report_cache(plan, config, needs, spare_bytes)
 
 
 def _report_fallback(plan: LoadPlan, config: FallbackConfig) -> None:
@@ -68,7 +68,7 @@ def _report_fallback(plan: LoadPlan, config: FallbackConfig) -> None:
     way, network = guess_fallback(plan)
     say("", f"It will probably run {way}")
     dry_run.check_settings(plan, network.config, network.kernels, has_paged_cache=bool(network.cache_specs))
-    _report_cache(plan, network.config, [network.page_bytes], spare_bytes)
+    _report_cache(plan, network.config, dry_run.CacheNeeds([network.page_bytes], network.cache_layout()), spare_bytes)
 
 
 def _report_devices(device: Device) -> None:
@@ -104,7 +104,10 @@ def _report_weights(plan: LoadPlan) -> None:
     say("Weights", text)
 
 
-def _report_cache(plan: LoadPlan, config: NetworkConfig, page_bytes: list[int], spare_bytes: int) -> None:
-    limits, fitting_pages = dry_run.estimate_limits(plan, config, page_bytes, spare_bytes)
+def _report_cache(plan: LoadPlan, config: NetworkConfig, needs: dry_run.CacheNeeds, spare_bytes: int) -> None:
+    limits, fitting_pages = dry_run.estimate_limits(plan, config, needs, spare_bytes)
     say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {fitting_pages * PAGE_SIZE:,}")
+    if limits.state_pages:
+        state_tokens = limits.state_pages * PAGE_SIZE
+        say("State", f"{state_tokens:,} of those for each running sequence; up to {limits.max_batch_size} in a step")
     say("Context", f"{limits.max_total_tokens:,} tokens")

@@ -5,6 +5,7 @@ The weight files may be hollow: their headers are real, and the rest reads as ze
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
-from tokenloom_shard.scheduler.cache_specs import numbers_per_page
+from tokenloom_shard.scheduler.cache_layout import CacheLayout, lay_out_cache
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary, draft_config
 from tokenloom_shard.startup import sizing
@@ -75,14 +76,20 @@ def check_tensors(plan: LoadPlan, config: ModelConfig) -> None:
     network_class(config)(config, plan.checkpoint, Kernels(plan.dtype, device), alone, context)
 
 
-def native_page_bytes(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> list[int]:
-    """Give the size of a page on each rank of this host."""
+class CacheNeeds(NamedTuple):
+    page_bytes: list[int]  # on each rank of this host
+    layout: CacheLayout  # of any of them, since all count pages alike
+
+
+def native_cache_needs(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> CacheNeeds:
     context = sizing.context_length(config, plan.settings)
-    sizes = []
-    for rank in plan.placement.neighbours:
-        specs = Blueprint(config, rank, plan.placement.size).cache_specs(kernels, context)
-        sizes.append(numbers_per_page(specs) * plan.dtype.itemsize)
-    return sizes
+    num_ranks = plan.placement.size
+    ranks = [Blueprint(config, rank, num_ranks).cache_specs(kernels, context) for rank in range(num_ranks)]
+    layouts = [
+        lay_out_cache(ranks[rank], plan.dtype.itemsize, plan.settings.most_drafts, ranks)
+        for rank in plan.placement.neighbours
+    ]
+    return CacheNeeds([layout.page_bytes for layout in layouts], layouts[0])
 
 
 def check_settings(plan: LoadPlan, config: NetworkConfig, kernels: Kernels, has_paged_cache: bool) -> None:
@@ -94,15 +101,15 @@ def check_settings(plan: LoadPlan, config: NetworkConfig, kernels: Kernels, has_
 
 
 def estimate_limits(
-    plan: LoadPlan, config: NetworkConfig, page_bytes: list[int], spare_bytes: int
+    plan: LoadPlan, config: NetworkConfig, needs: CacheNeeds, spare_bytes: int
 ) -> tuple[pb.Limits, int]:
-    """Give the limits, and the pages that there is room for. `page_bytes` has an entry for each rank of this host."""
+    """Give the limits, and the pages that there is room for."""
     if isinstance(plan.device, Gpu):
         # A start measures its largest step, which takes weights. Here it gets the same allowance as on a CPU.
         usable_bytes = plan.device.spare_bytes(plan.settings.cuda_memory_fraction)
-        fitting_pages = max(0, usable_bytes - max(plan.weight_bytes) - WORKING_BYTES) // max(page_bytes)
+        fitting_pages = max(0, usable_bytes - max(plan.weight_bytes) - WORKING_BYTES) // max(needs.page_bytes)
     else:
-        fitting_pages = spare_bytes // sum(page_bytes)
+        fitting_pages = spare_bytes // sum(needs.page_bytes)
     limits = sizing.step_limits(config, plan.settings, plan.device)
-    sizing.size_cache(limits, fitting_pages, plan.settings, plan.device)
+    sizing.size_cache(limits, needs.layout, fitting_pages, plan.settings, plan.device)
     return limits, fitting_pages

@@ -27,8 +27,9 @@ from tokenloom_shard.scheduler.cache_layout import most_step_tokens
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import check_vocabulary
 from tokenloom_shard.speculation.draft_model import ModelDrafter
+from tokenloom_shard.speculation.head import HeadDrafter
 from tokenloom_shard.speculation.ngrams import NgramDrafter
-from tokenloom_shard.speculation.speculator import Speculator
+from tokenloom_shard.speculation.speculator import Drafter, Speculator
 from tokenloom_shard.startup import sizing
 from tokenloom_shard.startup.environment import open_device, warn_of_old_card
 from tokenloom_shard.startup.plan import LoadPlan, check_features, network_class, plan_draft, plan_load, task_of
@@ -43,6 +44,7 @@ SAME_ON_ALL_RANKS = [
     "max_lora_rank",
     "max_total_tokens",
     "quantize",
+    "prediction_head",
     "max_batch_size",
     "max_batch_prefill_tokens",
     "max_batch_total_tokens",
@@ -60,6 +62,7 @@ def load_engine(
 ) -> Engine:
     """Every rank of the group calls this at once. `media_bytes` of a GPU are to stay free for the media encoder."""
     plan = plan_load(checkpoint, settings, placement, open_device(settings, placement))
+    settings = plan.settings
     _log_plan(plan)
     draft_plan = plan_draft(plan)
     spare_bytes = plan.check_weights_fit(draft_plan)
@@ -69,6 +72,8 @@ def load_engine(
     check_features(plan, network.config, network.kernels, has_paged_cache=bool(network.cache_specs))
     draft = _load_draft(draft_plan, plan, network) if draft_plan else None
 
+    for each in filter(None, (network, draft)):
+        each.most_drafts = settings.most_drafts
     limits = sizing.choose_limits(network, settings, spare_bytes, draft, media_bytes)
     _make_adapter_slots(network, settings, limits.max_batch_adapters)
     info = _describe(model_id, plan, network, limits)
@@ -167,6 +172,7 @@ def _describe(model_id: str, plan: LoadPlan, network: Network, limits: pb.Limits
         vocab_size=config.vocab_size,
         limits=limits,
         hidden_size=config.hidden_size,
+        num_deepstack_layers=config.num_deepstack_layers,
         model_impl=network.impl,
         role=plan.settings.role,
         encoder_decoder=config.is_encoder_decoder,
@@ -194,9 +200,18 @@ def _build_engine(
     runner = Runner(network, limits)
     speculator = None
     if settings.most_drafts and network.group.rank == 0:
-        drafter = ModelDrafter(draft, runner, limits, draft_cost, settings.prefix_caching) if draft else NgramDrafter()
+        drafter: Drafter
+        if draft:
+            drafter = ModelDrafter(draft, runner, limits, draft_cost, settings.prefix_caching)
+            source = str(settings.draft_model)
+        elif runner.head:
+            drafter = HeadDrafter(runner, runner.head.cost)
+            source = "the model's prediction head"
+        else:
+            drafter = NgramDrafter()
+            source = "n-grams"
         speculator = Speculator(drafter, settings.most_drafts, limits, plan.device.kind)
-        log.info(f"Drafting up to {settings.most_drafts} tokens from {settings.draft_model or 'n-grams'}")
+        log.info(f"Drafting up to {settings.most_drafts} tokens from {source}")
     if isinstance(plan.device, Gpu):  # if memory is short after all, better now than later
         warm_up(runner, limits, sizing.most_draft_rows(settings))
 
@@ -227,9 +242,11 @@ def _log_loaded(plan: LoadPlan, network: Network, info: pb.InfoResponse) -> None
         log.info(f"The task is {pooling.task}{how}")
     threads = "1 thread" if plan.num_threads == 1 else f"{plan.num_threads} threads"
     num_pages = info.limits.num_pages
+    state_tokens = info.limits.state_pages * PAGE_SIZE
+    states = f", of which each running sequence's recurrent state takes {state_tokens}" if state_tokens else ""
     log.info(
         f"Rank {group.rank} of {group.size} is loaded: {gigabytes(plan.weight_bytes[group.rank])} of weights on "
         f"{plan.device.torch}, {info.dtype}, {info.kernels} kernels, {threads}, context of "
         f"{info.limits.max_total_tokens} tokens, cache of up to {num_pages * PAGE_SIZE} "
-        f"({gigabytes(num_pages * network.page_bytes)})"
+        f"({gigabytes(num_pages * network.page_bytes)}){states}"
     )

@@ -21,7 +21,8 @@ from tokenloom_shard.model.encoder import Encoder
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.compatibility import draft_config
-from tokenloom_shard.startup import sizing
+from tokenloom_shard.startup import sizing, weight_sizes
+from tokenloom_shard.startup.prediction import settle_head
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,9 @@ class LoadPlan:
 def plan_load(checkpoint: Checkpoint, settings: ShardSettings, placement: Placement, device: Device) -> LoadPlan:
     assert checkpoint.bits == settings.bits
     config = read_config(checkpoint.folder, settings.task, settings.pooling, settings.model_impl)
+    settings, config, warning = settle_head(settings, config, checkpoint)
+    if warning and placement.rank == 0:
+        log.warning(warning)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
     cores = settings.num_threads or machine.usable_cores()
     return LoadPlan(
@@ -59,7 +63,7 @@ def plan_load(checkpoint: Checkpoint, settings: ShardSettings, placement: Placem
         checkpoint=checkpoint,
         config=config,
         dtype=dtype,
-        weight_bytes=sizing.weight_bytes(config, checkpoint, dtype, placement.size),
+        weight_bytes=weight_sizes.weight_bytes(config, checkpoint, dtype, placement.size),
         num_threads=max(1, cores // len(placement.neighbours)),
     )
 
@@ -72,7 +76,7 @@ def plan_draft(target: LoadPlan) -> LoadPlan | None:
     folder = Path(settings.draft_model)
     config = draft_config(folder)
     checkpoint = Checkpoint(folder, bits=settings.bits)
-    weight_bytes = sizing.weight_bytes(config, checkpoint, target.dtype, num_ranks=1)
+    weight_bytes = weight_sizes.weight_bytes(config, checkpoint, target.dtype, num_ranks=1)
     return replace(target, placement=Placement(), checkpoint=checkpoint, config=config, weight_bytes=weight_bytes)
 
 

@@ -39,9 +39,9 @@ def _check_native(plan: LoadPlan, config: ModelConfig) -> None:
     spare_bytes = plan.check_weights_fit()
     dry_run.check_tensors(plan, config)
     kernels = Kernels(plan.dtype, plan.device)
-    page_bytes = dry_run.native_page_bytes(plan, config, kernels)
+    needs = dry_run.native_cache_needs(plan, config, kernels)
     dry_run.check_settings(plan, config, kernels, has_paged_cache=True)
-    dry_run.estimate_limits(plan, config, page_bytes, spare_bytes)
+    dry_run.estimate_limits(plan, config, needs, spare_bytes)
 
 
 def _check_fallback(plan: LoadPlan) -> None:

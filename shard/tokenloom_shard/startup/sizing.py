@@ -2,23 +2,20 @@
 
 import logging
 
-import torch
-
 from tokenloom_proto.errors import StartupError
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.slots import slot_size
-from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, NetworkConfig
-from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.memory import WORKING_BYTES, gigabytes
 from tokenloom_shard.hardware.ranks import Placement
-from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.runner.runner import Runner
 from tokenloom_shard.runner.warm_up import warm_up
+from tokenloom_shard.scheduler.cache_layout import CacheLayout
 from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.speculation.draft_model import ModelDrafter
@@ -36,6 +33,8 @@ USUAL_SLOTS = 8
 ADAPTER_GRAPH_BYTES = 256 * 2**20  # an allowance for the second set of graphs, which steps with adapters replay
 SLOTS_SHARE = 0.25  # of a GPU's spare memory, which slots may take even if the cache then holds less than one context
 USEFUL_TOKENS = 4096  # a first slot may shrink the cache down to this
+TOKENS_PER_STATE = 512  # --max-batch-total-tokens is taken to be for sequences of at least this length
+STATES_PER_SEQUENCE = 3  # its own, and the snapshots at the ends of its prompt and its reply
 MEDIA_SHARE = 0.5  # of a GPU's spare memory, the most that is kept free for the media encoder
 
 
@@ -44,16 +43,6 @@ def context_length(config: NetworkConfig, settings: ShardSettings) -> int:
     if settings.max_total_tokens and settings.max_total_tokens > context:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is above the model's context of {context}")
     return settings.max_total_tokens or min(context, config.usual_context or context)
-
-
-def weight_bytes(
-    config: ModelConfig | FallbackConfig, checkpoint: Checkpoint, dtype: torch.dtype, num_ranks: int
-) -> list[int]:
-    """Estimate the memory that each rank's share of the weights takes. A fallback model has only one rank."""
-    if isinstance(config, FallbackConfig):
-        return [checkpoint.num_parameters * dtype.itemsize]
-    each = checkpoint.bytes_per_weight(dtype, num_ranks)
-    return [round(Blueprint(config, rank, num_ranks).num_parameters * each) for rank in range(num_ranks)]
 
 
 def check_weights_fit(weight_bytes: list[int], placement: Placement, device: Device) -> int:
@@ -79,7 +68,7 @@ def step_limits(config: NetworkConfig, settings: ShardSettings, device: Device) 
     """Give the limits as they are before memory is divided: with a cache of one page, and no slots."""
     context = context_length(config, settings)
     usual_tokens = POOLING_TOKENS if config.pooling else PREFILL_TOKENS
-    step_tokens = settings.max_batch_prefill_tokens or usual_tokens[device.kind]
+    step_tokens = settings.max_batch_prefill_tokens or max(usual_tokens[device.kind], config.bidirectional_image_tokens)
     if not config.is_causal:  # such a model's input cannot be cut into chunks
         step_tokens = max(step_tokens, context)
     return pb.Limits(
@@ -119,44 +108,61 @@ def choose_limits(
     device = network.kernels.device
     group = network.group
     limits = step_limits(network.config, settings, device)
+    layout = network.cache_layout()
+    limits.state_pages = layout.state_pages
     page_bytes = network.page_bytes
     if draft:  # it has a page of its own beside each of the network's
         page_bytes += draft.page_bytes
 
     if isinstance(device, Gpu):
         spare_bytes = _measure_spare_bytes(network, draft, limits, device, settings)
-        spare_bytes -= _keep_for_media(media_bytes, settings, spare_bytes, page_bytes)
-        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, spare_bytes, page_bytes)
+        asked_cache_bytes = _asked_pages(settings, limits, layout) * page_bytes
+        spare_bytes -= _keep_for_media(media_bytes, asked_cache_bytes, spare_bytes)
+        limits.max_batch_adapters, slot_bytes = _fit_slots(network, settings, limits, spare_bytes, page_bytes)
         our_pages = max(0, spare_bytes - slot_bytes) // page_bytes
     else:
         limits.max_batch_adapters = wanted_slots(network, settings)  # an empty slot takes no memory
         page_bytes_by_rank = group.all_gather_ints(page_bytes)
         our_pages = spare_bytes // sum(page_bytes_by_rank[rank] for rank in group.neighbours)
-    size_cache(limits, min(group.all_gather_ints(our_pages)), settings, device)
+    size_cache(limits, layout, min(group.all_gather_ints(our_pages)), settings, device)
     return limits
 
 
-def size_cache(limits: pb.Limits, fitting_pages: int, settings: ShardSettings, device: Device) -> None:
-    """Give `limits` a KV cache of at most `fitting_pages`, and lower the other limits to what that cache holds."""
-    least_pages = pages_for(settings.max_total_tokens or 1)
-    if settings.max_batch_total_tokens:
-        asked_pages = pages_for(settings.max_batch_total_tokens)
-        if asked_pages < least_pages:
-            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
-        limits.num_pages = min(asked_pages, MAX_PAGES)
-    else:
-        usual_pages = fitting_pages if isinstance(device, Gpu) else int(fitting_pages * CPU_CACHE_SHARE)
-        useful_pages = settings.max_batch_size * pages_for(limits.max_total_tokens)
-        limits.num_pages = max(least_pages, min(usual_pages, useful_pages))
+def size_cache(
+    limits: pb.Limits, layout: CacheLayout, fitting_pages: int, settings: ShardSettings, device: Device
+) -> None:
+    """Give `limits` a KV cache of at most `fitting_pages`, and lower the other limits to what that cache holds.
 
-    capacity = limits.num_pages * PAGE_SIZE
+    Recurrent states take pages too, `layout.state_pages` for each running sequence.
+    """
+    limits.state_pages = state_pages = layout.state_pages
+    share = 1 if isinstance(device, Gpu) else CPU_CACHE_SHARE
+    usual_pages = state_pages + int((fitting_pages - state_pages) * share)
+    if settings.max_batch_total_tokens:
+        token_pages = pages_for(settings.max_batch_total_tokens)
+        if token_pages < pages_for(settings.max_total_tokens or 1):
+            raise StartupError("--max-batch-total-tokens must be at least --max-total-tokens")
+        num_states = min(settings.max_batch_size, settings.max_batch_total_tokens // TOKENS_PER_STATE)
+        pages_for_states = max(state_pages, min(num_states * state_pages, usual_pages - token_pages))
+        limits.num_pages = min(token_pages + pages_for_states, MAX_PAGES)
+        token_pages = min(token_pages, limits.num_pages - state_pages)
+        limits.max_total_tokens = min(limits.max_total_tokens, token_pages * PAGE_SIZE)
+    else:
+        pages_each = pages_for(limits.max_total_tokens) + STATES_PER_SEQUENCE * state_pages
+        least_pages = layout.pages_for_sequence(settings.max_total_tokens or 1, limits)
+        limits.num_pages = max(least_pages, min(usual_pages, settings.max_batch_size * pages_each))
+        token_pages = limits.num_pages - state_pages
+
     if limits.num_pages > fitting_pages:
+        states = f", of which a sequence's recurrent state takes {state_pages * PAGE_SIZE}" if state_pages else ""
         raise StartupError(
-            f"Not enough memory: the cache needs {capacity} tokens, and {fitting_pages * PAGE_SIZE} fit beside the "
-            f"model. {_memory_advice(settings, limits, device)}"
+            f"Not enough memory: the cache needs {limits.num_pages * PAGE_SIZE} tokens{states}, and "
+            f"{fitting_pages * PAGE_SIZE} fit beside the model. {_memory_advice(settings, limits, device)}"
         )
-    limits.max_total_tokens = min(limits.max_total_tokens, capacity)
-    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, capacity)
+    limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, token_pages * PAGE_SIZE)
+    limits.max_total_tokens = layout.longest_sequence(limits)
+    if state_pages:
+        limits.max_batch_size = min(limits.max_batch_size, limits.num_pages // (state_pages + 1))
 
 
 def _measure_spare_bytes(
@@ -181,13 +187,15 @@ def _wait_for_all_ranks(network: Network) -> None:
     network.group.all_gather_ints(0)
 
 
-def _asked_cache_bytes(settings: ShardSettings, page_bytes: int) -> int:
+def _asked_pages(settings: ShardSettings, limits: pb.Limits, layout: CacheLayout) -> int:
     """Give the least cache that the operator's flags call for. What is set aside by default gives way to it."""
-    return pages_for(settings.max_batch_total_tokens or settings.max_total_tokens or 0) * page_bytes
+    if settings.max_batch_total_tokens:
+        return pages_for(settings.max_batch_total_tokens) + layout.state_pages
+    return layout.pages_for_sequence(settings.max_total_tokens, limits) if settings.max_total_tokens else 0
 
 
-def _keep_for_media(wanted_bytes: int, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> int:
-    unasked_bytes = max(0, spare_bytes - _asked_cache_bytes(settings, page_bytes))
+def _keep_for_media(wanted_bytes: int, asked_cache_bytes: int, spare_bytes: int) -> int:
+    unasked_bytes = max(0, spare_bytes - asked_cache_bytes)
     kept = min(wanted_bytes, int(spare_bytes * MEDIA_SHARE), unasked_bytes)
     if wanted_bytes:
         log.info(
@@ -196,7 +204,9 @@ def _keep_for_media(wanted_bytes: int, settings: ShardSettings, spare_bytes: int
     return kept
 
 
-def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page_bytes: int) -> tuple[int, int]:
+def _fit_slots(
+    network: Network, settings: ShardSettings, limits: pb.Limits, spare_bytes: int, page_bytes: int
+) -> tuple[int, int]:
     """Give the number of slots that a GPU gets, and the bytes that they take. A number that was asked for is kept."""
     count = wanted_slots(network, settings)
     slot_bytes = slot_size(network.sites(), settings.max_lora_rank) * network.kernels.dtype.itemsize
@@ -205,12 +215,14 @@ def _fit_slots(network: Network, settings: ShardSettings, spare_bytes: int, page
         return max(0, int(spare_bytes - cache_bytes - ADAPTER_GRAPH_BYTES) // slot_bytes)
 
     if count and settings.max_loras is None:
-        if asked_bytes := _asked_cache_bytes(settings, page_bytes):
-            fitting = slots_beside(asked_bytes)
+        layout = network.cache_layout()
+        if asked_pages := _asked_pages(settings, limits, layout):
+            fitting = slots_beside(asked_pages * page_bytes)
         else:
             context = context_length(network.config, settings)
-            usual_cache_bytes = min(pages_for(context) * page_bytes, spare_bytes * (1 - SLOTS_SHARE))
-            least_cache_bytes = pages_for(min(context, USEFUL_TOKENS)) * page_bytes
+            context_bytes = layout.pages_for_sequence(context, limits) * page_bytes
+            usual_cache_bytes = min(context_bytes, spare_bytes * (1 - SLOTS_SHARE))
+            least_cache_bytes = layout.pages_for_sequence(min(context, USEFUL_TOKENS), limits) * page_bytes
             fitting = slots_beside(usual_cache_bytes)
             if not fitting and slots_beside(least_cache_bytes):
                 fitting = 1

@@ -1,6 +1,7 @@
 """Builds a fallback model with transformers, from our own reading of its checkpoint."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,14 @@ import transformers
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.checkpoint.quantization_config import forget_quantization
-from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.reader import Checkpoint, LazyTensor
 from tokenloom_text.files import read_json
 
 PADDED_CONTEXT = 4096  # by default; the attention of such a model may take memory by the square of this
 NO_LIMIT = 2**17  # the context of a model whose positions are relative
+# transformers reads these models' experts only stacked, but the libraries that quantise them store them one by one.
+NEEDS_STACKS = ("gemma4", "gemma4_text", "qwen3_vl_moe")
+STACKED_MATMULS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @contextlib.contextmanager
@@ -46,8 +50,11 @@ def load_model(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dty
     is_quantized = forget_quantization(config)
     model_class = type(_empty_model(config, trust_remote_code))
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or it reads ahead, and holds experts both apart and stacked
+    tensors = checkpoint.state_dict()
+    if config.model_type in NEEDS_STACKS:
+        _stack_experts(tensors)
     model, report = model_class.from_pretrained(
-        None, config=config, state_dict=checkpoint.state_dict(), dtype=dtype, output_loading_info=True
+        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
     missing = set(report["missing_keys"])
     if is_quantized:  # GPTQ leaves out biases that are zero
@@ -92,6 +99,23 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     config._attn_implementation = None
     config._experts_implementation = None
     return config
+
+
+def _stack_experts(tensors: dict[str, LazyTensor]) -> None:
+    """Replace experts that are stored one by one with their stacks."""
+
+    def read(experts: list[list[LazyTensor]]) -> torch.Tensor:
+        return torch.stack([torch.cat([part[...] for part in parts]) for parts in experts])
+
+    for first in [name for name in tensors if name.endswith(".experts.0.down_proj.weight")]:
+        module = first.removesuffix(".0.down_proj.weight")
+        count = sum(name.startswith(f"{module}.") and name.endswith(".down_proj.weight") for name in tensors)
+        for stack, matmuls in STACKED_MATMULS.items():
+            names = [[f"{module}.{expert}.{matmul}.weight" for matmul in matmuls] for expert in range(count)]
+            if missing := [name for parts in names for name in parts if name not in tensors]:
+                raise StartupError(f"The checkpoint has no tensor {missing[0]}")
+            experts = [[tensors.pop(name) for name in parts] for parts in names]
+            tensors[f"{module}.{stack}"] = LazyTensor(functools.partial(read, experts))
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:

@@ -30,7 +30,7 @@ from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_shard.startup import dry_run, preflight, sizing
+from tokenloom_shard.startup import dry_run, preflight, weight_sizes
 from tokenloom_text.files import weight_files
 
 INDEX = "model.safetensors.index.json"
@@ -185,7 +185,7 @@ slow = pytest.mark.slow
         ({"tokenizer.json": None}, {}, "no tokenizer.json, nor files"),
         ({"tokenizer.json": "{}"}, {}, "Cannot read .*tokenizer.json"),
         ({"chat_template.jinja": "{% if %}"}, {}, "not valid Jinja"),
-        ({"hf_quant_config.json": '{"quantization": {"quant_algo": "NVFP4"}}'}, {}, "'modelopt'"),
+        ({"hf_quant_config.json": '{"quantization": {"quant_algo": "W4A8_AWQ"}}'}, {}, "quant_algo"),
         ({"config.json": FP4_EXPERTS}, {}, "`expert_dtype`"),
         ({}, {"num_shard": "7"}, "more than the model's 6 heads"),
         ({}, {"quantize": "awq"}, "the checkpoint is not quantised"),
@@ -218,6 +218,20 @@ def test_a_mirror_that_sends_only_whole_files_is_no_obstacle(hub, status):
     assert weight_files(copy)
 
 
+def test_shapes_that_lie_among_the_weights_put_off_the_checks(hub, folder, smol, monkeypatch):
+    """Kimi K2.5 stores them in the type of its codes, and safetensors sorts tensors by type and name."""
+    save_tiny(folder, "llama", smol, hidden_size=192, intermediate_size=256, head_dim=16)
+
+    def pack(_, weight):
+        tensors, meant = packers.compressed(weight)
+        return tensors | {"weight_shape": tensors["weight_shape"].int()}, meant
+
+    packers.quantize(folder, packers.compressed_config({"num_bits": 4, "strategy": "group", "group_size": 32}), pack)
+    monkeypatch.setattr("tokenloom_launcher.downloads.hub.MAX_HEADER_BYTES", 50_000)
+    with pytest.raises(StartupError, match=r"Only a start can tell.*shapes among their weights"):
+        doctor.run(read_settings({"model_id": MODEL}, {}))
+
+
 def test_without_headers_doctor_gives_no_verdict(hub):
     hub.range_status = 416
     with pytest.raises(StartupError, match=r"Only a start can tell.*416"):
@@ -233,7 +247,7 @@ def test_hollow_weights_are_sized_as_the_real_ones(hub, folder, smol, reorder, t
     small_files = find_model_without_weights(MODEL, None, None, "auto", False)
     with with_hollow_weights(MODEL, small_files, read_config(folder), None, tmp_path / "scratch") as hollow:
         plan = dry_run.plan_without_weights(hollow, ShardSettings(), Placement(size=2), Device())
-    assert plan.weight_bytes == sizing.weight_bytes(plan.config, real, plan.dtype, 2)
+    assert plan.weight_bytes == weight_sizes.weight_bytes(plan.config, real, plan.dtype, 2)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
-from tests.support.models import save_adapter, save_five_windows_in_six
+from tests.support.models import save_adapter, save_case, save_five_windows_in_six
 from tests.support.server import Server, sse_events, wait_for
 from tokenloom_proto.addresses import is_allowed
 from tokenloom_proto.errors import InvalidRequest
@@ -113,6 +113,29 @@ def test_layers_with_a_window_send_only_their_last_window(tiny_chat, tmp_path):
         split.wait_until_idle()
         assert loads(split)["decode"]["computed_tokens"] == 2 * sum(len(answer[1]) - 1 for answer in expected)
         assert "transfer from" not in split.log
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_goes_to_the_decode_side_and_is_computed_again_when_that_dies(tiny_chat, tmp_path):
+    folder = save_case(tmp_path, "qwen3_5", tokenizer_from=tiny_chat)
+    long_bodies = [body(length, 500, ignore_eos=True) for length in (5, 64, 150)]
+    with Server(folder, "--prefill-replicas", 1, "--speculate", 4) as server, ThreadPoolExecutor() as pool:
+        split = answers(server, BODIES + long_bodies)
+        server.wait_until_idle()
+        load = loads(server)["decode"]
+        num_rejected = load["drafted_tokens"] - load["accepted_tokens"]
+        assert load["computed_tokens"] == sum(len(answer[1]) - 1 for answer in split) + num_rejected
+        assert "transfer from" not in server.log
+
+        shards = dict(zip(loads(server), server.children("tokenloom_shard"), strict=True))  # both in order of start
+        before = loads(server)["prefill"]["steps"]
+        interrupted = pool.submit(answers, server, long_bodies)
+        wait_for(lambda: loads(server)["decode"]["steps"] > load["steps"] + 40)
+        shards["decode"].kill()
+        assert interrupted.result() == split[-len(long_bodies) :]
+        assert loads(server)["prefill"]["steps"] > before + 40  # so it took over in mid-stream
+        assert answers(server, BODIES) == split[: -len(long_bodies)]
+        assert "Traceback" not in server.log
 
 
 def test_an_outside_balancer_pairs_them_by_room(halves):

@@ -42,7 +42,7 @@ GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True}
 @contextlib.asynccontextmanager
 async def hosted(folder, **settings):
     """A router and a shard in this process, which has imported transformers once. Prompts are cut into small chunks."""
-    engine, loop = engine_for(folder, max_batch_prefill_tokens=20, **settings), asyncio.get_running_loop()
+    engine, loop = engine_for(folder, **{"max_batch_prefill_tokens": 20} | settings), asyncio.get_running_loop()
     media = MediaWorker(folder, ShardSettings(device="cpu", num_threads=1), Device())
     media.settle(engine.info)
     streams, server = Streams(engine, ports := GrpcSettings()), grpc.aio.server()
@@ -60,10 +60,13 @@ async def hosted(folder, **settings):
         await model.wait_until_started()
         app = make_app(RouterServer(settings, model), monitor)
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+
+        def chat(*parts):
+            return client.post("/v1/chat/completions", json={"messages": m.user(*parts), "max_tokens": 6} | GREEDY)
+
         try:
-            yield lambda *parts: client.post(
-                "/v1/chat/completions", json={"messages": m.user(*parts), "max_tokens": 6} | GREEDY
-            )
+            chat.post = client.post
+            yield chat
         finally:
             link.cancel()
             await server.stop(None)
@@ -85,7 +88,16 @@ def video_inputs(frames, taken, fps=m.FPS):
     return {"videos": [[frames[index] for index in taken]], "video_metadata": [about]}
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+def chunks_for(model_type):
+    """Gemma 4 has no image of under 70 tokens, and those that are read both ways cannot be cut."""
+    return {"max_batch_prefill_tokens": 140} if model_type in ("gemma4", "gemma4_unified") else {}
+
+
+def test_every_family_has_a_tiny_model():
+    assert {name.split()[0] for name in m.FAMILIES} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("model_type", m.FAMILIES)
 def test_family(model_type, tmp_path):
     oracle, (kind, *others) = m.Oracle(m.save_multimodal(tmp_path, model_type)), m.kinds_of(model_type)
     if kind == "image":
@@ -97,7 +109,7 @@ def test_family(model_type, tmp_path):
     question = "What do you make of it, all things considered?"
 
     async def compare():
-        async with hosted(tmp_path) as chat:
+        async with hosted(tmp_path, **chunks_for(model_type)) as chat:
             check(await chat(question), oracle.greedy([question], 6))
             expected = oracle.greedy([kind, question], 6, **{name: items[:1]})
             assert check(await chat(parts[0], question), expected) == 0
@@ -126,6 +138,38 @@ def test_family(model_type, tmp_path):
     asyncio.run(compare())
 
 
+def test_a_video_that_brings_its_own_frame_in_a_prompt_of_ids_or_with_a_bare_marker(tmp_path):
+    oracle, frames = m.Oracle(m.save_multimodal(tmp_path, "qwen3_vl")), [m.picture(seed) for seed in range(10)]
+    expanded, ids, _ = oracle.greedy(["video", "Hi"], 6, **video_inputs(frames, [0, 3, 6, 9]))
+    body = {"video_data": m.data_url(m.video_file(frames), "video")}
+    body["sampling_params"] = {"max_new_tokens": 6, "temperature": 0}
+    framed = oracle.processor.tokenizer.encode("user: <|vision_start|><|video_pad|><|vision_end|>Hi.A:")
+
+    async def compare():
+        async with hosted(tmp_path) as chat:
+            for prompt in [{"input_ids": framed}, {"input_ids": expanded}, {"text": "user: <|video_pad|>Hi.A:"}]:
+                reply = (await chat.post("/generate", json=body | prompt)).json()
+                assert (reply["meta_info"]["prompt_tokens"], reply["output_ids"]) == (len(expanded), ids)
+
+    asyncio.run(compare())
+
+
+def test_a_hybrid_goes_on_from_the_state_after_an_image(tmp_path):
+    oracle, images = m.Oracle(m.save_multimodal(tmp_path, "qwen3_5")), [m.picture(0), m.picture(1)]
+    first, second = (m.part(m.image_file(image)) for image in images)
+    before, after = "Look at this. " * 8, "What is it? " * 8
+
+    async def compare():
+        async with hosted(tmp_path) as chat:
+            await chat(before, first, after)
+            longer = oracle.greedy([before, "image", after + "And why?"], 6, images=images[:1])
+            assert check(await chat(before, first, after + "And why?"), longer) > len(before) + 48
+            other = oracle.greedy([before, "image", after], 6, images=images[1:])
+            assert check(await chat(before, second, after), other) <= len(f"_user: {before}_")
+
+    asyncio.run(compare())
+
+
 @pytest.mark.parametrize("model_type", ["llava", "qwen2_audio"])
 def test_a_gpu_measures_its_media_encoder_on_a_large_item(model_type, tmp_path):
     class MadeUpGpu(Gpu):
@@ -139,7 +183,7 @@ def test_a_gpu_measures_its_media_encoder_on_a_large_item(model_type, tmp_path):
     assert MediaWorker(tmp_path, ShardSettings(), Device()).working_bytes() == 0
 
 
-@pytest.mark.parametrize("model_type", ["llava", "gemma3"])
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "gemma4 like E2B"])
 def test_a_language_model_that_transformers_runs(model_type, tmp_path):
     expected = m.Oracle(m.save_multimodal(tmp_path, model_type)).greedy(["image", "Hi"], 6, images=[m.picture(0)])
 

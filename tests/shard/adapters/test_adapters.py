@@ -4,6 +4,7 @@ import math
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checks import check_against_peft
@@ -126,6 +127,36 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(engine, adapters, 
     edit_json(shutil.copytree(adapters["usual"], tmp_path / "a") / "adapter_config.json", **change)
     with pytest.raises(InvalidRequest, match=f"`{min(change)}`"):
         with_adapters(engine, bad=tmp_path / "a")
+
+
+def rewritten(adapter, folder, change):
+    path = shutil.copytree(adapter, folder) / "adapter_model.safetensors"
+    save_file(change(load_file(path)), path)
+    return folder
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model", "language_model.model", "backbone"])
+def test_the_decoder_is_found_under_each_of_its_names(tiny, adapters, tmp_path, prefix):
+    def rename(tensors):
+        return {name.replace("model.layers", f"{prefix}.layers"): tensor for name, tensor in tensors.items()}
+
+    renamed = rewritten(adapters["usual"], tmp_path / "a", rename)
+    engine = with_adapters(engine_for(tiny, max_loras=1), usual=adapters["usual"], renamed=renamed)
+    assert alone(engine, "renamed") == alone(engine, "usual") != alone(engine, "")
+
+
+def test_a_vision_encoder_may_be_adapted_only_if_training_left_it_alone(tiny, adapters, tmp_path):
+    module = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj.linear"
+
+    def with_tower(name, lora_b):
+        tower = {f"{module}.lora_A.weight": torch.ones(3, 8), f"{module}.lora_B.weight": lora_b}
+        return rewritten(adapters["usual"], tmp_path / name, lambda tensors: tensors | tower)
+
+    engine = engine_for(tiny, max_loras=1)
+    with_adapters(engine, usual=adapters["usual"], untrained=with_tower("untrained", torch.zeros(8, 3)))
+    assert alone(engine, "untrained") == alone(engine, "usual")
+    with pytest.raises(InvalidRequest, match="vision_tower"):
+        with_adapters(engine, trained=with_tower("trained", torch.eye(8, 3)))
 
 
 def test_weights_that_do_not_fit_are_refused(engine, tiny, adapters, tmp_path):

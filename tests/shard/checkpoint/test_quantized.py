@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from tests.shard.checkpoint.common import logprobs, one_layer, read_whole, reply, twin
 from tests.support.checks import check_same_answer
-from tests.support.engines import engine_for, generate, random_ids, ranks_for, sequence
+from tests.support.engines import engine_for, ranks_for
 from tests.support.models import edit_json, save_tiny
 from tests.support.packers import awq, compressed, compressed_config, fp8, gptq, gptq_config, quantize
 from tokenloom_proto.errors import InvalidRequest, StartupError
@@ -30,10 +31,6 @@ PINNED = Path(__file__).with_name("quantized_layers.safetensors")
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "modules_to_not_convert": None}
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 ONE = torch.ones(1)
-
-
-def read_whole(checkpoint):
-    return {name: stored[...] for name, stored in checkpoint.state_dict().items()}
 
 
 def adding(packed, **tensors):
@@ -83,26 +80,6 @@ def folder(plain, tmp_path):
     return shutil.copytree(plain, tmp_path / "model")
 
 
-def twin(plain, weights, tmp_path):
-    folder = shutil.copytree(plain, tmp_path / "twin")
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
-def reply(engine):
-    return generate(engine, [sequence(random_ids(20), 4, prompt_from=1)])[0]
-
-
-def logprobs(output):
-    return [token.logprob for token in [*output.prompt_tokens, *output.tokens]]
-
-
-def one_layer(folder, config, tensors, name="layer"):
-    save_file({f"{name}.{key}": value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
-    return Checkpoint(folder)
-
-
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     meant = quantize(folder, *MODELS[kind])
@@ -114,7 +91,7 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     engines = engine_for(folder), engine_for(twin(plain, meant, tmp_path))
     ours, theirs = map(reply, engines)
     sizes = [engine.runner.network.layers[0].mixer.qkv.weight.data.nbytes for engine in engines]
-    if "fp8" in kind or kind in ("fbgemm", "compressed mixed", "gptq unlike"):
+    if kind == "gptq unlike":
         assert sizes[0] == sizes[1]
     else:
         assert sizes[0] < sizes[1] / 3
@@ -176,6 +153,8 @@ def test_any_slice_of_any_layer(layer, data):
             for columns in (range(cuts[1]), range(cuts[1], meant.shape[1])):
                 ours = checkpoint.read("layer.weight", meant.shape, rows, columns)
                 assert ours.equal(meant[rows.start : rows.stop, columns.start : columns.stop])
+                if config["quant_method"] == "fp8" and not ours.numel():  # no rank's part is empty
+                    continue
                 kept = checkpoint.read_linear([Piece("layer.weight", meant.shape, rows, columns)])
                 if isinstance(kept, codes.Coded):
                     torch.testing.assert_close(codes.decode(kept.words, kept.coding), ours, rtol=2e-5, atol=0)
@@ -239,7 +218,10 @@ def test_scales_for_the_cache_alone_change_nothing(folder, plain):
     ("kind", "asked", "fate"),
     [
         ("gptq", None, "15 quantised layers are kept compressed"),
-        ("fp8 tensor", None, "15 quantised layers are expanded, which saves no memory"),
+        ("fp8 tensor", None, "15 quantised layers are kept compressed"),
+        ("fp8 tensor", "int8", "15 quantised layers are kept compressed"),
+        ("gptq dynamic", None, "7 quantised layers are kept compressed and 6 quantised layers are expanded"),
+        ("gptq unlike", None, "15 quantised layers"),
         ("fp8 tensor", "int4", "15 quantised layers are requantised to 4 bits"),
     ],
 )
@@ -284,7 +266,8 @@ def test_the_padding_of_reordered_groups_is_counted(tmp_path, ranks):
     tensors = gptq(torch.randn(32, 4096), group=128, reorder=True)[0]
     checkpoint = one_layer(tmp_path, gptq_config(group=128, desc_act=True), tensors, "down_proj")
     coded = checkpoint.read_linear([Piece("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))])
-    assert checkpoint.bytes_per_weight(torch.float32, ranks) == pytest.approx(coded.words.nbytes * ranks / 2**17, 0.15)
+    estimate = checkpoint.bytes_per_weight(["down_proj.weight"], torch.float32, ranks)
+    assert estimate == pytest.approx(coded.words.nbytes * ranks / 2**17, 0.15)
 
 
 def test_quantised_experts_stay_compressed(tmp_path):
@@ -300,7 +283,8 @@ def test_quantised_experts_stay_compressed(tmp_path):
     ("config", "named"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "quant_algo"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "NVFP4_AWQ"}}}, "_AWQ"),
         ("gptq", "quant_method"),
         (gptq_config(5), "bits"),
         (gptq_config(3, meta={"quantizer": ["gptqmodel:2.2.0"]}), "GPTQModel before 7.0"),

@@ -19,9 +19,12 @@ from tests.support.engines import (
 )
 from tests.support.models import save_five_windows_in_six
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.runner import kv_cache
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.model import network
 from tokenloom_shard.scheduler.cache_layout import lay_out_cache
 from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup import sizing
 
 SMALL_STEPS = {"max_batch_prefill_tokens": 45, "max_batch_size": 8}
 
@@ -34,11 +37,11 @@ def folder(tmp_path_factory):
 def keeping_every_page(folder, **settings):
     """Load the model with one page table for all its layers."""
 
-    def lay_out_as_one(specs):
-        return lay_out_cache([CacheSpec(FullContext(), spec.page_shape) for spec in specs])
+    def lay_out_as_one(specs, itemsize, *_):
+        return lay_out_cache([CacheSpec(FullContext(), spec.page_shape) for spec in specs], itemsize)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kv_cache, "lay_out_cache", lay_out_as_one)
+        patch.setattr(network, "lay_out_cache", lay_out_as_one)
         return engine_for(folder, **settings)
 
 
@@ -54,6 +57,19 @@ def requests():
 
 def answers(engine):
     return list(map(answer, generate(engine, requests())))
+
+
+def test_the_context_may_be_longer_than_the_cache_since_windows_give_pages_back(folder):
+    engine = engine_for(folder, **SMALL_STEPS)
+    limits = pb.Limits()
+    limits.CopyFrom(engine.info.limits)
+    layout = engine.runner.cache.layout
+    sizing.size_cache(limits, layout, fitting_pages=24, settings=ShardSettings(), device=Device())
+    assert limits.num_pages == 12 and 3 * 12 * 32 < limits.max_total_tokens < 2048
+
+    longest = [sequence(random_ids(limits.max_total_tokens - 40, seed), 40) for seed in (1, 2)]
+    tight = replanned(engine, num_pages=limits.num_pages, max_total_tokens=limits.max_total_tokens)
+    assert list(map(answer, generate(tight, longest))) == list(map(answer, generate(replanned(engine), longest)))
 
 
 def spoil_unheld_frames(engine):

@@ -78,7 +78,7 @@ def test_the_same_answer_whatever_the_load_on_three_shards(tmp_path, dtype):
 def test_more_ranks_than_key_value_heads_with_biases(tmp_path, size, kernels):
     folder = save_tiny(tmp_path, attention_bias=True, mlp_bias=True)
     with ranks_for(folder, size, kernels=kernels) as engine:
-        assert engine.runner.cache.tensors[0].shape[1] == 1
+        assert engine.runner.cache.layers[0].frames.shape[1] == 1
         check_against_transformers(engine, folder, lengths=(300, 4))
 
 

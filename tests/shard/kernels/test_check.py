@@ -9,18 +9,24 @@ from tests.support.engines import C_KERNELS
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import cases, check, codes, tiles
 from tokenloom_shard.kernels.cases import WeightShape
+from tokenloom_shard.kernels.codes import CodeFormat
+from tokenloom_shard.kernels.operands.experts import Routing
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.selection import choose_kernels
 
+SILU_GATE = Activation("silu", is_gated=True)
 GATE_UP = WeightShape(14336, 4096)
-CODED = replace(GATE_UP, bits=4, block=32)
+CODED = replace(GATE_UP, format=CodeFormat.INT4, block=32)
 CASES = {
     "embed": cases.Embed(CODED),
     "norm": cases.Norm(4096),
     "layer_norm": cases.Norm(768, "layer"),
     "linear": cases.Matmul(replace(CODED, has_bias=True), has_adapters=True),
-    "gated": cases.Matmul(GATE_UP, "gated", has_adapters=True),
-    "experts": cases.Mixture(8, CODED, WeightShape(4096, 14336, bits=8, block=128), "silu", 2, True),
+    "gated": cases.Matmul(GATE_UP, SILU_GATE, has_adapters=True),
+    "experts": cases.Mixture(
+        8, CODED, WeightShape(4096, 14336, format=CodeFormat.INT8, block=128), SILU_GATE, Routing(2)
+    ),
     "attend": cases.Attend(8, 2, 128, rotated=128, has_head_norm=True),
     "add_in_order": cases.RankSum(8, 8192, is_float32=False),
 }
@@ -43,14 +49,11 @@ class LikeACard(Kernels):
     def layer_norm(self, *arguments):
         return super().layer_norm(*arguments).to(self.dtype)
 
-    def linear(self, x, weight, low_rank=None):
-        return self._exact.linear(x, *self._widened(weight, low_rank)).to(self.dtype)
+    def linear(self, x, weight, low_rank=None, activation=IDENTITY):
+        return self._exact.linear(x, *self._widened(weight, low_rank), activation).to(self.dtype)
 
-    def gated(self, x, weight, low_rank=None, gate="silu"):
-        return self._exact.gated(x, *self._widened(weight, low_rank), gate).to(self.dtype)
-
-    def experts(self, x, experts):
-        return super().experts(x.float(), experts).to(self.dtype)
+    def experts(self, x, scores, experts):
+        return super().experts(x.float(), scores, experts).to(self.dtype)
 
     def logits(self, x, weight):
         return self.linear(x, weight).float()
@@ -78,8 +81,8 @@ def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operat
 @pytest.mark.parametrize("block", codes.BLOCKS)
 def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, bits, block):
     monkeypatch.setattr(cases.matmuls, "CODED_TOLERANCE", cases.matmuls.CODED_TOLERANCE / 2)
-    shapes = [WeightShape(width, width, bits=bits, block=block) for width in (128, 160, 224)]
-    used = [cases.Matmul(shape, "gated") for shape in shapes] + [cases.Mixture(8, *shapes[:2], "silu", 2, True)]
+    shapes = [WeightShape(width, width, format=CodeFormat.integers(bits), block=block) for width in (128, 160, 224)]
+    used = [cases.Matmul(shape, SILU_GATE) for shape in shapes] + [cases.Mixture(8, *shapes[:2], SILU_GATE, Routing(2))]
     assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)
 
 
@@ -108,7 +111,8 @@ def test_a_draw_that_is_slightly_off_is_caught(wrong):
 def test_one_wrong_number_is_caught(operation):
     kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
     assert check.check_kernels(kernels, [CASES[operation]], most_rows=300)
-    right = getattr(kernels, operation)
+    method = "linear" if operation == "gated" else operation
+    right = getattr(kernels, method)
 
     def wrong(*arguments):
         result = right(*arguments)
@@ -116,13 +120,13 @@ def test_one_wrong_number_is_caught(operation):
         written[(-1,) * written.dim()] += 1
         return result
 
-    setattr(kernels, operation, wrong)
+    setattr(kernels, method, wrong)
     with pytest.raises(check.Mismatch, match="is off by"):
         check.check_kernels(kernels, [CASES[operation]], most_rows=300)
 
 
 def test_bits_that_vary_with_the_batch_are_reported():
     kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
-    right = kernels.gated
-    kernels.gated = lambda x, *others: right(x, *others) * (1 + 1e-6 * (len(x) == 17))
+    right = kernels.linear
+    kernels.linear = lambda x, *others: right(x, *others) * (1 + 1e-6 * (len(x) == 17))
     assert not check.check_kernels(kernels, [CASES["gated"]], most_rows=300)

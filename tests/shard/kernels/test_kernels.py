@@ -4,57 +4,27 @@ C runs on every instruction set that this machine has or can emulate, and Triton
 """
 
 import math
-import platform
-import subprocess
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tokenloom_shard.kernels
 from tests.support.engines import C_KERNELS
-from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes
-from tokenloom_shard.kernels.c_abi import built_library, open_library
 from tokenloom_shard.kernels.cases.attention import attend_in_chunks
 from tokenloom_shard.kernels.cases.matmuls import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
-from tokenloom_shard.kernels.cpu import CpuKernels
-from tokenloom_shard.kernels.operands import Attention, Experts
+from tokenloom_shard.kernels.operands.attention import Attention
+from tokenloom_shard.kernels.operands.experts import Experts, Routing
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation
 from tokenloom_shard.kernels.reference import Kernels
-from tokenloom_shard.kernels.selection import choose_kernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
+SILU_GATE = Activation("silu", is_gated=True)
 EXACT = Kernels(torch.float32, Device())
-
-
-@pytest.fixture(scope="module", params=[*C_KERNELS, *EMULATED, pytest.param("triton", marks=pytest.mark.slow)])
-def make(request, tmp_path_factory):
-    if request.param == "triton":
-        prepare_interpreter()
-        return lambda dtype=torch.float32: interpreted(dtype)
-    library = built_library()
-    if request.param in EMULATED:
-        path = tmp_path_factory.mktemp("c") / "c.so"
-        sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
-        flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
-        flags += ["-DEMULATE_AVX512"]
-        flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
-        files = [sources / f"{name}.c" for name in ("avx512", "library", "threads")]
-        subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
-        library = open_library(str(path))
-    library.tl_start_threads(2)
-    return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
-
-
-def interpreted(dtype):
-    if dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter cannot multiply bfloat16")
-    return choose_kernels("triton", dtype, Device())
 
 
 def close(ours, theirs, tolerance):
@@ -78,11 +48,12 @@ def test_matmuls_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, ou
     x = torch.randn(rows, inputs).to(make(dtype).activation_dtype)
     weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
     bias = torch.randn(2 * outputs).to(dtype) if has_bias else None
-    for is_gated, run in [(False, "linear"), (False, "gelu"), (True, "gated")]:
+    for activation in [IDENTITY, Activation("gelu"), SILU_GATE]:
+        is_gated = activation.is_gated
         packed = kernels.pack(weight, bias, is_gated)
-        ours = getattr(kernels, run)(x, packed)
-        close(ours, getattr(EXACT, run)(x, EXACT.pack(weight, bias, is_gated)), TOLERANCE[dtype])
-        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+        ours = kernels.linear(x, packed, None, activation)
+        close(ours, EXACT.linear(x, EXACT.pack(weight, bias, is_gated), None, activation), TOLERANCE[dtype])
+        assert torch.equal(kernels.linear(x[-1:], packed, None, activation), ours[-1:])
     ids = ints([0, 2 * outputs - 1, outputs])
     embedded = kernels.embed(torch.cat([ids + 9, ints([8, 2 * outputs + 9, 5000])]), kernels.pack(weight), 9)
     assert torch.equal(embedded, torch.cat([weight[ids].float(), torch.zeros(3, inputs)]))
@@ -101,31 +72,13 @@ def test_each_row_gets_its_own_adapter_whatever_the_others_have(make, dtype, slo
     merged = torch.stack([weight.float() + up.float() @ down.float() for down, up in pairs] + [weight.float()])
     sums = (merged[slots] @ x.float()[:, :, None])[:, :, 0]
     for is_gated, expected in [(False, sums), (True, torch.nn.functional.silu(sums[:, :45]) * sums[:, 45:])]:
-        matmul = kernels.gated if is_gated else kernels.linear
+        matmul = partial(kernels.linear, activation=SILU_GATE if is_gated else IDENTITY)
         packed = kernels.pack(weight, is_gated=is_gated)
         adapters = [(*pair, is_gated) for pair in pairs]
         ours = matmul(x, packed, low_rank_of(kernels, adapters, slots))
         close(ours, expected, TOLERANCE[dtype])
         assert torch.equal(ours[slots < 0], matmul(x, packed)[slots < 0])
         assert torch.equal(matmul(x[-1:], packed, low_rank_of(kernels, adapters, slots[-1:])), ours[-1:])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=6)
-@given(rows=st.integers(1, 40), count=st.integers(2, 9), num_chosen=st.integers(1, 2), normalizes=st.booleans())
-def test_experts_match_torch_and_ignore_other_rows(make, dtype, rows, count, num_chosen, normalizes):
-    torch.manual_seed(rows)
-    x, ups, downs = (torch.randn(shape).to(dtype) / 4 for shape in [(rows, 21), (count, 70, 21), (count, 21, 35)])
-    x[0, 1] = x[0, 0]  # a tie
-
-    def run(k, x):
-        weights = k.pack(torch.eye(count, 21)), k.pack_experts(ups, count, True), k.pack_experts(downs, count, False)
-        return k.experts(x.to(k.activation_dtype), Experts(*weights, "gelu", num_chosen, normalizes))
-
-    ours = run(make(dtype), x)
-    close(ours, run(EXACT, x), TOLERANCE[dtype])
-    beside_junk = run(make(dtype), torch.cat([x[-1:], torch.full_like(x[:1], math.nan)]))
-    assert torch.equal(beside_junk[0], ours[-1])
 
 
 @settings(max_examples=20)
@@ -141,11 +94,12 @@ def test_quantised_matmuls_match_their_meaning_and_ignore_other_rows(make, rows,
     meant = (values - zeros[:, groups].float()) * scales[:, groups]
     coded = codes.encode(values, scales, zeros, groups, bits)
     assert codes.decode(coded.words, coded.coding).equal(meant)
-    for is_gated, run in [(False, "linear"), (True, "gated")]:
+    for activation in [IDENTITY, SILU_GATE]:
+        is_gated = activation.is_gated
         packed = kernels.pack(coded, scales[:, 0], is_gated)
-        ours = getattr(kernels, run)(x, packed)
-        close(ours, getattr(EXACT, run)(x, EXACT.pack(meant, scales[:, 0], is_gated)), 1e-4)
-        assert torch.equal(getattr(kernels, run)(x[-1:], packed), ours[-1:])
+        ours = kernels.linear(x, packed, None, activation)
+        close(ours, EXACT.linear(x, EXACT.pack(meant, scales[:, 0], is_gated), None, activation), 1e-4)
+        assert torch.equal(kernels.linear(x[-1:], packed, None, activation), ours[-1:])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -172,9 +126,10 @@ def test_adapters_and_experts_on_quantised_weights(make, dtype):
     adapter = ((torch.randn(7, 75) / 9).to(dtype), (torch.randn(90, 7) / 9).to(dtype), False)
 
     def run(k):
-        weights = k.pack(torch.eye(3, 75)), k.pack_experts(ups, 3, True), k.pack_experts(downs, 3, False)
-        adapted = k.linear(x.to(k.activation_dtype), k.pack(ups[0]), low_rank_of(k, [adapter], slots))
-        return torch.cat([adapted, k.experts(x.to(k.activation_dtype), Experts(*weights, "silu", 2, True))], 1)
+        rows = x.to(k.activation_dtype)
+        experts = Experts(k.pack_experts(ups, 3, True), k.pack_experts(downs, 3, False), SILU_GATE, Routing(2))
+        adapted = k.linear(rows, k.pack(ups[0]), low_rank_of(k, [adapter], slots))
+        return torch.cat([adapted, k.experts(rows, x[:, :3].float().contiguous(), experts)], 1)
 
     close(run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
 

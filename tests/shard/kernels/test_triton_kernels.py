@@ -14,22 +14,27 @@ from triton.runtime.interpreter import InterpreterBuilder
 from tests.support.interpreter import prepare_interpreter
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.hardware.device import Device
-from tokenloom_shard.kernels import codes, gpu, gpu_attention, tiles
+from tokenloom_shard.kernels import codes, tiles
 from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.cases.matmuls import low_rank_of
 from tokenloom_shard.kernels.check import TOLERANCE
+from tokenloom_shard.kernels.gpu import TritonKernels
+from tokenloom_shard.kernels.gpu import attention as gpu_attention
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Attention, Experts
+from tokenloom_shard.kernels.operands.attention import Attention
+from tokenloom_shard.kernels.operands.experts import Experts, Routing
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.triton import attention as paged
 from tokenloom_shard.kernels.triton import experts as mixture
 from tokenloom_shard.kernels.triton import sample
 from tokenloom_shard.scheduler.pages import pages_for
 
+ACTIVATIONS = {"linear": IDENTITY, "gated": Activation("silu", is_gated=True), "gelu": Activation("gelu")}
 EXACT = Kernels(torch.float32, Device())
 
 
-class Watched(gpu.TritonKernels):
+class Watched(TritonKernels):
     """Keeps the grid and the arguments of each kernel's last launch."""
 
     def __init__(self, dtype=torch.float32):
@@ -107,8 +112,11 @@ def test_a_narrow_weights_parts_give_the_same_bits_side_by_side_and_one_after_an
     slots = torch.arange(len(x), dtype=torch.int32) % 3 - 1
 
     def run(kernels, rows):
-        options = {"low_rank": low_rank_of(kernels, adapters, slots[rows])} if has_adapters else {}
-        return getattr(kernels, operation)(x[rows], kernels.pack(weight, bias, is_gated), **options)
+        packed = kernels.pack(weight, bias, is_gated)
+        if operation == "logits":
+            return kernels.logits(x[rows], packed)
+        low_rank = low_rank_of(kernels, adapters, slots[rows]) if has_adapters else None
+        return kernels.linear(x[rows], packed, low_rank, ACTIVATIONS[operation])
 
     kernels = Watched(dtype)
     side_by_side = run(kernels, slice(None))
@@ -224,13 +232,14 @@ def test_the_smaller_tile_for_wide_heads_on_a_small_card_keeps_a_rows_bits(monke
 # Experts
 
 
-def experts_of(kernels, count, num_chosen):
+def mix(kernels, x, count, num_chosen, live_rows=None):
     """A row's first `count` values are its scores."""
     generator = torch.Generator().manual_seed(0)
     gate_ups = torch.randn(count, 32, 24, generator=generator) / 5
     downs = torch.randn(count, 24, 16, generator=generator) / 5
     weights = kernels.pack_experts(gate_ups, count, True), kernels.pack_experts(downs, count, False)
-    return Experts(kernels.pack(torch.eye(count, 24)), *weights, "silu", num_chosen, True)
+    experts = Experts(*weights, ACTIVATIONS["gated"], Routing(num_chosen))
+    return kernels.experts(x, x[:, :count].contiguous(), experts, live_rows)
 
 
 @pytest.mark.parametrize("live_rows", [0, 3])
@@ -239,19 +248,18 @@ def test_padded_rows_choose_no_expert(live_rows):
     kernels = Watched()
     x = torch.randn(8, 24)
     x[-1] = math.nan
-    experts = experts_of(kernels, 20, 2)
-    padded = kernels.experts(x, experts, ints(live_rows))
+    padded = mix(kernels, x, 20, 2, ints(live_rows))
     counts = kernels.arguments["multiply_experts"]["spans"][:, 1]
     assert counts.tolist() == x[:live_rows, :20].topk(2).indices.flatten().bincount(minlength=20).tolist()
     assert not padded[live_rows:].any()
-    assert torch.equal(padded[:live_rows], kernels.experts(x[:live_rows], experts))
+    assert torch.equal(padded[:live_rows], mix(kernels, x[:live_rows], 20, 2))
 
 
 def test_one_rows_grid_has_a_tile_for_each_choice_and_no_more():
     torch.manual_seed(0)
     kernels = Watched()
     x = torch.randn(1, 24)
-    assert_close(kernels.experts(x, experts_of(kernels, 20, 3)), EXACT.experts(x, experts_of(EXACT, 20, 3)))
+    assert_close(mix(kernels, x, 20, 3), mix(EXACT, x, 20, 3))
     assert kernels.grids["multiply_experts"] == (3,)
 
 
@@ -263,7 +271,7 @@ def test_every_choice_gets_a_tile_however_the_choices_fall(monkeypatch, counts):
     kernels = Watched()
     x = torch.randn(len(chosen), 24)
     x[range(len(x)), chosen] = 9
-    assert_close(kernels.experts(x, experts_of(kernels, 5, 1)), EXACT.experts(x, experts_of(EXACT, 5, 1)))
+    assert_close(mix(kernels, x, 5, 1), mix(EXACT, x, 5, 1))
     assert kernels.arguments["multiply_experts"]["spans"][:, 1].tolist() == counts
 
 

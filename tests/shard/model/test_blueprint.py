@@ -9,10 +9,12 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines import C_KERNELS, answer, engine_for, generate, random_ids, sequence, with_adapters
 from tests.support.models import edit_json, save_adapter, save_case
 from tokenloom_shard.checkpoint.config import FallbackConfig, read_config
-from tokenloom_shard.checkpoint.families import FAMILIES, LLAMA
+from tokenloom_shard.checkpoint.families import FAMILIES
+from tokenloom_shard.checkpoint.families.llama import LLAMA
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.reference import Kernels
-from tokenloom_shard.model.blueprint import MIXERS, MLPS, Blueprint
+from tokenloom_shard.model.blueprint import Blueprint
+from tokenloom_shard.model.layer import MIXERS, MLPS
 from tokenloom_shard.model.mixers.attention import AttentionMixer
 from tokenloom_shard.model.mlps.dense import GatedMlp
 from tokenloom_shard.scheduler.cache_specs import FullContext, SlidingWindow
@@ -20,8 +22,8 @@ from tokenloom_shard.scheduler.cache_specs import FullContext, SlidingWindow
 
 def test_every_family_names_kinds_that_exist():
     for family in FAMILIES.values():
-        assert set(family.mixers.values()) <= MIXERS.keys()
-        assert {family.dense_mlp, family.sparse_mlp} <= MLPS.keys()
+        assert set(family.mixers.values()) - {None} <= MIXERS.keys()
+        assert {family.dense_mlp, family.sparse_mlp, *family.mlps.values()} - {None} <= MLPS.keys()
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "gemma3", "qwen3_moe"])

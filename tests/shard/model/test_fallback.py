@@ -13,6 +13,7 @@ from tests.support.engines import engine_for, generate, random_ids, replanned, s
 from tests.support.models import edit_json, oracle, save_tiny
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.checkpoint.families import FAMILIES
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.padded import MAX_COHORTS
@@ -67,7 +68,8 @@ def bloom(tmp_path_factory):
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_takes_its_way_and_matches_transformers(tmp_path, caplog, name):
     caplog.set_level("INFO")
-    engine = engine_for(save(tmp_path, name), max_batch_prefill_tokens=48)
+    impl = "transformers" if name in FAMILIES else "auto"
+    engine = engine_for(save(tmp_path, name), max_batch_prefill_tokens=48, model_impl=impl)
     assert f"transformers runs the model, {DECODERS[name][0]}." in caplog.text
     assert not engine.info.batch_invariant
     assert (
@@ -165,7 +167,8 @@ def test_embeddings_harm_no_neighbour_where_layers_read_the_ids_too(tmp_path):
     sizes = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8}
     config = transformers.AutoConfig.for_model("gemma4_text", **SIZES | GROUPED | sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    engine, embedded, plain = engine_for(tmp_path), sequence(random_ids(9)), sequence(random_ids(20))
+    engine = engine_for(tmp_path, model_impl="transformers")
+    embedded, plain = sequence(random_ids(9)), sequence(random_ids(20))
     embedded.embeddings.add(start=2, values=torch.randn(3, 64).numpy().tobytes())
     assert ids_of(generate(engine, [embedded, plain])[1]) == ids_of(generate(engine, [plain])[0])
 

@@ -50,7 +50,7 @@ def test_logits_match_through_prefill_and_decode_on_one_and_two_shards(folders, 
     check_against_transformers(on_two_ranks(folders[name], dtype="float32"), folders[name], lengths=(290, 35))
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "phi3 longrope"])
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_answer_is_the_same_whatever_the_load(folders, name, dtype):
     engine = engine_for(folders[name], dtype=dtype)
@@ -68,13 +68,22 @@ def test_longrope_changes_its_frequencies_as_the_text_grows(folders):
         prompt.append(token.id)
 
 
-@pytest.mark.parametrize(("name", "targets"), [("phi3 longrope", "all-linear"), ("qwen3_moe", ["q_proj", "o_proj"])])
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("phi3 longrope", "all-linear"),
+        ("qwen3_moe", ["q_proj", "o_proj"]),
+        ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]),
+        ("gemma4 like E2B", "all-linear"),
+        ("gemma4 like 26B-A4B", r".*(self_attn|mlp)\.\w+_proj"),
+    ],
+)
 def test_adapters_act_on_fused_layers_and_beside_experts(folders, on_two_ranks, tmp_path, name, targets):
     adapters = {"a": save_adapter(tmp_path, folders[name], target_modules=targets)}
     check_against_peft(with_adapters(on_two_ranks(folders[name], max_loras=1), **adapters), folders[name], adapters)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mixtral"])
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "gemma4 like E2B", "gemma4 like 26B-A4B"])
 def test_new_weights_replace_every_old_one(folders, tmp_path, name):
     engine = engine_for(folders[name])
     engine.update_weights(str(save_case(tmp_path, name, seed=1)))
@@ -89,7 +98,7 @@ def test_tied_weights_are_not_replaced_by_two_tables(folders, tmp_path):
 
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.is_encoder])
 def test_every_key_that_transformers_knows_is_read_and_has_its_default(model_type, tmp_path):
-    theirs = transformers.AutoConfig.for_model(model_type).get_text_config()
+    theirs = transformers.AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(model_type, model_type)).get_text_config()
     known = {field.name for field in dataclasses.fields(theirs)}
     known -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     unread = {
@@ -97,9 +106,12 @@ def test_every_key_that_transformers_knows_is_read_and_has_its_default(model_typ
     }
     assert unread <= {"attn_logit_softcapping"}  # Gemma 3 has the key, and transformers does not apply it
     theirs.save_pretrained(tmp_path)
-    edit_json(tmp_path / "config.json", model_type=model_type)
+    given = {"model_type": model_type}
+    if model_type == "glm4_moe":
+        given["head_dim"] = 128  # half of its default of 42 is no whole number of pairs
+    edit_json(tmp_path / "config.json", **given)
     written = read_config(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "config.json").write_text(json.dumps(given))
     assert read_config(tmp_path) == written
 
 

@@ -7,12 +7,14 @@ from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_layout import lay_out_cache
 from tokenloom_shard.scheduler.cache_manager import CacheManager
-from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext, SlidingWindow
+from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext, SlidingWindow, StateSpec
 from tokenloom_shard.scheduler.chunk import ChunkResult
 from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.scheduler.prefix_keys import PrefixKeys
 from tokenloom_shard.scheduler.sequence import Sequence, SequenceSpec
 from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
+
+RECURRENT = None  # in place of a layer's window
 
 
 def limits_for(pages, batch=4, prefill=48, adapters=0):
@@ -25,17 +27,23 @@ def limits_for(pages, batch=4, prefill=48, adapters=0):
     )
 
 
-def layout_for(windows):
-    """`windows` has each layer's window, or 0 for a layer that reads the full context."""
-    return lay_out_cache([CacheSpec(SlidingWindow(size) if size else FullContext(), (1,)) for size in windows])
+def layout_for(windows, most_drafts=0):
+    """`windows` has each layer's window, or 0 for a layer that reads the full context, or RECURRENT."""
+
+    def spec(window):
+        if window is RECURRENT:
+            return StateSpec(blocks=(16, 16), input_blocks=(1,))
+        return CacheSpec(SlidingWindow(window) if window else FullContext(), (1,))
+
+    return lay_out_cache([spec(window) for window in windows], most_drafts=most_drafts)
 
 
-def planner_for(limits, windows=(0,), prefix_caching=True):
-    return Planner(CacheManager(layout_for(windows), limits, prefix_caching), limits)
+def planner_for(limits, windows=(0,), prefix_caching=True, most_drafts=0):
+    return Planner(CacheManager(layout_for(windows, most_drafts), limits, prefix_caching), limits)
 
 
-def make_sequence(prompt, new=10**6, id_=0, allowance=math.inf, salt=b"", is_bidirectional=False, **spec):
-    layout = PromptLayout(len(prompt), bidirectional_spans=(range(len(prompt)),) if is_bidirectional else ())
+def make_sequence(prompt, new=10**6, id_=0, allowance=math.inf, salt=b"", is_bidirectional=False, spans=(), **spec):
+    layout = PromptLayout(len(prompt), bidirectional_spans=(range(len(prompt)),) if is_bidirectional else spans)
     transcript = Transcript(array("i", prompt), layout)
     spec = SequenceSpec("owner", id_, new, **spec)
     keys = PrefixKeys(transcript, pb.Sequence(cache_salt=salt), str(spec.adapter_serial))
@@ -48,8 +56,12 @@ def add_all(planner, *sequences):
     return sequences
 
 
-def step(planner):
-    """Run a step in which every draw gives token 5. Give each sequence that took part, and its number of tokens."""
+def step(planner, most_drafts=0):
+    """Run a step in which every draw and every draft is token 5. Give each sequence in it, and its number of tokens."""
     plan = planner.plan()
+    for sequence, chunk in plan.items():
+        if most_drafts and chunk.num_draws and chunk.num_tokens == 1:
+            room = planner.make_room_for_drafts(sequence, chunk, most_drafts)
+            planner.add_drafts(sequence, chunk, array("i", [5] * room))
     planner.commit(plan, [ChunkResult([pb.Token(id=5)] * chunk.num_draws) for chunk in plan.values()])
     return [(sequence, chunk.num_tokens) for sequence, chunk in plan.items()]

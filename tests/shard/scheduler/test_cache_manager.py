@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.shard.scheduler.support import add_all, layout_for, limits_for, make_sequence, planner_for, step
+from tests.shard.scheduler.support import add_all, limits_for, make_sequence, planner_for, step
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.scheduler.cache_layout import lay_out_cache
-from tokenloom_shard.scheduler.cache_specs import CacheSpec, FullContext, SlidingWindow
+from tokenloom_shard.scheduler.cache_specs import SlidingWindow
 from tokenloom_shard.scheduler.sequence import State
 
 
@@ -44,18 +43,6 @@ def test_gemma_3_holds_four_times_as_many_long_sequences(size, step_tokens):
 def test_gemma_3_holds_no_fewer_short_sequences(size, length):
     limits = limits_for(140, prefill=256)
     assert count_held_at_once(GEMMA_3[size], limits, length) >= count_held_at_once([0], limits, length) > 0
-
-
-@given(st.lists(st.sampled_from([0, 40, 500]), min_size=1, max_size=62))
-def test_every_layer_has_a_place_of_its_own_and_none_is_padding(windows):
-    layout = layout_for(windows)
-    assert len(set(layout.layers)) == len(windows) == layout.frames_for_all_layers * len(layout.tensor_shapes)
-
-
-def test_layers_of_different_shapes_keep_all_their_pages():
-    layout = lay_out_cache([CacheSpec(FullContext(), (2,)), CacheSpec(SlidingWindow(40), (3,))])
-    assert layout.groups == [(FullContext(), 1)]
-    assert layout.tensor_shapes == [(2,), (3,)]
 
 
 @given(st.integers(1, 200), st.lists(st.booleans(), max_size=20))

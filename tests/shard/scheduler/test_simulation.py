@@ -1,7 +1,7 @@
 """The planner, the cache manager and transfers under random events, with a make-believe model.
 
-Each layer's slot in a frame holds a name for the tokens that led up to it. So any page that is shared, given back,
-evicted or transferred wrongly shows as soon as a layer reads it.
+Each layer's slot in a frame, and each block of a recurrent state, holds a name for the tokens that led up to it. So any
+page that is shared, given back, evicted, advanced or transferred wrongly shows as soon as a layer reads it.
 """
 
 import math
@@ -13,7 +13,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.shard.scheduler.support import limits_for, make_sequence, planner_for
+from tests.shard.scheduler.support import RECURRENT, layout_for, limits_for, make_sequence, planner_for
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -27,6 +27,7 @@ WRONG = 999
 MOST_ADAPTERS = 2
 PREFILL_TOKENS = 24
 WINDOWS = [(0,), (40, 40, 0), (8, 70, 0, 70), (33,), (0, 0, 1, 1, 1, 1)]  # each layer's; 0 is the full context
+WINDOWS += [(RECURRENT, 0), (RECURRENT, RECURRENT, 0, 0), (40, RECURRENT, 0), (RECURRENT,)]
 
 
 @dataclass
@@ -43,16 +44,19 @@ class Expected:
 class ShardGroup:
     """An engine's parts. It stands in for the runner, for the ranks' commands and for the transfers' network."""
 
-    def __init__(self, windows, expected):
-        self.limits = limits_for(pages=8, prefill=PREFILL_TOKENS, adapters=MOST_ADAPTERS)
+    def __init__(self, windows, expected, most_drafts, spare_pages):
+        state_pages = layout_for(windows, most_drafts).state_pages
+        pages = 8 + state_pages + (spare_pages if state_pages else 0)
+        self.limits = limits_for(pages, prefill=PREFILL_TOKENS, adapters=MOST_ADAPTERS)
         self.windows = windows
         self.expected = expected
-        self.planner = planner_for(self.limits, windows)
+        self.planner = planner_for(self.limits, windows, most_drafts=most_drafts)
         self.outbox = Outbox(self.planner)
         info = pb.InfoResponse(vocab_size=1000, num_shards=1)
         self.transfers = Transfers(info, self.planner, self, self.outbox, frame_bytes=MESSAGE_BYTES // 3)
         self.transfers.connect(self)
-        self.frames = defaultdict(dict)  # each has its contents by tensor and row
+        self.frames = defaultdict(dict)  # each has its contents by offset and row
+        self.uses = {}  # what each frame was last written as
         self.weights_version = 0
         self.under_way = deque()
         self.offers = {}
@@ -76,6 +80,7 @@ class ShardGroup:
                 drafts = (self.expected[sequence].tokens + [STOP] * 20)[chunk.end :][:right] + [WRONG] * wrong
                 if room := self.planner.make_room_for_drafts(sequence, chunk, len(drafts)):
                     self.planner.add_drafts(sequence, chunk, array("i", drafts[:room]))
+        self.check_no_state_is_written_while_it_is_read(list(plan.values()))
         results = [self.compute(*entry) for entry in plan.items()]
         for index, chunk in enumerate(plan.values()):
             if is_late and chunk.num_draws == 1:
@@ -103,28 +108,68 @@ class ShardGroup:
     def compute(self, sequence, chunk):
         expected = self.expected[sequence]
         read = expected.tokens[: chunk.end - len(chunk.drafts)] + list(chunk.drafts)
+        if self.follows_a_late_chunk(sequence):
+            read[-1] = WRONG
         names = [hash((expected.scope, self.weights_version))]
         for token in read:
             names.append(hash((names[-1], token)))
 
         cache = self.planner.cache
         for layer, (window, place) in enumerate(zip(self.windows, cache.layout.layers, strict=True)):
+            if window is RECURRENT:
+                self.recur(chunk, place, [(layer, name, expected.scope) for name in names])
+                continue
             table = chunk.page_tables[place.group]
             pages = dict(enumerate(table.pages(), table.first_page))
             first_read = max(0, chunk.start + 1 - window) if window else 0
             for position in range(first_read, chunk.end):
                 page = pages[position // PAGE_SIZE]
-                frame = self.frames[page[place.frame_offset]]
-                slot = (place.tensor, position % PAGE_SIZE)
+                frame = page[place.frame_offset]
+                slot = (place.offset, position % PAGE_SIZE)
                 if position >= chunk.start:
                     assert cache.pool.holders[page] == 1
-                    frame[slot] = (layer, names[position + 1], expected.scope)
-                assert frame[slot] == (layer, names[position + 1], expected.scope)
+                    self.write(frame, place.group, slot, (layer, names[position + 1], expected.scope))
+                assert self.frames[frame][slot] == (layer, names[position + 1], expected.scope)
 
         tokens = expected.tokens
         ends = range(chunk.end + 1 - chunk.num_draws, chunk.end + 1)
         drawn = [tokens[end] if end < len(tokens) and read[:end] == tokens[:end] else WRONG for end in ends]
         return ChunkResult([pb.Token(id=id_) for id_ in drawn], [pb.Token(rank=i) for i in chunk.scored])
+
+    def follows_a_late_chunk(self, sequence):
+        """Say whether its next token is the junk that a late draw leaves on the device."""
+        earlier = [entry for plan, results in self.under_way for entry in zip(plan.values(), results, strict=True)]
+        return any(result.is_late and before in sequence.under_way for before, result in earlier)
+
+    def recur(self, chunk, place, names):
+        """Do what a recurrent layer does. `names` has what its state is at each position."""
+        move = chunk.state
+        room = self.planner.cache.layout.replay_room
+        assert move.start <= chunk.start <= move.start + room
+        assert move.start <= move.end <= chunk.end <= move.end + room
+        for frame, offset in place.input_blocks:
+            assert move.source[frame] == move.target[frame]
+            for position in range(move.start, chunk.start):
+                assert self.frames[move.source[frame]][offset, position % room] == names[position + 1]
+            for position in range(max(move.end, chunk.start), chunk.end):
+                self.write(move.target[frame], "inputs", (offset, position % room), names[position + 1])
+        for frame, offset in place.blocks:
+            assert not move.start or self.frames[move.source[frame]][offset] == names[move.start]
+            self.write(move.target[frame], "state", offset, names[move.end])
+
+    def write(self, frame, use, slot, contents):
+        if self.uses.get(frame, use) != use:
+            self.frames[frame] = {}
+        self.uses[frame] = use
+        self.frames[frame][slot] = contents
+
+    def check_no_state_is_written_while_it_is_read(self, chunks):
+        for chunk in chunks:
+            if chunk.state:
+                others = [other for other in chunks if other is not chunk]
+                written = {frame for other in others for frame in other.state.target}
+                written |= {frame for each in chunks for table in each.page_tables for frame in table.frames}
+                assert not written & {*chunk.state.source, *chunk.state.target}
 
     def check_output(self, sequence, output):
         expected = self.expected[sequence]
@@ -144,7 +189,10 @@ class ShardGroup:
     def check_every_frame_is_in_exactly_one_state(self):
         pool = self.planner.cache.pool
         allocations = [sequence.allocation for sequence in self.planner.sequences if sequence.allocation]
-        assert pool.holders == Counter(page for each in allocations for table in each.tables for page in table.pages())
+        pages = [page for each in allocations for table in each.tables for page in table.pages()]
+        pages += [page for each in allocations if each.state for page in each.state.pages()]
+        pages += [source for _, source in self.planner.cache.states.departures.values()]
+        assert pool.holders == Counter(pages)
         held = [frame for page in pool.holders for frame in page]
         cached = [frame for page in pool.cached for frame in page]
         assert sorted([*held, *cached, *pool.free]) == list(range(pool.num_frames))
@@ -156,15 +204,18 @@ class ShardGroup:
         for sequence in self.planner.sequences:
             if sequence.state is State.RUNNING and not sequence.under_way:
                 for window, place in zip(self.windows, self.planner.cache.layout.layers, strict=True):
-                    first_held = sequence.allocation.tables[place.group].first_page * PAGE_SIZE
-                    assert not window or sequence.num_planned - first_held < window + PAGE_SIZE
+                    if window:
+                        first_held = sequence.allocation.tables[place.group].first_page * PAGE_SIZE
+                        assert sequence.num_planned - first_held < window + PAGE_SIZE
 
-    def read_frames(self, frames):
-        return [dict(self.frames[frame]) for frame in frames]
+    def read_frames(self, frames, parts):
+        used_bytes = self.planner.cache.layout.used_bytes
+        return [dict(self.frames[frame]) if used_bytes[part] else {} for frame, part in zip(frames, parts, strict=True)]
 
     def write_frames(self, frames, data):
         for frame, contents in zip(frames, data, strict=True):
             self.frames[frame] = contents
+            self.uses.pop(frame, None)
 
     def clear_frames(self, frames):
         self.write_frames(frames, [{} for _ in frames])
@@ -193,7 +244,7 @@ def carry(prefill, decode, import_, scope, lost_message):
         assert prefill.transfers.start_sending(export, first_page) == num_messages
         for message in range(num_messages):
             data = prefill.transfers.read(export, fingerprint="")
-            assert {contents[2] for frame in data for contents in frame.values()} == {scope}  # and nobody else's
+            assert {contents[2] for frame in data for contents in frame.values()} <= {scope}  # and nobody else's
             yield
             if message == lost_message:
                 return False
@@ -210,6 +261,7 @@ REQUESTS = st.fixed_dictionaries(
         "new": st.sampled_from([0, 1, 3, 40, 70]),
         "stops": st.booleans(),
         "priority": st.integers(0, 1),
+        "may_be_late": st.booleans(),
         "salt": st.sampled_from([b"", b"", b"x"]),
         "adapter_serial": st.sampled_from([0, 0, 1, 2, 3]),
     }
@@ -217,11 +269,15 @@ REQUESTS = st.fixed_dictionaries(
 
 
 class Simulation(RuleBasedStateMachine):
-    @initialize(windows=st.sampled_from(WINDOWS))
-    def start(self, windows):
+    @initialize(
+        windows=st.sampled_from(WINDOWS),
+        most_drafts=st.sampled_from([0, 4, 20]),
+        spare_pages=st.sampled_from([0, 5, 40]),
+    )
+    def start(self, windows, most_drafts, spare_pages):
         self.expected = {}
-        self.prefill = ShardGroup(windows, self.expected)
-        self.decode = ShardGroup(windows, self.expected)
+        self.prefill = ShardGroup(windows, self.expected, 0, spare_pages)
+        self.decode = ShardGroup(windows, self.expected, most_drafts, spare_pages)
         self.groups = [self.prefill, self.decode]
         self.pulls = {}
 
@@ -335,6 +391,8 @@ class Simulation(RuleBasedStateMachine):
                 break
             self.step(1, overlaps=True)
             self.time_out_untaken_offers()
+        for group in self.groups:
+            group.commit(leaving=0)  # a void chunk holds the snapshot that it reads until then
         assert [expected.num_finishes for expected in self.expected.values()] == [1] * len(self.expected)
         assert not any(group.planner.load().used_pages for group in self.groups)
 
@@ -345,4 +403,4 @@ class Simulation(RuleBasedStateMachine):
 
 
 TestSimulation = Simulation.TestCase
-TestSimulation.settings = settings(max_examples=120, stateful_step_count=40)
+TestSimulation.settings = settings(max_examples=180, stateful_step_count=40)

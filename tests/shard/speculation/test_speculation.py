@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import shutil
 from array import array
 
@@ -16,8 +15,8 @@ from hypothesis import strategies as st
 from tests.shard.model.test_families import with_image
 from tests.shard.rpc.test_ports import NO_PROXY, PORTS, Client, addresses
 from tests.support.checks import SEEDED, check_same_answer
+from tests.support.drafts import check_unchanged, ids_of, with_seer, without_drafts
 from tests.support.engines import (
-    answer,
     engine_for,
     generate,
     random_ids,
@@ -33,52 +32,10 @@ from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi.generate_pb2_grpc import TextGenerationServiceStub
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.speculation import draft_model
+from tokenloom_shard.speculation.acceptance import AcceptanceRate
 from tokenloom_shard.speculation.ngrams import NgramMatch
-from tokenloom_shard.speculation.speculator import Drafter, Speculator
 from tokenloom_shard.startup import sizing
-
-
-class Seer(Drafter):
-    """Knows each answer, and gets a token in five wrong."""
-
-    def __init__(self, outputs):
-        self.answers, self.random = [ids_of(output) + [0] * 9 for output in outputs], random.Random(0)
-
-    def num_likely(self, sequence, most, least_chance):
-        return most
-
-    def draft(self, counts):
-        rights = [self.answers[s.spec.id][s.num_generated :][:count] for s, count in counts.items()]
-        return [array("i", [id_ if self.random.random() < 0.8 else 5 for id_ in ids]) for ids in rights]
-
-    def forget(self, sequence):
-        pass
-
-
-def ids_of(output):
-    return [token.id for token in output.tokens]
-
-
-def without_drafts(engine):
-    plain = replanned(engine)
-    plain.speculator = None
-    return plain
-
-
-def with_seer(engine, expected, **limits):
-    engine = replanned(engine, **limits)
-    engine.speculator = Speculator(Seer(expected), 6, engine.info.limits, "cpu")
-    return engine
-
-
-def check_unchanged(engine, requests, drafting=None, **limits):
-    """Gives the load of the engine that drafted."""
-    expected = generate(without_drafts(engine), requests)
-    drafting = drafting or with_seer(engine, expected, **limits)
-    for ours, theirs in zip(generate(drafting, requests), expected, strict=True):
-        assert (answer(ours), ours.finish, ours.hidden_states) == (answer(theirs), theirs.finish, theirs.hidden_states)
-    assert not drafting.load().used_pages
-    return drafting.load()
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +115,41 @@ def test_a_draft_model_draws_as_the_sequence_does_from_cached_and_chunked_prompt
         requests = [sequence([*random_ids(600), i], 60, **SEEDED | {"seed": seed}) for i in (5, 6)]
         load = check_unchanged(twins, requests, engine)
     assert load.accepted_tokens == load.drafted_tokens > 120
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_hybrid_draft_model_keeps_its_state_right(tmp_path, monkeypatch, overlaps):
+    """It drafts for itself, so a miss shows a fault. The second round starts from its snapshots."""
+    twins = engine_for(save_case(tmp_path, "qwen3_5"), draft_model=str(tmp_path), speculate=20)
+    monkeypatch.setattr(twins.runner.kernels, "overlaps", overlaps)
+    engine = replanned(twins)
+    for seed in (1, 2):
+        requests = [sequence([*random_ids(300), i], 70, **SEEDED | {"seed": seed}) for i in (5, 6)]
+        load = check_unchanged(twins, requests, engine)
+    assert load.accepted_tokens == load.drafted_tokens > 140
+    assert not engine.speculator.drafter._cache.usage().used_pages
+
+
+def test_a_hybrid_draft_model_undoes_the_drafts_that_missed(tmp_path, monkeypatch):
+    """Every guess must be the one that it makes from the whole text, even when its pages run out."""
+    draft = save_case(tmp_path / "draft", "qwen3_5", seed=1)
+    alone = engine_for(draft)
+    engine = engine_for(save_case(tmp_path / "model", "qwen3_5"), draft_model=str(draft), max_batch_total_tokens=400)
+    monkeypatch.setattr(AcceptanceRate, "num_likely", lambda _, length, most, least_chance: most)
+    guessed = []
+    draw_guesses = draft_model.draw_guesses
+
+    def draw_and_note(kernels, sampler, logits, wanted):
+        for row, (drafted_for, drafts) in zip(logits, wanted.items(), strict=True):
+            guessed.append((list(drafted_for.transcript.tokens + drafts.tokens), row.log_softmax(0).max().item()))
+        return draw_guesses(kernels, sampler, logits, wanted)
+
+    monkeypatch.setattr(draft_model, "draw_guesses", draw_and_note)
+    requests = [sequence(random_ids(20 + 30 * i, i), 45, temperature=1, allowed_token_ids=[5, 6]) for i in range(3)]
+    load = check_unchanged(engine, requests, engine)
+    assert load.drafted_tokens > load.accepted_tokens > 20
+    for tokens, logprob in guessed[::5]:
+        assert generate(alone, [sequence(tokens, 1)])[0].tokens[0].logprob == pytest.approx(logprob, abs=1e-5)
 
 
 def test_it_backs_off_from_a_draft_model_that_misses(tiny, tmp_path):
@@ -266,8 +258,8 @@ def test_over_http_and_tgis_service(tiny_chat):
         return reply.json()["choices"][0]["text"]
 
     with Server(tiny_chat, *PORTS, "--draft-model", tiny_chat) as server:
-        text = by_http(guided_regex="(?s).*")  # a grammar gets no drafts
-        assert by_http() == text
+        text = by_http()
+        assert by_http(guided_regex="(?s).*") == text
         assert by_http(stop=[stop := text[30:36]]) == text[: text.index(stop)]
         with grpc.insecure_channel(addresses(server)[1], NO_PROXY) as channel:
             stub, request = (

@@ -1,4 +1,4 @@
-// What Python hands to C. `c_abi.py` mirrors these types field by field.
+// What Python hands to C. `cpu/abi.py` mirrors these types field by field.
 #pragma once
 #include <stdint.h>
 
@@ -7,7 +7,7 @@ enum { PAGE_SIZE_TOKENS = 32, CACHE_LINE = 64 };
 // How weights and cached keys and values are stored. Activations are always float32.
 // BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
 // The rest are for weights only: see `codes.h` and `fold.h`.
-enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED };
+enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED, MXFP4, NVFP4, FP8 };
 
 typedef struct {
     float *data;
@@ -27,7 +27,7 @@ typedef struct {
     int64_t down, up, rank;
 } lora_factors;
 
-// What adapters add to a linear layer. See `LowRank` in `operands.py`.
+// What adapters add to a linear layer. See `LowRank` in `operands/weights.py`.
 typedef struct {
     const char *pool;
     const lora_factors *table;     // by slot
@@ -35,21 +35,6 @@ typedef struct {
     int64_t format;
     matrix narrow, pairs;  // scratch, for x * A and for x in BF16_PAIRS
 } packed_adapters;
-
-// One layer's KV cache, as [frame][kv head][keys, values], and the step's view of it.
-typedef struct {
-    char *data;
-    int64_t frames_per_page, frame_offset;  // as in `LayerCache`
-    int64_t format, heads, kv_heads, head_dim, window, rotary_dim, context;
-    const float *bias, *head_norm;  // as in `Attention`, or NULL
-    const int32_t *axes;            // the same
-    // The rest are as in `Batch`.
-    const int32_t *num_sequences, *sequence_indices, *positions;
-    const int32_t *position_ids[3];  // and `height_ids` and `width_ids`
-    const int32_t *last_visible, *query_starts;
-    const int32_t *table_starts;  // the row of this layer's group
-    const int32_t *page_tables;
-} paged_cache;
 
 // One row of the settings that `Kernels.draw` takes.
 typedef struct {
@@ -66,29 +51,30 @@ struct op {
     matrix x, y, z;
     packed_weight weight;
     packed_adapters adapters;
-    paged_cache cache;
     union {
+        const void *arguments;  // a struct that the kernel's own header defines
         const int32_t *indices;
-        const float *gains, *rotary;
-        const op *matmuls;
+        const float *gains;
         const draw_settings *settings;
     };
     void *scratch;
     union {
-        double first_id, epsilon, num_chosen, score_scale;
+        double first_id, epsilon;
     };
-    union {
-        double scale, cap, normalizes;
-    };
+    double scale;
 };
+
+typedef struct {
+    const char *name;
+    kernel *run;
+} named_kernel;
 
 // The kernels of one instruction set.
 typedef struct {
     int64_t lanes;  // floats in a vector; a panel has twice as many columns
     int64_t has_bf16_pairs;
-    kernel *embed, *take_rows, *norm, *layer_norm, *linear, *silu_gated, *gelu_gated, *gelu, *experts;
-    kernel *rotate_and_store, *attend, *logsumexp, *draw;
-    kernel *fold;  // or NULL
+    int64_t folds;                // whether its `fold` may be used
+    const named_kernel *kernels;  // up to one without a name
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.

@@ -3,6 +3,7 @@
 // A query meets its keys in blocks fixed by absolute position, and always as the cache stores them. So it gets the same
 // bits whether it is part of a prompt chunk or decoded alone.
 #pragma once
+#include "activations.h"
 #include "kv_cache.h"
 #include "matmul.h"
 
@@ -67,7 +68,7 @@ typedef struct {
 } key_block;
 
 // Takes up to TILE_ROWS queries, in order of position, through one block.
-INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t rows, const float *queries,
+INLINE void attend_tile(const paged_attention *c, const key_block *block, int64_t rows, const float *queries,
                         query_state *states, float *gathered, float cap) {
     const int64_t width = padded_dim(c);
     const int64_t skipped = block->skipped;
@@ -111,24 +112,44 @@ INLINE void attend_tile(const paged_cache *c, const key_block *block, int64_t ro
 
 // Writes one query head of one token to `query`, scaled for scores in base 2, and gives its state before any key.
 INLINE query_state start_query(const op *o, int64_t token, int64_t head, float *query) {
-    const paged_cache *c = &o->cache;
+    const paged_attention *c = o->arguments;
     const int64_t dim = c->head_dim;
     const int64_t position = c->positions[token];
-    const float *given = o->x.data + token * o->x.stride + head * dim;
-    const float scale = o->score_scale * LOG2_E;
+    const float *given = o->x.data + token * o->x.stride + head * c->query_step;
+    float scale = c->scale * LOG2_E;
+    if (c->query_scales) scale *= c->query_scales[position];
     for (int64_t d = 0; d < dim; d++) query[d] = given[d] * scale;
     if (c->format == BF16_PAIRS) to_pairs(query, query, dim);
-    return (query_state){
+    query_state state = {
         .total = splat(0),
         .peak = -INFINITY,
         .first_key = c->window ? max(0, position + 1 - c->window) : 0,
         .end_key = c->last_visible[token] + 1,
         .bias = c->bias ? c->bias + (2 * head + 1) * c->context - position : NULL,
     };
+    if (c->sinks) {
+        state.peak = c->sinks[head] * LOG2_E;
+        state.total[0] = 1;
+    }
+    return state;
+}
+
+// Writes the result of one query head of one token to y. `gathered` is padded to whole vectors, and is overwritten.
+INLINE void finish_query(const op *o, int64_t token, int64_t head, const query_state *state, float *gathered) {
+    const paged_attention *c = o->arguments;
+    const int64_t dim = c->head_dim;
+    if (c->is_gated) {
+        const float *gates = o->x.data + token * o->x.stride + head * c->query_step + dim;
+        for (int64_t d = 0; d < dim; d += LANES)
+            store(gathered + d, weigh_by_sigmoid(load(gathered + d), load_or(gates, d, dim, 0)));
+    }
+    float *y = o->y.data + token * o->y.stride + head * dim;
+    const float scale = 1 / sum_lanes(state->total);
+    for (int64_t d = 0; d < dim; d++) y[d] = gathered[d] * scale;
 }
 
 // Looks up those of a block's pages that hold any of the keys from `first_key` to `end_key`.
-INLINE void find_pages(const paged_cache *c, key_block *block, int64_t sequence, int64_t kv_head, int64_t first_key,
+INLINE void find_pages(const paged_attention *c, key_block *block, int64_t sequence, int64_t kv_head, int64_t first_key,
                        int64_t end_key) {
     const int64_t panel_bytes = steps(c->format, c->head_dim) * step_bytes(c->format);
     block->skipped = max(0, first_key / PAGE_SIZE_TOKENS * PAGE_SIZE_TOKENS - block->start);
@@ -143,12 +164,11 @@ INLINE void find_pages(const paged_cache *c, key_block *block, int64_t sequence,
 FUNCTION void attend_span(const void *context, int64_t item) {
     const attention_job *job = context;
     const op *o = job->o;
-    const paged_cache *c = &o->cache;
+    const paged_attention *c = o->arguments;
     const span s = job->spans[item % job->num_spans];
     const int64_t kv_head = item / job->num_spans;
     const int64_t group = c->heads / c->kv_heads;
     const int64_t rows = s.num_tokens * group;
-    const int64_t dim = c->head_dim;
     const int64_t width = padded_dim(c);
 
     _Alignas(CACHE_LINE) float queries[rows][width], gathered[rows][width];
@@ -167,20 +187,17 @@ FUNCTION void attend_span(const void *context, int64_t item) {
     for (; block.start < end_key; block.start += BLOCK_KEYS) {
         find_pages(c, &block, s.sequence, kv_head, first_key, end_key);
         for (int64_t r = 0; r < rows; r += TILE_ROWS)
-            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r], o->cap * LOG2_E);
+            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r], c->cap * LOG2_E);
     }
 
-    for (int64_t r = 0; r < rows; r++) {
-        float *y = o->y.data + (s.first_token + r / group) * o->y.stride + (kv_head * group + r % group) * dim;
-        const float scale = 1 / sum_lanes(states[r].total);
-        for (int64_t d = 0; d < dim; d++) y[d] = gathered[r][d] * scale;
-    }
+    for (int64_t r = 0; r < rows; r++)
+        finish_query(o, s.first_token + r / group, kv_head * group + r % group, &states[r], gathered[r]);
 }
 
-// y = attention of the queries in x over the cache, with scores scaled by `score_scale` and soft-capped by `cap`.
+// y = attention of the queries in x over the cache. The arguments are a `paged_attention`.
 // Needs scratch for a span per row.
 FUNCTION void attend(const op *o) {
-    const paged_cache *c = &o->cache;
+    const paged_attention *c = o->arguments;
     const int64_t span_tokens = max(1, SPAN_ROWS / (c->heads / c->kv_heads));
     span *spans = o->scratch;
     attention_job job = {.o = o, .spans = spans};
@@ -189,3 +206,5 @@ FUNCTION void attend(const op *o) {
             spans[job.num_spans++] = (span){s, token, min(span_tokens, c->query_starts[s + 1] - token)};
     parallel_for(attend_span, &job, job.num_spans * c->kv_heads);
 }
+
+#define ATTENTION_KERNELS KERNEL(rotate_and_store) KERNEL(attend)

@@ -13,6 +13,10 @@
 #define REACHES(v, least) _mm256_movemask_ps((__m256)((v) >= (least)))
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
+#define PINNED(v) ({ __auto_type held_ = v; __asm__ volatile("" : "+x"(held_)); held_; })
+#define HAS_QUICK_SUBNORMALS __builtin_cpu_is("amd")
+#define LOOK_UP(table, indices) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
+#define LOW_BYTES(v) _mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)(v))
 
 #include "kernels.h"
 #endif

@@ -1,29 +1,35 @@
 // The kernels, written once. Each instruction set's file defines its vector width and a few macros, and includes this.
 //
 // One rule holds throughout: the order in which an output is summed never depends on the other rows of the batch or
-// on the threads. A vector's lanes are separate outputs, and work is split between outputs, never
-// within one.
+// on the threads. A vector's lanes are separate outputs, and work is split between outputs, never within one.
 #include "attention.h"
 #include "experts.h"
+#include "latent.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rows.h"
 #include "sample.h"
+#include "scan.h"
+#include "split_norm.h"
+
+// Each header ends with a list of its kernels.
+#define KERNEL(name) {#name, name},
+static const named_kernel all_kernels[] = {
+    ATTENTION_KERNELS
+    EXPERT_KERNELS
+    LATENT_KERNELS
+    MATMUL_KERNELS
+    RECURRENT_KERNELS
+    ROW_KERNELS
+    SAMPLING_KERNELS
+    SCAN_KERNELS
+    SPLIT_NORM_KERNELS
+    {NULL, NULL},
+};
 
 const kernel_set KERNEL_SET = {
     .lanes = LANES,
     .has_bf16_pairs = HAS_BF16_PAIRS,
-    .embed = embed,
-    .take_rows = take_rows,
-    .norm = norm,
-    .layer_norm = layer_norm,
-    .linear = linear,
-    .silu_gated = silu_gated,
-    .gelu_gated = gelu_gated,
-    .gelu = gelu,
-    .experts = experts,
-    .rotate_and_store = rotate_and_store,
-    .attend = attend,
-    .logsumexp = logsumexp,
-    .draw = draw,
-    .fold = FOLDS ? fold : NULL,
+    .folds = FOLDS,
+    .kernels = all_kernels,
 };

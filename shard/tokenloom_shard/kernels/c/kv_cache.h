@@ -5,18 +5,38 @@
 #pragma once
 #include "rows.h"
 
-INLINE int64_t padded_dim(const paged_cache *c) { return ceil_div(c->head_dim, PANEL) * PANEL; }
+// One layer's attention, its KV cache as [frame][kv head][keys, values], and the step's view of it.
+typedef struct {
+    char *data;
+    int64_t format, frame_bytes;            // the distance from one frame to the next
+    int64_t frames_per_page, frame_offset;  // as in `LayerCache`
+    // These are as in `Attention`. An array that it lacks is NULL.
+    int64_t heads, kv_heads, head_dim, window, rotary_dim, context, pair_distance;
+    int64_t query_step, keys_start, values_start;
+    int64_t stores, norms_values, is_gated;
+    double scale, cap, epsilon;
+    const float *rotary, *bias, *head_norm, *query_scales, *sinks;
+    const int32_t *axes;
+    // The rest are as in `Batch`.
+    const int32_t *num_sequences, *sequence_indices, *positions;
+    const int32_t *position_ids[3];  // and `height_ids` and `width_ids`
+    const int32_t *last_visible, *query_starts;
+    const int32_t *table_starts;  // the row of this layer's group
+    const int32_t *page_tables;
+} paged_attention;
+
+INLINE int64_t padded_dim(const paged_attention *c) { return ceil_div(c->head_dim, PANEL) * PANEL; }
 
 // The size of one head's keys in a frame, and so of its values.
-INLINE int64_t half_page_bytes(const paged_cache *c) {
+INLINE int64_t half_page_bytes(const paged_attention *c) {
     return PAGE_SIZE_TOKENS * padded_dim(c) * element_bytes(c->format);
 }
 
 // Where one head's part of the page that holds a sequence's position lies, in bytes from the start of the cache.
-INLINE int64_t page_offset(const paged_cache *c, int64_t sequence, int64_t position, int64_t head) {
+INLINE int64_t page_offset(const paged_attention *c, int64_t sequence, int64_t position, int64_t head) {
     const int64_t entry = c->table_starts[sequence] + position / PAGE_SIZE_TOKENS * c->frames_per_page;
     const int64_t frame = c->page_tables[entry + c->frame_offset];
-    return (frame * c->kv_heads + head) * 2 * half_page_bytes(c);
+    return frame * c->frame_bytes + head * 2 * half_page_bytes(c);
 }
 
 // Writes one head's key and value to row `token` of a frame.
@@ -46,49 +66,56 @@ INLINE void store_head_in_pairs(int64_t dim, int64_t token, char *keys, char *va
     }
 }
 
-// Norms and rotates one token's queries and keys, in place.
-INLINE void rotate_row(const op *o, int64_t row) {
-    const paged_cache *c = &o->cache;
-    const int64_t dim = c->head_dim;
-    const int64_t half = c->rotary_dim / 2;
-    const float *cos = o->rotary + c->position_ids[0][row] * c->rotary_dim;
-    float mixed[c->rotary_dim + 1];
-    if (c->axes) {
-        for (int64_t i = 0; i < 2 * half; i++) {
-            const int32_t *ids = c->position_ids[c->axes[i % half]];
-            mixed[i] = o->rotary[ids[row] * c->rotary_dim + i];
-        }
-        cos = mixed;
+// Gives a token's cosines, followed by its sines. If they come from several rows of the table, they are put in `mixed`.
+INLINE const float *find_angles(const paged_attention *c, int64_t row, float *mixed) {
+    if (!c->axes) return c->rotary + c->position_ids[0][row] * c->rotary_dim;
+    for (int64_t i = 0; i < c->rotary_dim; i++) {
+        const int32_t *ids = c->position_ids[c->axes[i % (c->rotary_dim / 2)]];
+        mixed[i] = c->rotary[ids[row] * c->rotary_dim + i];
     }
-    const float *sin = cos + half;
-    float *heads = o->x.data + row * o->x.stride;
-    for (int64_t head = 0; head < c->heads + c->kv_heads; head++) {
-        float *own = heads + head * dim;
-        if (c->head_norm) {
-            const float *gains = head < c->heads ? c->head_norm : c->head_norm + dim;
-            rms_norm(own, own, gains, dim, o->epsilon);
-        }
-        float *restrict low = own;
-        float *restrict high = own + half;
-        for (int64_t i = 0; i < half; i++) {
-            const float a = low[i];
-            const float b = high[i];
-            low[i] = a * cos[i] - b * sin[i];
-            high[i] = b * cos[i] + a * sin[i];
-        }
+    return mixed;
+}
+
+// Readies one head's query or key, in place.
+INLINE void norm_and_rotate(const paged_attention *c, float *head, bool is_key, const float *cos) {
+    const int64_t dim = c->head_dim;
+    if (c->head_norm) rms_norm(head, head, is_key ? c->head_norm + dim : c->head_norm, dim, c->epsilon);
+    const int64_t pairs = c->rotary_dim / 2;
+    const float *sin = cos + pairs;
+    float *restrict low = head;
+    float *restrict high = head + c->pair_distance;
+    for (int64_t i = 0; i < pairs; i++) {
+        const float a = low[i];
+        const float b = high[i];
+        low[i] = a * cos[i] - b * sin[i];
+        high[i] = b * cos[i] + a * sin[i];
     }
 }
 
-INLINE void store_row(const op *o, int64_t row) {
-    const paged_cache *c = &o->cache;
+// Copies one head's value, through its norm if it has one.
+INLINE void ready_value(const paged_attention *c, float *value, const float *given) {
+    const int64_t dim = c->head_dim;
+    if (!c->norms_values) {
+        memcpy(value, given, dim * sizeof(float));
+        return;
+    }
+    float ones[dim];
+    for (int64_t d = 0; d < dim; d++) ones[d] = 1;
+    rms_norm(value, given, ones, dim, c->epsilon);
+}
+
+// Readies and stores one token's keys and values. `heads` is its row of x.
+INLINE void store_row(const paged_attention *c, int64_t row, float *heads, const float *angles) {
     const int64_t dim = c->head_dim;
     const int64_t sequence = c->sequence_indices[row];
     const int64_t position = c->positions[row];
     const int64_t token = position % PAGE_SIZE_TOKENS;
-    const float *heads = o->x.data + row * o->x.stride;
     for (int64_t head = 0; head < c->kv_heads; head++) {
-        const float *key = heads + (c->heads + head) * dim;
-        const float *value = key + c->kv_heads * dim;
+        float value[dim];
+        ready_value(c, value, heads + c->values_start + head * dim);  // first, since it may be the key
+        float *key = heads + c->keys_start + head * dim;
+        norm_and_rotate(c, key, true, angles);
+
         char *keys = c->data + page_offset(c, sequence, position, head);
         char *values = keys + half_page_bytes(c);
         if (c->format == BF16_PAIRS) store_head_in_pairs(dim, token, keys, values, key, value);
@@ -98,21 +125,25 @@ INLINE void store_row(const op *o, int64_t row) {
     }
 }
 
-INLINE bool continues_page(const paged_cache *c, int64_t row) {
+INLINE bool continues_page(const paged_attention *c, int64_t row) {
     return row && c->positions[row] % PAGE_SIZE_TOKENS && c->sequence_indices[row] == c->sequence_indices[row - 1];
 }
 
 // The rows of one page share the CPU's cache lines, and even words, so the task of the first takes them all.
 FUNCTION void rotate_and_store_page(const void *context, int64_t row) {
     const op *o = context;
-    if (continues_page(&o->cache, row)) return;
+    const paged_attention *c = o->arguments;
+    if (continues_page(c, row)) return;
     do {
-        rotate_row(o, row);
-        store_row(o, row);
+        float mixed[c->rotary_dim + 1];
+        const float *angles = find_angles(c, row, mixed);
+        float *heads = o->x.data + row * o->x.stride;
+        for (int64_t head = 0; head < c->heads; head++) norm_and_rotate(c, heads + head * c->query_step, false, angles);
+        if (c->stores) store_row(c, row, heads, angles);
         row++;
-    } while (row < *o->rows && continues_page(&o->cache, row));
+    } while (row < *o->rows && continues_page(c, row));
 }
 
-// x is [queries, keys, values]. In place, norms queries and keys with `epsilon` and rotates them by `rotary`.
-// Writes keys and values to the cache.
+// x is [queries, keys, values], and the arguments are a `paged_attention`. Norms and rotates queries and keys in place,
+// and writes keys and values to the cache.
 FUNCTION void rotate_and_store(const op *o) { parallel_for(rotate_and_store_page, o, *o->rows); }

@@ -1,4 +1,5 @@
 // The entry points: choose an instruction set, and replay recorded operations.
+#include <fenv.h>
 #include <stddef.h>
 #include <string.h>
 
@@ -22,10 +23,22 @@ const kernel_set *tl_kernels(const char *name) {
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
+// Gives the set's kernel of this name, or NULL.
+kernel *tl_find_kernel(const kernel_set *set, const char *name) {
+    const named_kernel *each = set->kernels;
+    while (each->name && strcmp(each->name, name)) each++;
+    return each->run;
+}
+
 // Runs the operations in order. Only one thread may call this at a time.
+// Widening FP8 and float16 relies on subnormal numbers, which any library can make the caller's thread flush to zero.
 void tl_run(const op *ops, int64_t count) {
+    fenv_t callers_modes;
+    fegetenv(&callers_modes);
+    fesetenv(FE_DFL_ENV);
     for (const op *o = ops; o < ops + count; o++)
         if (*o->rows) o->run(o);
+    fesetenv(&callers_modes);
 }
 
 // Lets Python notice a library that was built from other sources.

@@ -14,11 +14,8 @@ enum {
     LEAST_BLOCK_TILES = 4,
 };
 
-enum activation { NO_ACTIVATION, CAP, GELU, SILU_GATE, GELU_GATE };
-
 typedef struct {
     const op *o;
-    enum activation activation;
     matrix x;  // as the weight's format takes it
     int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
     bool is_adapted;
@@ -27,6 +24,7 @@ typedef struct {
 // Adds the bias and applies the activation, from `sums` to the output. A gated panel is LANES gates, then their inputs.
 INLINE void finish_tile(const linear_job *job, const matmul *t, int64_t row, int64_t panel) {
     const float *bias = job->o->weight.bias;
+    const activation a = *(const activation *)job->o->arguments;
     for (int64_t r = 0; r < t->rows; r++) {
         float *y = job->o->y.data + (row + r) * job->o->y.stride;
         for (int64_t p = panel; p < panel + t->num_panels; p++) {
@@ -37,21 +35,11 @@ INLINE void finish_tile(const linear_job *job, const matmul *t, int64_t row, int
                 low += load(bias + p * PANEL);
                 high += load(bias + p * PANEL + LANES);
             }
-            if (job->activation == GELU) {
-                low = exact_gelu(low);
-                high = exact_gelu(high);
-            }
-            if (job->activation == CAP) {
-                low = soft_cap(low, job->o->cap);
-                high = soft_cap(high, job->o->cap);
-            }
-            if (job->activation == SILU_GATE) {
-                store(y + p * LANES, silu(low) * high);
-            } else if (job->activation == GELU_GATE) {
-                store(y + p * LANES, tanh_gelu(low) * high);
+            if (a.is_gated) {
+                store(y + p * LANES, apply_gate(a, low, high));
             } else {
-                store(y + p * PANEL, low);
-                store(y + p * PANEL + LANES, high);
+                store(y + p * PANEL, apply_function(a, low));
+                store(y + p * PANEL + LANES, apply_function(a, high));
             }
         }
     }
@@ -141,7 +129,8 @@ FUNCTION void round_row(const void *context, int64_t row) {
     const op *o = context;
     float *z = o->z.data + row * o->z.stride;
     const float *x = o->x.data + row * o->x.stride;
-    if (is_coded(o->weight.format)) to_shorts(z, x, &o->weight);
+    if (o->weight.format == FP8) scale_for_fp8(z, x, &o->weight);
+    else if (is_coded(o->weight.format)) to_shorts(z, x, &o->weight);
     else to_pairs(z, x, o->x.width);
 }
 
@@ -176,29 +165,28 @@ FUNCTION void narrow_task(const void *context, int64_t first) {
     }
 }
 
-FUNCTION void run_linear(const op *o, enum activation activation) {
+// Divides a matmul into num_blocks * num_groups items for `linear_task`.
+FUNCTION linear_job plan_linear(const op *o) {
     const int64_t rows = *o->rows;
-    linear_job job = {.o = o, .activation = activation, .x = o->z.data ? o->z : o->x};
+    linear_job job = {.o = o, .x = o->z.data ? o->z : o->x};
     job.num_panels = ceil_div(o->weight.columns, PANEL);
     job.is_adapted = o->adapters.count && *o->adapters.count;
-    if (job.is_adapted) parallel_for(narrow_task, o, rows);
-    else if (o->z.data) parallel_for(round_row, o, rows);
     const bool is_tall = o->weight.format == FOLDED && rows <= 2 * TALL_ROWS;
     job.num_tiles = ceil_div(rows, is_tall ? TALL_ROWS : TILE_ROWS);
     const int64_t tile_bytes = TILE_ROWS * job.x.width * sizeof(float);
     job.num_blocks = ceil_div(job.num_tiles, max(LEAST_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
     job.group_panels = min(GROUP_PANELS, tile_panels(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);
+    return job;
+}
+
+// y = activation(x * weight + bias + what `adapters` add). `arguments` is the activation.
+// Rows of y have room for whole panels. BF16_PAIRS and codes need z, to hold x once it is rounded or scaled.
+FUNCTION void linear(const op *o) {
+    const linear_job job = plan_linear(o);
+    if (job.is_adapted) parallel_for(narrow_task, o, *o->rows);
+    else if (o->z.data) parallel_for(round_row, o, *o->rows);
     parallel_for(linear_task, &job, job.num_blocks * job.num_groups);
 }
 
-// y = x * weight + bias, and what `adapters` add, soft-capped by `cap` unless that is 0.
-// Rows of y have room for whole panels. BF16_PAIRS and codes need z, to hold x once it is rounded.
-FUNCTION void linear(const op *o) { run_linear(o, o->cap ? CAP : NO_ACTIVATION); }
-
-// y = activation(gate) * up, where the weight holds both.
-FUNCTION void silu_gated(const op *o) { run_linear(o, SILU_GATE); }
-FUNCTION void gelu_gated(const op *o) { run_linear(o, GELU_GATE); }
-
-// y = gelu(x * weight + bias)
-FUNCTION void gelu(const op *o) { run_linear(o, GELU); }
+#define MATMUL_KERNELS KERNEL(linear) KERNEL(fold)

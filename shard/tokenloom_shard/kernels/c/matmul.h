@@ -111,8 +111,8 @@ INLINE void tile(int format, int R, int P, const matmul *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c]);
 }
 
-// The same for codes: each block is summed exactly, in integers, and the blocks are added in order.
-INLINE void coded_tile(int format, int R, int P, const matmul *t) {
+// The same for integer codes: each block is summed exactly, in integers, and the blocks are added in order.
+INLINE void integer_tile(int format, int R, int P, const matmul *t) {
     const int64_t size = code_bits(format);
     const int64_t bytes = step_bytes(format);
     const int64_t words = t->block * size / 32;  // of a block, after its first
@@ -146,8 +146,10 @@ INLINE void coded_tile(int format, int R, int P, const matmul *t) {
                 UNROLL for (int c = 0; c < 2 * P; c++) {
                     shorts w = (shorts)load(panels[c / 2] + offset + c % 2 * sizeof(vec)) >> shift;
                     w = (w & (uint16_t)((1 << size) - 1)) - (shorts)zeros[c];
-                    UNROLL for (int r = 0; r < R; r++)
+                    UNROLL for (int r = 0; r < R; r++) {
                         sums[r][c] = DOT_SHORTS((ints)splat(x[r * x_stride]), (ints)w, sums[r][c]);
+                        if (format == CODES4 || R < TILE_ROWS) sums[r][c] = PINNED(sums[r][c]);  // else it is slower
+                    }
                 }
         }
         UNROLL for (int c = 0; c < 2 * P; c++) {
@@ -160,6 +162,122 @@ INLINE void coded_tile(int format, int R, int P, const matmul *t) {
     }
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, totals[r][c]);
+}
+
+// Prefetches for the words at `offset` in each of P panels. Returns where `ahead` then is.
+INLINE const char *fetch_words(int P, int64_t count, const matmul *t, int64_t offset, const char *ahead) {
+    const int64_t bytes = step_bytes(F32);
+    if (t->is_streamed) {
+        UNROLL for (int p = 0; p < P; p++) fetch_stream(t->panels[p] + offset, count * bytes);
+    } else {
+        const char *goal = t->ahead + (offset / bytes + count) * P * t->ahead_step;
+        for (; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+    }
+    return ahead;
+}
+
+// Adds a word of FP4 codes to the sums of R rows by P panels.
+INLINE void fp4_step(int R, int P, ints sums[][2 * TILE_PANELS], const float *x, int64_t x_stride,
+                     const char *const *panels, int64_t offset) {
+    UNROLL for (int nibble = 0; nibble < 2; nibble++)
+        UNROLL for (int p = 0; p < P; p++) {
+            signed_shorts values[2];
+            UNROLL for (int c = 0; c < 2; c++)
+                values[c] = look_up_fp4(load(panels[p] + offset + c * sizeof(vec)), nibble);
+            UNROLL for (int byte = 0; byte < 2; byte++) {
+                const ints w[2] = {widen_fp4(values[0], byte), widen_fp4(values[1], byte)};
+                UNROLL for (int r = 0; r < R; r++) {
+                    const ints input = (ints)splat(x[r * x_stride + 2 * byte + nibble]);
+                    ints *sum = sums[r] + 2 * p;
+                    UNROLL for (int c = 0; c < 2; c++) sum[c] = PINNED(DOT_SHORTS(input, w[c], sum[c]));
+                }
+            }
+        }
+}
+
+// The same as `integer_tile` for FP4, whose values are small integers once they are doubled.
+INLINE void fp4_tile(int format, int R, int P, const matmul *given) {
+    const matmul t = *given;
+    const int64_t bytes = step_bytes(format);
+    const int block_words = fp4_block(format) / WORD_NIBBLES;
+    const char *ahead = t.ahead;
+    const float *x = t.x, *x_scales = x;
+    vec totals[TILE_ROWS][2 * TILE_PANELS];
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2 * P; c++) totals[r][c] = splat(0);
+
+    for (int64_t head = bytes, offset; head < t.end * bytes; head = offset) {
+        offset = head + bytes;
+        ahead = fetch_words(P, 1, &t, head, ahead);
+        for (int block = 0; block < BUNDLE_BLOCKS && offset < t.end * bytes; block++) {
+            if (block * fp4_block(format) % RUN == 0) x_scales = x++;
+            ahead = fetch_words(P, block_words, &t, offset, ahead);
+            ints sums[TILE_ROWS][2 * TILE_PANELS];
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int c = 0; c < 2 * P; c++) sums[r][c] = (ints){0};
+            _Pragma("GCC unroll 1") for (int word = 0; word < block_words; word++, offset += bytes, x += 4)
+                fp4_step(R, P, sums, x, t.x_stride, t.panels, offset);
+            UNROLL for (int c = 0; c < 2 * P; c++) {
+                const vec scales = fp4_scales(format, load(t.panels[c / 2] + head + c % 2 * sizeof(vec)), block);
+                UNROLL for (int r = 0; r < R; r++) {
+                    const vec sum = __builtin_convertvector(sums[r][c], vec);
+                    totals[r][c] = FMA(sum, scales * x_scales[r * t.x_stride], totals[r][c]);
+                }
+            }
+        }
+    }
+    UNROLL for (int c = 0; c < 2 * P; c++) {
+        const vec factors = load(t.panels[c / 2] + c % 2 * sizeof(vec)) * FP4_UNIT;
+        UNROLL for (int r = 0; r < R; r++) store(t.y + r * t.y_stride + c * LANES, totals[r][c] * factors);
+    }
+}
+
+// Stores a panel's columns from two vectors, which hold either its halves or its even and its odd columns.
+INLINE void store_panel(float *y, vec first, vec second, bool alternates) {
+    for (int i = 0; i < LANES; i++) {
+        y[alternates ? 2 * i : i] = first[i];
+        y[alternates ? 2 * i + 1 : LANES + i] = second[i];
+    }
+}
+
+// The same for FP8, by way of BF16 or F16: each block is summed in float32, and the blocks are added in order.
+INLINE void fp8_tile(int format, int R, int P, const matmul *given) {
+    const matmul t = *given;
+    const int64_t bytes = step_bytes(FP8);
+    const char *ahead = t.ahead;
+    const float *x[TALL_ROWS];
+    vec totals[TILE_ROWS][2 * TILE_PANELS];
+    UNROLL for (int r = 0; r < R; r++) {
+        x[r] = OPAQUE(t.x + r * t.x_stride);
+        UNROLL for (int c = 0; c < 2 * P; c++) totals[r][c] = splat(0);
+    }
+
+    for (int64_t head = 0, offset, k = 0; head < t.end * bytes; head = offset) {
+        offset = head + bytes;
+        ahead = fetch_words(P, 1, &t, head, ahead);
+        vec sums[TILE_PANELS][TALL_ROWS][2 * TILE_PANELS];
+        UNROLL for (int p = 0; p < P; p++)
+            UNROLL for (int r = 0; r < R; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
+        for (const int64_t end = k + t.block; k < end; k += 4, offset += bytes) {
+            ahead = fetch_words(P, 1, &t, offset, ahead);
+            UNROLL for (int half = 0; half < 2; half++)
+                UNROLL for (int p = 0; p < P; p++)
+                    UNROLL for (int byte = 0; byte < 2; byte++) {
+                        const shorts w = widen_fp8(format, load(t.panels[p] + offset + half * sizeof(vec)), byte);
+                        const char *step = (const char *)&w;
+                        tile_step(format, R, 1, sums[p], x, k + 2 * half + byte, &step, 0);
+                    }
+        }
+        UNROLL for (int c = 0; c < 2 * P; c++) {
+            const vec scales = fp8_scales(format, t.panels[c / 2] + head, c % 2);
+            UNROLL for (int r = 0; r < R; r++) totals[r][c] = FMA(sums[c / 2][r][c % 2], scales, totals[r][c]);
+        }
+    }
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int p = 0; p < P; p++) {
+            const vec first = totals[r][2 * p] * FP8_SUM_UNIT, second = totals[r][2 * p + 1] * FP8_SUM_UNIT;
+            store_panel(t.y + r * t.y_stride + p * PANEL, first, second, format == BF16);
+        }
 }
 
 // The same bits as `tile` gives on panels once they are unfolded, over the whole of k.
@@ -197,7 +315,10 @@ INLINE void folded_tile(int R, int P, const matmul *t) {
 
 INLINE void any_tile(int format, int R, int P, const matmul *t) {
     if (format == FOLDED) folded_tile(R, P, t);
-    else if (is_coded(format)) coded_tile(format, R, P, t);
+    else if (is_integers(format)) integer_tile(format, R, P, t);
+    else if (is_fp4(format)) fp4_tile(format, R, P, t);
+    else if (format == FP8 && HAS_QUICK_SUBNORMALS) fp8_tile(BF16, R, P, t);
+    else if (format == FP8) fp8_tile(F16, R, P, t);
     else tile(format, R, P, t);
 }
 
@@ -213,7 +334,8 @@ INLINE void any_tile(int format, int R, int P, const matmul *t) {
 #define FOR_TALL(DO)
 #endif
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
-#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8)
+#define FOR_CODES(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8) FOR_ROWS(DO, MXFP4) FOR_ROWS(DO, NVFP4) FOR_ROWS(DO, FP8)
+#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_CODES(DO)
 #define DEFINE_TILES(F, R)                                                     \
     FUNCTION void narrow_##F##_##R(const matmul *t) { any_tile(F, R, 1, t); } \
     FUNCTION void wide_##F##_##R(const matmul *t) { any_tile(F, R, tile_panels(R), t); }

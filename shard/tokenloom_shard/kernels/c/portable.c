@@ -6,7 +6,8 @@
 #include <arm_neon.h>
 #define REGISTERS 32
 #define FMA(a, b, c) vfmaq_f32(c, a, b)
-#define WIDEN_F16(p) vcvt_f32_f16(vld1_f16((const float16_t *)(p)))
+#define WIDEN_F16(p) vcvt_f32_f16(({ float16x4_t h_; memcpy(&h_, p, sizeof h_); h_; }))
+#define LOOK_UP(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
 #else
 #define REGISTERS 16
 #endif

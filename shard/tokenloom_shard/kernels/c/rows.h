@@ -1,5 +1,6 @@
 // Operations that treat each row by itself.
 #pragma once
+#include "activations.h"
 #include "codes.h"
 #include "fold.h"
 
@@ -22,7 +23,7 @@ FUNCTION void embed_row(const void *context, int64_t row) {
         panel = (const char *)plain;
     }
     for (int64_t k = 0; k < o->y.width; k++) {
-        if (is_coded(format)) y[k] = read_code(w, (const uint32_t *)panel + id % PANEL, k);
+        if (is_coded(format)) y[k] = read_code(w, panel, id % PANEL, k);
         else y[k] = read_element(format, panel, packed_index(format, w->depth, k, id % PANEL));
         y[k] *= (float)o->scale;
     }
@@ -41,12 +42,7 @@ FUNCTION void take_rows(const op *o) {
 
 // `y` may be `x`.
 INLINE void rms_norm(float *y, const float *x, const float *gain, int64_t width, float epsilon) {
-    vec squares = splat(0);
-    for (int64_t i = 0; i < width; i += LANES) {
-        vec v = load_or(x, i, width, 0);
-        squares = FMA(v, v, squares);
-    }
-    float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+    const float scale = 1 / sqrtf(dot(x, x, width) / width + epsilon);
     for (int64_t i = 0; i < width; i++) y[i] = x[i] * scale * gain[i];
 }
 
@@ -64,6 +60,47 @@ FUNCTION void norm_row(const void *context, int64_t row) {
 
 // x += z * scale, if there is a z; y = rms_norm(x, epsilon) * gains.
 FUNCTION void norm(const op *o) { parallel_for(norm_row, o, *o->rows); }
+
+FUNCTION void add_row(const void *context, int64_t row) {
+    const op *o = context;
+    float *restrict x = o->x.data + row * o->x.stride;
+    const float *update = o->z.data + row * o->z.stride;
+    const float scale = o->scale;
+    const float factor = o->gains ? *o->gains : 1;
+    for (int64_t i = 0; i < o->x.width; i++) x[i] = (x[i] + update[i] * scale) * factor;
+}
+
+// x = (x + z * scale) * the one number in `gains`, if there is any.
+FUNCTION void add(const op *o) { parallel_for(add_row, o, *o->rows); }
+
+enum row_gate { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE, GELU_GATE };
+
+INLINE vec weigh_by_gate(enum row_gate function, vec x, vec gate) {
+    switch (function) {
+    case SIGMOID_GATE: return weigh_by_sigmoid(x, gate);
+    case SILU_GATE: return x * silu(gate);
+    case GELU_GATE: return x * tanh_gelu(gate);
+    default: return x * gate;
+    }
+}
+
+FUNCTION void gate_row(const void *context, int64_t row) {
+    const op *o = context;
+    const enum row_gate function = *(const int32_t *)o->arguments;
+    const int64_t width = o->x.width;
+    const bool has_one_gate = o->z.width == 1;
+    const float *x = o->x.data + row * o->x.stride;
+    const float *z = o->z.data + row * o->z.stride;
+    float *y = o->y.data + row * o->y.stride;
+    for (int64_t i = 0; i < width; i += LANES) {
+        const vec gates = has_one_gate ? splat(*z) : load_or(z, i, width, 0);
+        store(y + i, weigh_by_gate(function, load_or(x, i, width, 0), gates));
+    }
+}
+
+// y = x * gate(z), where z has the width of x, or one column. `arguments` is an int32 that names the `row_gate`.
+// The rows of y have room for whole vectors.
+FUNCTION void gate_rows(const op *o) { parallel_for(gate_row, o, *o->rows); }
 
 FUNCTION void layer_norm_row(const void *context, int64_t row) {
     const op *o = context;
@@ -87,3 +124,5 @@ FUNCTION void layer_norm_row(const void *context, int64_t row) {
 
 // x = layer_norm(x + z, epsilon). The biases follow the `gains`.
 FUNCTION void layer_norm(const op *o) { parallel_for(layer_norm_row, o, *o->rows); }
+
+#define ROW_KERNELS KERNEL(embed) KERNEL(take_rows) KERNEL(norm) KERNEL(add) KERNEL(gate_rows) KERNEL(layer_norm)

@@ -1,4 +1,4 @@
-// Reductions over the vocabulary. `reference.py` states what they mean; here the filters need no sort.
+// Reductions over the vocabulary. `reference/sampling.py` states what they mean; here the filters need no sort.
 #pragma once
 #include "vector.h"
 
@@ -148,3 +148,5 @@ FUNCTION void draw_row(const void *context, int64_t row) {
 
 // y[row] = (the token drawn from logits x[row] with settings[row], the lowest logit kept). z is scratch like x.
 FUNCTION void draw(const op *o) { parallel_for(draw_row, o, *o->rows); }
+
+#define SAMPLING_KERNELS KERNEL(logsumexp) KERNEL(draw)

@@ -1,5 +1,6 @@
 // The thread pool. Each thread works through a contiguous share of a job, so that it reads weights in order, and then
 // takes items from the others' shares, so that a thread which lost its core to the router delays nobody for long.
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -74,6 +75,7 @@ static void wait_for_job(uint64_t seen) {
 }
 
 static void *worker(void *self) {
+    fesetenv(FE_DFL_ENV);  // as in `tl_run`. A thread starts with the modes of its creator
     for (;;) {
         uint64_t seen = job.serial;
         work((intptr_t)self);

@@ -21,6 +21,8 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int16_t signed_shorts __attribute__((vector_size(4 * LANES)));
+typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -59,6 +61,9 @@ INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
 // Hides where a value came from. Otherwise GCC derives an address for each row and step of a tile, and spills them.
 #define OPAQUE(value) ({ __auto_type held_ = value; __asm__("" : "+r"(held_)); held_; })
 
+#ifndef PINNED  // the same sum, computed by this point. Otherwise GCC makes all of a tile's products first, and spills.
+#define PINNED(v) (v)
+#endif
 #ifndef FMA
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
@@ -82,6 +87,12 @@ INLINE float sum_lanes(vec v) {
     UNROLL for (int half = LANES / 2; half; half /= 2)
         UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
     return v[0];
+}
+
+INLINE float dot(const float *a, const float *b, int64_t count) {
+    vec sums = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) sums = FMA(load_or(a, i, count, 0), load_or(b, i, count, 0), sums);
+    return sum_lanes(sums);
 }
 
 INLINE float max_lanes(vec v) {
@@ -144,7 +155,9 @@ INLINE float from_f16(uint16_t h) {
 #ifndef WIDEN_F16
 INLINE vec WIDEN_F16(const void *from) {
     vec v;
-    for (int i = 0; i < LANES; i++) v[i] = from_f16(((const uint16_t *)from)[i]);
+    uint16_t halves[LANES];
+    memcpy(halves, from, sizeof halves);
+    for (int i = 0; i < LANES; i++) v[i] = from_f16(halves[i]);
     return v;
 }
 #endif

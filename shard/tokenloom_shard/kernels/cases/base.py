@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.kernels import codes, tiles
-from tokenloom_shard.kernels.codes import Coded
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.codes import Coded, CodeFormat
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 
 # Gives a kernel's results for the same last rows, computed in batches of different sizes. The largest comes first.
@@ -62,14 +62,14 @@ class WeightShape:
     outputs: int  # of a gated layer: after the gate
     inputs: int
     has_bias: bool = False
-    bits: int = 0  # of its codes; 0 if it is not quantised
+    format: CodeFormat | None = None  # if it is quantised
     block: int = 0
 
     @classmethod
     def of(cls, weight: Weight) -> "WeightShape":
         has_bias = weight.bias is not None
         if coding := weight.coding:
-            return cls(weight.outputs, coding.depth, has_bias, coding.bits, coding.block)
+            return cls(weight.outputs, coding.depth, has_bias, coding.format, coding.block)
         return cls(weight.outputs, weight.inputs, has_bias)
 
 
@@ -96,14 +96,41 @@ class Inputs:
 
     def weight(self, rows: int, inputs: int, like: WeightShape) -> Tensor | Coded:
         """Give a weight that is quantised as `like` is, and keeps a row's results near 1."""
-        if not like.bits:
-            return self.random(rows, inputs, scale=inputs**-0.5)
-        levels = 2**like.bits
-        values = torch.randint(levels, (rows, inputs), generator=self._generator, dtype=torch.uint8)
-        num_blocks = math.ceil(inputs / like.block)
+        match like.format:
+            case None:
+                return self.random(rows, inputs, scale=inputs**-0.5)
+            case CodeFormat.INT4 | CodeFormat.INT8:
+                return self._integers(rows, inputs, like.format.bits, like.block)
+            case CodeFormat.MXFP4 | CodeFormat.NVFP4:
+                return self._fp4(rows, inputs, like.format)
+            case CodeFormat.FP8:
+                return self._fp8(rows, inputs, like.block)
+
+    def _bytes(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator, dtype=torch.uint8)
+
+    def _fp4(self, rows: int, inputs: int, code_format: CodeFormat) -> Coded:
+        values = self._bytes(0, 256, rows, math.ceil(inputs / 2))
+        num_blocks = math.ceil(inputs / codes.FP4_BLOCKS[code_format])
+        if code_format is CodeFormat.MXFP4:  # in either format, the scales are from 1 / 4 to 1
+            scales = self._bytes(125, 128, rows, num_blocks)
+        else:
+            scales = self._bytes(40, 57, rows, num_blocks).view(torch.float8_e4m3fn)
+        factors = torch.rand(rows, generator=self._generator) * 0.75 * inputs**-0.5
+        return codes.encode_fp4(values, scales, range(inputs), factors)
+
+    def _fp8(self, rows: int, inputs: int, block: int) -> Coded:
+        values = self._bytes(0, 127, rows, inputs) | self._bytes(0, 2, rows, inputs) << 7  # all but NaN
+        scales = torch.rand(rows, math.ceil(inputs / block), generator=self._generator) / 75 * inputs**-0.5
+        return codes.encode_fp8(values.view(torch.float8_e4m3fn), scales, block, range(inputs))
+
+    def _integers(self, rows: int, inputs: int, bits: int, block: int) -> Coded:
+        levels = 2**bits
+        values = self._bytes(0, levels, rows, inputs)
+        num_blocks = math.ceil(inputs / block)
         scales = torch.rand(rows, num_blocks, generator=self._generator) * 4 / levels * inputs**-0.5
         zeros = torch.full_like(scales, levels // 2)
-        return codes.encode(values, scales, zeros, torch.arange(inputs) // like.block, like.bits)
+        return codes.encode(values, scales, zeros, torch.arange(inputs) // block, bits)
 
 
 class Case(ABC):

@@ -1,15 +1,13 @@
 """The cases of the kernels that read packed weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run, WeightShape, last_rows, shrink
-from tokenloom_shard.kernels.codes import Coded
-from tokenloom_shard.kernels.operands import Experts, Gate, LowRank, Weight, padded
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, LowRank, Weight, padded
 from tokenloom_shard.kernels.reference import Kernels
 
 CODED_TOLERANCE = 1e-3  # for quantised weights the C kernels round their inputs to 16-bit integers, even in float32
@@ -33,13 +31,12 @@ class Embed(Case):
 @dataclass(frozen=True)
 class Matmul(Case):
     weight: WeightShape
-    operation: Literal["linear", "logits", "gated", "gelu"] = "linear"
-    gate: Gate = "silu"
-    cap: float = 0
+    activation: Activation = IDENTITY
+    is_logits: bool = False  # whose activation can only be a soft cap
     has_adapters: bool = False
 
     def prepare(self, inputs: Inputs) -> Run:
-        is_gated = self.operation == "gated"
+        is_gated = self.activation.is_gated
         halves = 2 if is_gated else 1
         columns = halves * shrink(self.weight.outputs, inputs.sizes.matrix // halves)
         width = shrink(self.weight.inputs, inputs.sizes.matrix)
@@ -64,60 +61,12 @@ class Matmul(Case):
         return run
 
     def tolerance(self, usual: float) -> float:
-        return max(usual, CODED_TOLERANCE) if self.weight.bits else usual
+        return max(usual, CODED_TOLERANCE) if self.weight.format else usual
 
     def _run_once(self, kernels: Kernels, x: Tensor, weight: Weight, low_rank: LowRank | None) -> Tensor:
-        match self.operation:
-            case "linear":
-                return kernels.linear(x, weight, low_rank)
-            case "logits":
-                return kernels.logits(x, weight, self.cap)
-            case "gated":
-                return kernels.gated(x, weight, low_rank, self.gate)
-            case "gelu":
-                return kernels.gelu(x, weight)
-
-
-@dataclass(frozen=True)
-class Mixture(Case):
-    count: int
-    gate_up: WeightShape
-    down: WeightShape
-    gate: Gate
-    num_chosen: int
-    normalizes: bool
-
-    @classmethod
-    def of(cls, experts: Experts) -> "Mixture":
-        return cls(
-            count=experts.router.outputs,
-            gate_up=WeightShape.of(experts.gate_up),
-            down=WeightShape.of(experts.down),
-            gate=experts.gate,
-            num_chosen=experts.num_chosen,
-            normalizes=experts.normalizes,
-        )
-
-    def prepare(self, inputs: Inputs) -> Run:
-        width = shrink(self.down.outputs, inputs.sizes.experts)
-        inner = shrink(self.gate_up.outputs, inputs.sizes.expert_inner)
-        row_counts = inputs.row_counts(2 * self.gate_up.outputs, self.count / self.num_chosen)
-        x = inputs.random(row_counts[0], width)
-        gate_up = inputs.weight(2 * inner, width, self.gate_up)
-        down = inputs.weight(width, inner, self.down)
-        router = torch.eye(self.count, width)  # exact in any type, so that rounding changes no choice
-
-        def run(kernels: Kernels) -> Iterator[Tensor]:
-            gate_ups = kernels.pack_experts(_rolled(gate_up, self.count), self.count, is_gated=True)
-            downs = kernels.pack_experts(_rolled(down, self.count), self.count, is_gated=False)
-            experts = Experts(kernels.pack(router), gate_ups, downs, self.gate, self.num_chosen, self.normalizes)
-            for rows in row_counts:
-                yield kernels.experts(last_rows(kernels, x, rows), experts)
-
-        return run
-
-    def tolerance(self, usual: float) -> float:
-        return max(usual, CODED_TOLERANCE) if self.gate_up.bits or self.down.bits else usual
+        if self.is_logits:
+            return kernels.logits(x, weight, self.activation.limit)
+        return kernels.linear(x, weight, low_rank, self.activation)
 
 
 def low_rank_of(kernels: Kernels, adapters: list[tuple[Tensor, Tensor, bool]], slots: Tensor) -> LowRank:
@@ -125,9 +74,3 @@ def low_rank_of(kernels: Kernels, adapters: list[tuple[Tensor, Tensor, bool]], s
     pool, table = kernels.pack_low_rank(adapters)
     max_rank = padded(int(table[:, 2].max()))
     return LowRank(pool, table.to(slots.device), max_rank, slots, count=slots.new_ones(()))
-
-
-def _rolled(weight: Tensor | Coded, count: int) -> Iterator[Tensor | Coded]:
-    """Give so many different weights for the price of one."""
-    for shift in range(count):
-        yield replace(weight, words=weight.words.roll(shift, 0)) if isinstance(weight, Coded) else weight.roll(shift, 0)

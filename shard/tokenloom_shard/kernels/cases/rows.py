@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run, last_rows, shrink
+from tokenloom_shard.kernels.operands.rows import RowGate
 from tokenloom_shard.kernels.reference import Kernels
 
 
@@ -15,7 +16,8 @@ from tokenloom_shard.kernels.reference import Kernels
 class Norm(Case):
     width: int
     # "first" adds embeddings, which are float32. "post" adds nothing, and takes a matmul's result.
-    kind: Literal["usual", "first", "post", "layer"] = "usual"
+    # "alone" adds nothing to the residual stream.
+    kind: Literal["usual", "first", "post", "alone", "layer"] = "usual"
 
     def prepare(self, inputs: Inputs) -> Run:
         x = inputs.random(9, self.width)
@@ -28,11 +30,52 @@ class Norm(Case):
                 update = updates[-rows:].clone() if self.kind == "first" else last_rows(kernels, updates, rows)
                 if self.kind == "post":
                     normed = kernels.norm(update, None, gains[0], 1e-5)
+                elif self.kind == "alone":
+                    normed = kernels.norm(residual, None, gains[0], 1e-5)
                 elif self.kind == "layer":
                     normed = kernels.layer_norm(residual, update, gains, 1e-5)
                 else:
                     normed = kernels.norm(residual, update, gains[0], 1e-5)
                 yield torch.cat([residual, normed.float()], 1)
+
+        return run
+
+
+@dataclass(frozen=True)
+class Add(Case):
+    width: int
+    # "usual" adds two matmuls' results, and "residual" adds one to float32. With "first", both are float32.
+    kind: Literal["usual", "residual", "first"] = "usual"
+    has_factor: bool = False
+
+    def prepare(self, inputs: Inputs) -> Run:
+        x = inputs.random(9, self.width)
+        updates = inputs.random(9, self.width)
+        factor = inputs.random(1) if self.has_factor else None
+
+        def run(kernels: Kernels) -> Iterator[Tensor]:
+            for rows in (9, 1):
+                total = last_rows(kernels, x, rows).clone() if self.kind == "usual" else x[-rows:].clone()
+                update = updates[-rows:].clone() if self.kind == "first" else last_rows(kernels, updates, rows)
+                result = kernels.add(total, update, 0.5, factor)
+                yield torch.cat([total.float(), result.float()], 1)
+
+        return run
+
+
+@dataclass(frozen=True)
+class GateRows(Case):
+    width: int
+    gate: RowGate
+    has_one_gate: bool = False  # for all the columns
+
+    def prepare(self, inputs: Inputs) -> Run:
+        x = inputs.random(9, self.width)
+        gates = inputs.random(9, 1 if self.has_one_gate else self.width)
+
+        def run(kernels: Kernels) -> Iterator[Tensor]:
+            for rows in (9, 1):
+                yield kernels.gate_rows(last_rows(kernels, x, rows), last_rows(kernels, gates, rows), self.gate)
 
         return run
 

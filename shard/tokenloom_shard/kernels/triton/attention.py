@@ -28,14 +28,14 @@ def count_segments(num_keys: int) -> int:
 
 
 @triton.jit
-def _segment_start(segment: tl.tensor) -> tl.tensor:
+def segment_start(segment: tl.tensor) -> tl.tensor:
     return 32 * segment * (segment + 1)
 
 
 @triton.jit
-def _segment_of(position: tl.tensor) -> tl.tensor:
+def segment_of(position: tl.tensor) -> tl.tensor:
     guess = tl.sqrt((position // 32).to(tl.float32) + 0.25).to(tl.int32)  # right, or one too many
-    return guess - (_segment_start(guess) > position).to(tl.int32)
+    return guess - (segment_start(guess) > position).to(tl.int32)
 
 
 @triton.jit
@@ -44,14 +44,58 @@ def _first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _merge_scales(peak: tl.tensor, other: tl.tensor) -> tl.tensor:
+def weigh_scores(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Give a block's weights, the factor that brings earlier sums under the new peak, that peak, and the new total."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shrink = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    return weights, shrink, new_peak, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def merge_scales(peak: tl.tensor, other: tl.tensor) -> tl.tensor:
     """Give the higher of two peaks, and the factors that bring the sums under each to it."""
     merged = tl.maximum(peak, other)
     return merged, tl.exp2(peak - merged), tl.exp2(other - merged)
 
 
 @triton.jit
-def _find_tile(
+def _first_state(sinks: tl.tensor, head: tl.tensor, is_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Give the highest score and the total weight before any key: those of the sink, if there is one."""
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + head, is_row, 0.0) * LOG2_E
+        total += 1.0
+    return peak, total
+
+
+@triton.jit
+def _finish(
+    qkv: tl.tensor,
+    y: tl.tensor,
+    gathered: tl.tensor,
+    total: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    is_row: tl.tensor,
+    d: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+) -> None:
+    """Write a tile's results, through their gates if any follow the queries."""
+    inside = is_row[:, None] & (d < DIM)[None, :]
+    result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
+    if QUERY_STEP > DIM:
+        gates = tl.load(qkv + (token * ROW_WIDTH + head * QUERY_STEP + DIM)[:, None] + d[None, :], inside, 0.0)
+        result *= tl.sigmoid(gates.to(tl.float32))
+    tl.store(y + ((token * HEADS + head) * DIM)[:, None] + d[None, :], result.to(y.dtype.element_ty), inside)
+
+
+@triton.jit
+def find_tile(
     query_starts: tl.tensor, num_sequences: tl.tensor, spare_rows: tl.tensor, TOKENS: tl.constexpr
 ) -> tl.tensor:
     """Give this program's sequence, its first token, how many it has, and the first one's row of the partial results.
@@ -86,6 +130,7 @@ def _find_tile(
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
+    cache_stride: tl.tensor,
     page_tables: tl.tensor,
     table_starts: tl.tensor,
     frames_per_page: tl.tensor,
@@ -93,6 +138,7 @@ def attend(
     bias: tl.tensor,
     context: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
@@ -109,6 +155,8 @@ def attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     """Attend one tile: a few tokens of one sequence, times the query heads of one key/value head.
@@ -119,7 +167,7 @@ def attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(1)
     worker = tl.program_id(2)
-    sequence, start, count, partial_row = _find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
+    sequence, start, count, partial_row = find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
     is_split = partial_row >= 0
     if (count <= 0) | ((worker > 0) & (partial_row < 0)):
         return
@@ -132,31 +180,30 @@ def attend(
     position = first_position + row // GROUP
     is_row = row < count * GROUP
     inside = is_row[:, None] & (d < DIM)[None, :]
-    queries = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + d[None, :], inside, 0.0)
+    queries = tl.load(qkv + (token * ROW_WIDTH + head * QUERY_STEP)[:, None] + d[None, :], inside, 0.0)
     page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
     first_key = _first_key(first_position, WINDOW)
     end_key = tl.load(last_visible + start + count - 1) + 1
     last_seen = tl.load(last_visible + token, is_row, 0)
 
     # The state of an online softmax: the highest score, the sum of the weights, and the sum of the weighted values.
-    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
+    peak, total = _first_state(sinks, head, is_row, ROWS)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
     stride = tl.where(is_split, tl.num_programs(2), 1)
-    for segment in range(_segment_of(first_key) + worker, _segment_of(end_key - 1) + 1, stride):
+    for segment in range(segment_of(first_key) + worker, segment_of(end_key - 1) + 1, stride):
         # The same for this segment alone.
         own_peak = tl.full((ROWS,), NO_PEAK, tl.float32)
         own_total = tl.zeros((ROWS,), tl.float32)
         own = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-        begin = tl.maximum(_segment_start(segment), first_key // KEYS * KEYS)
-        for block in range(begin, tl.minimum(_segment_start(segment + 1), end_key), KEYS):
+        begin = tl.maximum(segment_start(segment), first_key // KEYS * KEYS)
+        for block in range(begin, tl.minimum(segment_start(segment + 1), end_key), KEYS):
             key = block + tl.arange(0, KEYS)
             # Past the end lies junk, which a weight of 0 does not hide. The pages behind the window are gone.
             is_cached = key < end_key
             if WINDOW > 0:
                 is_cached &= key >= first_key // PAGE * PAGE
             frame = tl.load(page_table + key // PAGE * frames_per_page, is_cached, 0).to(tl.int64)
-            at = cache + (((frame * KV_HEADS + kv_head) * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
+            at = cache + (frame * cache_stride + (kv_head * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
             is_written = is_cached[:, None] & (d < DIM)[None, :]
             scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
             if CAP > 0:
@@ -168,11 +215,7 @@ def attend(
             if WINDOW > 0:
                 is_visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_visible, scores, -float("inf"))
-            new_peak = tl.maximum(own_peak, tl.max(scores, 1))
-            shrink = tl.exp2(own_peak - new_peak)
-            weights = tl.exp2(scores - new_peak[:, None])
-            own_peak = new_peak
-            own_total = own_total * shrink + tl.sum(weights, 1)
+            weights, shrink, own_peak, own_total = weigh_scores(scores, own_peak, own_total)
             values = tl.load(at + PAGE * DIM, is_written, 0.0)
             own = tl.dot(weights.to(values.dtype), values, own * shrink[:, None], input_precision="ieee")
 
@@ -182,13 +225,12 @@ def attend(
             tl.store(totals + 2 * index, own_peak, is_row)
             tl.store(totals + 2 * index + 1, own_total, is_row)
         else:
-            peak, ours, theirs = _merge_scales(peak, own_peak)
+            peak, ours, theirs = merge_scales(peak, own_peak)
             total = total * ours + own_total * theirs
             gathered = gathered * ours[:, None] + own * theirs[:, None]
 
     if partial_row < 0:
-        result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
-        tl.store(y + ((token * HEADS + head) * DIM)[:, None] + d[None, :], result.to(y.dtype.element_ty), inside)
+        _finish(qkv, y, gathered, total, token, head, is_row, d, HEADS, DIM, QUERY_STEP, ROW_WIDTH)
 
 
 @triton.jit(
@@ -196,6 +238,8 @@ def attend(
     do_not_specialize_on_alignment=["positions", "last_visible", "query_starts"],
 )
 def merge_segments(
+    qkv: tl.tensor,
+    sinks: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
     totals: tl.tensor,
@@ -210,11 +254,13 @@ def merge_segments(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     """Finish one of `attend`'s tiles, if its chunk is split."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    _, start, count, partial_row = _find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
+    _, start, count, partial_row = find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
     if (count <= 0) | (partial_row < 0):
         return
 
@@ -224,16 +270,14 @@ def merge_segments(
     is_row = row < count * GROUP
     first_key = _first_key(tl.load(positions + start), WINDOW)
     last_key = tl.load(last_visible + start + count - 1)
-    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
+    peak, total = _first_state(sinks, head, is_row, ROWS)
     gathered = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    for segment in range(_segment_of(first_key), _segment_of(last_key) + 1):
+    for segment in range(segment_of(first_key), segment_of(last_key) + 1):
         index = ((partial_row + row // GROUP).to(tl.int64) * HEADS + head) * num_segments + segment
         own = tl.load(partials + index[:, None] * PADDED_DIM + d[None, :], is_row[:, None], 0.0)
-        peak, ours, theirs = _merge_scales(peak, tl.load(totals + 2 * index, is_row, NO_PEAK))
+        peak, ours, theirs = merge_scales(peak, tl.load(totals + 2 * index, is_row, NO_PEAK))
         total = total * ours + tl.load(totals + 2 * index + 1, is_row, 0.0) * theirs
         gathered = gathered * ours[:, None] + own * theirs[:, None]
 
-    result = gathered * (1 / tl.where(is_row, total, 1.0))[:, None]
-    at = (((start + row // GROUP).to(tl.int64) * HEADS + head) * DIM)[:, None] + d[None, :]
-    tl.store(y + at, result.to(y.dtype.element_ty), is_row[:, None] & (d < DIM)[None, :])
+    token = (start + row // GROUP).to(tl.int64)
+    _finish(qkv, y, gathered, total, token, head, is_row, d, HEADS, DIM, QUERY_STEP, ROW_WIDTH)

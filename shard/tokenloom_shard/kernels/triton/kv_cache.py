@@ -19,9 +19,12 @@ def _norm_and_rotate(
     HAS_NORM: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    DISTANCE: tl.constexpr,
 ) -> tl.tensor:
-    """Give the normed and rotated values of some heads. HALF is the number of pairs of dimensions that are rotated."""
-    partner = tl.where(d < HALF, d + HALF, tl.where(d < 2 * HALF, d - HALF, d))
+    """Give the normed and rotated values of some heads. HALF pairs are rotated, whose dimensions are DISTANCE apart."""
+    is_low = d < HALF
+    is_high = (d >= DISTANCE) & (d < DISTANCE + HALF)
+    partner = tl.where(is_low, d + DISTANCE, tl.where(is_high, d - DISTANCE, d))
     own = tl.load(heads + d, inside, 0.0).to(tl.float32)
     other = tl.load(heads + partner, inside, 0.0).to(tl.float32)
     if HAS_NORM:
@@ -29,9 +32,9 @@ def _norm_and_rotate(
         own = own * scale * tl.load(gains + d, d < DIM)
         other = other * scale * tl.load(gains + partner, d < DIM)
     if HALF > 0:
-        cos = tl.load(angles, d < 2 * HALF, 1.0)
-        sin = tl.load(angles + HALF, d < 2 * HALF, 0.0)
-        own = own * cos + other * tl.where(d < HALF, -sin, sin)
+        cos = tl.load(angles, is_low | is_high, 1.0)
+        sin = tl.load(angles + HALF, is_low | is_high, 0.0)
+        own = own * cos + other * tl.where(is_low, -sin, sin)
     return own
 
 
@@ -50,6 +53,7 @@ def _norm_and_rotate(
 def rotate_and_store(
     qkv: tl.tensor,
     cache: tl.tensor,
+    cache_stride: tl.tensor,
     page_tables: tl.tensor,
     table_starts: tl.tensor,
     frames_per_page: tl.tensor,
@@ -58,17 +62,24 @@ def rotate_and_store(
     epsilon: tl.tensor,
     rotary: tl.tensor,
     axes: tl.tensor,
+    query_scales: tl.tensor,
     position_ids: tl.tensor,
     height_ids: tl.tensor,
     width_ids: tl.tensor,
     sequence_indices: tl.tensor,
     positions: tl.tensor,
     HALF: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    STORES: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    VALUES_START: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
 ) -> None:
     """For one token and key/value head, ready its queries in place, and write its key and value to the cache."""
     token = tl.program_id(0).to(tl.int64)
@@ -77,30 +88,38 @@ def rotate_and_store(
     if sequence < 0:  # padding
         return
     position = tl.load(positions + token)
-    page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
-    frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
     d = tl.arange(0, PADDED_DIM)[None, :]
     member = tl.arange(0, GROUP)[:, None]
-    qkv += token * (HEADS + 2 * KV_HEADS) * DIM
+    qkv += token * ROW_WIDTH
     HAS_NORM: tl.constexpr = head_norm is not None
     # Where there are no gains or no angles, `qkv` stands in for the pointer, and is never read.
     gains = head_norm if HAS_NORM else qkv
     angles = qkv
     if HALF > 0:
+        pair = d % DISTANCE % HALF
         position_id = tl.load(position_ids + token)
         if axes is not None:
-            axis = tl.load(axes + d % HALF)
+            axis = tl.load(axes + pair)
             height_or_width = tl.where(axis == 1, tl.load(height_ids + token), tl.load(width_ids + token))
             position_id = tl.where(axis == 0, position_id, height_or_width)
-        angles = rotary + position_id.to(tl.int64) * 2 * HALF + d % HALF
-    if HAS_NORM or HALF > 0:
-        queries = qkv + (kv_head * (HEADS // KV_HEADS) + member) * DIM
+        angles = rotary + position_id.to(tl.int64) * 2 * HALF + pair
+    IS_SCALED: tl.constexpr = query_scales is not None
+    if (HAS_NORM or IS_SCALED) or HALF > 0:
+        queries = qkv + (kv_head * (HEADS // KV_HEADS) + member) * QUERY_STEP
         is_query = (d < DIM) & (member < HEADS // KV_HEADS)
-        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF)
+        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE)
+        if IS_SCALED:
+            ready *= tl.load(query_scales + position)
         tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
         tl.store(queries + d, ready, is_query)
-    key = qkv + (HEADS + kv_head) * DIM
-    cache += ((frame * KV_HEADS + kv_head) * 2 * PAGE + position % PAGE) * DIM + d
-    ready_key = _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF)
-    tl.store(cache, ready_key, d < DIM)
-    tl.store(cache + PAGE * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), d < DIM)
+    if STORES:
+        page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
+        frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
+        cache += frame * cache_stride + (kv_head * 2 * PAGE + position % PAGE) * DIM + d
+        key = qkv + HEADS * QUERY_STEP + kv_head * DIM
+        ready_key = _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE)
+        tl.store(cache, ready_key, d < DIM)
+        value = tl.load(qkv + VALUES_START + kv_head * DIM + d, d < DIM, 0.0).to(tl.float32)
+        if NORMS_VALUES:
+            value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + epsilon)[:, None]
+        tl.store(cache + PAGE * DIM, value, d < DIM)

@@ -9,6 +9,8 @@ bits, so a row's bits depend neither on the tile nor on the other rows.
 import triton
 import triton.language as tl
 
+from tokenloom_shard.kernels.triton.codes import decode, row_words
+
 BAND = tl.constexpr(8)  # tiles of rows that run together, and so share weights in the L2 cache
 NARROW = tl.constexpr(16)  # the rows, and the part of LoRA's rank, that are taken at once
 SQRT_HALF = tl.constexpr(0.7071067811865476)
@@ -21,21 +23,6 @@ GELU_CUBIC = tl.constexpr(0.0713548163)
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """Give cap * tanh(x / cap)."""
     return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
-
-
-@triton.jit
-def decode(
-    rows: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Decode DEPTH weights of each of these rows of words, from `start` on. `codes.py` has the layout."""
-    firsts = (start + 32 * tl.arange(0, DEPTH // 32))[None, :, None, None, None]  # [row, run, half, word, field]
-    blocks = rows[:, None, None, None, None] + firsts // BLOCK * (1 + BLOCK * BITS // 32)
-    heads = tl.load(blocks, firsts < depth, 0)
-    places = 1 + firsts % BLOCK // 32 * BITS + tl.arange(0, BITS)[None, None, None, :, None]
-    shifts = 16 * tl.arange(0, 2)[:, None, None] + BITS * tl.arange(0, 16 // BITS)[None, None, :]
-    codes = tl.load(blocks + places, firsts < depth, 0) >> shifts[None, None, :, :, :] & ((1 << BITS) - 1)
-    values = (codes - (heads & 255)).to(tl.float32) * (heads & -256).to(tl.float32, bitcast=True)
-    return tl.reshape(values, (rows.shape[0], DEPTH))
 
 
 @triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["table", "slots"])
@@ -98,12 +85,12 @@ def multiply_tile(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Give x[rows] * weight[columns].T over the inputs from `begin` to `end`. With BITS, the weights are codes."""
+    """Give x[rows] * weight[columns].T over the inputs from `begin` to `end`. With a FORMAT, they are codes."""
     k = tl.arange(0, DEPTH)
-    row_size = num_inputs // BLOCK * (1 + BLOCK * BITS // 32) if BITS > 0 else num_inputs
+    row_size = row_words(num_inputs, FORMAT, BLOCK) if FORMAT != "" else num_inputs
     weight_rows = weight + columns.to(tl.int64) * row_size
     lefts = x + rows.to(tl.int64)[:, None] * num_inputs + k[None, :]
     rights = weight_rows[None, :] + k[:, None]
@@ -113,8 +100,8 @@ def multiply_tile(
             left = tl.load(lefts + start, is_row[:, None] & (start + k[None, :] < num_inputs), 0.0)
         else:
             left = tl.load(lefts + start, is_row[:, None], 0.0)
-        if BITS > 0:
-            right = tl.trans(decode(weight_rows, start, num_inputs, DEPTH, BITS, BLOCK).to(left.dtype))
+        if FORMAT != "":
+            right = tl.trans(decode(weight_rows, start, num_inputs, DEPTH, FORMAT, BLOCK).to(left.dtype))
         elif IS_RAGGED:
             right = tl.load(rights + start, start + k[:, None] < num_inputs, 0.0)
         else:
@@ -151,6 +138,25 @@ def _add_adapters(
 
 
 @triton.jit
+def apply_function(x: tl.tensor, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+    """Apply one of the functions that `Activation` names. Each keeps NaN."""
+    if FUNCTION == "soft_cap":
+        x = soft_cap(x, LIMIT)
+    elif FUNCTION == "gelu":
+        x = x * 0.5 * (1 + tl.erf(x * SQRT_HALF))
+    elif FUNCTION == "tanh_gelu":
+        x = x * tl.sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+    elif FUNCTION == "silu":
+        x = x * tl.sigmoid(x)
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif FUNCTION == "clamped_silu":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x = x * tl.sigmoid(ALPHA * x)
+    return x
+
+
+@triton.jit
 def activate_and_store(
     sums: tl.tensor,
     rows: tl.tensor,
@@ -158,23 +164,22 @@ def activate_and_store(
     first_column: tl.tensor,
     y: tl.tensor,
     num_outputs: tl.tensor,
-    CAP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
 ) -> None:
     """Finish a tile. With a gate, even columns are gates and odd ones inputs, and y = activation(gate) * input."""
     ROWS: tl.constexpr = sums.shape[0]
     COLUMNS: tl.constexpr = sums.shape[1]
-    if ACTIVATION == "gelu":
-        sums = sums * 0.5 * (1 + tl.erf(sums * SQRT_HALF))
-    if CAP > 0:
-        sums = soft_cap(sums, CAP)
-    if ACTIVATION == "silu gate" or ACTIVATION == "gelu gate":
+    if IS_GATED:
         gates, inputs = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
-        openings = gates if ACTIVATION == "silu gate" else gates * (GELU_LINEAR + GELU_CUBIC * gates * gates)
-        results = gates * tl.sigmoid(openings) * inputs
+        if FUNCTION == "clamped_silu":
+            inputs = tl.where(inputs > LIMIT, LIMIT, tl.where(inputs < -LIMIT, -LIMIT, inputs)) + 1
+        results = apply_function(gates, FUNCTION, LIMIT, ALPHA) * inputs
         outputs = first_column // 2 + tl.arange(0, COLUMNS // 2)
     else:
-        results = sums
+        results = apply_function(sums, FUNCTION, LIMIT, ALPHA)
         outputs = first_column + tl.arange(0, COLUMNS)
     inside = is_row[:, None] & (outputs[None, :] < num_outputs)
     tl.store(y + rows.to(tl.int64)[:, None] * num_outputs + outputs[None, :], results.to(y.dtype.element_ty), inside)
@@ -196,14 +201,16 @@ def multiply(
     bias: tl.tensor,
     y: tl.tensor,
     num_outputs: tl.tensor,
-    CAP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write activation(x * weight.T + adapters + bias) to y. `part_inputs` is None unless the inputs are cut."""
@@ -213,20 +220,20 @@ def multiply(
     columns = tile_columns(first_column, num_columns, COLUMNS)
     if part_inputs is None:
         sums = multiply_tile(
-            x, rows, is_row, weight, columns, num_inputs, 0, num_inputs, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+            x, rows, is_row, weight, columns, num_inputs, 0, num_inputs, DEPTH, UNROLL, IS_RAGGED, FORMAT, BLOCK
         )
     else:
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for begin in range(0, num_inputs, part_inputs):
             end = tl.minimum(begin + part_inputs, num_inputs)
             sums += multiply_tile(
-                x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+                x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, FORMAT, BLOCK
             )
     if slots is not None:
         sums = _add_adapters(sums, rows, is_row, columns, narrowed, pool, table, slots, max_rank)
     if bias is not None:
         sums += tl.load(bias + columns).to(tl.float32)[None, :]
-    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, CAP, ACTIVATION)
+    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, FUNCTION, IS_GATED, LIMIT, ALPHA)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -243,7 +250,7 @@ def multiply_part(
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Sum one tile over one part of the inputs, into `partials` of [part, row, column]."""
@@ -255,9 +262,11 @@ def multiply_part(
     begin = part * part_inputs
     end = tl.minimum(begin + part_inputs, num_inputs)
     sums = multiply_tile(
-        x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, BITS, BLOCK
+        x, rows, is_row, weight, columns, num_inputs, begin, end, DEPTH, UNROLL, IS_RAGGED, FORMAT, BLOCK
     )
-    activate_and_store(sums, part * num_rows + rows, is_row, first_column, partials, num_columns, 0, "")
+    activate_and_store(
+        sums, part * num_rows + rows, is_row, first_column, partials, num_columns, "identity", False, 0, 0
+    )
 
 
 @triton.jit(do_not_specialize=["num_parts", "num_rows"], do_not_specialize_on_alignment=["table", "slots"])
@@ -274,8 +283,10 @@ def add_parts(
     bias: tl.tensor,
     y: tl.tensor,
     num_outputs: tl.tensor,
-    CAP: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -293,4 +304,4 @@ def add_parts(
         sums = _add_adapters(sums, rows, is_row, columns, narrowed, pool, table, slots, max_rank)
     if bias is not None:
         sums += tl.load(bias + columns).to(tl.float32)[None, :]
-    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, CAP, ACTIVATION)
+    activate_and_store(sums, rows, is_row, first_column, y, num_outputs, FUNCTION, IS_GATED, LIMIT, ALPHA)

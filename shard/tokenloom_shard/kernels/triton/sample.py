@@ -1,4 +1,4 @@
-"""Reductions over the vocabulary, one program to a row. `reference.py` states what they mean.
+"""Reductions over the vocabulary, one program to a row. `reference/sampling.py` states what they mean.
 
 A draw makes at most eight passes over its row: one for the peak, three each for top-k and top-p, and one to weigh what
 they kept. It then reads the block that holds its token once more. Counts and weights are integers, so no result depends
@@ -8,12 +8,12 @@ on the order in which they are added.
 import triton
 import triton.language as tl
 
-from tokenloom_shard.kernels import reference
+from tokenloom_shard.kernels.reference import sampling
 
 BLOCK = tl.constexpr(4096)
 BINS = tl.constexpr(2048)  # of a histogram; three of them narrow 32 bits down to one value
 GROUPS = tl.constexpr(256)  # into which the tokens are dealt, to bound top-k's threshold
-WEIGHT_ONE = tl.constexpr(reference.WEIGHT_ONE)
+WEIGHT_ONE = tl.constexpr(sampling.WEIGHT_ONE)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tokenloom_shard.kernels.operands import Weight
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 
 # The share of the parameters that may stay with torch. With more, as in stacked experts, it must keep all its threads.

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import NO_TOKEN, Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands import Attention
+from tokenloom_shard.kernels.operands.attention import Attention
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.mixers.attention import attention_cache_spec

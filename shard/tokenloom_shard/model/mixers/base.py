@@ -10,7 +10,7 @@ from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.forward_context import ForwardContext
 from tokenloom_shard.model.sublayer import Sublayer
-from tokenloom_shard.scheduler.cache_specs import CacheSpec
+from tokenloom_shard.scheduler.cache_specs import LayerSpec
 
 
 class Mixer(Sublayer):
@@ -20,7 +20,7 @@ class Mixer(Sublayer):
     """
 
     @abstractmethod
-    def cache_spec(self, kernels: Kernels, context_length: int) -> CacheSpec:
+    def cache_spec(self, kernels: Kernels, context_length: int) -> LayerSpec:
         """Say what it caches for sequences of up to that many tokens. This must work before `load`."""
 
     @abstractmethod
@@ -29,7 +29,10 @@ class Mixer(Sublayer):
 
     @abstractmethod
     def mix(self, x: Tensor, cache: LayerCache, context: ForwardContext) -> Tensor:
-        """Add the tokens `x`, which are [tokens, hidden], to the cache, and give a row of any width for each."""
+        """Add the tokens `x`, which are [tokens, hidden], to the cache, and give a row of any width for each.
+
+        A mixer that asked for a `StateSpec` is given a `LayerState`.
+        """
 
     @abstractmethod
     def project(self, mixed: Tensor, context: ForwardContext) -> Tensor:

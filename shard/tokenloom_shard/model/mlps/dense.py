@@ -1,18 +1,36 @@
 """MLPs of two matmuls. Each rank holds a slice of the intermediate dimension."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from tokenloom_shard.checkpoint.split import RankSlice
+from tokenloom_shard.kernels.operands.weights import Activation
 from tokenloom_shard.model.forward_context import ForwardContext
-from tokenloom_shard.model.linear import GatedLinear, GeluLinear, Linear, RowParallelLinear, stored_as
-from tokenloom_shard.model.mlps.base import Mlp, gate_of
+from tokenloom_shard.model.linear import ColumnParallelLinear, Linear, RowParallelLinear, stored_as
+from tokenloom_shard.model.mlps.base import Mlp, activation_of
 from tokenloom_shard.model.sublayer import LayerConfig
 
 
 class DenseMlp(Mlp):
-    """An up projection, whose kernel applies the activation, and then a down projection."""
+    """An up projection, whose kernel applies the activation, and then a down projection. An expert is one too."""
 
-    up: Linear
-    down: Linear
+    def __init__(
+        self,
+        layer: LayerConfig,
+        up_names: Sequence[str],
+        down_name: str,
+        width: int,
+        intermediate: RankSlice,
+        activation: Activation,
+        has_bias: bool,
+    ) -> None:
+        """The names are within the layer, as in `TensorNames`. `width` is that of the input and of the output."""
+        super().__init__(layer)
+        outputs = [intermediate, intermediate] if activation.is_gated else [intermediate]
+        modules = stored_as([layer.name(name) for name in up_names], outputs)
+        self.up = ColumnParallelLinear(modules, width, has_bias, activation)
+        self.down = RowParallelLinear(layer.name(down_name), intermediate, width, has_bias)
 
     @property
     def linears(self) -> list[Linear]:
@@ -24,26 +42,23 @@ class DenseMlp(Mlp):
 
 
 class GatedMlp(DenseMlp):
-    """Llama's MLP: down(activation(gate(x)) * up(x))."""
+    """Llama's MLP: down(activation(gate(x)) * up(x)). Nemotron's is the same without the gate."""
 
-    def __init__(self, layer: LayerConfig) -> None:
-        super().__init__(layer)
+    def __init__(self, layer: LayerConfig, intermediate: RankSlice | None = None) -> None:
+        """`intermediate` is for a layer whose width is not the config's."""
         config = layer.model
         names = config.family.names
-        intermediate = layer.split(config.intermediate_size)
-        modules = stored_as([layer.name(name) for name in names.up], [intermediate, intermediate])
-        self.up = GatedLinear(modules, config.hidden_size, gate_of(config), config.mlp_bias)
-        self.down = RowParallelLinear(layer.name(names.down), intermediate, config.hidden_size, config.mlp_bias)
+        intermediate = intermediate or layer.split(config.intermediate_size)
+        activation = activation_of(config)
+        super().__init__(layer, names.up, names.down, config.hidden_size, intermediate, activation, config.mlp_bias)
 
 
 class GeluMlp(DenseMlp):
     """BERT's MLP: down(gelu(up(x))), with biases."""
 
     def __init__(self, layer: LayerConfig) -> None:
-        super().__init__(layer)
         config = layer.model
         names = config.family.names
         intermediate = layer.split(config.intermediate_size)
-        (up,) = names.up
-        self.up = GeluLinear({layer.name(up): intermediate}, config.hidden_size, has_bias=True)
-        self.down = RowParallelLinear(layer.name(names.down), intermediate, config.hidden_size, has_bias=True)
+        activation = Activation("gelu")
+        super().__init__(layer, names.up, names.down, config.hidden_size, intermediate, activation, has_bias=True)

@@ -1,15 +1,22 @@
-"""A mixture of experts: gated MLPs, of which a router picks a few for each row."""
+"""A mixture of experts: small MLPs, of which a router picks a few for each row, and perhaps one that all rows take."""
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
+from tokenloom_shard.checkpoint.split import LEAST_ALIGNED_PART, RankSlice
 from tokenloom_shard.kernels import cases
-from tokenloom_shard.kernels.operands import Experts, Weight
+from tokenloom_shard.kernels.cases.rows import Add, GateRows
+from tokenloom_shard.kernels.codes import RUN
+from tokenloom_shard.kernels.operands.experts import Experts
+from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
-from tokenloom_shard.model.linear import GatedLinear, Linear, RowParallelLinear
+from tokenloom_shard.model.linear import ColumnParallelLinear, Linear, RowParallelLinear, UnquantizedLinear
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
-from tokenloom_shard.model.mlps.base import Mlp, gate_of
+from tokenloom_shard.model.mlps.base import Mlp, activation_of
+from tokenloom_shard.model.mlps.dense import DenseMlp
+from tokenloom_shard.model.mlps.router import Router
 from tokenloom_shard.model.sublayer import LayerConfig
 
 
@@ -20,58 +27,132 @@ class ExpertsMlp(Mlp):
 
     def __init__(self, layer: LayerConfig) -> None:
         super().__init__(layer)
-        self._count = layer.model.num_local_experts
-        self._intermediate = layer.split(layer.model.moe_intermediate_size)
+        config = layer.model
+        self._router = Router(layer)
+        self._shared = SharedExpert(layer) if config.shared_expert_size else None
+        self._latent = _latent_projections(layer) if config.moe_latent_size else None
 
     @property
     def linears(self) -> list[Linear]:
-        return []  # adapters act on neither the router nor the experts
+        """Adapters act on neither the router nor the routed experts."""
+        return [*(self._shared.linears if self._shared else ()), *(self._latent or ())]
 
     @property
     def num_parameters(self) -> int:
-        router = self._count * self.layer.model.hidden_size
-        expert = self._gate_up(0).num_parameters + self._down(0).num_parameters
-        return super().num_parameters + router + self._count * expert
+        in_experts = self.layer.model.num_local_experts * self._expert(0).num_parameters
+        return super().num_parameters + self._router.num_parameters + in_experts
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         config = self.layer.model
-        router_name = self.layer.name(config.family.names.router)
-        router = loader.checkpoint.read(f"{router_name}.weight", (self._count, config.hidden_size))
+        self._router.load(loader)
+        experts = [self._expert(index) for index in range(config.num_local_experts)]
         self.experts = Experts(
-            router=loader.kernels.pack(router),
-            gate_up=_load_stacked([self._gate_up(expert) for expert in range(self._count)], loader),
-            down=_load_stacked([self._down(expert) for expert in range(self._count)], loader),
-            gate=gate_of(config),
-            num_chosen=config.num_experts_per_tok,
-            normalizes=config.norm_topk_prob,
+            up=_load_stacked([expert.up for expert in experts], loader),
+            down=_load_stacked([expert.down for expert in experts], loader),
+            activation=activation_of(config),
+            routing=self._router.routing,
+            correction_bias=self._router.correction_bias,
+            scales=self._router.scales,
         )
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
         yield from super().kernel_cases(has_adapters)
-        yield cases.Matmul(cases.WeightShape.of(self.experts.router), "logits")
+        yield from self._router.kernel_cases()
         yield cases.Mixture.of(self.experts)
+        if self._shared:
+            yield from self._shared.kernel_cases(has_adapters)
+            yield Add(self.layer.model.hidden_size)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from super().tensors()
-        for weight in (self.experts.router, self.experts.gate_up, self.experts.down):
-            yield from tensors_of(weight)
+        yield from self._router.tensors()
+        yield from tensors_of(self.experts.up)
+        yield from tensors_of(self.experts.down)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return context.kernels.experts(x, self.experts, context.live_rows)
+        routed = self.route(x, x, context)
+        if self._shared is None:
+            return routed
+        return context.kernels.add(routed, self._shared.forward(x, context))
 
-    def _gate_up(self, expert: int) -> Linear:
+    def route(self, x: Tensor, router_input: Tensor, context: ForwardContext) -> Tensor:
+        """Give this rank's term of what the routed experts make of `x`. `router_input` decides which they are."""
+        scores = self._router.score(router_input, context)
+        if self._latent is None:
+            return context.kernels.experts(x, scores, self.experts, context.live_rows)
+        into_latent, out_of_latent = self._latent
+        x = into_latent.forward(x, context)
+        x = context.kernels.experts(x, scores, self.experts, context.live_rows)
+        return out_of_latent.forward(x, context)
+
+    def _expert(self, index: int) -> DenseMlp:
+        """Describe one routed expert. It is never loaded by itself."""
         config = self.layer.model
-        modules = {self._name(expert, name): self._intermediate for name in config.family.names.expert_gate_up}
-        return GatedLinear(modules, config.hidden_size, gate_of(config))
+        style = config.family.mixture
+        return DenseMlp(
+            self.layer,
+            up_names=[f"{style.experts}.{index}.{name}" for name in style.expert_gate_up],
+            down_name=f"{style.experts}.{index}.{style.expert_down}",
+            width=config.moe_latent_size or config.hidden_size,
+            intermediate=_split_in_blocks(self.layer, config.moe_intermediate_size),
+            activation=activation_of(config),
+            has_bias=style.has_biases,
+        )
 
-    def _down(self, expert: int) -> Linear:
-        config = self.layer.model
-        module = self._name(expert, config.family.names.expert_down)
-        return RowParallelLinear(module, self._intermediate, config.hidden_size)
 
-    def _name(self, expert: int, within_expert: str) -> str:
-        return self.layer.name(f"{self.layer.model.family.names.experts}.{expert}.{within_expert}")
+class SharedExpert(DenseMlp):
+    """The expert that every row takes. In some families a gate says how much of it."""
+
+    def __init__(self, layer: LayerConfig) -> None:
+        config = layer.model
+        style = config.family.mixture
+        super().__init__(
+            layer,
+            up_names=style.shared_up,
+            down_name=style.shared_down,
+            width=config.hidden_size,
+            intermediate=_split_in_blocks(layer, config.shared_expert_size),
+            activation=activation_of(config),
+            has_bias=config.mlp_bias,
+        )
+        self._gate = None
+        if style.shared_gate:  # every rank computes its one output
+            self._gate = UnquantizedLinear({layer.name(style.shared_gate): RankSlice.whole(1)}, config.hidden_size)
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*super().linears, self._gate] if self._gate else super().linears
+
+    def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
+        yield from super().kernel_cases(has_adapters)
+        if self._gate:
+            yield GateRows(self.layer.model.hidden_size, "sigmoid", has_one_gate=True)
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        y = super().forward(x, context)
+        if self._gate is None:
+            return y
+        return context.kernels.gate_rows(y, self._gate.forward(x, context), "sigmoid")
+
+
+def _latent_projections(layer: LayerConfig) -> tuple[Linear, Linear]:
+    """Every rank holds both whole. The second is linear, so it can take this rank's term and save an all-reduce."""
+    config = layer.model
+    into_name, out_name = map(layer.name, config.family.mixture.latent_projections)
+    latent = RankSlice.whole(config.moe_latent_size)
+    return (
+        ColumnParallelLinear({into_name: latent}, config.hidden_size, config.mlp_bias),
+        RowParallelLinear(out_name, latent, config.hidden_size, config.mlp_bias),
+    )
+
+
+def _split_in_blocks(layer: LayerConfig, total: int) -> RankSlice:
+    """Give this rank's part of an expert's width. Experts are narrow, and an even split could cut a block of codes."""
+    num_runs, left_over = divmod(total, RUN)
+    if left_over or num_runs < layer.num_ranks or total >= LEAST_ALIGNED_PART * layer.num_ranks:
+        return layer.split(total)
+    return layer.split(num_runs).times(RUN)
 
 
 def _load_stacked(linears: list[Linear], loader: WeightLoader) -> Weight:
@@ -79,4 +160,11 @@ def _load_stacked(linears: list[Linear], loader: WeightLoader) -> Weight:
     checkpoint = loader.checkpoint
     are_alike = checkpoint.are_alike([f"{module}.weight" for linear in linears for module in linear.site.modules])
     weights = (linear.read_weight(checkpoint, may_repack=are_alike) for linear in linears)  # read one at a time
-    return loader.kernels.pack_experts(weights, len(linears), linears[0].site.is_gated)
+    return loader.kernels.pack_experts(weights, len(linears), linears[0].site.is_gated, _read_biases(linears, loader))
+
+
+def _read_biases(linears: list[Linear], loader: WeightLoader) -> Tensor | None:
+    """Give a row for each expert, or None if this rank adds no bias."""
+    biases = [linear.read_bias(loader) for linear in linears if linear.has_bias]
+    ours = [bias for bias in biases if bias is not None]
+    return torch.stack(ours) if ours else None

@@ -1,0 +1,1 @@
+"""What the kernels' operations take beside tensors, with a module for each kind of operation."""

@@ -1,0 +1,43 @@
+"""Each fast set: C on every instruction set that this machine has or can emulate, and Triton's interpreter."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import tokenloom_shard.kernels
+from tests.support.engines import C_KERNELS
+from tests.support.interpreter import prepare_interpreter
+from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.kernels.cpu import CpuKernels
+from tokenloom_shard.kernels.cpu.abi import built_library, open_library
+from tokenloom_shard.kernels.selection import choose_kernels
+
+EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
+
+
+@pytest.fixture(scope="session", params=[*C_KERNELS, *EMULATED, pytest.param("triton", marks=pytest.mark.slow)])
+def make(request, tmp_path_factory):
+    if request.param == "triton":
+        prepare_interpreter()
+        return lambda dtype=torch.float32: interpreted(dtype)
+    library = built_library()
+    if request.param in EMULATED:
+        path = tmp_path_factory.mktemp("c") / "c.so"
+        sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
+        flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
+        flags += ["-DEMULATE_AVX512"]
+        flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
+        files = [sources / f"{name}.c" for name in ("avx512", "library", "threads")]
+        subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
+        library = open_library(str(path))
+    library.tl_start_threads(2)
+    return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
+
+
+def interpreted(dtype):
+    if dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter cannot multiply bfloat16")
+    return choose_kernels("triton", dtype, Device())
