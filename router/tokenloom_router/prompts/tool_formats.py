@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-import itertools
 import json
 import re
 from dataclasses import replace
 from typing import Any
 
 from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
+from tokenloom_router.prompts.generic_tools import with_generic_tools
 from tokenloom_router.reply_format import Messages, ToolFormat
 
 _JSON_NAME = '{"name": "'
@@ -53,14 +53,8 @@ _LLAMA = ToolFormat(
 )
 FORMATS = [HERMES, _OLD_MISTRAL, _NEW_MISTRAL, _LLAMA]
 
-# For a template that knows nothing of tools. They are then described in the prompt, with these instructions.
+# For a template that knows nothing of tools. They are then described in the prompt.
 GENERIC = replace(HERMES, name="generic")
-_INSTRUCTIONS = """You can call these tools:
-
-{tools}
-
-To call one, write the following. Its result comes in the next message. If no tool is needed, just answer.
-{opening}the tool's name{middle}{{its arguments, as JSON}}{closing}"""
 
 _PROBE_NAME = "probe_tool"
 _PROBE_ID = "probe0001"
@@ -115,10 +109,7 @@ def _has_probe_in_format(text: str, tool_format: ToolFormat) -> bool:
 def with_tools(tool_format: ToolFormat | None, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
     """Returns the messages and the tools as a template of this format is to get them."""
     if tool_format is GENERIC:
-        plain = _as_plain_text(messages)
-        if tools:
-            _add_instructions(plain, tools)
-        return plain, []
+        return with_generic_tools(messages, tools), []
     if tool_format and tool_format.name == "mistral":
         return [_with_mistral_ids(message) for message in messages], tools
     return messages, tools
@@ -139,37 +130,3 @@ def _mistral_id(id_: object) -> str:
     if len(text) == _MISTRAL_ID_LENGTH and text.isascii() and text.isalnum():
         return text
     return hashlib.sha256(text.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
-
-
-def _as_plain_text(messages: Messages) -> Messages:
-    """Writes tool calls and their results into the messages' text.
-
-    Results become the user's, in one message with what the user says next, since many templates insist on alternation.
-    """
-
-    def speaker(message: dict[str, Any]) -> str:
-        return "user" if message["role"] == "tool" else str(message["role"])
-
-    turns = itertools.groupby(messages, speaker)
-    return [{"role": role, "content": "\n".join(map(_plain_text, turn))} for role, turn in turns]
-
-
-def _plain_text(message: dict[str, Any]) -> str:
-    if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
-    lines = []
-    if message["content"]:
-        lines.append(message["content"])
-    if message.get("tool_calls"):
-        lines.append(GENERIC.write(message["tool_calls"]))
-    return "\n".join(lines)
-
-
-def _add_instructions(messages: Messages, tools: Messages) -> None:
-    """They go into the first message that is not the assistant's, since some templates refuse a system message."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = _INSTRUCTIONS.format(
-        tools=listed, opening=GENERIC.openings[0], middle=GENERIC.middle, closing=GENERIC.closing
-    )
-    first = next((message for message in messages if message["role"] != "assistant"), messages[0])
-    first["content"] = f"{instructions}\n\n{first['content']}"

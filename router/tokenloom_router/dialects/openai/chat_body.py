@@ -5,9 +5,9 @@ from dataclasses import replace
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import Count
 from tokenloom_router.dialects.openai.body import GenerationBody
-from tokenloom_router.dialects.openai.conversation import Conversation
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
-from tokenloom_router.dialects.openai.tools import FunctionTool, NamedTool
+from tokenloom_router.dialects.openai.tool_choice import ToolChoice
+from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.request_limits import check_echo, shrinking
 from tokenloom_router.reply_format import Layout, TextPlace, ToolFormat
@@ -17,22 +17,11 @@ from tokenloom_router.serving.served_model import ServedModel
 NAMES = {"prompt": "messages", "logprobs.prompt_from": "prompt_logprobs"}
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, ToolChoice):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tool_choice: str | NamedTool = "auto"
-    parallel_tool_calls: bool = True
     include_reasoning: bool = True
-
-    @property
-    def named_tool(self) -> str | None:
-        """The one tool that the model must call, if `tool_choice` names one."""
-        if isinstance(self.tool_choice, NamedTool):
-            return self.tool_choice.function.name
-        if self.tool_choice in ("auto", "none", "required"):
-            return None
-        return self.tool_choice  # TGI takes a bare name
 
     @property
     def reply_role(self) -> str:
@@ -46,16 +35,6 @@ class ChatBody(GenerationBody, Conversation):
         text = last.text("messages", marks_media=True)
         check_echo(len(text), self.n)
         return text
-
-    def callable_tools(self) -> list[FunctionTool]:
-        """Returns the tools that `tool_choice` lets the model call."""
-        if self.tool_choice == "none":
-            return []
-        tools = [tool.function for tool in self.tools if self.named_tool in (None, tool.name)]
-        if not tools and self.tool_choice != "auto":
-            problem = "names a tool that is not in `tools`" if self.tools else "needs `tools`"
-            raise InvalidRequest(problem, "tool_choice")
-        return tools
 
 
 def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> Request:
@@ -106,7 +85,7 @@ def _with_reply_grammar(
     grammar = reply_grammar(
         replace(layout, tool_format=tool_format),  # with no tool to call, it rules tool calls out
         tools,
-        is_parallel=body.parallel_tool_calls and body.named_tool is None,
+        is_parallel=body.allows_parallel_calls,
         answer=answer,
         field=answer_field,
     )
@@ -115,7 +94,7 @@ def _with_reply_grammar(
 
 def _text_place(request: Request, body: ChatBody, tool_format: ToolFormat) -> TextPlace:
     """Says where a reply that may call tools may have text."""
-    if body.tool_choice != "auto":
+    if body.must_call:
         return "none"
     if not request.grammar:
         return "before_calls" if tool_format.marker else "or_calls"
