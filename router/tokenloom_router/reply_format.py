@@ -56,6 +56,7 @@ class Layout:
     hides_reasoning: bool = False
     tool_format: ToolFormat | None = None  # None: the reply has no tool calls
     text: TextPlace = "before_calls"
+    custom_tools: frozenset[str] = frozenset()  # the names of the tools whose input is plain text
 
     def markers(self) -> list[str]:
         """Returns what the parser must see, even if it is a special token."""

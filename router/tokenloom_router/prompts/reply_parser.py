@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenloom_router.prompts.custom_input import InputReader
 from tokenloom_router.reply_format import END_THINK, THINK, Layout, ToolFormat
 from tokenloom_text.stops import first_possible_start
 
@@ -21,10 +22,11 @@ class Section:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
     is_whole_tool_call: bool = False  # it is a tool call whose arguments have ended
+    is_custom: bool = False  # it is a call of a custom tool
 
     @property
     def text(self) -> str:
-        """The text of a tool call is its arguments."""
+        """The text of a tool call is its arguments, or a custom tool's input."""
         return "".join(self.pieces)
 
 
@@ -47,6 +49,7 @@ class Parser:
         self._unread = ""
         self._is_over = False
         self._new_pieces: list[Piece] = []
+        self._input_reader = InputReader()  # of the latest section, if that is a custom tool's call
         self._reader = self._read_reply()
 
     def add(self, text: str, is_last: bool) -> list[Piece]:
@@ -154,11 +157,15 @@ class Parser:
         if not self.sections or self.sections[-1].kind != kind:
             self._begin_section(kind)
         section = self.sections[-1]
-        section.pieces.append(text)
-        self._new_pieces.append((section, text))
+        if section.is_custom:
+            text = self._input_reader.add(text)
+        if text:
+            section.pieces.append(text)
+            self._new_pieces.append((section, text))
 
     def _begin_section(self, kind: Kind, name: str = "") -> None:
-        section = Section(kind, len(self.sections), name)
+        section = Section(kind, len(self.sections), name, is_custom=name in self._layout.custom_tools)
+        self._input_reader = InputReader()
         self.sections.append(section)
         self._new_pieces.append((section, ""))
 

@@ -176,7 +176,6 @@ CALLED = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name
     [
         ("chat/completions", {"tool_choice": "required"}, "`tool_choice` needs `tools`"),
         ("chat/completions", {"tools": function(), "tool_choice": NAMED}, "`tool_choice` names a tool"),
-        ("chat/completions", {"tools": function() * 2}, "2 are named f"),
         ("chat/completions", {"tools": function() * 1025}, "1024"),
         ("chat/completions", {"tools": function(name='a"b')}, "`tools.0.function.name`"),
         ("chat/completions", {"tools": function(parameters={"type": "string"})}, "`tools.0.function.parameters`"),

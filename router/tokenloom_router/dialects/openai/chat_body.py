@@ -43,7 +43,11 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     prompt = body.render(model)
-    layout = Layout(reasoning=body.reasoning_after(prompt, model), hides_reasoning=not body.include_reasoning)
+    layout = Layout(
+        reasoning=body.reasoning_after(prompt, model),
+        hides_reasoning=not body.include_reasoning,
+        custom_tools=body.custom_tool_names,
+    )
     tools = body.callable_tools()
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     base = body.base_request(model, id_, max_tokens)

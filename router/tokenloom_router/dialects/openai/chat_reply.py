@@ -41,11 +41,17 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
+class CalledCustomTool(TypedDict):
+    name: NotRequired[str]
+    input: str
+
+
 class Called(TypedDict, total=False):
     index: int
     id: str
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     function: CalledFunction
+    custom: CalledCustomTool
 
 
 class Delta(TypedDict, total=False):
@@ -54,6 +60,7 @@ class Delta(TypedDict, total=False):
     reasoning: str
     reasoning_content: str
     tool_calls: list[Called]
+    function_call: CalledFunction
 
 
 class ChatChoice(ChoiceBase):
@@ -115,16 +122,25 @@ class ChatRenderer:
 
     def _chunk(self, choice: Choice, delta: Delta, events: list[Event]) -> JsonObject:
         logprobs = self._logprobs(events) if events else None
-        return {"choices": [ChatChunkChoice(**self._base(choice, events), delta=delta, logprobs=logprobs)]}
+        return {
+            "choices": [ChatChunkChoice(**self._base(choice, events), delta=self._as_asked(delta), logprobs=logprobs)]
+        }
 
     def _whole_choice(self, choice: Choice) -> ChatChoice:
         base = self._base(choice, choice.events)
-        return ChatChoice(**base, message=self._message(choice), logprobs=self._logprobs(choice.events))
+        message = self._as_asked(self._message(choice))
+        return ChatChoice(**base, message=message, logprobs=self._logprobs(choice.events))
+
+    def _as_asked(self, delta: Delta) -> Delta:
+        """A request that has `functions` in place of `tools` gets its one call as `function_call`."""
+        if self._body.functions and "tool_calls" in delta:
+            delta["function_call"] = delta.pop("tool_calls")[0]["function"]
+        return delta
 
     def _base(self, choice: Choice, events: list[Event]) -> ChoiceBase:
         base = choice_base(self._body, choice, events)
         if base["finish_reason"] and choice.has_called and self._body.named_tool is None:
-            base["finish_reason"] = "tool_calls"
+            base["finish_reason"] = "function_call" if self._body.functions else "tool_calls"
         return base
 
     def _message(self, choice: Choice) -> Delta:
@@ -166,7 +182,7 @@ def _delta(choice: Choice, section: Section, text: str) -> Delta:
         return Delta(content=text)
     if section.kind == "reasoning":
         return _reasoning(text)
-    tool_call = Called(function=CalledFunction(arguments=text)) if text else _tool_call(section, "")
+    tool_call = _more_of_call(section, text) if text else _tool_call(section, "")
     num_before_tool_calls = sum(one.kind != "tool_call" for one in choice.sections[:2])  # reasoning and text, at most
     tool_call["index"] = section.index - num_before_tool_calls
     return Delta(tool_calls=[tool_call])
@@ -177,6 +193,14 @@ def _reasoning(text: str) -> Delta:
     return Delta(reasoning=text, reasoning_content=text)
 
 
-def _tool_call(section: Section, arguments: str) -> Called:
-    function = CalledFunction(name=section.name, arguments=arguments)
-    return Called(id=f"call_{section.id}", type="function", function=function)
+def _tool_call(section: Section, text: str) -> Called:
+    id_ = f"call_{section.id}"
+    if section.is_custom:
+        return Called(id=id_, type="custom", custom=CalledCustomTool(name=section.name, input=text))
+    return Called(id=id_, type="function", function=CalledFunction(name=section.name, arguments=text))
+
+
+def _more_of_call(section: Section, text: str) -> Called:
+    if section.is_custom:
+        return Called(custom=CalledCustomTool(input=text))
+    return Called(function=CalledFunction(arguments=text))

@@ -9,7 +9,7 @@ from tokenloom_proto.rules import check_modality
 from tokenloom_router.dialects.common.body import Body
 from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.openai.messages import Message, Part
-from tokenloom_router.dialects.openai.tools import ChatTool, Tools, only_type
+from tokenloom_router.dialects.openai.tools import AnyChatTool, Tools
 from tokenloom_router.prompts.tool_formats import find_tool_format, with_tools
 from tokenloom_router.reply_format import END_THINK, THINK, Reasoning, ToolFormat
 from tokenloom_router.request import Media
@@ -31,7 +31,7 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
     documents: Many[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
-    tools: Tools[Annotated[ChatTool, only_type("function")]] = []
+    tools: Tools[AnyChatTool] = []
 
     @property
     def has_generation_prompt(self) -> bool:

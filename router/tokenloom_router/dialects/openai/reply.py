@@ -30,7 +30,7 @@ class Usage(TypedDict):
 
 class ChoiceBase(TypedDict):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
     stop_reason: str | int | None
     token_ids: list[int] | None
 

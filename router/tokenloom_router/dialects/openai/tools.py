@@ -1,11 +1,20 @@
 """Tools in OpenAI's form."""
 
-from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
 from tokenloom_router.dialects.common.fields import JsonObject, Many, T
+from tokenloom_router.prompts.custom_input import ARGUMENT
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks
@@ -19,27 +28,26 @@ def _check_object(schema: JsonObject) -> JsonObject:
     return schema
 
 
-def _check_names(tools: list[Any]) -> list[Any]:
-    for name, count in Counter(tool.name for tool in tools).items():
-        if count > 1:
-            raise ValueError(f"{count} are named {name}")
-    return tools
+def _one_for_each_name(tools: list[Any]) -> list[Any]:
+    """Of tools that share a name, keeps the last: that is the one which a client's own table of tools ends up with."""
+    return list({tool.name: tool for tool in tools}.values())
 
 
-def only_type(kind: str) -> BeforeValidator:
-    """Refuses tools of any other type. Those are run by their vendor's servers, or take something other than JSON."""
+def only_type(*kinds: str) -> BeforeValidator:
+    """Refuses tools of any other type. Those are run by their vendor's servers."""
 
     def check(tool: object) -> object:
-        if isinstance(tool, dict) and tool.get("type") not in (None, kind):
+        if isinstance(tool, dict) and tool.get("type") not in (None, *kinds):
             raise ValueError(f"a tool of type {str(tool['type'])[:50]} is not supported")
         return tool
 
     return BeforeValidator(check)
 
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
+# A name has none of the characters that end one in some format of calls.
+ToolName = Annotated[str, Field(pattern=r"""^[^\s\x00-\x1f\x7f"'`\\<>()\[\]{},=]+$""", max_length=256)]
 ToolSchema = Annotated[JsonObject, AfterValidator(_check_object)]
-Tools = Annotated[Many[T], Field(max_length=MAX_TOOLS), AfterValidator(_check_names)]
+Tools = Annotated[Many[T], Field(max_length=MAX_TOOLS), AfterValidator(_one_for_each_name)]
 
 
 class FunctionTool(BaseModel):
@@ -73,6 +81,58 @@ def _lists_all_its_properties(schema: JsonObject) -> bool:
     return all(str(name) in listed for name in required)
 
 
+class _CustomFunction(FunctionTool):
+    """The function of one string that the model sees in place of a custom tool."""
+
+    grammar: JsonObject | None
+
+    def enforced_schema(self) -> JsonObject:
+        schema = super().enforced_schema()
+        if self.grammar:
+            schema["properties"] = {ARGUMENT: {"type": "string", "x-grammar": self.grammar}}
+        return schema
+
+
+class TextInput(BaseModel):
+    type: Literal["text"]
+
+
+class GrammarInput(BaseModel):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, data: Any) -> Any:
+        """Chat puts the last two fields in an object named `grammar`, and Responses does not."""
+        if isinstance(data, dict) and isinstance(data.get("grammar"), dict):
+            return data["grammar"] | data
+        return data
+
+
+class CustomTool(BaseModel):
+    name: ToolName
+    description: str | None = None
+    format: Annotated[TextInput | GrammarInput, Field(discriminator="type")] | None = None
+
+    def as_function(self) -> FunctionTool:
+        paragraphs = [self.description or "", f"Give the whole text as the argument `{ARGUMENT}`."]
+        grammar = None
+        if isinstance(self.format, GrammarInput):
+            grammar = self.format.model_dump(include={"syntax", "definition"})
+            kind = "Lark grammar" if self.format.syntax == "lark" else "regular expression"
+            paragraphs.append(f"It must match this {kind}:\n{self.format.definition}")
+        text = {"type": "string", "description": "The tool's input, as plain text."}
+        return _CustomFunction(
+            name=self.name,
+            description="\n\n".join(paragraphs).strip(),
+            parameters={"type": "object", "properties": {ARGUMENT: text}, "required": [ARGUMENT]},
+            strict=True,
+            grammar=grammar,
+        )
+
+
 class ChatTool(BaseModel):
     function: FunctionTool
 
@@ -81,9 +141,27 @@ class ChatTool(BaseModel):
         return self.function.name
 
 
-class ToolReference(BaseModel):
-    name: str
+class ChatCustomTool(BaseModel):
+    type: Literal["custom"]
+    custom: CustomTool
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+    @property
+    def function(self) -> FunctionTool:
+        return self.custom.as_function()
 
 
-class NamedTool(BaseModel):
-    function: ToolReference
+def _type_of(tool: object) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return "custom tool" if kind == "custom" else "function tool"
+
+
+# The tags are not the names of fields, so that they stay out of the path in an error.
+AnyChatTool = Annotated[
+    Annotated[ChatTool, Tag("function tool")] | Annotated[ChatCustomTool, Tag("custom tool")],
+    Discriminator(_type_of),
+    only_type("function", "custom"),
+]
