@@ -11,6 +11,8 @@ MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
 MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
+MAX_MARKERS = 16  # that start reasoning, and that end it
+MAX_MARKER_BYTES = 256
 LOWEST_ROUTER_PRIORITY = -(2**63) + 2**32 + 1  # a shard keeps those below for its direct callers
 PREFILL_PORT = 8998  # a prefill group's by default, where SGLang's gateway expects it
 MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # the defaults of `pb.MediaLimits`
@@ -75,6 +77,7 @@ def _check_generation(sequence: pb.Sequence, info: pb.InfoResponse) -> None:
     _check_logprobs(sequence, info.limits)
     _check_embeddings(sequence, info)
     _check_transfer(sequence)
+    _check_thinking_budget(sequence)
     check_preparable(sequence, info)
     check_token_ids("generated_ids", sequence.generated_ids, info.vocab_size)
 
@@ -104,6 +107,23 @@ def _check_transfer(sequence: pb.Sequence) -> None:
     max_generated = 1 if sequence.transfer.source else 0  # a decode group may get the token that prefill drew
     if len(sequence.generated_ids) > max_generated:
         raise InvalidRequest("is only for the start of a sequence", "transfer")
+
+
+def _check_thinking_budget(sequence: pb.Sequence) -> None:
+    if not sequence.HasField("thinking_budget"):
+        return
+    budget = sequence.thinking_budget
+    for name, markers, fewest in (("starts", budget.starts, 0), ("ends", budget.ends, 1)):
+        field = f"thinking_budget.{name}"
+        if not fewest <= len(markers) <= MAX_MARKERS:
+            raise InvalidRequest(f"must have {fewest} to {MAX_MARKERS} texts, got {len(markers)}", field)
+        if any(len(marker.encode()) > MAX_MARKER_BYTES or not marker.strip() for marker in markers):
+            raise InvalidRequest(f"must have texts of at most {MAX_MARKER_BYTES} bytes that are not blank", field)
+
+
+def needs_guide(sequence: pb.Sequence) -> bool:
+    """Tell whether the sequence has a grammar, a logit processor or a thinking budget."""
+    return needs_preparing(sequence) or sequence.HasField("thinking_budget")
 
 
 def needs_preparing(asked: pb.Sequence | pb.PrepareRequest) -> bool:

@@ -83,6 +83,7 @@ class Request:
     bad_words: Sequence[str] = ()
     grammar: pb.Grammar | None = None
     processor: pb.Processor | None = None
+    thinking_budget: pb.ThinkingBudget | None = None
     adapter: str = ""
     logprobs: pb.Logprobs | None = None
     scores_only: bool = False  # no token is generated, but the next one's distribution is scored

@@ -36,6 +36,12 @@ class RouterSettings(SharedSettings):
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "generic"] = Field(
         "auto", description="How the model writes tool calls. auto: as its chat template does."
     )
+    default_thinking_budget: int = Field(
+        -1,
+        ge=-1,
+        lt=2**31,
+        description="Most tokens of reasoning in a chat reply, unless its request says. -1: no limit.",
+    )
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="auto: OpenAI's routes take defaults from generation_config.json. vllm: they do not."
     )

@@ -4,149 +4,154 @@
 # source: tokenloom_proto/v1/shard.proto
 # Protobuf Python Version: 5.27.2
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 5, 27, 2, "", "tokenloom_proto/v1/shard.proto"
+    _runtime_version.Domain.PUBLIC,
+    5,
+    27,
+    2,
+    '',
+    'tokenloom_proto/v1/shard.proto'
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n\x1etokenloom_proto/v1/shard.proto\x12\x0ctokenloom.v1"\r\n\x0bInfoRequest"\xac\x05\n\x0cInfoResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12!\n\x05tasks\x18\x02 \x03(\x0e\x32\x12.tokenloom.v1.Task\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x12\n\nnum_shards\x18\x06 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\x17\n\x0f\x62\x61tch_invariant\x18\x08 \x01(\x08\x12\x12\n\nvocab_size\x18\t \x01(\r\x12\x15\n\reos_token_ids\x18\n \x03(\r\x12$\n\x06limits\x18\x0b \x01(\x0b\x32\x14.tokenloom.v1.Limits\x12 \n\x04load\x18\x0c \x01(\x0b\x32\x12.tokenloom.v1.Load\x12\x13\n\x0bhidden_size\x18\r \x01(\r\x12\x13\n\x0bpooled_size\x18\x0e \x01(\r\x12\x0e\n\x06labels\x18\x0f \x03(\t\x12\'\n\x08\x61\x64\x61pters\x18\x10 \x03(\x0b\x32\x15.tokenloom.v1.Adapter\x12\x12\n\nprocessors\x18\x11 \x03(\t\x12\x12\n\nmodel_impl\x18\x12 \x01(\t\x12\x17\n\x0f\x65ncoder_decoder\x18\x13 \x01(\x08\x12\x0c\n\x04role\x18\x1e \x01(\t\x12>\n\nmodalities\x18\x14 \x03(\x0b\x32*.tokenloom.v1.InfoResponse.ModalitiesEntry\x12\x15\n\rmedia_refusal\x18\x15 \x01(\t\x12\x10\n\x08instance\x18\x16 \x01(\t\x12\x1c\n\x14num_deepstack_layers\x18\x17 \x01(\r\x1aI\n\x0fModalitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.Modality:\x02\x38\x01"C\n\x08Modality\x12\x0e\n\x06marker\x18\x01 \x01(\t\x12\x0e\n\x06\x66ramed\x18\x02 \x01(\t\x12\x17\n\x0freplaces_framed\x18\x03 \x01(\x08",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t"\x85\x02\n\x06Limits\x12\x18\n\x10max_total_tokens\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12 \n\x18max_batch_prefill_tokens\x18\x03 \x01(\r\x12\x1c\n\x14max_stream_sequences\x18\x04 \x01(\r\x12\x18\n\x10max_top_logprobs\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x11\n\tnum_pages\x18\x07 \x01(\r\x12\x1a\n\x12max_batch_adapters\x18\x08 \x01(\r\x12\x18\n\x10max_input_tokens\x18\t \x01(\r\x12\x13\n\x0bstate_pages\x18\n \x01(\r"\x86\x02\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x01(\r\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x19\n\x11prefix_hit_tokens\x18\x07 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x04\x12\x15\n\radapter_swaps\x18\t \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0b \x01(\x04"\r\n\x0bPingRequest"\x0e\n\x0cPingResponse"\xee\x01\n\x0fGenerateRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12(\n\x08sequence\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.Sequence\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x11\n\tkeep_stop\x18\x04 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x07 \x01(\rB\x15\n\x13_add_special_tokensB\x16\n\x14_skip_special_tokens"h\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12$\n\x06output\x18\x02 \x01(\x0b\x32\x14.tokenloom.v1.Output\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12\x0c\n\x04stop\x18\x04 \x01(\t"\x0f\n\rDecodeRequest"\\\n\x0e\x44\x65\x63odeResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.tokenloom.v1.Output\x12\x13\n\x0bis_stopping\x18\x03 \x01(\x08"K\n\x0ePrefillRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12)\n\tsequences\x18\x02 \x03(\x0b\x32\x16.tokenloom.v1.Sequence"\x11\n\x0fPrefillResponse"-\n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04"\x11\n\x0fReleaseResponse"\x91\x01\n\x0c\x41llowRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12>\n\nallowances\x18\x02 \x03(\x0b\x32*.tokenloom.v1.AllowRequest.AllowancesEntry\x1a\x31\n\x0f\x41llowancesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01"\x0f\n\rAllowResponse"8\n\x0bPoolRequest\x12)\n\tsequences\x18\x01 \x03(\x0b\x32\x16.tokenloom.v1.Sequence"5\n\x0cPoolResponse\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Output"d\n\x0ePrepareRequest\x12&\n\x07grammar\x18\x01 \x01(\x0b\x32\x15.tokenloom.v1.Grammar\x12*\n\tprocessor\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.Processor"\x11\n\x0fPrepareResponse"\x7f\n\rEncodeRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12)\n\x06limits\x18\x03 \x01(\x0b\x32\x19.tokenloom.v1.MediaLimits\x12\x11\n\tshrink_to\x18\x04 \x01(\r\x12\x14\n\x0cmeasure_only\x18\x05 \x01(\x08"J\n\x0bMediaLimits\x12\x12\n\nmax_pixels\x18\x01 \x01(\r\x12\x13\n\x0bmax_seconds\x18\x02 \x01(\r\x12\x12\n\nmax_frames\x18\x03 \x01(\r"~\n\x0e\x45ncodeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x16\n\x0eplaceholder_id\x18\x02 \x01(\r\x12\x18\n\x10num_placeholders\x18\x03 \x01(\r\x12,\n\nembeddings\x18\x04 \x03(\x0b\x32\x18.tokenloom.v1.Embeddings"C\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t"\x17\n\x15UnloadAdapterResponse"\x13\n\x11\x46lushCacheRequest"\x14\n\x12\x46lushCacheResponse"&\n\x14UpdateWeightsRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t",\n\x15UpdateWeightsResponse\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t"Z\n\rExportRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x13\n\x0bis_computed\x18\x04 \x01(\x08\x12\x12\n\nfirst_page\x18\x03 \x01(\r"D\n\x0e\x45xportResponse\x12#\n\x05\x66irst\x18\x01 \x01(\x0b\x32\x14.tokenloom.v1.Output\x12\r\n\x05pages\x18\x02 \x01(\x0c"(\n\x08Transfer\x12\x0c\n\x04room\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t"\xab\x04\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\x15\n\rgenerated_ids\x18\x03 \x03(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenloom.v1.Sampling\x12(\n\x08stopping\x18\x05 \x01(\x0b\x32\x16.tokenloom.v1.Stopping\x12(\n\x08logprobs\x18\x06 \x01(\x0b\x32\x16.tokenloom.v1.Logprobs\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x16\n\tallowance\x18\t \x01(\rH\x00\x88\x01\x01\x12,\n\nembeddings\x18\n \x03(\x0b\x32\x18.tokenloom.v1.Embeddings\x12\x15\n\rhidden_states\x18\x0b \x01(\x08\x12&\n\x07pooling\x18\x0c \x01(\x0b\x32\x15.tokenloom.v1.Pooling\x12&\n\x07grammar\x18\r \x01(\x0b\x32\x15.tokenloom.v1.Grammar\x12*\n\tprocessor\x18\x0e \x01(\x0b\x32\x17.tokenloom.v1.Processor\x12\x0f\n\x07\x61\x64\x61pter\x18\x0f \x01(\t\x12(\n\x08transfer\x18\x10 \x01(\x0b\x32\x16.tokenloom.v1.Transfer\x12"\n\x05trace\x18\x11 \x01(\x0b\x32\x13.tokenloom.v1.TraceB\x0c\n\n_allowance"D\n\x05Trace\x12\x13\n\x0btraceparent\x18\x01 \x01(\t\x12\x12\n\ntracestate\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t"\xc5\x01\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x65\x62nf\x18\x03 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x15.tokenloom.v1.ChoicesH\x00\x12\x18\n\x0estructural_tag\x18\x05 \x01(\tH\x00\x12\x1f\n\x12whitespace_pattern\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x06\n\x04kindB\x15\n\x13_whitespace_pattern"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t")\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06params\x18\x02 \x01(\t"\x94\x01\n\x07Pooling\x12 \n\x04task\x18\x01 \x01(\x0e\x32\x12.tokenloom.v1.Task\x12\x17\n\nactivation\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ndimensions\x18\x03 \x01(\r\x12\x16\n\x0esecond_segment\x18\x04 \x01(\r\x12\x13\n\x0bskip_tokens\x18\x05 \x01(\rB\r\n\x0b_activation"f\n\nEmbeddings\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x0f\n\x07offsets\x18\x03 \x03(\r\x12\x15\n\rbidirectional\x18\x04 \x01(\x08\x12\x11\n\tdeepstack\x18\x05 \x01(\x0c"\x89\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x39\n\nlogit_bias\x18\t \x03(\x0b\x32%.tokenloom.v1.Sampling.LogitBiasEntry\x12\x16\n\ttypical_p\x18\n \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rrepeat_last_n\x18\x0b \x01(\r\x12\x15\n\rshare_penalty\x18\x0c \x01(\x01\x12*\n\twatermark\x18\r \x01(\x0b\x32\x17.tokenloom.v1.Watermark\x12\x19\n\x11\x61llowed_token_ids\x18\x0e \x03(\r\x12)\n\tbad_words\x18\x0f \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0c\n\n_typical_p")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x01\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x01"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r"~\n\x08Stopping\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x42\x11\n\x0f_max_new_tokens"\x90\x01\n\x08Logprobs\x12\x0b\n\x03top\x18\x01 \x01(\r\x12)\n\x05stage\x18\x02 \x01(\x0e\x32\x1a.tokenloom.v1.LogprobStage\x12\x18\n\x0bprompt_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x0f\n\x07\x65ntropy\x18\x05 \x01(\x08\x42\x0e\n\x0c_prompt_from"\xc9\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12*\n\rprompt_tokens\x18\x02 \x03(\x0b\x32\x13.tokenloom.v1.Token\x12#\n\x06tokens\x18\x03 \x03(\x0b\x32\x13.tokenloom.v1.Token\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.tokenloom.v1.Finish\x12\x15\n\rhidden_states\x18\x06 \x01(\x0c\x12\x0e\n\x06pooled\x18\x07 \x01(\x0c"\x82\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x16\n\x0etoken_logprobs\x18\x06 \x03(\x02\x12\x0f\n\x07\x65ntropy\x18\x07 \x01(\x02"E\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.tokenloom.v1.FinishReason\x12\x0f\n\x07message\x18\x02 \x01(\t*\x81\x01\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03\x12\x14\n\x10TASK_TOKEN_EMBED\x10\x04\x12\x17\n\x13TASK_TOKEN_CLASSIFY\x10\x05*\\\n\x0cLogprobStage\x12\x17\n\x13LOGPROB_STAGE_MODEL\x10\x00\x12\x19\n\x15LOGPROB_STAGE_SAMPLED\x10\x01\x12\x18\n\x14LOGPROB_STAGE_SCALED\x10\x02*\xa9\x02\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x02\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x03\x12\x1a\n\x16\x46INISH_REASON_RELEASED\x10\x04\x12\x19\n\x15\x46INISH_REASON_INVALID\x10\x05\x12\x18\n\x14\x46INISH_REASON_FAILED\x10\x06\x12\x1c\n\x18\x46INISH_REASON_OVERLOADED\x10\x07\x12\x1d\n\x19\x46INISH_REASON_UNAVAILABLE\x10\x08\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\t2\xcd\x08\n\x05Shard\x12=\n\x04Info\x12\x19.tokenloom.v1.InfoRequest\x1a\x1a.tokenloom.v1.InfoResponse\x12=\n\x04Ping\x12\x19.tokenloom.v1.PingRequest\x1a\x1a.tokenloom.v1.PingResponse\x12K\n\x08Generate\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse0\x01\x12\x45\n\x06\x44\x65\x63ode\x12\x1b.tokenloom.v1.DecodeRequest\x1a\x1c.tokenloom.v1.DecodeResponse0\x01\x12\x46\n\x07Prefill\x12\x1c.tokenloom.v1.PrefillRequest\x1a\x1d.tokenloom.v1.PrefillResponse\x12\x46\n\x07Release\x12\x1c.tokenloom.v1.ReleaseRequest\x1a\x1d.tokenloom.v1.ReleaseResponse\x12@\n\x05\x41llow\x12\x1a.tokenloom.v1.AllowRequest\x1a\x1b.tokenloom.v1.AllowResponse\x12=\n\x04Pool\x12\x19.tokenloom.v1.PoolRequest\x1a\x1a.tokenloom.v1.PoolResponse\x12\x46\n\x07Prepare\x12\x1c.tokenloom.v1.PrepareRequest\x1a\x1d.tokenloom.v1.PrepareResponse\x12\x43\n\x06\x45ncode\x12\x1b.tokenloom.v1.EncodeRequest\x1a\x1c.tokenloom.v1.EncodeResponse\x12\x46\n\x0bLoadAdapter\x12 .tokenloom.v1.LoadAdapterRequest\x1a\x15.tokenloom.v1.Adapter\x12X\n\rUnloadAdapter\x12".tokenloom.v1.UnloadAdapterRequest\x1a#.tokenloom.v1.UnloadAdapterResponse\x12O\n\nFlushCache\x12\x1f.tokenloom.v1.FlushCacheRequest\x1a .tokenloom.v1.FlushCacheResponse\x12X\n\rUpdateWeights\x12".tokenloom.v1.UpdateWeightsRequest\x1a#.tokenloom.v1.UpdateWeightsResponse\x12G\n\x06\x45xport\x12\x1b.tokenloom.v1.ExportRequest\x1a\x1c.tokenloom.v1.ExportResponse(\x01\x30\x01\x42*\n\x0ctokenloom.v1P\x01Z\x18tokenloom/v1;tokenloomv1b\x06proto3'
-)
+
+
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etokenloom_proto/v1/shard.proto\x12\x0ctokenloom.v1\"\r\n\x0bInfoRequest\"\xac\x05\n\x0cInfoResponse\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12!\n\x05tasks\x18\x02 \x03(\x0e\x32\x12.tokenloom.v1.Task\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x12\n\nnum_shards\x18\x06 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\x17\n\x0f\x62\x61tch_invariant\x18\x08 \x01(\x08\x12\x12\n\nvocab_size\x18\t \x01(\r\x12\x15\n\reos_token_ids\x18\n \x03(\r\x12$\n\x06limits\x18\x0b \x01(\x0b\x32\x14.tokenloom.v1.Limits\x12 \n\x04load\x18\x0c \x01(\x0b\x32\x12.tokenloom.v1.Load\x12\x13\n\x0bhidden_size\x18\r \x01(\r\x12\x13\n\x0bpooled_size\x18\x0e \x01(\r\x12\x0e\n\x06labels\x18\x0f \x03(\t\x12\'\n\x08\x61\x64\x61pters\x18\x10 \x03(\x0b\x32\x15.tokenloom.v1.Adapter\x12\x12\n\nprocessors\x18\x11 \x03(\t\x12\x12\n\nmodel_impl\x18\x12 \x01(\t\x12\x17\n\x0f\x65ncoder_decoder\x18\x13 \x01(\x08\x12\x0c\n\x04role\x18\x1e \x01(\t\x12>\n\nmodalities\x18\x14 \x03(\x0b\x32*.tokenloom.v1.InfoResponse.ModalitiesEntry\x12\x15\n\rmedia_refusal\x18\x15 \x01(\t\x12\x10\n\x08instance\x18\x16 \x01(\t\x12\x1c\n\x14num_deepstack_layers\x18\x17 \x01(\r\x1aI\n\x0fModalitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.Modality:\x02\x38\x01\"C\n\x08Modality\x12\x0e\n\x06marker\x18\x01 \x01(\t\x12\x0e\n\x06\x66ramed\x18\x02 \x01(\t\x12\x17\n\x0freplaces_framed\x18\x03 \x01(\x08\",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"\x85\x02\n\x06Limits\x12\x18\n\x10max_total_tokens\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12 \n\x18max_batch_prefill_tokens\x18\x03 \x01(\r\x12\x1c\n\x14max_stream_sequences\x18\x04 \x01(\r\x12\x18\n\x10max_top_logprobs\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x11\n\tnum_pages\x18\x07 \x01(\r\x12\x1a\n\x12max_batch_adapters\x18\x08 \x01(\r\x12\x18\n\x10max_input_tokens\x18\t \x01(\r\x12\x13\n\x0bstate_pages\x18\n \x01(\r\"\x86\x02\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x04 \x01(\r\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x19\n\x11prefix_hit_tokens\x18\x07 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x04\x12\x15\n\radapter_swaps\x18\t \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0b \x01(\x04\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse\"\xee\x01\n\x0fGenerateRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12(\n\x08sequence\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.Sequence\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x11\n\tkeep_stop\x18\x04 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x07 \x01(\rB\x15\n\x13_add_special_tokensB\x16\n\x14_skip_special_tokens\"h\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12$\n\x06output\x18\x02 \x01(\x0b\x32\x14.tokenloom.v1.Output\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12\x0c\n\x04stop\x18\x04 \x01(\t\"\x0f\n\rDecodeRequest\"\\\n\x0e\x44\x65\x63odeResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12%\n\x07outputs\x18\x02 \x03(\x0b\x32\x14.tokenloom.v1.Output\x12\x13\n\x0bis_stopping\x18\x03 \x01(\x08\"K\n\x0ePrefillRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12)\n\tsequences\x18\x02 \x03(\x0b\x32\x16.tokenloom.v1.Sequence\"\x11\n\x0fPrefillResponse\"-\n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04\"\x11\n\x0fReleaseResponse\"\x91\x01\n\x0c\x41llowRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12>\n\nallowances\x18\x02 \x03(\x0b\x32*.tokenloom.v1.AllowRequest.AllowancesEntry\x1a\x31\n\x0f\x41llowancesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x0f\n\rAllowResponse\"8\n\x0bPoolRequest\x12)\n\tsequences\x18\x01 \x03(\x0b\x32\x16.tokenloom.v1.Sequence\"5\n\x0cPoolResponse\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Output\"d\n\x0ePrepareRequest\x12&\n\x07grammar\x18\x01 \x01(\x0b\x32\x15.tokenloom.v1.Grammar\x12*\n\tprocessor\x18\x02 \x01(\x0b\x32\x17.tokenloom.v1.Processor\"\x11\n\x0fPrepareResponse\"\x7f\n\rEncodeRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12)\n\x06limits\x18\x03 \x01(\x0b\x32\x19.tokenloom.v1.MediaLimits\x12\x11\n\tshrink_to\x18\x04 \x01(\r\x12\x14\n\x0cmeasure_only\x18\x05 \x01(\x08\"J\n\x0bMediaLimits\x12\x12\n\nmax_pixels\x18\x01 \x01(\r\x12\x13\n\x0bmax_seconds\x18\x02 \x01(\r\x12\x12\n\nmax_frames\x18\x03 \x01(\r\"~\n\x0e\x45ncodeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x16\n\x0eplaceholder_id\x18\x02 \x01(\r\x12\x18\n\x10num_placeholders\x18\x03 \x01(\r\x12,\n\nembeddings\x18\x04 \x03(\x0b\x32\x18.tokenloom.v1.Embeddings\"C\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x13\n\x11\x46lushCacheRequest\"\x14\n\x12\x46lushCacheResponse\"&\n\x14UpdateWeightsRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\",\n\x15UpdateWeightsResponse\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\"Z\n\rExportRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x13\n\x0bis_computed\x18\x04 \x01(\x08\x12\x12\n\nfirst_page\x18\x03 \x01(\r\"D\n\x0e\x45xportResponse\x12#\n\x05\x66irst\x18\x01 \x01(\x0b\x32\x14.tokenloom.v1.Output\x12\r\n\x05pages\x18\x02 \x01(\x0c\"(\n\x08Transfer\x12\x0c\n\x04room\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\xe2\x04\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\x15\n\rgenerated_ids\x18\x03 \x03(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenloom.v1.Sampling\x12(\n\x08stopping\x18\x05 \x01(\x0b\x32\x16.tokenloom.v1.Stopping\x12(\n\x08logprobs\x18\x06 \x01(\x0b\x32\x16.tokenloom.v1.Logprobs\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x16\n\tallowance\x18\t \x01(\rH\x00\x88\x01\x01\x12,\n\nembeddings\x18\n \x03(\x0b\x32\x18.tokenloom.v1.Embeddings\x12\x15\n\rhidden_states\x18\x0b \x01(\x08\x12&\n\x07pooling\x18\x0c \x01(\x0b\x32\x15.tokenloom.v1.Pooling\x12&\n\x07grammar\x18\r \x01(\x0b\x32\x15.tokenloom.v1.Grammar\x12*\n\tprocessor\x18\x0e \x01(\x0b\x32\x17.tokenloom.v1.Processor\x12\x0f\n\x07\x61\x64\x61pter\x18\x0f \x01(\t\x12(\n\x08transfer\x18\x10 \x01(\x0b\x32\x16.tokenloom.v1.Transfer\x12\"\n\x05trace\x18\x11 \x01(\x0b\x32\x13.tokenloom.v1.Trace\x12\x35\n\x0fthinking_budget\x18\x12 \x01(\x0b\x32\x1c.tokenloom.v1.ThinkingBudgetB\x0c\n\n_allowance\"D\n\x05Trace\x12\x13\n\x0btraceparent\x18\x01 \x01(\t\x12\x12\n\ntracestate\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\xc5\x01\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x65\x62nf\x18\x03 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x15.tokenloom.v1.ChoicesH\x00\x12\x18\n\x0estructural_tag\x18\x05 \x01(\tH\x00\x12\x1f\n\x12whitespace_pattern\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x06\n\x04kindB\x15\n\x13_whitespace_pattern\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"B\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x0e\n\x06starts\x18\x02 \x03(\t\x12\x0c\n\x04\x65nds\x18\x03 \x03(\t\")\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06params\x18\x02 \x01(\t\"\x94\x01\n\x07Pooling\x12 \n\x04task\x18\x01 \x01(\x0e\x32\x12.tokenloom.v1.Task\x12\x17\n\nactivation\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ndimensions\x18\x03 \x01(\r\x12\x16\n\x0esecond_segment\x18\x04 \x01(\r\x12\x13\n\x0bskip_tokens\x18\x05 \x01(\rB\r\n\x0b_activation\"f\n\nEmbeddings\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x0f\n\x07offsets\x18\x03 \x03(\r\x12\x15\n\rbidirectional\x18\x04 \x01(\x08\x12\x11\n\tdeepstack\x18\x05 \x01(\x0c\"\x89\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x39\n\nlogit_bias\x18\t \x03(\x0b\x32%.tokenloom.v1.Sampling.LogitBiasEntry\x12\x16\n\ttypical_p\x18\n \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rrepeat_last_n\x18\x0b \x01(\r\x12\x15\n\rshare_penalty\x18\x0c \x01(\x01\x12*\n\twatermark\x18\r \x01(\x0b\x32\x17.tokenloom.v1.Watermark\x12\x19\n\x11\x61llowed_token_ids\x18\x0e \x03(\r\x12)\n\tbad_words\x18\x0f \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0c\n\n_typical_p\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x01\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x01\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"~\n\x08Stopping\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x42\x11\n\x0f_max_new_tokens\"\x90\x01\n\x08Logprobs\x12\x0b\n\x03top\x18\x01 \x01(\r\x12)\n\x05stage\x18\x02 \x01(\x0e\x32\x1a.tokenloom.v1.LogprobStage\x12\x18\n\x0bprompt_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x0f\n\x07\x65ntropy\x18\x05 \x01(\x08\x42\x0e\n\x0c_prompt_from\"\xc9\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12*\n\rprompt_tokens\x18\x02 \x03(\x0b\x32\x13.tokenloom.v1.Token\x12#\n\x06tokens\x18\x03 \x03(\x0b\x32\x13.tokenloom.v1.Token\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.tokenloom.v1.Finish\x12\x15\n\rhidden_states\x18\x06 \x01(\x0c\x12\x0e\n\x06pooled\x18\x07 \x01(\x0c\"\x82\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x16\n\x0etoken_logprobs\x18\x06 \x03(\x02\x12\x0f\n\x07\x65ntropy\x18\x07 \x01(\x02\"E\n\x06\x46inish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.tokenloom.v1.FinishReason\x12\x0f\n\x07message\x18\x02 \x01(\t*\x81\x01\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x0e\n\nTASK_EMBED\x10\x02\x12\x11\n\rTASK_CLASSIFY\x10\x03\x12\x14\n\x10TASK_TOKEN_EMBED\x10\x04\x12\x17\n\x13TASK_TOKEN_CLASSIFY\x10\x05*\\\n\x0cLogprobStage\x12\x17\n\x13LOGPROB_STAGE_MODEL\x10\x00\x12\x19\n\x15LOGPROB_STAGE_SAMPLED\x10\x01\x12\x18\n\x14LOGPROB_STAGE_SCALED\x10\x02*\xa9\x02\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x02\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x03\x12\x1a\n\x16\x46INISH_REASON_RELEASED\x10\x04\x12\x19\n\x15\x46INISH_REASON_INVALID\x10\x05\x12\x18\n\x14\x46INISH_REASON_FAILED\x10\x06\x12\x1c\n\x18\x46INISH_REASON_OVERLOADED\x10\x07\x12\x1d\n\x19\x46INISH_REASON_UNAVAILABLE\x10\x08\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\t2\xcd\x08\n\x05Shard\x12=\n\x04Info\x12\x19.tokenloom.v1.InfoRequest\x1a\x1a.tokenloom.v1.InfoResponse\x12=\n\x04Ping\x12\x19.tokenloom.v1.PingRequest\x1a\x1a.tokenloom.v1.PingResponse\x12K\n\x08Generate\x12\x1d.tokenloom.v1.GenerateRequest\x1a\x1e.tokenloom.v1.GenerateResponse0\x01\x12\x45\n\x06\x44\x65\x63ode\x12\x1b.tokenloom.v1.DecodeRequest\x1a\x1c.tokenloom.v1.DecodeResponse0\x01\x12\x46\n\x07Prefill\x12\x1c.tokenloom.v1.PrefillRequest\x1a\x1d.tokenloom.v1.PrefillResponse\x12\x46\n\x07Release\x12\x1c.tokenloom.v1.ReleaseRequest\x1a\x1d.tokenloom.v1.ReleaseResponse\x12@\n\x05\x41llow\x12\x1a.tokenloom.v1.AllowRequest\x1a\x1b.tokenloom.v1.AllowResponse\x12=\n\x04Pool\x12\x19.tokenloom.v1.PoolRequest\x1a\x1a.tokenloom.v1.PoolResponse\x12\x46\n\x07Prepare\x12\x1c.tokenloom.v1.PrepareRequest\x1a\x1d.tokenloom.v1.PrepareResponse\x12\x43\n\x06\x45ncode\x12\x1b.tokenloom.v1.EncodeRequest\x1a\x1c.tokenloom.v1.EncodeResponse\x12\x46\n\x0bLoadAdapter\x12 .tokenloom.v1.LoadAdapterRequest\x1a\x15.tokenloom.v1.Adapter\x12X\n\rUnloadAdapter\x12\".tokenloom.v1.UnloadAdapterRequest\x1a#.tokenloom.v1.UnloadAdapterResponse\x12O\n\nFlushCache\x12\x1f.tokenloom.v1.FlushCacheRequest\x1a .tokenloom.v1.FlushCacheResponse\x12X\n\rUpdateWeights\x12\".tokenloom.v1.UpdateWeightsRequest\x1a#.tokenloom.v1.UpdateWeightsResponse\x12G\n\x06\x45xport\x12\x1b.tokenloom.v1.ExportRequest\x1a\x1c.tokenloom.v1.ExportResponse(\x01\x30\x01\x42*\n\x0ctokenloom.v1P\x01Z\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "tokenloom_proto.v1.shard_pb2", _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom_proto.v1.shard_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    _globals["DESCRIPTOR"]._loaded_options = None
-    _globals["DESCRIPTOR"]._serialized_options = b"\n\014tokenloom.v1P\001Z\030tokenloom/v1;tokenloomv1"
-    _globals["_INFORESPONSE_MODALITIESENTRY"]._loaded_options = None
-    _globals["_INFORESPONSE_MODALITIESENTRY"]._serialized_options = b"8\001"
-    _globals["_ALLOWREQUEST_ALLOWANCESENTRY"]._loaded_options = None
-    _globals["_ALLOWREQUEST_ALLOWANCESENTRY"]._serialized_options = b"8\001"
-    _globals["_SAMPLING_LOGITBIASENTRY"]._loaded_options = None
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_options = b"8\001"
-    _globals["_TASK"]._serialized_start = 5670
-    _globals["_TASK"]._serialized_end = 5799
-    _globals["_LOGPROBSTAGE"]._serialized_start = 5801
-    _globals["_LOGPROBSTAGE"]._serialized_end = 5893
-    _globals["_FINISHREASON"]._serialized_start = 5896
-    _globals["_FINISHREASON"]._serialized_end = 6193
-    _globals["_INFOREQUEST"]._serialized_start = 48
-    _globals["_INFOREQUEST"]._serialized_end = 61
-    _globals["_INFORESPONSE"]._serialized_start = 64
-    _globals["_INFORESPONSE"]._serialized_end = 748
-    _globals["_INFORESPONSE_MODALITIESENTRY"]._serialized_start = 675
-    _globals["_INFORESPONSE_MODALITIESENTRY"]._serialized_end = 748
-    _globals["_MODALITY"]._serialized_start = 750
-    _globals["_MODALITY"]._serialized_end = 817
-    _globals["_ADAPTER"]._serialized_start = 819
-    _globals["_ADAPTER"]._serialized_end = 863
-    _globals["_LIMITS"]._serialized_start = 866
-    _globals["_LIMITS"]._serialized_end = 1127
-    _globals["_LOAD"]._serialized_start = 1130
-    _globals["_LOAD"]._serialized_end = 1392
-    _globals["_PINGREQUEST"]._serialized_start = 1394
-    _globals["_PINGREQUEST"]._serialized_end = 1407
-    _globals["_PINGRESPONSE"]._serialized_start = 1409
-    _globals["_PINGRESPONSE"]._serialized_end = 1423
-    _globals["_GENERATEREQUEST"]._serialized_start = 1426
-    _globals["_GENERATEREQUEST"]._serialized_end = 1664
-    _globals["_GENERATERESPONSE"]._serialized_start = 1666
-    _globals["_GENERATERESPONSE"]._serialized_end = 1770
-    _globals["_DECODEREQUEST"]._serialized_start = 1772
-    _globals["_DECODEREQUEST"]._serialized_end = 1787
-    _globals["_DECODERESPONSE"]._serialized_start = 1789
-    _globals["_DECODERESPONSE"]._serialized_end = 1881
-    _globals["_PREFILLREQUEST"]._serialized_start = 1883
-    _globals["_PREFILLREQUEST"]._serialized_end = 1958
-    _globals["_PREFILLRESPONSE"]._serialized_start = 1960
-    _globals["_PREFILLRESPONSE"]._serialized_end = 1977
-    _globals["_RELEASEREQUEST"]._serialized_start = 1979
-    _globals["_RELEASEREQUEST"]._serialized_end = 2024
-    _globals["_RELEASERESPONSE"]._serialized_start = 2026
-    _globals["_RELEASERESPONSE"]._serialized_end = 2043
-    _globals["_ALLOWREQUEST"]._serialized_start = 2046
-    _globals["_ALLOWREQUEST"]._serialized_end = 2191
-    _globals["_ALLOWREQUEST_ALLOWANCESENTRY"]._serialized_start = 2142
-    _globals["_ALLOWREQUEST_ALLOWANCESENTRY"]._serialized_end = 2191
-    _globals["_ALLOWRESPONSE"]._serialized_start = 2193
-    _globals["_ALLOWRESPONSE"]._serialized_end = 2208
-    _globals["_POOLREQUEST"]._serialized_start = 2210
-    _globals["_POOLREQUEST"]._serialized_end = 2266
-    _globals["_POOLRESPONSE"]._serialized_start = 2268
-    _globals["_POOLRESPONSE"]._serialized_end = 2321
-    _globals["_PREPAREREQUEST"]._serialized_start = 2323
-    _globals["_PREPAREREQUEST"]._serialized_end = 2423
-    _globals["_PREPARERESPONSE"]._serialized_start = 2425
-    _globals["_PREPARERESPONSE"]._serialized_end = 2442
-    _globals["_ENCODEREQUEST"]._serialized_start = 2444
-    _globals["_ENCODEREQUEST"]._serialized_end = 2571
-    _globals["_MEDIALIMITS"]._serialized_start = 2573
-    _globals["_MEDIALIMITS"]._serialized_end = 2647
-    _globals["_ENCODERESPONSE"]._serialized_start = 2649
-    _globals["_ENCODERESPONSE"]._serialized_end = 2775
-    _globals["_LOADADAPTERREQUEST"]._serialized_start = 2777
-    _globals["_LOADADAPTERREQUEST"]._serialized_end = 2844
-    _globals["_UNLOADADAPTERREQUEST"]._serialized_start = 2846
-    _globals["_UNLOADADAPTERREQUEST"]._serialized_end = 2882
-    _globals["_UNLOADADAPTERRESPONSE"]._serialized_start = 2884
-    _globals["_UNLOADADAPTERRESPONSE"]._serialized_end = 2907
-    _globals["_FLUSHCACHEREQUEST"]._serialized_start = 2909
-    _globals["_FLUSHCACHEREQUEST"]._serialized_end = 2928
-    _globals["_FLUSHCACHERESPONSE"]._serialized_start = 2930
-    _globals["_FLUSHCACHERESPONSE"]._serialized_end = 2950
-    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_start = 2952
-    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_end = 2990
-    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_start = 2992
-    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_end = 3036
-    _globals["_EXPORTREQUEST"]._serialized_start = 3038
-    _globals["_EXPORTREQUEST"]._serialized_end = 3128
-    _globals["_EXPORTRESPONSE"]._serialized_start = 3130
-    _globals["_EXPORTRESPONSE"]._serialized_end = 3198
-    _globals["_TRANSFER"]._serialized_start = 3200
-    _globals["_TRANSFER"]._serialized_end = 3240
-    _globals["_SEQUENCE"]._serialized_start = 3243
-    _globals["_SEQUENCE"]._serialized_end = 3798
-    _globals["_TRACE"]._serialized_start = 3800
-    _globals["_TRACE"]._serialized_end = 3868
-    _globals["_GRAMMAR"]._serialized_start = 3871
-    _globals["_GRAMMAR"]._serialized_end = 4068
-    _globals["_CHOICES"]._serialized_start = 4070
-    _globals["_CHOICES"]._serialized_end = 4094
-    _globals["_PROCESSOR"]._serialized_start = 4096
-    _globals["_PROCESSOR"]._serialized_end = 4137
-    _globals["_POOLING"]._serialized_start = 4140
-    _globals["_POOLING"]._serialized_end = 4288
-    _globals["_EMBEDDINGS"]._serialized_start = 4290
-    _globals["_EMBEDDINGS"]._serialized_end = 4392
-    _globals["_SAMPLING"]._serialized_start = 4395
-    _globals["_SAMPLING"]._serialized_end = 4916
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_start = 4821
-    _globals["_SAMPLING_LOGITBIASENTRY"]._serialized_end = 4869
-    _globals["_WATERMARK"]._serialized_start = 4918
-    _globals["_WATERMARK"]._serialized_end = 4959
-    _globals["_TOKENIDS"]._serialized_start = 4961
-    _globals["_TOKENIDS"]._serialized_end = 4984
-    _globals["_STOPPING"]._serialized_start = 4986
-    _globals["_STOPPING"]._serialized_end = 5112
-    _globals["_LOGPROBS"]._serialized_start = 5115
-    _globals["_LOGPROBS"]._serialized_end = 5259
-    _globals["_OUTPUT"]._serialized_start = 5262
-    _globals["_OUTPUT"]._serialized_end = 5463
-    _globals["_TOKEN"]._serialized_start = 5466
-    _globals["_TOKEN"]._serialized_end = 5596
-    _globals["_FINISH"]._serialized_start = 5598
-    _globals["_FINISH"]._serialized_end = 5667
-    _globals["_SHARD"]._serialized_start = 6196
-    _globals["_SHARD"]._serialized_end = 7297
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenloom.v1P\001Z\030tokenloom/v1;tokenloomv1'
+  _globals['_INFORESPONSE_MODALITIESENTRY']._loaded_options = None
+  _globals['_INFORESPONSE_MODALITIESENTRY']._serialized_options = b'8\001'
+  _globals['_ALLOWREQUEST_ALLOWANCESENTRY']._loaded_options = None
+  _globals['_ALLOWREQUEST_ALLOWANCESENTRY']._serialized_options = b'8\001'
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_TASK']._serialized_start=5793
+  _globals['_TASK']._serialized_end=5922
+  _globals['_LOGPROBSTAGE']._serialized_start=5924
+  _globals['_LOGPROBSTAGE']._serialized_end=6016
+  _globals['_FINISHREASON']._serialized_start=6019
+  _globals['_FINISHREASON']._serialized_end=6316
+  _globals['_INFOREQUEST']._serialized_start=48
+  _globals['_INFOREQUEST']._serialized_end=61
+  _globals['_INFORESPONSE']._serialized_start=64
+  _globals['_INFORESPONSE']._serialized_end=748
+  _globals['_INFORESPONSE_MODALITIESENTRY']._serialized_start=675
+  _globals['_INFORESPONSE_MODALITIESENTRY']._serialized_end=748
+  _globals['_MODALITY']._serialized_start=750
+  _globals['_MODALITY']._serialized_end=817
+  _globals['_ADAPTER']._serialized_start=819
+  _globals['_ADAPTER']._serialized_end=863
+  _globals['_LIMITS']._serialized_start=866
+  _globals['_LIMITS']._serialized_end=1127
+  _globals['_LOAD']._serialized_start=1130
+  _globals['_LOAD']._serialized_end=1392
+  _globals['_PINGREQUEST']._serialized_start=1394
+  _globals['_PINGREQUEST']._serialized_end=1407
+  _globals['_PINGRESPONSE']._serialized_start=1409
+  _globals['_PINGRESPONSE']._serialized_end=1423
+  _globals['_GENERATEREQUEST']._serialized_start=1426
+  _globals['_GENERATEREQUEST']._serialized_end=1664
+  _globals['_GENERATERESPONSE']._serialized_start=1666
+  _globals['_GENERATERESPONSE']._serialized_end=1770
+  _globals['_DECODEREQUEST']._serialized_start=1772
+  _globals['_DECODEREQUEST']._serialized_end=1787
+  _globals['_DECODERESPONSE']._serialized_start=1789
+  _globals['_DECODERESPONSE']._serialized_end=1881
+  _globals['_PREFILLREQUEST']._serialized_start=1883
+  _globals['_PREFILLREQUEST']._serialized_end=1958
+  _globals['_PREFILLRESPONSE']._serialized_start=1960
+  _globals['_PREFILLRESPONSE']._serialized_end=1977
+  _globals['_RELEASEREQUEST']._serialized_start=1979
+  _globals['_RELEASEREQUEST']._serialized_end=2024
+  _globals['_RELEASERESPONSE']._serialized_start=2026
+  _globals['_RELEASERESPONSE']._serialized_end=2043
+  _globals['_ALLOWREQUEST']._serialized_start=2046
+  _globals['_ALLOWREQUEST']._serialized_end=2191
+  _globals['_ALLOWREQUEST_ALLOWANCESENTRY']._serialized_start=2142
+  _globals['_ALLOWREQUEST_ALLOWANCESENTRY']._serialized_end=2191
+  _globals['_ALLOWRESPONSE']._serialized_start=2193
+  _globals['_ALLOWRESPONSE']._serialized_end=2208
+  _globals['_POOLREQUEST']._serialized_start=2210
+  _globals['_POOLREQUEST']._serialized_end=2266
+  _globals['_POOLRESPONSE']._serialized_start=2268
+  _globals['_POOLRESPONSE']._serialized_end=2321
+  _globals['_PREPAREREQUEST']._serialized_start=2323
+  _globals['_PREPAREREQUEST']._serialized_end=2423
+  _globals['_PREPARERESPONSE']._serialized_start=2425
+  _globals['_PREPARERESPONSE']._serialized_end=2442
+  _globals['_ENCODEREQUEST']._serialized_start=2444
+  _globals['_ENCODEREQUEST']._serialized_end=2571
+  _globals['_MEDIALIMITS']._serialized_start=2573
+  _globals['_MEDIALIMITS']._serialized_end=2647
+  _globals['_ENCODERESPONSE']._serialized_start=2649
+  _globals['_ENCODERESPONSE']._serialized_end=2775
+  _globals['_LOADADAPTERREQUEST']._serialized_start=2777
+  _globals['_LOADADAPTERREQUEST']._serialized_end=2844
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=2846
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=2882
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=2884
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=2907
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=2909
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=2928
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=2930
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=2950
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=2952
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=2990
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=2992
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=3036
+  _globals['_EXPORTREQUEST']._serialized_start=3038
+  _globals['_EXPORTREQUEST']._serialized_end=3128
+  _globals['_EXPORTRESPONSE']._serialized_start=3130
+  _globals['_EXPORTRESPONSE']._serialized_end=3198
+  _globals['_TRANSFER']._serialized_start=3200
+  _globals['_TRANSFER']._serialized_end=3240
+  _globals['_SEQUENCE']._serialized_start=3243
+  _globals['_SEQUENCE']._serialized_end=3853
+  _globals['_TRACE']._serialized_start=3855
+  _globals['_TRACE']._serialized_end=3923
+  _globals['_GRAMMAR']._serialized_start=3926
+  _globals['_GRAMMAR']._serialized_end=4123
+  _globals['_CHOICES']._serialized_start=4125
+  _globals['_CHOICES']._serialized_end=4149
+  _globals['_THINKINGBUDGET']._serialized_start=4151
+  _globals['_THINKINGBUDGET']._serialized_end=4217
+  _globals['_PROCESSOR']._serialized_start=4219
+  _globals['_PROCESSOR']._serialized_end=4260
+  _globals['_POOLING']._serialized_start=4263
+  _globals['_POOLING']._serialized_end=4411
+  _globals['_EMBEDDINGS']._serialized_start=4413
+  _globals['_EMBEDDINGS']._serialized_end=4515
+  _globals['_SAMPLING']._serialized_start=4518
+  _globals['_SAMPLING']._serialized_end=5039
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=4944
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=4992
+  _globals['_WATERMARK']._serialized_start=5041
+  _globals['_WATERMARK']._serialized_end=5082
+  _globals['_TOKENIDS']._serialized_start=5084
+  _globals['_TOKENIDS']._serialized_end=5107
+  _globals['_STOPPING']._serialized_start=5109
+  _globals['_STOPPING']._serialized_end=5235
+  _globals['_LOGPROBS']._serialized_start=5238
+  _globals['_LOGPROBS']._serialized_end=5382
+  _globals['_OUTPUT']._serialized_start=5385
+  _globals['_OUTPUT']._serialized_end=5586
+  _globals['_TOKEN']._serialized_start=5589
+  _globals['_TOKEN']._serialized_end=5719
+  _globals['_FINISH']._serialized_start=5721
+  _globals['_FINISH']._serialized_end=5790
+  _globals['_SHARD']._serialized_start=6319
+  _globals['_SHARD']._serialized_end=7420
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,7 @@ class _Validator:
             embeddings=[pb.Embeddings(values=request.embeddings)] if request.embeddings else [],
             hidden_states=request.hidden_states,
             adapter=request.adapter,
+            thinking_budget=request.thinking_budget,
         )
         stopping = sequence.stopping
         stopping.min_new_tokens = request.stopping.min_new_tokens

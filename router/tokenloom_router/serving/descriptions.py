@@ -17,6 +17,7 @@ class RequestOptions:
     compat: str
     custom_labels: Sequence[str]
     default_chat_template_kwargs: dict[str, Any]
+    default_thinking_budget: int
     max_best_of: int
     max_media_items: int
     max_top_n_tokens: int

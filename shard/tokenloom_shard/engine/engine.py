@@ -191,7 +191,7 @@ class Engine:
             self._outbox.at_finish(sequence, partial(self.speculator.drafter.forget, sequence))
         if sequence.spec.is_exported:
             self.transfers.start_export(sequence, request)
-        if rules.needs_preparing(request):
+        if rules.needs_guide(request):
             guide = self.guides.prepare(request)
             self._outbox.at_finish(sequence, guide.cancel)  # in case no worker has begun it
             guide.add_done_callback(lambda _: self.inbox.put(partial(self._on_guide, sequence, request, guide)))

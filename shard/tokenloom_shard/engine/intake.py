@@ -38,7 +38,7 @@ def make_sequence(
 
     is_imported = bool(request.transfer.source)
     is_exported = request.HasField("transfer") and not is_imported
-    needs_guide = rules.needs_preparing(request)
+    needs_guide = rules.needs_guide(request)
     spec = SequenceSpec(
         owner=owner,
         id=request.id,

@@ -1,1 +1,1 @@
-"""What steers a sequence's logits from outside the model: grammars, and the operator's own processors."""
+"""What steers a sequence's logits from outside the model: grammars, thinking budgets and logit processors."""

@@ -1,4 +1,4 @@
-"""Applies sequences' grammars and logit processors to a step's logits."""
+"""Applies sequences' grammars, logit processors and thinking budgets to a step's logits."""
 
 import math
 from array import array
@@ -14,7 +14,9 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.grammars import Constraint, Mask
 from tokenloom_shard.guidance.masks import MaskRequest, advance_constraints
 from tokenloom_shard.guidance.processors import Processor, describe
+from tokenloom_shard.guidance.thinking import ThinkingBudget
 from tokenloom_shard.hardware.device import Device
+from tokenloom_shard.scheduler.chunk import NO_TOKENS
 from tokenloom_shard.scheduler.transcript import PromptLayout
 
 # For each value of a mask's byte, what to add to its eight logits.
@@ -24,10 +26,11 @@ _BANS = torch.where(_BITS_OF_BYTES == 1, 0, -math.inf)
 
 @dataclass
 class Guide:
-    """One sequence's grammar and logit processor. Only `apply_guides` and a `Lookahead` change it."""
+    """One sequence's grammar, logit processor and thinking budget. Only this module and a `Lookahead` change it."""
 
     constraint: Constraint | None
     processor: Processor | None
+    budget: ThinkingBudget | None = None
     fault: pb.Finish | None = None  # why it failed at the last draw
     draft_masks: list[Mask] = field(default_factory=list)  # the one that follows each of its latest drafts
     looks_ahead_from: int = 0  # it gets no drafts until its reply has this many tokens
@@ -49,14 +52,14 @@ class GuidedRow(NamedTuple):
     guide: Guide
     tokens: "array[int]"
     layout: PromptLayout
-    num_drafts: int = 0  # that lie between the tokens and this draw
+    drafts: "array[int]" = NO_TOKENS  # that lie between the tokens and this draw
 
 
 def apply_guides(device: Device, logits: Tensor, guided: list[GuidedRow]) -> None:
     """Change the rows in place. One whose guide fails, or is late, gets logits from which nothing can be drawn."""
     if not guided:
         return
-    first_rows = [entry for entry in guided if not entry.num_drafts]  # a draft came with its mask
+    first_rows = [entry for entry in guided if not entry.drafts]  # a draft came with its mask
     advance_constraints([_mask_request(each.guide.constraint, each) for each in first_rows if each.guide.constraint])
     masks = {}
     for entry in guided:
@@ -65,12 +68,27 @@ def apply_guides(device: Device, logits: Tensor, guided: list[GuidedRow]) -> Non
             guide.fault = _run_processor(logits, entry) or _grammar_fault(guide)
         if guide.is_late or guide.fault:
             logits[entry.row].fill_(math.nan)
-        elif mask := guide.mask_after(entry.num_drafts):
+        elif mask := guide.mask_after(len(entry.drafts)):
             masks[entry.row] = mask.bits
     if masks:
         packed = device.upload(torch.from_numpy(np.stack(list(masks.values()))))
         bans = functional.embedding(packed.int(), device.upload(_BANS)).flatten(1)[:, : logits.shape[1]]
         logits.index_add_(0, device.upload(torch.tensor(list(masks))), bans)
+
+
+def enforce_budgets(logits: Tensor, guided: list[GuidedRow]) -> None:
+    """Leave only the next token of the reasoning's end in each row that has spent its budget. It overrules bans."""
+    for row, guide, tokens, layout, drafts in guided:
+        if not guide.budget or guide.is_late or guide.fault:
+            continue
+        guide.budget.read(tokens, layout.num_prompt)
+        token = guide.budget.due_token(drafts)
+        if token is None:
+            continue
+        mask = guide.mask_after(len(drafts))
+        if mask is None or mask.allows(token):
+            logits[row].fill_(-math.inf)
+            logits[row, token].fill_(0)
 
 
 def _mask_request(constraint: Constraint, entry: GuidedRow) -> MaskRequest:

@@ -1,4 +1,4 @@
-"""Compiles a sequence's grammar and starts its logit processor, off the step loop."""
+"""Compiles a sequence's grammar, and starts its logit processor and its thinking budget, off the step loop."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +9,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.guidance.processors import Processors
+from tokenloom_shard.guidance.thinking import ThinkingBudgets
 from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 WORKERS = 4
@@ -21,6 +22,7 @@ class GuideFactory:
     def __init__(self, folder: Path, info: pb.InfoResponse) -> None:
         self.grammars = Grammars(folder, info.vocab_size, info.eos_token_ids)
         self.processors = Processors()
+        self._budgets = ThinkingBudgets(folder, info.vocab_size)
         self._info = info
         self._workers = ThreadPoolExecutor(WORKERS)
         self._direct_worker = ThreadPoolExecutor(1)  # so that a router's grammars never wait for a direct caller's
@@ -41,7 +43,10 @@ class GuideFactory:
     def _prepare(self, asked: pb.Sequence | pb.PrepareRequest) -> Guide:
         rules.check_preparable(asked, self._info)
         generated = asked.generated_ids if isinstance(asked, pb.Sequence) else []
-        return Guide(
+        guide = Guide(
             self.grammars.start(asked.grammar, generated) if asked.HasField("grammar") else None,
             self.processors.start(asked.processor) if asked.HasField("processor") else None,
         )
+        if isinstance(asked, pb.Sequence) and asked.HasField("thinking_budget"):
+            guide.budget = self._budgets.start(asked.thinking_budget, generated)
+        return guide

@@ -1,4 +1,4 @@
-"""From rows of logits to tokens: guides, then penalties, then the filters and the draw itself."""
+"""From rows of logits to tokens: guides, penalties, thinking budgets, and then the filters and the draw itself."""
 
 import math
 from array import array
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.guidance.guide import GuidedRow, apply_guides
+from tokenloom_shard.guidance.guide import GuidedRow, apply_guides, enforce_budgets
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.kernels.reference.sampling import WEIGHT_ONE
 from tokenloom_shard.sampling.logprobs import PendingTokens, entropy, score
@@ -34,7 +34,7 @@ def draw_tokens(
         if with_logprobs and state.logprobs is not None:
             asked[row] = state.logprobs
         if state.guide and not draw.is_void:  # a logit processor must see only draws that count
-            guided.append(GuidedRow(row, state.guide, state.tokens, state.layout, len(draw.drafts)))
+            guided.append(GuidedRow(row, state.guide, state.tokens, state.layout, draw.drafts))
         if state.is_typical:
             typical_rows.append(row)
     settings = device.upload(torch.from_numpy(np.ndarray((len(draws), NUM_SETTINGS), np.float64, values)))
@@ -42,6 +42,7 @@ def draw_tokens(
     scored = _ScoredLogits(kernels, logits, settings, asked) if asked else None
     apply_guides(device, logits, guided)
     apply_penalties(device, logits, draws)
+    enforce_budgets(logits, guided)
     if scored:
         scored.refresh(pb.LOGPROB_STAGE_SCALED)
     ids, floors = kernels.draw(logits, settings)

@@ -89,7 +89,7 @@ class SamplingState:
         return (_split_mix(self._mixed_seed + position) >> 11) / 2**53
 
     def set_guide(self, guide: Guide) -> None:
-        """Apply a grammar or a logit processor to every draw from now on."""
+        """Apply a grammar, a logit processor or a thinking budget to every draw from now on."""
         self.guide = guide
 
 

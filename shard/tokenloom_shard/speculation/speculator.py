@@ -70,7 +70,7 @@ class Speculator:
                 is_worth_it |= guide is not None and lookahead.is_being_forced(guide)
                 continue
             ahead = None
-            if guide:
+            if guide and guide.constraint:
                 ahead = lookahead.look_ahead(guide, sequence.transcript.tokens, sequence.num_prompt, budget)
                 if not ahead:
                     continue

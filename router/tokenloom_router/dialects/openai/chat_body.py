@@ -6,6 +6,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import Count
 from tokenloom_router.dialects.openai.body import GenerationBody
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
+from tokenloom_router.dialects.openai.thinking_budget import BudgetBody
 from tokenloom_router.dialects.openai.tool_choice import ToolChoice
 from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.prompts.capabilities import require
@@ -17,7 +18,7 @@ from tokenloom_router.serving.served_model import ServedModel
 NAMES = {"prompt": "messages", "logprobs.prompt_from": "prompt_logprobs"}
 
 
-class ChatBody(GenerationBody, ToolChoice):
+class ChatBody(GenerationBody, ToolChoice, BudgetBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -56,6 +57,7 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
         prompt=prompt,
         media=body.media(),
         reply_layout=layout,
+        thinking_budget=body.wanted_budget(model, layout),
         names={**base.names, **NAMES},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
