@@ -44,6 +44,10 @@ class TooLong(InvalidRequest):
     """An input to pool has too many tokens."""
 
 
+class ContextOverflow(InvalidRequest):
+    """A prompt is too long to be continued. Agents shorten their history when their dialect's error says so."""
+
+
 class TooCostly(InvalidRequest):
     """The parts of a request cost too much together, so no one of them is to blame."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.errors import ContextOverflow, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 
 GREEDY_BELOW = 1e-5  # a lower temperature means greedy
@@ -168,7 +168,7 @@ def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
     num_new = max_new_tokens(sequence, limits)
     num_needed = num_new if sequence.stopping.HasField("max_new_tokens") else 1
     if num_prompt + num_needed > limits.max_total_tokens:
-        raise InvalidRequest(
+        raise ContextOverflow(
             f"This model's maximum context length is {limits.max_total_tokens} tokens, "
             f"but the request has {num_prompt} prompt tokens and asks for {num_needed} more"
         )

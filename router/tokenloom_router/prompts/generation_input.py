@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenloom_proto import rules
-from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.errors import ContextOverflow, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.request import Request
 from tokenloom_text.prompts import encode_prompt
@@ -22,7 +22,7 @@ def prompt_ids(request: Request, tokenizer: Tokenizer, info: pb.InfoResponse, ma
         cut_side = request.truncate_side if num_kept else None
         encoded = encode_prompt(tokenizer, request.prompt, request.add_special_tokens, context, cut_side)
         if encoded is None:
-            raise InvalidRequest(
+            raise ContextOverflow(
                 f"This model's maximum context length is {context} tokens, "
                 f"but the prompt has {len(request.prompt)} characters"
             )
@@ -57,8 +57,8 @@ def _kept_part(request: Request, length: int) -> slice:
 
 def _check_length(length: int, context: int, max_input_tokens: int) -> None:
     if max_input_tokens < context and length > max_input_tokens:
-        raise InvalidRequest(f"must have at most {max_input_tokens} tokens, got {length}", "prompt")
+        raise ContextOverflow(f"must have at most {max_input_tokens} tokens, got {length}", "prompt")
     if length > context:
-        raise InvalidRequest(
+        raise ContextOverflow(
             f"This model's maximum context length is {context} tokens, but the request has {length} prompt tokens"
         )
