@@ -121,6 +121,7 @@ class ValidRequest:
     shared: Shared = field(default_factory=Shared)
     seed: int = 0  # of the first sample
     is_new_text: bool = False  # whether the answer stands by itself, and does not continue the prompt
+    is_capped: bool = False  # whether --max-reply-tokens has lowered its maximum of new tokens
 
 
 class SharedParts(NamedTuple):

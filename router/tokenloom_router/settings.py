@@ -84,6 +84,9 @@ class RouterSettings(SharedSettings):
     max_client_batch_size: PositiveInt = Field(
         4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n."
     )
+    max_reply_tokens: PositiveInt | None = Field(
+        None, description="Most tokens in a reply. A request's own maximum shrinks to it. Default: no limit."
+    )
     max_best_of: PositiveInt = Field(16, description="The largest best_of.")
     payload_limit: PositiveInt = Field(16_000_000, description="Most bytes in a request's body.")
     max_body_memory: PositiveInt = Field(

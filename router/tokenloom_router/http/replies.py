@@ -29,6 +29,7 @@ ON_LOOP_S = 0.005  # a group of events that takes longer to render is finished o
 WRITE_BYTES = 2**20  # a longer group is sent in parts, each when the client has taken the last
 DONE = b"data: [DONE]\n\n"
 
+_COMMENT = b":\n\n"
 _EVENT_END = b"\n\n"
 _OTHER_LINE_ENDS = "\x85\u2028\u2029"  # JSON leaves them unescaped, but some clients end lines at them
 _STATUSES = {
@@ -74,7 +75,8 @@ class EventStream:
 
     A short group is one write. One that may be long should be a generator, and is then rendered only as fast as the
     client reads. With `keeps_alive` a silent stream gets a comment now and then, and with `is_named` each event is
-    preceded by an `event:` line with its `type`.
+    preceded by an `event:` line with its `type`. Some clients time out unless they get events, whatever comments come;
+    for their dialects, `heartbeat` makes an event to send in the comment's place.
     """
 
     errors: ErrorFormat  # set by the endpoint
@@ -85,12 +87,14 @@ class EventStream:
         end: bytes = b"",
         keeps_alive: bool = True,
         is_named: bool = False,
+        heartbeat: Callable[[], object] | None = None,
     ) -> None:
         self.headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
         self._groups = groups
         self._end = end
         self._keeps_alive = keeps_alive
         self._is_named = is_named
+        self._heartbeat = heartbeat
         self._is_within_group = False
         self._is_silent = True
 
@@ -134,7 +138,8 @@ class EventStream:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._is_silent and not self._is_within_group:
-                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                body = b"".join(self._pieces([self._heartbeat()])) if self._heartbeat else _COMMENT
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 def _take(pieces: Iterator[bytes], deadline: float = math.inf) -> tuple[bytes, bool]:

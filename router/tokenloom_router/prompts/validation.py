@@ -68,10 +68,12 @@ class _Validator:
             self._shared[key] = self._prepare_shared(request)
         shared = self._shared[key]
         sequence = self._own_sequence(request)
+        is_capped = self._cap_reply(sequence)
         rules.check_sequence(merge_sequences(shared.fields, sequence) if is_first else sequence, self._info)
         self._budget.count_copies(request, shared)
         seed = secrets.randbits(SEED_BITS) if request.seed is None else request.seed
-        return ValidRequest(request, sequence, shared, seed=seed, is_new_text=self._info.encoder_decoder)
+        is_new_text = self._info.encoder_decoder
+        return ValidRequest(request, sequence, shared, seed=seed, is_new_text=is_new_text, is_capped=is_capped)
 
     def _prepare_shared(self, request: Request) -> Shared:
         check_strings(request.stop, self._settings.max_stop_sequences, "stop")
@@ -133,6 +135,16 @@ class _Validator:
             room = self._info.limits.max_total_tokens - len(sequence.prompt_ids)
             stopping.max_new_tokens = min(wanted, max(room, request.min_room))
         return sequence
+
+    def _cap_reply(self, sequence: pb.Sequence) -> bool:
+        """Lowers the sequence's maximum of new tokens to the server's, and returns whether it was higher."""
+        cap = self._settings.max_reply_tokens
+        if cap is None or rules.max_new_tokens(sequence, self._info.limits) <= cap:
+            return False
+        if sequence.stopping.min_new_tokens > cap:
+            raise InvalidRequest(f"is above --max-reply-tokens, which is {cap}", "min_new_tokens")
+        sequence.stopping.max_new_tokens = cap
+        return True
 
     def _check_scoring_start(self, sequence: pb.Sequence) -> None:
         """Prompt logprobs that start past the prompt's end are refused, or dropped if nothing is to be generated."""

@@ -102,6 +102,11 @@ class Choice:
         return self.sections[-1].is_whole_tool_call
 
     @property
+    def is_capped(self) -> bool:
+        """Whether it ended at --max-reply-tokens, short of its own maximum and of the context's end."""
+        return self.finish == "length" and self._valid.is_capped
+
+    @property
     def is_cut(self) -> bool:
         """Whether its last section was ended early."""
         if self.finish in ("length", "abort"):
