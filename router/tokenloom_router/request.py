@@ -65,6 +65,7 @@ class Request:
     """One prompt, and how to continue it `n` times, or else how to pool it."""
 
     prompt: str | list[int]
+    suffix: str | None = None  # the reply is to fill the gap between the prompt and this, which needs an `InfillFormat`
     names: Mapping[str, str] = field(default_factory=dict)  # for errors: the dialect's own names for fields
     history: Sequence[int] = ()  # tokens that precede the prompt
     embeddings: bytes = b""  # in the prompt's place: rows of float32

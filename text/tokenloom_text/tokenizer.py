@@ -55,6 +55,11 @@ class Tokenizer:
         """Give an upper bound on the characters in one token."""
         return max(map(len, self._backend.get_vocab()))
 
+    @property
+    def adds_first_space(self) -> bool:
+        """Say whether a text is tokenized as if a space came before it, as SentencePiece does."""
+        return b"".join(map(self.token_bytes, self.encode("a", add_special_tokens=False))) == b" a"
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self.each_id(text, add_special_tokens))
 

@@ -64,7 +64,10 @@ def test_the_model_may_open_its_reasoning_or_have_none(thinker):
 def test_a_call_or_a_constrained_answer_follows(thinker):
     fields = {"thinking_token_budget": 4, "max_tokens": 100}
     called = message_of(thinker, **fields, tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False)
-    schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE | {"additionalProperties": False}}}
+    schema = {
+        "type": "json_schema",
+        "json_schema": {"name": "place", "schema": PLACE | {"additionalProperties": False}},
+    }
     answered = message_of(thinker, **fields, response_format=schema)
     assert called["reasoning"].split() == answered["reasoning"].split() == [WORD.strip()] * 4
     assert json.loads(called["tool_calls"][0]["function"]["arguments"])["city"] in CITIES

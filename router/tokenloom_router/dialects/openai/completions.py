@@ -5,22 +5,27 @@ from typing import cast
 
 from starlette.types import ASGIApp
 
+from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.fields import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.dialects.common.submitting import submit
 from tokenloom_router.dialects.openai.body import GenerationBody
 from tokenloom_router.dialects.openai.completions_reply import TextRenderer
 from tokenloom_router.dialects.openai.reply import reply
 from tokenloom_router.http.exchange import Exchange
+from tokenloom_router.prompts.infilling import find_infill_format
 from tokenloom_router.prompts.request_limits import check_echo, shrinking
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
 
 DEFAULT_NEW_TOKENS = 16
+MAX_SUFFIX_CHARACTERS = 2**24  # over all the prompts of one request, since each gets a copy
 
 
 class CompletionBody(GenerationBody):
     prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
+    suffix: str | None = None
     add_special_tokens: bool = True
     logprobs: Count | None = None
 
@@ -31,7 +36,7 @@ class CompletionBody(GenerationBody):
 
 
 async def completions(exchange: Exchange) -> ASGIApp:
-    """Continue a text or a list of token ids, or several."""
+    """Continue a text or a list of token ids, or several, or fill the gap between each and a suffix."""
     exchange.reserve()
     body = await exchange.parse(CompletionBody)
     model = exchange.model
@@ -53,4 +58,31 @@ def _requests(body: CompletionBody, model: ServedModel, id_: str) -> list[Reques
         logprobs=body.wanted_logprobs(body.logprobs, scores_prompt=body.echo and body.logprobs is not None),
     )
     common = shrinking(common)
+    if body.suffix is not None:
+        common = _with_suffix(common, body.suffix, body, model)
     return [replace(common, prompt=prompt) for prompt in giving_way(body.prompts)]
+
+
+def _with_suffix(request: Request, suffix: str, body: CompletionBody, model: ServedModel) -> Request:
+    """Editors send an empty suffix at the end of a file, and other clients by default. The prompt is then continued."""
+    infill_format = find_infill_format(model.tokenizer, model.require_info().vocab_size)
+    if not infill_format:
+        if suffix:
+            raise InvalidRequest("needs a model with fill-in-the-middle tokens, and this one has none", "suffix")
+        return request
+    stopping = pb.Stopping()
+    stopping.CopyFrom(request.stopping)
+    if not stopping.ignore_eos:
+        stopping.stop_token_ids.extend(infill_format.end_ids)
+    if not suffix and body.prompt != "":  # in an empty file there is no prompt to continue
+        return replace(request, stopping=stopping)
+
+    if body.echo:
+        raise InvalidRequest("cannot be used together with `suffix`", "echo")
+    if request.truncate and request.truncate_side == "right":
+        raise InvalidRequest("cannot be right with `suffix`: the text next to the gap is kept", "truncation_side")
+    num_characters = len(suffix) * len(body.prompts)
+    if num_characters > MAX_SUFFIX_CHARACTERS:
+        problem = f"makes {num_characters} characters over all the prompts; the limit is {MAX_SUFFIX_CHARACTERS}"
+        raise InvalidRequest(problem, "suffix")
+    return replace(request, stopping=stopping, suffix=suffix)
