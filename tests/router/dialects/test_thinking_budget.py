@@ -1,4 +1,4 @@
-"""A thinking budget through chat, under each of its names."""
+"""A thinking budget through chat, under each of its names. Each reply's first token comes from a prefill group."""
 
 import json
 
@@ -16,7 +16,8 @@ RAMBLES = {"temperature": 0, "max_tokens": 40, "logit_bias": {"2915": 90}, "chat
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory, smol):
     folder = save_tool_model(tmp_path_factory.mktemp("thinker"), smol, TEMPLATES["hermes"])
-    with Server(folder, "--max-total-tokens", 1024, "--default-thinking-budget", DEFAULT) as server:
+    flags = ("--max-total-tokens", 1024, "--default-thinking-budget", DEFAULT, "--prefill-replicas", 1)
+    with Server(folder, *flags) as server:
         yield server
 
 
@@ -82,3 +83,5 @@ def test_a_model_that_does_not_reason_is_not_affected(server):
 def test_a_bad_budget_is_refused_by_name(thinker):
     assert post(thinker, thinking_budget=-2).json()["error"]["param"] == "thinking_budget"
     assert post(thinker, reasoning={"max_tokens": "many"}).json()["error"]["param"] == "reasoning.max_tokens"
+    refused = thinker.post("/v1/completions", prompt="<think>", thinking_token_budget=3)
+    assert refused.json()["error"]["param"] == "thinking_token_budget"
