@@ -44,6 +44,21 @@ class Tagged:
     gap: str = "\n"  # the whitespace that `write` puts around pairs
     kind: Literal["tagged"] = "tagged"
 
+    def __post_init__(self) -> None:
+        if not (self.before_key.strip() and self.key_end and self.after_value.strip()):
+            raise ValueError("before_key, after_key and after_value must each be a tag")
+
+    @property
+    def key_end(self) -> str:
+        """What follows every key, whatever its value's type."""
+        return self.after_key.partition(TYPE)[0]
+
+    @property
+    def empty_value(self) -> str | None:
+        """Where a value has lines of its own, an empty string may also have none. This text then follows its key."""
+        bare = self.after_value.lstrip()
+        return bare if bare != self.after_value else None
+
     def texts(self) -> list[str]:
         return [self.before_key, self.after_key, self.before_value, self.after_value]
 

@@ -48,7 +48,7 @@ class PatternPool:
                 self._compile(pattern)
 
     def _compile(self, pattern: str) -> None:
-        if _size(pattern) > MAX_PATTERN_SIZE:
+        if pattern_size(pattern) > MAX_PATTERN_SIZE:
             problem = f"has a pattern of over {MAX_PATTERN_SIZE} characters once its repetitions are written out"
             raise InvalidRequest(f"{problem}: {pattern[:50]!r}", "stop_regex")
         if self._compile_left_s < 0:
@@ -91,7 +91,7 @@ class StopPatterns:
         self._pool = pool or PatternPool()
         for pattern in patterns:
             self._pool.add(pattern)
-        self._is_timed = sum(map(_size, patterns)) > MAX_UNTIMED_SIZE
+        self._is_timed = sum(map(pattern_size, patterns)) > MAX_UNTIMED_SIZE
 
     def search(self, tail: str) -> str | None:
         if self._is_timed:
@@ -99,7 +99,7 @@ class StopPatterns:
         return self._pool.search(self.patterns, tail)
 
 
-def _size(pattern: str) -> int:
+def pattern_size(pattern: str) -> int:
     """Give an upper bound on the pattern's length with its counted repetitions written out.
 
     A repetition that may be of a group counts as repeating all that precedes it.

@@ -6,10 +6,30 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_text import notations
 from tokenloom_text.files import describe_problem
 
 Schema = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is True else v)]  # `true` allows any JSON
 Text = Annotated[str, Field(min_length=1)]
+_NAMED_STYLES: dict[str, notations.Notation] = {
+    "json": notations.JSON,
+    "qwen_xml": notations.QWEN,
+    "minimax_xml": notations.MINIMAX,
+    "deepseek_xml": notations.DSML,
+    "glm_xml": notations.GLM,
+}
+
+
+def _read_style(style: object) -> object:
+    """A style is one of xgrammar's names or, as our own addition, the fields of any notation."""
+    if not isinstance(style, str):
+        return style
+    if style not in _NAMED_STYLES:
+        raise ValueError(f"must be one of {', '.join(_NAMED_STYLES)}")
+    return _NAMED_STYLES[style]
+
+
+Style = Annotated[notations.Notation, Field(discriminator="kind"), BeforeValidator(_read_style)]
 
 
 class Node(BaseModel):
@@ -22,9 +42,12 @@ class Constant(Node):
 
 
 class JsonSchema(Node):
+    """Matches a value that fits the schema. In a `style` other than JSON, it is an object: a tool call's arguments."""
+
     type: Literal["json_schema"] = "json_schema"
     json_schema: Schema
-    style: Literal["json"] = "json"
+    style: Style = notations.JSON
+    any_order: bool = False  # of the keys of each object
 
 
 class Regex(Node):

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.guidance.lark import Markers, translate
+from tokenloom_shard.guidance.lark import translate
+from tokenloom_shard.guidance.markers import Markers
 from tokenloom_text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128
@@ -128,7 +129,8 @@ class Grammars:
         added = ours.added_tokens()
         size = max(self._vocab_size, max(added.values(), default=0) + 1)
         indexed = LLTokenizer(ours.to_json(), size, self._eos_token_ids)
-        return indexed, Markers({text: id_ for text, id_ in added.items() if indexed.is_special_token(id_)})
+        ids = {text: id_ for text, id_ in added.items() if indexed.is_special_token(id_)}
+        return indexed, Markers(ids, set(ids.values()) - ours.special_ids - set(self._eos_token_ids))
 
     def _compile(self, grammar: bytes) -> LLMatcher:
         try:

@@ -1,0 +1,184 @@
+"""Writes strings, numbers and keys, as JSON, as Python, or between a notation's delimiters."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from llguidance import LLMatcher
+
+from tokenloom_shard.guidance import string_patterns
+from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
+from tokenloom_shard.guidance.rules import ANYTHING, Rules
+from tokenloom_text.shapes import Shape
+
+SHORTEST_MARKER = 2  # characters
+NUMBERS = {
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+}
+_HEX = "[0-9a-fA-F]"
+_NO_SURROGATE = f"([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
+_UNICODE_ESCAPE = rf"\\u({_NO_SURROGATE}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+_JSON_ESCAPE = rf'\\["\\bfnrt]|{_UNICODE_ESCAPE}'
+_PYTHON_ESCAPE = rf"{_JSON_ESCAPE}|\\['av]|\\x{_HEX}{{2}}|\\U(0000{_NO_SURROGATE}|(000[1-9a-fA-F]|0010){_HEX}{{4}})"
+_UNKNOWN_ESCAPE = r"\\[^xuU]"  # Python keeps its backslash, as in '\d+'
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+
+
+class Scalars:
+    """Writes the scalars of one schema. Each method gives a Lark expression, or None if no value fits."""
+
+    def __init__(self, rules: Rules, is_lenient: bool, is_python: bool, delimiter: str | None) -> None:
+        self._rules = rules
+        self._is_lenient = is_lenient
+        self._is_python = is_python  # whether Python's spellings are allowed beside JSON's
+        self._delimiter = delimiter  # stands for the quotes
+        self._quotes = "\"'" if is_python else '"'
+
+    def write(self, shape: Shape) -> str | None:
+        if shape.type == "string":
+            return self._string(shape)
+        if terminal := self.word(shape):
+            return terminal
+        parts = [{key: part[key] for key in _NUMBER_KEYWORDS if key in part} for part in shape.parts]
+        return self._by_llguidance(shape.type, parts)
+
+    def word(self, shape: Shape) -> str | None:
+        """Write a terminal for a null, a boolean, or a number that has no bounds. Give None for any other shape."""
+        if shape.type in ("string", "array", "object") or shape.parts:
+            return None
+        if shape.values is None and shape.type in NUMBERS:
+            return self._rules.terminal(NUMBERS[shape.type])
+        spellings = []
+        for value in shape.values or ((None,) if shape.type == "null" else (True, False)):
+            spellings.append(json.dumps(value))
+            if self._is_python or self._delimiter:
+                spellings.append(repr(value))
+        return self._one_of(spellings)
+
+    def bare_string(self, shape: Shape, end: str, excludes_first: Sequence[str] = (), words: Sequence[str] = ()) -> str:
+        """Write a string without quotes, or one of the terminals in `words`, and then `end`."""
+        rules = self._rules
+        if shape.values is not None:
+            own = self._one_of(shape.values)
+        else:
+            conditions = string_patterns.conditions(shape, self._is_lenient)
+            for pattern in shape.keyword("pattern", str):
+                rules.note_spelling(pattern)
+            own = rules.terminal(" & ".join(conditions))
+        within = rules.terminal(" | ".join([own, *words]))
+        if may_hold_markers(shape):
+            return rules.text_until([end], (), excludes_first, within if shape.bounds("Length")[0] else ANYTHING)
+        return rules.until(rules.terminal(f"{within} & {rules.text_without([end], excludes_first)}"), [end])
+
+    def quoted_constant(self, text: str) -> str:
+        if self._delimiter:
+            delimiter = self._rules.constant(self._delimiter)
+            return f"{delimiter} {self._rules.until(self._one_of([text]), [self._delimiter])}"
+        return self._one_of(self._spellings(text))
+
+    def quoted_key(self, condition: str | None, listed: Sequence[str]) -> str:
+        """Write any key that is not listed, and whose bare text matches the terminal `condition`."""
+        rules = self._rules
+        if self._delimiter:
+            text = self.unlisted(f"{rules.text_without([self._delimiter])} & {condition or ANYTHING}", listed)
+            return f"{rules.constant(self._delimiter)} {rules.until(text, [self._delimiter])}"
+        options = []
+        for quote in self._quotes:
+            if condition:
+                text = f"({_unescaped(quote)} & {condition})"
+            else:  # a \u escape could spell a listed key in another way
+                text = rf"(/({self._character(quote)})*/ & ~/(?s:.*)\\(u00|x|U000000)[2-7](?s:.*)/)"
+            options.append(f"{json.dumps(quote)} {text} {json.dumps(quote)}")
+        return self.unlisted(" | ".join(options), [one for key in listed for one in self._spellings(key)])
+
+    def unlisted(self, terminal: str, listed: Sequence[str]) -> str:
+        return self._rules.terminal(f"({terminal}) & ~{self._one_of(listed)}" if listed else terminal)
+
+    def _string(self, shape: Shape) -> str | None:
+        rules = self._rules
+        if self._delimiter:
+            if not self.is_possible(shape):
+                return None
+            return rules.rule(f"{rules.constant(self._delimiter)} {self.bare_string(shape, self._delimiter)}")
+        if shape.values is not None:
+            return self._one_of([one for value in shape.values for one in self._spellings(value)])
+        if not self.is_possible(shape):
+            return None
+        if not string_patterns.has_pattern(shape):
+            return rules.either(self._quoted(shape, quote) for quote in self._quotes)
+        as_json = self._by_llguidance("string", _string_keywords(shape))
+        if not as_json or not self._is_python:
+            return as_json
+        text = " & ".join([_unescaped("'"), *string_patterns.conditions(shape, self._is_lenient)])
+        return rules.either([as_json, rules.terminal(f'"\'" ({text}) "\'"')])
+
+    def is_possible(self, shape: Shape) -> bool:
+        """Say whether any string has the shape."""
+        least, most = shape.bounds("Length")
+        if not string_patterns.has_pattern(shape):
+            return least <= most
+        return _compiles(json.dumps(self._schema("string", _string_keywords(shape))))
+
+    def _quoted(self, shape: Shape, quote: str) -> str:
+        rules = self._rules
+        least, most = shape.bounds("Length")
+        character = self._character(quote)
+        if self._is_python and most > MAX_REPEATS:
+            character += f"|{_UNKNOWN_ESCAPE}"
+        mark = json.dumps(quote)
+        whole = rules.terminal(f"{mark} {repeat(f'/{character}/', least, most)} {mark}")
+        marker = rules.markers.textual([quote, "\\", "\n", "\t"])
+        if marker is None or not may_hold_markers(shape):
+            return whole
+        text = rules.terminal(f"/({character})*/")
+        beginning = rules.terminal(f"{mark} {text}")
+        ending = rules.terminal(f"{text} {mark}")
+        return rules.either([whole, f"{beginning} {marker} ({text} {marker})* {ending}"])
+
+    def _character(self, quote: str) -> str:
+        if self._is_python:  # some templates leave line breaks as they are
+            return rf"[^{quote}\\]|{_PYTHON_ESCAPE}"
+        return rf'[^"\\\x00-\x1f]|{_JSON_ESCAPE}'
+
+    def _spellings(self, text: str) -> list[str]:
+        spellings = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
+        if self._is_python:
+            spellings += [repr(text), "'" + re.sub(r"['\\]", r"\\\g<0>", text).replace("\n", r"\n") + "'"]
+        return spellings
+
+    def _one_of(self, texts: Sequence[str]) -> str:
+        return self._rules.terminal(" | ".join(map(self._rules.literal, dict.fromkeys(texts))))
+
+    def _by_llguidance(self, type_name: str, parts: list[dict[str, Any]]) -> str | None:
+        schema = self._schema(type_name, parts)
+        text = json.dumps(schema)
+        self._rules.note_spelling(text)
+        return self._rules.other(json_schema=schema) if _compiles(text) else None
+
+    def _schema(self, type_name: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        options = {"lenient": self._is_lenient, "whitespace_flexible": False}
+        return {"type": type_name, "allOf": parts, "x-guidance": options}
+
+
+def may_hold_markers(shape: Shape) -> bool:
+    """A marker parts a string into several lexemes, so nothing can then be asked of the string as a whole."""
+    least, most = shape.bounds("Length")
+    is_free = shape.values is None and not string_patterns.has_pattern(shape)
+    return is_free and least <= SHORTEST_MARKER and most > MAX_REPEATS
+
+
+def _string_keywords(shape: Shape) -> list[dict[str, Any]]:
+    keywords = ("pattern", "format", "minLength", "maxLength")
+    return [{key: part[key] for key in keywords if key in part} for part in shape.parts]
+
+
+def _unescaped(quote: str) -> str:
+    return rf"/[^{quote}\\\x00-\x1f]*/"
+
+
+@functools.lru_cache(1024)
+def _compiles(schema: str) -> bool:
+    return not LLMatcher.validate_grammar(f'{{"grammars": [{{"json_schema": {schema}}}]}}')
