@@ -76,6 +76,7 @@ class Combination(Node):
 class Repeat(Node):
     type: Literal["optional", "star", "plus"]
     content: "Format"
+    separator: "Format | None" = None  # our own: what stands between two repetitions
 
 
 class Tag(Node):

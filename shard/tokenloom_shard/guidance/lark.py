@@ -67,13 +67,20 @@ class _Writer:
             case formats.Ebnf():
                 return self._rules.other(lark_grammar=_as_lark(node.grammar))
             case formats.Repeat():
-                return self._rules.rule(self.write(node.content)) + ("*" if node.type == "star" else "+")
+                return self._repeated(node)
             case formats.Tag():
                 return f"{self._rules.constant(node.begin)} {self.write(node.content, node.end)}"
         assert isinstance(node, formats.Separated)
         tag = self._rules.either(map(self.write, node.tags))
         tags = tag if node.stop_after_first else f"{tag} ({self._rules.constant(node.separator)} {tag})*"
         return tags if node.at_least_one else f"({tags})?"
+
+    def _repeated(self, node: formats.Repeat) -> str:
+        content = self._rules.rule(self.write(node.content))
+        if node.separator is None:
+            return content + ("*" if node.type == "star" else "+")
+        some = f"{content} ({self.write(node.separator)} {content})*"
+        return f"({some})?" if node.type == "star" else some
 
     def _sequence(self, nodes: Sequence[formats.Format], ends: Sequence[str] | None) -> str:
         parts = []

@@ -92,6 +92,8 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
     [
         (schema({}), ["1", '[1, {"a": null}]', '"é"'], ["", "[1,]", '"<|im_start|>"']),
         (schema(FLAG), ['{"on":true}', '{\n  "on": false\n}'], ['{\n\n"on":true}', '{"on":1}', '{"on":true} ']),
+        (tagged(type="plus", content=NUMBER, separator=END), ["1", "1end2"], ["", "1end"]),
+        (tagged(type="star", content=NUMBER, separator=END), ["", "1end2"], ["end1"]),
         (schema(FLAG, whitespace_pattern=""), ['{"on":true}'], ['{"on": true}']),
         (schema(FLAG, whitespace_pattern="[\n ]*"), ['{"on":true}', '{\n\n"on":  true}'], ['{\t"on":true}']),
         (pb.Grammar(regex=r"\d{2}/(é|[^a]\n)"), ["12/é", "12/b\n"], ["12/", "١٢/é", "12/éé"]),
@@ -138,7 +140,7 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
         (
             tagged(**MARKED),
             ["a", "a<call>\n1\n</call>\n<call>\n2\n</call>"],
-            ["<call>1</call>", "a</call>", "<callous"],
+            ["<call>1</call>", "a<|im_start|>", "<callous"],
         ),
         (tagged(**LISTED), ["", "(1), (2]"], ["(1)(2)", "(1), "]),
         (tagged(**LISTED, at_least_one=True, stop_after_first=True), ["(1)"], ["", "(1), (2)"]),
