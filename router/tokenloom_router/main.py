@@ -67,6 +67,7 @@ def main(
         monitor = Monitor(settings)
         model = ServedModel(model_id, folder, addresses, settings, monitor)
         server = Server(settings, model)
+        monitor.watch_store(server.responses)
         Connection.timeout_s = settings.upload_timeout
         Connection.download_timeout_s = settings.download_timeout
         http_server = DrainingUvicorn(make_app(server, monitor), server)
@@ -74,6 +75,7 @@ def main(
         _tune_interpreter()
         async with asyncio.TaskGroup() as tasks:  # if the model's task fails, so does the process
             tasks.create_task(model.run())
+            tasks.create_task(server.responses.run())
             tasks.create_task(http_server.serve(_copies_of_socket(listener)))
             on_accepting()
             await model.wait_until_started()

@@ -92,6 +92,12 @@ class RouterSettings(SharedSettings):
     max_body_memory: PositiveInt = Field(
         2**30, description="Most bytes in the bodies of open requests. Further ones get 429."
     )
+    max_response_store_memory: NonNegativeInt = Field(
+        2**28, description="Most bytes of stored responses. The least recently used go first. 0 stores none."
+    )
+    response_store_expiration: Seconds = Field(
+        86400, description="Seconds that a stored response lasts after it was last made, fetched or continued."
+    )
     allowed_media_domains: list[str] = Field(
         [], description="Hosts that media may be fetched from: example.com, *.example.com or host:port."
     )

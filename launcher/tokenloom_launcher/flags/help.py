@@ -19,6 +19,7 @@ GROUPS = {
     "Shards and replicas": " ".join([*GroupSettings.model_fields, "role prefill_peers transfer_timeout"]),
     "Chat and sampling": "chat_template default_chat_template_kwargs tool_call_parser generation_config "
     "override_generation_config default_thinking_budget watermark_gamma watermark_delta",
+    "Stored responses": "max_response_store_memory response_store_expiration",
     "Adapters and speculation": "lora_adapters max_loras max_lora_rank speculate draft_model prediction_head",
     "Running the model": " ".join(ShardSettings.model_fields),
     "Images, video and audio": "allowed_media_domains allowed_local_media_path media_fetch_timeout max_media_items "

@@ -1,5 +1,6 @@
 """Who may call a route."""
 
+import hashlib
 import secrets
 from typing import Literal
 
@@ -25,6 +26,14 @@ def check_access(http: HttpRequest, access: Access, settings: RouterSettings) ->
         raise Unauthorized("Unauthorized: send the API key as `Authorization: Bearer KEY`")
 
 
+def caller_of(http: HttpRequest, settings: RouterSettings) -> str:
+    """Returns a digest of the key that let a request in. A server that needs none goes by whichever key was sent."""
+    sent = _sent_keys(http)
+    accepted = [key for key in sent if _is_among(key, settings.api_key, settings.admin_key)]
+    key = next(iter(accepted + sent), b"")
+    return hashlib.sha256(key).hexdigest()
+
+
 def _check_origin(http: HttpRequest, settings: RouterSettings) -> None:
     """CORS alone would not do: any page may post a form or plain text to localhost without asking."""
     origin = http.headers.get("origin")
@@ -38,9 +47,15 @@ def _check_origin(http: HttpRequest, settings: RouterSettings) -> None:
 
 
 def _has_key(http: HttpRequest, *keys: str | None) -> bool:
+    return any(_is_among(sent, *keys) for sent in _sent_keys(http))
+
+
+def _is_among(sent: bytes, *keys: str | None) -> bool:
+    return any(secrets.compare_digest(sent, key.encode()) for key in keys if key)
+
+
+def _sent_keys(http: HttpRequest) -> list[bytes]:
     scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    sent = [http.headers.get("x-api-key", "")]  # Anthropic's way
-    if scheme.lower() == "bearer":
-        sent.append(token)
-    expected = [key.encode() for key in keys if key]
-    return any(secrets.compare_digest(one.strip().encode("latin-1"), key) for one in sent for key in expected)
+    bearer = token if scheme.lower() == "bearer" else ""
+    sent = [bearer.strip(), http.headers.get("x-api-key", "").strip()]  # the second is Anthropic's way
+    return [key.encode("latin-1") for key in sent if key]

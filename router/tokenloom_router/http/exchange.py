@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_router.dispatch.queue import Place
+from tokenloom_router.http.access import caller_of
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
 from tokenloom_router.http.json_body import read_object
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
@@ -69,6 +70,11 @@ class Exchange:
     def settings(self) -> RouterSettings:
         return self.server.settings
 
+    @property
+    def caller(self) -> str:
+        """Stands for the key that the request came with. What a caller stores is hidden from all others."""
+        return caller_of(self.http, self.settings)
+
     async def read_body(self) -> None:
         """The limits apply to what a compressed body expands to, as well as to what is sent."""
         encoding = ", ".join(self.http.headers.getlist("content-encoding"))
@@ -77,10 +83,14 @@ class Exchange:
         async for piece in expanded(self._received_chunks(), encoding):
             pieces.append(piece)
             self._check_size(self._num_body_bytes + len(piece))
-            self._num_body_bytes += len(piece)
-            self.server.hold_body_bytes(len(piece))
+            self.hold_bytes(len(piece))
         self.body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
         self._received_at = time.monotonic()
+
+    def hold_bytes(self, num_bytes: int) -> None:
+        """Counts bytes toward the server's memory for bodies until the exchange is closed, or refuses."""
+        self._num_body_bytes += num_bytes
+        self.server.hold_body_bytes(num_bytes)
 
     async def _received_chunks(self) -> AsyncIterator[bytes]:
         num_received = 0

@@ -12,8 +12,10 @@ from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.metrics.load_metrics import LoadMetrics
 from tokenloom_router.metrics.request_metrics import Outcome, RequestMetrics
+from tokenloom_router.metrics.store_metrics import StoreMetrics
 from tokenloom_router.metrics.token_times import SequenceTimer, TokenTimes
 from tokenloom_router.request import Request, Tag
+from tokenloom_router.serving.response_store import ResponseStore
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 
@@ -56,6 +58,9 @@ class Monitor:
         load = LoadMetrics(name, fleet, queue)
         self._loads.append(load)
         self._registry.register(load)
+
+    def watch_store(self, store: ResponseStore) -> None:
+        self._registry.register(StoreMetrics(store))
 
     def time_tokens(self, received_at: float) -> SequenceTimer:
         return SequenceTimer(self._token_times, received_at)

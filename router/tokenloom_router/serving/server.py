@@ -1,6 +1,7 @@
 """What belongs to the server as a whole, and to no model."""
 
 from tokenloom_proto.errors import Overloaded
+from tokenloom_router.serving.response_store import ResponseStore
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.settings import RouterSettings
 
@@ -8,7 +9,7 @@ STOPPING = "The server is shutting down"
 
 
 class Server:
-    """Owns the served model, the memory that the bodies of open requests share, and whether the process is stopping.
+    """Owns the served model, the stored responses, the memory that open bodies share, and whether it is stopping.
 
     Its settings have the keys and the limits on bodies. Whatever depends on a tokenizer or on shards is the model's.
     """
@@ -16,6 +17,7 @@ class Server:
     def __init__(self, settings: RouterSettings, model: ServedModel) -> None:
         self.settings = settings
         self.model = model
+        self.responses = ResponseStore(settings.max_response_store_memory, settings.response_store_expiration)
         self.is_stopping = False
         self._num_body_bytes = 0
 

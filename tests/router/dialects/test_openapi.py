@@ -126,8 +126,13 @@ def check_examples(server, task, is_admin=False):
             operation = operations(api)[route]
             if not is_admin and operation["security"] == [{"bearer": []}]:
                 continue
+            if "{response_id}" in path and task != "generate":
+                continue
             for parameter in operation.get("parameters", []):
-                path = path.replace(f"{{{parameter['name']}}}", parameter["example"])
+                value = parameter["example"]
+                if parameter["name"] == "response_id":
+                    value = server.post("/v1/responses", input="Hi", max_output_tokens=1).json()["id"]
+                path = path.replace(f"{{{parameter['name']}}}", value)
             content = operation.get("requestBody", {}).get("content", {}).get("application/json")
             examples = content["examples"].values() if content else [{"value": None, "x-tag": tag["name"]}]
             for example in examples:

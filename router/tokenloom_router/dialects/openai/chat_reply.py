@@ -5,31 +5,19 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.chat_body import ChatBody
 from tokenloom_router.dialects.openai.logprobs import (
     PromptLogprobs,
-    alternatives,
-    logprob_of,
+    TokenLogprob,
     prompt_logprobs,
-    token_name,
+    token_logprob,
 )
 from tokenloom_router.dialects.openai.reply import ChoiceBase, Envelope, choice_base
 from tokenloom_router.http.long_json import long_list
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_text.tokenizer import Tokenizer
-
-
-class Alternative(TypedDict):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(Alternative):
-    top_logprobs: list[Alternative]
 
 
 class ChatLogprobs(TypedDict):
@@ -164,16 +152,10 @@ class ChatRenderer:
     def _logprobs(self, events: list[Event]) -> ChatLogprobs | None:
         if not self._body.logprobs:
             return None
-        content = (self._token_logprob(event.token) for event in events if event.token is not None)
+        tokens = (event.token for event in events if event.token is not None)
+        as_ids = self._body.return_tokens_as_token_ids
+        content = (token_logprob(token, self._body.top_logprobs, self._tokenizer, as_ids) for token in tokens)
         return ChatLogprobs(content=long_list(content) if len(events) > 1 else list(content))
-
-    def _token_logprob(self, token: pb.Token) -> TokenLogprob:
-        top = [self._alternative(id_, logprob) for id_, logprob in alternatives(token, self._body.top_logprobs)]
-        return TokenLogprob(**self._alternative(token.id, logprob_of(token)), top_logprobs=top)
-
-    def _alternative(self, id_: int, logprob: float) -> Alternative:
-        name = token_name(self._tokenizer, id_, self._body.return_tokens_as_token_ids)
-        return {"token": name, "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(id_))}
 
 
 def _delta(choice: Choice, section: Section, text: str) -> Delta:

@@ -20,14 +20,14 @@ class Problem(TypedDict):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str
 
 
 class OpenAiError(TypedDict):
     error: Problem
 
 
-def _render(error: TokenloomError, status: int) -> OpenAiError:
+def render(error: TokenloomError, status: int) -> OpenAiError:
     problem = Problem(
         message=str(error),
         type=_TYPES.get(status, "BadRequestError"),
@@ -37,4 +37,4 @@ def _render(error: TokenloomError, status: int) -> OpenAiError:
     return OpenAiError(error=problem)
 
 
-ERRORS = ErrorFormat(_render, statuses={}, schema=OpenAiError)
+ERRORS = ErrorFormat(render, statuses={}, schema=OpenAiError)

@@ -12,6 +12,16 @@ from tokenloom_text.tokenizer import Tokenizer
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
 class Ranked(TypedDict):
     logprob: float
     rank: int
@@ -42,6 +52,17 @@ def alternatives(token: pb.Token, count: int) -> list[tuple[int, float]]:
         return []
     pairs = zip(token.top_ids[:count], token.top_logprobs[:count], strict=True)
     return [(id_, max(logprob, LOWEST_LOGPROB)) for id_, logprob in pairs]
+
+
+def token_logprob(token: pb.Token, count: int, tokenizer: Tokenizer, as_ids: bool = False) -> TokenLogprob:
+    """Returns a token's entry, with `count` alternatives, as chat and Responses have it."""
+
+    def alternative(id_: int, logprob: float) -> Alternative:
+        name = token_name(tokenizer, id_, as_ids)
+        return {"token": name, "logprob": logprob, "bytes": list(tokenizer.token_bytes(id_))}
+
+    top = [alternative(id_, logprob) for id_, logprob in alternatives(token, count)]
+    return TokenLogprob(**alternative(token.id, logprob_of(token)), top_logprobs=top)
 
 
 def prompt_logprobs(choice: Choice, count: int | None, tokenizer: Tokenizer) -> PromptLogprobs | None:

@@ -26,6 +26,7 @@ class TranslatedBody(SamplingBody):
     """A body that becomes a chat body. The fields here mean the same in both."""
 
     refused: ClassVar[tuple[str, ...]] = ()  # the dialect's own fields that do not work here
+    remedies: ClassVar[dict[str, str]] = {}  # what to tell a client that sets one of them
 
     model: str = ""
     stream: bool = False
@@ -37,21 +38,25 @@ class TranslatedBody(SamplingBody):
     def _refuse(cls, data: Any) -> Any:
         for name in cls.refused:
             if isinstance(data, dict) and data.get(name):
-                raise InvalidRequest("is not supported: this server keeps no conversations and runs no tools", name)
+                remedy = cls.remedies.get(name, "this server runs no tools")
+                raise InvalidRequest(f"is not supported: {remedy}", name)
         return data
 
     @abstractmethod
     def as_chat(self) -> JsonObject:
         """Returns a chat body, less the fields that are the same there."""
 
-    def chat_body(self) -> ChatBody:
+    def chat_body(self, more: JsonObject | None = None) -> ChatBody:
+        """`more` has the chat fields that the body alone does not decide."""
         same = self.model_dump(include=set(TranslatedBody.model_fields), exclude_unset=True)
-        return ChatBody.parse(same | self.as_chat())
+        return ChatBody.parse(same | self.as_chat() | (more or {}))
 
-    async def request(self, model: ServedModel, id_: str, names: Mapping[str, str]) -> Request:
+    async def request(
+        self, model: ServedModel, id_: str, names: Mapping[str, str], more: JsonObject | None = None
+    ) -> Request:
         """`names` has the dialect's own names for chat's fields, so that errors use those."""
         try:
-            request = await off_loop(lambda: chat_request(self.chat_body(), model, id_))
+            request = await off_loop(lambda: chat_request(self.chat_body(more), model, id_))
         except InvalidRequest as error:
             raise error.renamed(names) from None
         renamed = {key: _renamed(chat_name, names) for key, chat_name in request.names.items()}

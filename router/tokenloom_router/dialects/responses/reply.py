@@ -1,8 +1,9 @@
-"""A response, whole or as a stream of events. Each section of the model's reply is one item of its output."""
+"""A response, whole or as a stream of events."""
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from typing_extensions import TypedDict
@@ -10,16 +11,13 @@ from typing_extensions import TypedDict
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.via_chat import Phase, section_events
-from tokenloom_router.dialects.responses.body import Item
+from tokenloom_router.dialects.responses.items import Item
+from tokenloom_router.dialects.responses.output import Event, OutputOptions, Status, output_item
 from tokenloom_router.prompts.reply_parser import Section
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.submission import Submission
 
-# By the kind of a section.
-_PART_TYPES = {"text": "output_text", "reasoning": "reasoning_text", "tool_call": "function_call_arguments"}
-_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "tool_call": "fc_"}
-
-_Event = tuple[str, JsonObject]  # its type, less "response.", and its other fields
+Keep = Callable[[JsonObject, list[JsonObject]], bool]  # stores a response's own fields and its output, if it can
 
 
 class ResponseUsage(TypedDict):
@@ -37,11 +35,12 @@ class ResponseReply(TypedDict):
     object: Literal["response"]
     created_at: int
     model: str
-    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
     output: list[Item]
     incomplete_details: dict[str, str] | None
     error: dict[str, str] | None
     usage: ResponseUsage | None
+    store: bool
 
 
 class ResponseEvent(TypedDict):
@@ -50,103 +49,107 @@ class ResponseEvent(TypedDict):
 
 
 class ResponseRenderer:
-    """Renders a submission of one choice."""
+    """Renders a submission of one choice, and has it stored before the client learns of its end."""
 
-    def __init__(self, submission: Submission, repeated_fields: JsonObject, model_name: str) -> None:
+    def __init__(
+        self, submission: Submission, settings: JsonObject, head: JsonObject, options: OutputOptions, keep: Keep | None
+    ) -> None:
+        """`settings` and `head` are fields of the response that are known beforehand. `keep` gets only the latter."""
         self._submission = submission
         self._choice = submission.choices[0]
+        self._settings = settings
+        self._options = options
+        self._keep = keep
+        self._is_stored = keep is not None
+        self._is_cancelled = False
         self._sequence_numbers = itertools.count()
-        self._head = repeated_fields | {
-            "id": self._choice.request.tag.id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "store": False,
-            "model": model_name,
-        }
+        self._head = head | {"id": self._choice.request.tag.id, "object": "response", "created_at": int(time.time())}
 
-    def response(self, error: TokenloomError | None = None) -> JsonObject:
+    def finish(self) -> None:
+        """Stores the response as it stands, unless that was done before.
+
+        A client that leaves a stream may keep the items that it has seen, and refer to them in its next turn.
+        """
+        keep = self._keep
+        if keep is None:
+            return
+        self._keep = None
+        self._is_cancelled = not self._choice.finish
+        self._is_stored = keep(self._own_fields(), self._output(replace(self._options, logprobs=None)))
+
+    def response(self) -> JsonObject:
         """Returns the response as it stands now."""
-        choice = self._choice
-        return self._head | {
-            "status": "failed" if error else _status(choice),
-            "output": [self._finished_item(section) for section in choice.sections],
-            "incomplete_details": {"reason": "max_output_tokens"} if choice.finish == "length" else None,
-            "error": {"code": "server_error", "message": str(error)} if error else None,
-            "usage": _usage(choice) if choice.finish else None,
-        }
+        return self._settings | self._own_fields() | {"output": self._output(self._options)}
 
-    async def stream(self) -> AsyncIterator[list[JsonObject]]:
+    async def stream(self) -> AsyncIterator[Iterable[JsonObject]]:
         """An error ends the stream with a failed response, and not with the usual error event."""
         yield self._numbered((kind, {"response": self.response()}) for kind in ("created", "in_progress"))
         try:
             async for events in section_events(self._submission, self._item_events):
                 yield self._numbered(events)
-            last = self.response()
-        except TokenloomError as error:
-            last = self.response(error)
-        yield self._numbered([(last["status"], {"response": last})])
+        except TokenloomError:
+            pass  # the submission has kept it
+        self.finish()
+        last = self.response()
+        kind = "completed" if self._is_capped_text else last["status"]
+        yield self._numbered([(kind, {"response": last})])
 
-    def _numbered(self, events: Iterable[_Event]) -> list[JsonObject]:
+    def heartbeat(self) -> JsonObject:
+        """Returns an event that says only that the response is under way. Codex gives up on a stream without any."""
+        (event,) = self._numbered([("in_progress", {"response": self._settings | self._own_fields() | {"output": []}})])
+        return event
+
+    def _numbered(self, events: Iterable[Event]) -> list[JsonObject]:
         numbers = self._sequence_numbers
         return [{"type": f"response.{kind}", "sequence_number": next(numbers), **fields} for kind, fields in events]
 
-    def _item_events(self, phase: Phase, section: Section, text: str) -> Iterator[_Event]:
-        part_type = _PART_TYPES[section.kind]
-        is_tool_call = section.kind == "tool_call"  # its item has arguments, and no parts
-        where: JsonObject = {"output_index": section.index, "item_id": _item_id(section)}
-        where |= {"name": section.name} if is_tool_call else {"content_index": 0}
-        logprobs: JsonObject = {"logprobs": []} if section.kind == "text" else {}
+    def _item_events(self, phase: Phase, section: Section, text: str) -> Iterator[Event]:
+        item = output_item(section, self._options)
         if phase == "start":
-            yield "output_item.added", {"output_index": section.index, "item": _item(section, "in_progress")}
-            if not is_tool_call:
-                yield "content_part.added", where | {"part": _part(section, "")}
-        elif phase == "delta":
-            yield f"{part_type}.delta", where | logprobs | {"delta": text}
-        else:
-            key = "arguments" if is_tool_call else "text"
-            yield f"{part_type}.done", where | logprobs | {key: section.text}
-            if not is_tool_call:
-                yield "content_part.done", where | {"part": _part(section, section.text)}
-            yield "output_item.done", {"output_index": section.index, "item": self._finished_item(section)}
+            return item.start()
+        return item.delta(text) if phase == "delta" else item.stop(self._status_of(section))
 
-    def _finished_item(self, section: Section) -> JsonObject:
-        is_cut = section is self._choice.sections[-1] and self._choice.is_cut
-        return _item(section, "incomplete" if is_cut else "completed")
-
-
-def _status(choice: Choice) -> str:
-    if not choice.finish:
-        return "in_progress"
-    return "incomplete" if choice.is_cut else "completed"
-
-
-def _item(section: Section, status: Literal["in_progress", "incomplete", "completed"]) -> JsonObject:
-    """An item that is in progress is only being announced, so it is empty."""
-    is_empty = status == "in_progress"
-    head = {"id": _item_id(section), "status": status}
-    if section.kind == "tool_call":
-        return {
-            "type": "function_call",
-            **head,
-            "call_id": f"call_{section.id}",
-            "name": section.name,
-            "arguments": "" if is_empty else section.text,
+    def _own_fields(self) -> JsonObject:
+        choice = self._choice
+        error = self._submission.error
+        is_out_of_tokens = choice.finish == "length" and not self._is_prewarming
+        return self._head | {
+            "status": self._status(),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_out_of_tokens else None,
+            "error": {"code": "server_error", "message": str(error)} if error else None,
+            "usage": _usage(choice) if choice.finish else None,
+            "store": self._is_stored,
         }
-    content = [] if is_empty else [_part(section, section.text)]
-    if section.kind == "text":
-        return {"type": "message", **head, "role": "assistant", "content": content}
-    return {"type": "reasoning", **head, "summary": [], "content": content}
 
+    def _output(self, options: OutputOptions) -> list[JsonObject]:
+        items = (output_item(section, options).whole(self._status_of(section)) for section in self._choice.sections)
+        return [item for item in items if item]
 
-def _item_id(section: Section) -> str:
-    return _ID_PREFIXES[section.kind] + section.id
+    @property
+    def _is_prewarming(self) -> bool:
+        stopping = self._choice.request.stopping
+        return stopping.HasField("max_new_tokens") and stopping.max_new_tokens == 0
 
+    @property
+    def _is_capped_text(self) -> bool:
+        """Whether the server's cap, and no limit of the client's, cut a text short.
 
-def _part(section: Section, text: str) -> JsonObject:
-    part: JsonObject = {"type": _PART_TYPES[section.kind], "text": text}
-    if section.kind == "text":
-        part["annotations"] = []
-    return part
+        Codex takes the event `response.incomplete` for a failed turn, and would try again to the same end.
+        """
+        choice = self._choice
+        is_in_text = bool(choice.sections) and choice.sections[-1].kind == "text"
+        return choice.is_capped and is_in_text and self._settings["max_output_tokens"] is None
+
+    def _status(self) -> str:
+        if self._submission.error:
+            return "failed"
+        if not self._choice.finish:
+            return "cancelled" if self._is_cancelled else "in_progress"
+        return "incomplete" if self._choice.is_cut and not self._is_prewarming else "completed"
+
+    def _status_of(self, section: Section) -> Status:
+        is_cut = section is self._choice.sections[-1] and (self._choice.is_cut or self._is_cancelled)
+        return "incomplete" if is_cut else "completed"
 
 
 def _usage(choice: Choice) -> ResponseUsage:

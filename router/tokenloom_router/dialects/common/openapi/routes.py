@@ -12,7 +12,7 @@ ENTITIES = ("token_classify",)
 POOL = ("embed", "classify", "token_classify")
 ANY = ()
 
-PATH_EXAMPLES = {"name": "my-adapter", "model": "tgi"}
+PATH_EXAMPLES = {"name": "my-adapter", "model": "tgi", "response_id": "resp_0123456789abcdef0123456789abcdef"}
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,10 @@ _OPENAI = Dialect(
             Example("Score a text", GENERATE, {"prompt": _PROMPT, "max_tokens": 0, "logprobs": 1, "echo": True}),
         ],
         "POST /v1/responses": [Example("Respond", GENERATE, {"input": "Name a colour.", "max_output_tokens": 16})],
+        "POST /v1/responses/input_tokens": [Example("Count tokens", GENERATE, {"input": "Name a colour."})],
+        "GET /v1/responses/{response_id}": [],
+        "GET /v1/responses/{response_id}/input_items": [],
+        "DELETE /v1/responses/{response_id}": [],
         "POST /v1/embeddings": _EMBEDDINGS,
         "POST /embeddings": _EMBEDDINGS,
         "GET /v1/models": [],
@@ -230,11 +234,16 @@ _NEEDS_ADAPTER = "Put your adapter's folder in the example."
 _NEEDS_LOADED = "The example needs an adapter of that name to be loaded."
 
 # What a reader must know of a path beside its handler's docstring.
+_NEEDS_STORED = "The id must be that of a response which this key has stored, and which has not expired."
 REMARKS = {
     "/tokenize": _ONLY_THE_PROMPT,
     "/v1/tokenize": _ONLY_THE_PROMPT,
     "/chat_tokenize": _ONLY_THE_PROMPT,
     "/v1/messages/count_tokens": _ONLY_THE_PROMPT,
+    "/v1/responses/input_tokens": _ONLY_THE_PROMPT,
+    "/v1/responses/{response_id}": _NEEDS_STORED,
+    "/v1/responses/{response_id}/input_items": f"{_NEEDS_STORED} The query may have `limit` (1 to 100, by default 20), "
+    "`order` (`asc`, or by default `desc`) and `after`, the id of the last item of the page before.",
     "/v1/load_lora_adapter": _NEEDS_ADAPTER,
     "/load_lora_adapter": _NEEDS_ADAPTER,
     "/adapters": _NEEDS_ADAPTER,
