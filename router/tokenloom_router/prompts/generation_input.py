@@ -76,7 +76,7 @@ def _encode(
 ) -> Sequence[int]:
     ids = encode_prompt(tokenizer, text, add_special_tokens, context, cut_side)
     if ids is None:
-        raise InvalidRequest(
+        raise ContextOverflow(
             f"This model's maximum context length is {context} tokens, but the {name} has {len(text)} characters"
         )
     return ids

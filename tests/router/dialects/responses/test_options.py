@@ -41,7 +41,7 @@ def test_an_update_in_the_input_beats_the_body(host):
 
 
 def test_logprobs_are_chats_and_cover_the_text_alone(host):
-    events = stream(host, input=QUESTION, top_logprobs=2, **THINKS)
+    events = stream(host, top_logprobs=2, **THINKS)
     (part,) = events[-1]["response"]["output"][1]["content"]
     assert "".join(entry["token"] for entry in part["logprobs"]).strip() == part["text"].strip() != ""
     streamed = [entry for event in events if event["type"].endswith("output_text.delta") for entry in event["logprobs"]]
