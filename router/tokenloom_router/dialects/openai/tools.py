@@ -1,6 +1,8 @@
 """Tools in OpenAI's form."""
 
-from typing import Annotated, Any, Literal
+import contextlib
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,7 +16,10 @@ from pydantic import (
 )
 
 from tokenloom_router.dialects.common.fields import JsonObject, Many, T
+from tokenloom_router.dialects.common.guidance import as_text
+from tokenloom_router.http.json_body import read_value
 from tokenloom_router.prompts.custom_input import ARGUMENT
+from tokenloom_router.prompts.schema_repair import repaired
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks
@@ -22,10 +27,18 @@ LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes ove
 _OPEN_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
-def _check_object(schema: JsonObject) -> JsonObject:
-    if schema.get("type", "object") != "object":
-        raise ValueError("its type must be object")
-    return schema
+def _read_schema(given: object) -> object:
+    """Some gateways send a schema as JSON text, or only a list of its properties. Anything else says nothing."""
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError):
+            given = read_value(given.encode())
+    if isinstance(given, list):
+        return {"type": "object", "properties": given}
+    return given if isinstance(given, dict) else {}
+
+
+def _as_description(given: object) -> str | None:
+    return None if given is None else as_text(given)
 
 
 def _one_for_each_name(tools: list[Any]) -> list[Any]:
@@ -46,16 +59,23 @@ def only_type(*kinds: str) -> BeforeValidator:
 
 # A name has none of the characters that end one in some format of calls.
 ToolName = Annotated[str, Field(pattern=r"""^[^\s\x00-\x1f\x7f"'`\\<>()\[\]{},=]+$""", max_length=256)]
-ToolSchema = Annotated[JsonObject, AfterValidator(_check_object)]
+ToolSchema = Annotated[JsonObject, BeforeValidator(_read_schema)]
+Description = Annotated[str | None, BeforeValidator(_as_description)]
 Tools = Annotated[Many[T], Field(max_length=MAX_TOOLS), AfterValidator(_one_for_each_name)]
 
 
 class FunctionTool(BaseModel):
     name: ToolName
-    description: str | None = None
-    # TGI's clients call these `arguments`.
-    parameters: ToolSchema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
+    description: Description = None
+    # TGI's clients call these `arguments`, Anthropic's `input_schema`, and MCP `inputSchema`.
+    parameters: ToolSchema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments", "input_schema", "inputSchema"))
     strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_strict_type(self) -> Self:
+        if self.strict and self.parameters and self.parameters.get("type", "object") != "object":
+            raise ValueError(f"the parameters of the strict tool `{self.name}` must have the type object")
+        return self
 
     def for_template(self) -> JsonObject:
         function = {"name": self.name, "description": self.description or "", "parameters": self._schema}
@@ -63,14 +83,15 @@ class FunctionTool(BaseModel):
 
     def enforced_schema(self) -> JsonObject:
         """Returns the schema that the grammar holds this tool's arguments to."""
-        schema = {"type": "object", **self._schema, "x-guidance": {} if self.strict else LENIENT}
+        given = self.parameters if self.strict and self.parameters else self._schema
+        schema = {"type": "object", **given, "x-guidance": {} if self.strict else LENIENT, "x-tool": self.name}
         if _lists_all_its_properties(schema):
             schema.setdefault("additionalProperties", False)  # a function has no use for made-up arguments
         return schema
 
-    @property
+    @cached_property
     def _schema(self) -> JsonObject:
-        return self.parameters or {"type": "object", "properties": {}}
+        return repaired(self.parameters or {"type": "object", "properties": {}})
 
 
 def _lists_all_its_properties(schema: JsonObject) -> bool:
@@ -133,8 +154,20 @@ class CustomTool(BaseModel):
         )
 
 
+def _nested(tool: object, kind: str) -> object:
+    """Some clients send chat a tool as Responses has it, with the definition beside its `type`."""
+    if isinstance(tool, dict) and kind not in tool and "name" in tool:
+        return {"type": kind, kind: tool}
+    return tool
+
+
 class ChatTool(BaseModel):
     function: FunctionTool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, data: Any) -> Any:
+        return _nested(data, "function")
 
     @property
     def name(self) -> str:
@@ -144,6 +177,11 @@ class ChatTool(BaseModel):
 class ChatCustomTool(BaseModel):
     type: Literal["custom"]
     custom: CustomTool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, data: Any) -> Any:
+        return _nested(data, "custom")
 
     @property
     def name(self) -> str:
