@@ -11,6 +11,7 @@ from tokenloom_shard.guidance import formats
 from tokenloom_shard.guidance.rules import NOTHING, Rules
 from tokenloom_shard.guidance.scalars import may_hold_markers
 from tokenloom_shard.guidance.schemas import adjusted
+from tokenloom_shard.guidance.string_grammars import KEYWORD
 from tokenloom_shard.guidance.values import BARE_KEY, Pairs, Settings, Values
 from tokenloom_text import notations
 from tokenloom_text.shapes import Shape, Shapes
@@ -27,7 +28,7 @@ def write_schema(rules: Rules, node: formats.JsonSchema, whitespace: str) -> str
     schema = adjusted(node.json_schema, is_lenient) | {"x-guidance": options}
     text = json.dumps(schema, ensure_ascii=False)
     notation = node.style
-    if isinstance(notation, notations.Json) and not node.any_order:
+    if isinstance(notation, notations.Json) and not node.any_order and not _has_string_grammar(schema):
         rules.note_spelling(text)
         return rules.other(json_schema=schema)
     # llguidance knows best which keywords are beyond it, and the same ones are beyond the rules here.
@@ -51,6 +52,12 @@ def write_schema(rules: Rules, node: formats.JsonSchema, whitespace: str) -> str
         expression = values.write(shapes)
     values.finish()
     return expression
+
+
+def _has_string_grammar(schema: dict[str, Any]) -> bool:
+    """A custom tool's argument may have a grammar, which llguidance would ignore."""
+    listed = schema.get("properties")
+    return isinstance(listed, dict) and any(isinstance(one, dict) and KEYWORD in one for one in listed.values())
 
 
 def _keywords(rules: Rules, values: Values, shapes: list[Shape]) -> str:

@@ -11,6 +11,7 @@ from llguidance import LLMatcher
 from tokenloom_shard.guidance import string_patterns
 from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
 from tokenloom_shard.guidance.rules import ANYTHING, Rules
+from tokenloom_shard.guidance.string_grammars import KEYWORD, string_grammar
 from tokenloom_text.shapes import Shape
 
 SHORTEST_MARKER = 2  # characters
@@ -61,6 +62,10 @@ class Scalars:
     def bare_string(self, shape: Shape, end: str, excludes_first: Sequence[str] = (), words: Sequence[str] = ()) -> str:
         """Write a string without quotes, or one of the terminals in `words`, and then `end`."""
         rules = self._rules
+        if has_grammar(shape):
+            plain, *from_marker = rules.markers.split(end)
+            content = self._by_grammar(shape, "", plain, banned=[end, *excludes_first])
+            return f"{content} {rules.constant(''.join(from_marker))}"
         if shape.values is not None:
             own = self._one_of(shape.values)
         else:
@@ -103,6 +108,8 @@ class Scalars:
             if not self.is_possible(shape):
                 return None
             return rules.rule(f"{rules.constant(self._delimiter)} {self.bare_string(shape, self._delimiter)}")
+        if has_grammar(shape):
+            return rules.either(f"{json.dumps(one)} {self._by_grammar(shape, one, one)}" for one in self._quotes)
         if shape.values is not None:
             return self._one_of([one for value in shape.values for one in self._spellings(value)])
         if not self.is_possible(shape):
@@ -152,6 +159,12 @@ class Scalars:
     def _one_of(self, texts: Sequence[str]) -> str:
         return self._rules.terminal(" | ".join(map(self._rules.literal, dict.fromkeys(texts))))
 
+    def _by_grammar(self, shape: Shape, quote: str, closing: str, banned: Sequence[str] = ()) -> str:
+        """Write the content of a custom tool's input, and then `closing`."""
+        given = shape.keyword(KEYWORD, dict)[0]
+        self._rules.note_spelling(str(given))
+        return self._rules.other(lark_grammar=string_grammar(given, quote, closing, banned))
+
     def _by_llguidance(self, type_name: str, parts: list[dict[str, Any]]) -> str | None:
         schema = self._schema(type_name, parts)
         text = json.dumps(schema)
@@ -163,10 +176,14 @@ class Scalars:
         return {"type": type_name, "allOf": parts, "x-guidance": options}
 
 
+def has_grammar(shape: Shape) -> bool:
+    return bool(shape.keyword(KEYWORD, dict))
+
+
 def may_hold_markers(shape: Shape) -> bool:
     """A marker parts a string into several lexemes, so nothing can then be asked of the string as a whole."""
     least, most = shape.bounds("Length")
-    is_free = shape.values is None and not string_patterns.has_pattern(shape)
+    is_free = shape.values is None and not string_patterns.has_pattern(shape) and not has_grammar(shape)
     return is_free and least <= SHORTEST_MARKER and most > MAX_REPEATS
 
 

@@ -121,7 +121,7 @@ OLDER = {"structures": [{"begin": "<f>", "schema": FLAG, "end": "</f>"}], "trigg
         (schema(NESTED), ["[]", "[[[[]]]]"], ["[[]", "[[],[]]"]),
         (schema({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), [str(2**62), "-1"], [str(2**63)]),
         (schema({"type": "number", "minimum": -1e308, "exclusiveMaximum": 1e20}), ["0.25"], [str(10**20)]),
-        (schema({"type": "string", "pattern": r"^a\Z"} | LENIENT), ['"b"'], ["1"]),
+        (schema({"type": "string", "pattern": "a(?!b)"} | LENIENT), ['"b"'], ["1"]),
         (schema({"type": "string", "pattern": "^a$"} | LENIENT), ['"a"'], ['"b"']),
         (schema({"patternProperties": {"(?!x)": {}}, "additionalProperties": False} | LENIENT), ['{"a":1}'], ["{"]),
         (pb.Grammar(ebnf='root ::= text "."\ntext ::= [^\\n]+'), ["a.", "a. b."], ["a", "."]),

@@ -68,7 +68,9 @@ class FunctionTool(BaseModel):
     name: ToolName
     description: Description = None
     # TGI's clients call these `arguments`, Anthropic's `input_schema`, and MCP `inputSchema`.
-    parameters: ToolSchema | None = Field(None, validation_alias=AliasChoices("parameters", "arguments", "input_schema", "inputSchema"))
+    parameters: ToolSchema | None = Field(
+        None, validation_alias=AliasChoices("parameters", "arguments", "input_schema", "inputSchema")
+    )
     strict: bool | None = None
 
     @model_validator(mode="after")

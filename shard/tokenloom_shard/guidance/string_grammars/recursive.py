@@ -12,7 +12,16 @@ from collections.abc import Iterator
 from typing import Literal
 
 from tokenloom_shard.guidance.string_grammars.lexemes import EMPTY, Lexemes
-from tokenloom_shard.guidance.string_grammars.tree import Choice, Grammar, Name, Node, Repeat, Series, Terminal, is_terminal_name
+from tokenloom_shard.guidance.string_grammars.tree import (
+    Choice,
+    Grammar,
+    Name,
+    Node,
+    Repeat,
+    Series,
+    Terminal,
+    is_terminal_name,
+)
 
 MAX_SYMBOLS = 20_000
 

@@ -1,0 +1,114 @@
+"""Adjusts the formats and patterns of a schema.
+
+llguidance knows ten formats, and refuses any other. In those it allows the year 0, 29 February in any year and second
+60 in any minute. Its patterns are Rust's, whereas a schema's are JavaScript's or Python's.
+"""
+
+import functools
+import json
+import re
+
+from llguidance import LLMatcher
+
+from tokenloom_shard.guidance.schemas.walk import also_require
+from tokenloom_shard.guidance.string_patterns import FORMATS
+from tokenloom_text.shapes import Schema
+
+# Each of these patterns holds beside its format, so it only has to rule out what llguidance wrongly allows.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_LEAP = "(0[48]|[2468][048]|[13579][26])"  # two digits that are a multiple of 4, but for 00
+_DATE = f"^({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[^9]))|([0-9]{{2}}{_LEAP}|{_LEAP}00)-02-29)"
+_TIME = "..:..:[0-5]"
+_CORRECTIONS = {"date": _DATE, "date-time": f"{_DATE}.{_TIME}", "time": f"^{_TIME}"}
+
+_HEX = "[0-9a-fA-F]"
+_BASE64 = "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}==|[a-zA-Z0-9+/]{3}=)?"
+_OTHER_FORMATS = {
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
+    "base64": _BASE64,
+    "byte": _BASE64,
+    "base64url": _BASE64.replace("+/", "_-"),
+    "fraction": r"-?[0-9]+(/[1-9][0-9]*|\.[0-9]+)?",
+    "json-pointer": "(/([^~/]|~[01])*)*",
+    "name-email": f"{FORMATS['email']}|[a-zA-Z0-9 ]+ <{FORMATS['email']}>",
+    "ipvanyaddress": f"{FORMATS['ipv4']}|{FORMATS['ipv6']}",
+    "ipv4interface": f"{FORMATS['ipv4']}(/([12]?[0-9]|3[0-2]))?",
+    "ipv6interface": f"({FORMATS['ipv6']})(/([1-9]?[0-9]|1[01][0-9]|12[0-8]))?",
+}
+_OTHER_FORMATS["ipvanyinterface"] = f"{_OTHER_FORMATS['ipv4interface']}|{_OTHER_FORMATS['ipv6interface']}"
+_NEAREST_FORMATS = {"iri": "uri", "multi-host-uri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
+# Readers check these, and no pattern does. Any format that is listed nowhere only describes its string.
+_REFUSED_FORMATS = ("regex", "jwt", "ipv4network", "ipv6network", "ipvanynetwork")
+
+_PIECE = re.compile(r"\\[pPxu]\{\w+(?:=\w+)?\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\{\d+(?:,\d*)?\}|.", re.DOTALL)
+_IN_RUST = {"[^]": r"[\s\S]", "{": r"\{", r"\Z": "$", r"\0": r"\x00"}
+# The negative look-aheads that zod's e-mail addresses and pydantic's decimals begin with, each as a pattern.
+_NEGATIONS = {r"\.": "^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$", "^[-+.]*$": "[^-+.]"}
+
+
+def adjust(schema: Schema, is_lenient: bool) -> None:
+    if isinstance(schema.get("format"), str):
+        _adjust_format(schema, is_lenient)
+    if isinstance(schema.get("pattern"), str) and not _is_enforceable(schema["pattern"]):
+        patterns = [*map(_in_rust, _without_look_ahead(schema.pop("pattern")))]
+        also_require(schema, [{"pattern": one} for one in patterns if not is_lenient or _is_enforceable(one)])
+    by_pattern = schema.get("patternProperties")
+    if is_lenient and isinstance(by_pattern, dict) and not all(map(_is_enforceable, by_pattern)):
+        del schema["patternProperties"]
+        schema["additionalProperties"] = True
+
+
+def _adjust_format(schema: Schema, is_lenient: bool) -> None:
+    """Beside a pattern, a format that llguidance lacks only names that pattern."""
+    name = schema["format"]
+    is_open = not schema.keys() & {"pattern", "const", "enum"}
+    if name in FORMATS:
+        if is_open and name in _CORRECTIONS:
+            schema["pattern"] = _CORRECTIONS[name]
+    elif is_lenient or not is_open:
+        del schema["format"]
+    elif name in _NEAREST_FORMATS:
+        schema["format"] = _NEAREST_FORMATS[name]
+    elif name not in _REFUSED_FORMATS:
+        del schema["format"]
+        if name in _OTHER_FORMATS:
+            schema["pattern"] = f"^({_OTHER_FORMATS[name]})$"
+
+
+def _without_look_ahead(pattern: str) -> list[str]:
+    """Give patterns that together say the same. A look-ahead at the very start is a pattern of its own."""
+    pieces = _PIECE.findall(pattern)
+    if pieces[:1] != ["^"]:
+        return [pattern]
+    patterns = []
+    start = 1  # of what is left
+    depth = 0
+    for index, piece in enumerate(pieces):
+        depth += {"(": 1, ")": -1}.get(piece, 0)
+        if depth == 0 and piece == "|":
+            return [pattern]
+        if depth == 0 and piece == ")" and pieces[start : start + 2] == ["(", "?"] and index > start + 2:
+            content = "".join(pieces[start + 3 : index]) if pieces[start + 2] in "=!" else None
+            if content is not None and (pieces[start + 2] == "=" or content in _NEGATIONS):
+                patterns.append(f"^(?:{content})" if pieces[start + 2] == "=" else _NEGATIONS[content])
+                start = index + 1
+    return [*patterns, "^" + "".join(pieces[start:])]
+
+
+def _in_rust(pattern: str) -> str:
+    """Respell what is a plain character to JavaScript and Python, and an operator to Rust."""
+
+    def respelled(piece: str) -> str:
+        if piece in _IN_RUST:
+            return _IN_RUST[piece]
+        if not piece.startswith("["):
+            return piece
+        members = re.sub(r"(\\.)|[\[&~]", lambda found: found[1] or f"\\{found[0]}", piece[1:])
+        return "[" + members
+
+    return "".join(map(respelled, _PIECE.findall(pattern)))
+
+
+@functools.lru_cache(1024)
+def _is_enforceable(pattern: str) -> bool:
+    return not LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": {"pattern": pattern}}]}))

@@ -1,0 +1,31 @@
+"""Finds the schemas within a schema."""
+
+from tokenloom_text.shapes import Schema
+
+_DATA = ("const", "enum", "default", "examples", "x-guidance", "x-grammar")  # their values are not schemas
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+
+
+def subschemas(root: Schema) -> list[Schema]:
+    """Give the root and every schema within it. A reference can lead under any key, so unknown ones are searched."""
+    found = []
+    waiting: list[object] = [root]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            found.append(node)
+            for keyword, value in node.items():
+                if keyword in _BY_NAME and isinstance(value, dict):
+                    waiting += value.values()
+                elif keyword not in _DATA:
+                    waiting.append(value)
+    return found
+
+
+def also_require(schema: Schema, others: list[object]) -> None:
+    """Have the schema's values fit the other schemas too. An `allOf` that is no list stays, to be refused."""
+    present = schema.get("allOf", [])
+    if others and isinstance(present, list):
+        schema["allOf"] = [*present, *others]
