@@ -47,6 +47,15 @@ class TooLong(InvalidRequest):
 class ContextOverflow(InvalidRequest):
     """A prompt is too long to be continued. Agents shorten their history when their dialect's error says so."""
 
+    def __init__(self, message: str, field: str | None = None, num_tokens: int = 0, max_tokens: int = 0) -> None:
+        """The prompt has at least `num_tokens`, and may have `max_tokens`."""
+        super().__init__(message, field)
+        self.num_tokens = num_tokens
+        self.max_tokens = max_tokens
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        return type(self)(self.problem, super().renamed(names).field, self.num_tokens, self.max_tokens)
+
 
 class TooCostly(InvalidRequest):
     """The parts of a request cost too much together, so no one of them is to blame."""

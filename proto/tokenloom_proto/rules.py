@@ -170,7 +170,9 @@ def _check_lengths(sequence: pb.Sequence, limits: pb.Limits) -> None:
     if num_prompt + num_needed > limits.max_total_tokens:
         raise ContextOverflow(
             f"This model's maximum context length is {limits.max_total_tokens} tokens, "
-            f"but the request has {num_prompt} prompt tokens and asks for {num_needed} more"
+            f"but the request has {num_prompt} prompt tokens and asks for {num_needed} more",
+            num_tokens=num_prompt,
+            max_tokens=max(0, limits.max_total_tokens - num_needed),
         )
     if sequence.generated_ids and len(sequence.generated_ids) >= num_new:
         raise InvalidRequest(f"must have fewer tokens than the {num_new} that may be generated", "generated_ids")

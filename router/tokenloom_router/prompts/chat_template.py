@@ -1,20 +1,17 @@
 """Renders a conversation as transformers does, in sandboxed Jinja."""
 
-import json
 import re
 from collections.abc import Mapping
-from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.prompts.jinja_sandbox import compile_template
+from tokenloom_router.prompts.repairs import Messages
 from tokenloom_router.prompts.tekken_template import tekken_template
+from tokenloom_router.prompts.template_limits import PROBE_TOOL, Repair, needed_repairs
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
 Content = str | list[dict[str, str]]  # a message's: a string, or a list of parts
@@ -23,6 +20,7 @@ Content = str | list[dict[str, str]]  # a message's: a string, or a list of part
 _END_MARK = "\ue000end of message\ue000"
 _MEDIA_MARK = re.compile("\ue000(image|video|audio)\ue000")
 _PROBE_TEXT = "Zebra"
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def media_mark(kind: str) -> str:
@@ -37,43 +35,91 @@ class TemplateRefused(InvalidRequest):
 class ChatTemplate:
     """A model's template, with a second one for requests that have tools if the model has that.
 
-    Templates differ in what they take: content as a string or as parts, media parts, the developer role. None says
-    so, so this finds out by rendering small probes, and then gives the template the form that it takes.
+    Templates differ in what they take: content as a string or as parts, media parts, the developer role, the order of
+    roles. None says so, so this finds out by rendering small probes, and then gives the template the form it takes.
     """
 
     def __init__(self, source: str, variables: dict[str, str], for_tools: str | None = None) -> None:
         self.source = source
         self.all_sources = source + (for_tools or "")
-        self._template = _compile(source, variables)
+        self._template = compile_template(source, variables)
         self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
         self._probed_media: dict[str, str] = {}
+        self._probed_repairs: dict[bool, list[Repair]] = {}  # by whether there are tools
 
     def render(
         self,
-        messages: list[dict[str, Any]],
+        messages: Messages,
         variables: dict[str, Any],
         leave_open: bool = False,
         modalities: Mapping[str, pb.Modality] | None = None,
     ) -> str:
-        """With `leave_open` the text ends where the last message's content does, so that the model continues it."""
-        if self._for_tools and variables.get("tools"):
+        """Renders the messages, in a shape that the template takes.
+
+        With `leave_open` the text ends where the last message's content does, so that the model continues it.
+        """
+        has_tools = bool(variables.get("tools"))
+        if self._for_tools and has_tools:
             return self._for_tools.render(messages, variables, leave_open, modalities)
-        if not self._takes_developer_role:
-            messages = [_without_developer_role(message) for message in messages]
         if leave_open:
             *earlier, last = messages
             messages = [*earlier, last | {"content": last["content"] + _END_MARK}]
-        if modalities or not self._takes_strings:
-            messages = [one | {"content": self._content(one["content"], modalities or {})} for one in messages]
-        try:
-            text = self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
-        except Exception as error:  # a template can fail in any way that Python can
-            raise TemplateRefused(f"The chat template refused these messages: {error}") from None
+        for repair in self._repairs(has_tools):
+            messages = repair(messages)
+        text = self.render_as_is(messages, self._with_known_effort(variables), modalities)
         if not leave_open:
             return text
         if _END_MARK not in text:
             raise TemplateRefused("The chat template leaves out the last message, so it cannot be continued")
         return text[: text.rindex(_END_MARK)]
+
+    def render_as_is(
+        self, messages: Messages, variables: dict[str, Any], modalities: Mapping[str, pb.Modality] | None = None
+    ) -> str:
+        """Renders the messages without repairing their shape, which shows what the template itself makes of it."""
+        if self._for_tools and variables.get("tools"):
+            return self._for_tools.render_as_is(messages, variables, modalities)
+        if not self._takes_developer_role:
+            messages = [_without_developer_role(message) for message in messages]
+        if modalities or not self._takes_strings:
+            messages = [one | {"content": self._content(one["content"], modalities or {})} for one in messages]
+        try:
+            return self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
+        except Exception as error:  # a template can fail in any way that Python can
+            raise TemplateRefused(f"The chat template refused these messages: {error}") from None
+
+    def _repairs(self, has_tools: bool) -> list[Repair]:
+        if has_tools not in self._probed_repairs:
+            tools = [PROBE_TOOL] if has_tools else None
+            self._probed_repairs[has_tools] = needed_repairs(partial(self._probe_conversation, tools=tools))
+        return self._probed_repairs[has_tools]
+
+    def _with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Agents send an effort unasked. One that the template refuses becomes the nearest that it takes."""
+        effort = variables.get("reasoning_effort")
+        if effort not in _EFFORTS or effort in self._efforts:
+            return variables
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        levels = [level for level in reversed(self._efforts) if level != "none"]  # of two as near, the higher
+        if not levels:
+            return others
+        nearest = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+        return others | {"reasoning_effort": nearest}
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """The values of `reasoning_effort` that the template does not refuse."""
+        question = [{"role": "user", "content": _PROBE_TEXT}]
+        if not self._probe_conversation(question):  # then the probe says nothing about efforts
+            return list(_EFFORTS)
+        return [effort for effort in _EFFORTS if self._probe_conversation(question, reasoning_effort=effort)]
+
+    def _probe_conversation(self, messages: Messages, **variables: Any) -> str:
+        """Returns the prompt for a reply to these messages, or nothing if the template refuses them."""
+        try:
+            return self.render_as_is(messages, variables | {"add_generation_prompt": True})
+        except TemplateRefused:
+            return ""
 
     def _content(self, text: str, modalities: Mapping[str, pb.Modality]) -> Content:
         """Gives a text with media marks the form that the template takes. Where it writes no marker for one, we do."""
@@ -168,38 +214,3 @@ def _template_file(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     return folder / "tokenizer_config.json"
-
-
-def _compile(source: str, variables: dict[str, str]) -> jinja2.Template:
-    """Compiles a template with the options, filters and functions that transformers gives it."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(variables, raise_exception=_raise, strftime_now=_strftime_now)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateError as error:
-        raise StartupError(f"The chat template is not valid Jinja: {error}") from None
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

@@ -1,5 +1,6 @@
 """The tokens of a prompt that is to be continued: tokenized, truncated if it asks for that, and checked."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -77,7 +78,9 @@ def _encode(
     ids = encode_prompt(tokenizer, text, add_special_tokens, context, cut_side)
     if ids is None:
         raise ContextOverflow(
-            f"This model's maximum context length is {context} tokens, but the {name} has {len(text)} characters"
+            f"This model's maximum context length is {context} tokens, but the {name} has {len(text)} characters",
+            num_tokens=math.ceil(len(text) / tokenizer.longest_token),
+            max_tokens=context,
         )
     return ids
 
@@ -101,8 +104,12 @@ def _kept_part(request: Request, length: int) -> slice:
 
 def _check_length(length: int, context: int, max_input_tokens: int) -> None:
     if max_input_tokens < context and length > max_input_tokens:
-        raise ContextOverflow(f"must have at most {max_input_tokens} tokens, got {length}", "prompt")
+        raise ContextOverflow(
+            f"must have at most {max_input_tokens} tokens, got {length}", "prompt", length, max_input_tokens
+        )
     if length > context:
         raise ContextOverflow(
-            f"This model's maximum context length is {context} tokens, but the request has {length} prompt tokens"
+            f"This model's maximum context length is {context} tokens, but the request has {length} prompt tokens",
+            num_tokens=length,
+            max_tokens=context,
         )

@@ -1,144 +1,38 @@
 """The body of `/v1/messages`, and the chat body that it means."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_router.dialects.anthropic.blocks import FROM_STRING, TextBlock
+from tokenloom_router.dialects.anthropic.tools import ToolChoice, ToolList, offered_tools
+from tokenloom_router.dialects.anthropic.turns import Turn, chat_messages
 from tokenloom_router.dialects.common.body import Fields
-from tokenloom_router.dialects.common.fields import JsonObject, Many, Positive
-from tokenloom_router.dialects.common.guidance import as_text
+from tokenloom_router.dialects.common.fields import Count, JsonObject, Many, Positive
 from tokenloom_router.dialects.openai.conversation import MAX_MESSAGES
-from tokenloom_router.dialects.openai.tools import ToolName, Tools, ToolSchema, only_type
-from tokenloom_router.dialects.openai.via_chat import (
-    Content,
-    TranslatedBody,
-    image_content,
-    join_contents,
-    merge_turns,
-    text_as_parts,
-    tool_call_message,
-)
-from tokenloom_router.workers import giving_way
+from tokenloom_router.dialects.openai.history import without_billing_header
+from tokenloom_router.dialects.openai.via_chat import TranslatedBody, merge_turns
 
-NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}  # for chat's fields, in errors
-_FROM_STRING = BeforeValidator(text_as_parts, json_schema_input_type=str | list[JsonObject])
-
-
-class TextBlock(BaseModel):
-    type: Literal["text"]
-    text: str
-
-    def as_content(self) -> Content:
-        return self.text
-
-
-class InlineSource(BaseModel):
-    type: Literal["base64"]
-    data: str
-
-
-class UrlSource(BaseModel):
-    type: Literal["url"]
-    url: str
-
-
-class ImageBlock(BaseModel):
-    type: Literal["image"]
-    source: InlineSource | UrlSource = Field(discriminator="type")
-
-    def as_content(self) -> Content:
-        if isinstance(self.source, UrlSource):
-            return image_content(self.source.url)
-        return image_content(f"data:;base64,{self.source.data}")
-
-
-class ThinkingBlock(BaseModel):
-    type: Literal["thinking"]
-    thinking: str
-
-
-class ToolUseBlock(BaseModel):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: JsonObject
-
-
-class ToolResultBlock(BaseModel):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[Many[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]], _FROM_STRING] | None = None
-    is_error: bool | None = None
-
-    def as_chat(self) -> JsonObject:
-        content = join_contents((part.as_content() for part in self.content or []), gap="\n")
-        if self.is_error:
-            content = join_contents(["Error: ", content], gap="")
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
-
-
-Block = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-
-
-class Turn(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[Block], _FROM_STRING]
-
-    def as_chat(self) -> Iterator[JsonObject]:
-        """Yields a chat message for each block."""
-        for block in self.content or [TextBlock(type="text", text="")]:
-            if isinstance(block, TextBlock | ImageBlock):
-                yield {"role": self.role, "content": block.as_content()}
-            elif isinstance(block, ThinkingBlock):
-                yield {"role": "assistant", "reasoning": block.thinking}
-            elif isinstance(block, ToolUseBlock):
-                yield tool_call_message(block.id, block.name, block.input)
-            else:
-                yield block.as_chat()
-
-
-class CustomTool(BaseModel):
-    name: ToolName
-    description: str | None = None
-    input_schema: ToolSchema
-    input_examples: Many[JsonObject] | None = None
-    strict: bool | None = None
-
-    def as_chat(self) -> JsonObject:
-        examples = [f"Example: {as_text(example)}" for example in self.input_examples or []]
-        function = {
-            "name": self.name,
-            "description": "\n".join([self.description or "", *examples]),
-            "parameters": self.input_schema,
-            "strict": self.strict,
-        }
-        return {"function": function}
-
-
-class ToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    def as_chat(self) -> str | JsonObject:
-        if self.type == "tool":
-            return {"function": {"name": self.name}}
-        return "required" if self.type == "any" else self.type
+# For chat's fields, in errors.
+NAMES = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: Positive | None = None
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: Count | None = None
     display: str | None = None
 
     @property
-    def is_shown(self) -> bool:
-        return self.type != "disabled" and self.display != "omitted"
+    def is_on(self) -> bool:
+        return self.type != "disabled"
 
     def template_variables(self) -> JsonObject:
-        variables: JsonObject = {"enable_thinking": self.type != "disabled"}
+        variables: JsonObject = {"enable_thinking": self.is_on}
         if self.budget_tokens:
             variables["thinking_budget"] = self.budget_tokens
         return variables
@@ -154,35 +48,29 @@ class OutputConfig(BaseModel):
     effort: str | None = None
 
 
-class ContextEdit(BaseModel):
-    keep: Literal["all"]  # the one edit that changes nothing
-
-
-class ContextManagement(Fields):
-    edits: Many[ContextEdit] = []
+class Thread(BaseModel):
+    type: str
 
 
 class CountBody(TranslatedBody):
-    refused = ("container", "mcp_servers")
+    refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers")
 
     messages: Annotated[Many[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: Annotated[Many[TextBlock], _FROM_STRING] = []
+    system: Annotated[Many[TextBlock], FROM_STRING] = []
     max_tokens: Positive | None = None
     stop_sequences: Many[str] = []
-    tools: Tools[Annotated[CustomTool, only_type("custom")]] = []
+    tools: ToolList = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    context_management: ContextManagement | None = None
+    context_management: JsonObject | None = None
+    thread: Thread | None = None
 
     def as_chat(self) -> JsonObject:
-        messages = [{"role": "system", "content": block.text} for block in self.system if block.text]
-        for turn in giving_way(self.messages):
-            messages += turn.as_chat()
-        messages = merge_turns(messages)
-        if messages[-1].get("tool_calls"):
-            raise InvalidRequest("must have a `tool_result` after the last `tool_use`", "messages")
+        if self.thread and self.thread.type != "create":
+            raise InvalidRequest("cannot be continued: this server keeps no threads, so send every message", "thread")
+        messages = self._chat_messages()
         is_continued = messages[-1]["role"] == "assistant"
         output_format = self.output_config.format or self.output_format
         if output_format and is_continued:
@@ -191,15 +79,33 @@ class CountBody(TranslatedBody):
             "messages": messages,
             "continue_final_message": is_continued,
             "stop": self.stop_sequences + self.stop,
-            "tools": [tool.as_chat() for tool in self.tools],
+            "tools": [tool.as_chat() for tool in offered_tools(self.tools, self.messages, self.tool_choice)],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "response_format": output_format.model_dump(by_alias=True) if output_format else None,
-            "reasoning_effort": self.output_config.effort,
-            "include_reasoning": self.thinking.is_shown,
+            "reasoning_effort": self._effort(),
+            "include_reasoning": self.thinking.is_on,
+            "thinking_token_budget": self.thinking.budget_tokens,
             "chat_template_kwargs": self.thinking.template_variables() | self.chat_template_kwargs,
         }
 
+    def _chat_messages(self) -> list[JsonObject]:
+        texts = [without_billing_header(block.text) for block in self.system]
+        system: list[JsonObject] = [{"role": "system", "content": text} for text in texts if text]
+        messages = merge_turns(system + chat_messages(self.messages))
+        if not messages:
+            raise InvalidRequest("must have some content", "messages")
+        if messages[-1].get("tool_calls"):
+            raise InvalidRequest("must have a `tool_result` after the last `tool_use`", "messages")
+        return messages
+
+    def _effort(self) -> str | None:
+        """A system message may change the effort, for the turns that follow it."""
+        configs = [turn.output_config for turn in reversed(self.messages) if turn.output_config]
+        return next((config.effort for config in configs if config.effort), self.output_config.effort)
+
 
 class MessagesBody(CountBody):
+    refused = (*CountBody.refused, "compaction")
+
     max_tokens: Positive

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.errors import ContextOverflow, TokenloomError
 from tokenloom_router.http.replies import ErrorFormat
 
 _TYPES = {
@@ -25,7 +25,10 @@ class AnthropicError(TypedDict):
 
 
 def _render(error: TokenloomError, status: int) -> AnthropicError:
-    return AnthropicError(type="error", error={"type": _TYPES.get(status, "api_error"), "message": str(error)})
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # Claude Code reads the numbers, and compacts its history by as much
+        message = f"prompt is too long: {error.num_tokens} tokens > {error.max_tokens} maximum"
+    return AnthropicError(type="error", error={"type": _TYPES.get(status, "api_error"), "message": message})
 
 
 ERRORS = ErrorFormat(_render, statuses={}, schema=AnthropicError)

@@ -22,9 +22,9 @@ async def messages(exchange: Exchange) -> ASGIApp:
     # Agents ask for far more than they use, so the maximum shrinks to the room that is left.
     request = replace(request, default_max_new_tokens=body.max_tokens)
     submission = await submit(exchange, [request])
-    renderer = MessageRenderer(submission, body.max_tokens, model_name=exchange.model.check_name(body.model))
+    renderer = MessageRenderer(submission, body, model_name=exchange.model.check_name(body.model))
     if body.stream:
-        return EventStream(renderer.stream(), is_named=True)
+        return EventStream(renderer.stream(), is_named=True, heartbeat=lambda: {"type": "ping"})
     await submission.finished()
     return Json(renderer.whole())
 

@@ -6,7 +6,8 @@ from typing import Literal
 import pydantic_core
 from typing_extensions import TypedDict
 
-from tokenloom_router.dialects.anthropic.body import Block
+from tokenloom_router.dialects.anthropic.blocks import SIGNATURE, TextBlock, ThinkingBlock, ToolUseBlock, signature_with
+from tokenloom_router.dialects.anthropic.body import MessagesBody
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.via_chat import Phase, section_events
 from tokenloom_router.prompts.reply_parser import Section
@@ -41,7 +42,7 @@ class MessageReply(Ending):
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
-    content: list[Block]
+    content: list[ThinkingBlock | TextBlock | ToolUseBlock]
     usage: MessageUsage
 
 
@@ -52,21 +53,45 @@ class MessageEvent(TypedDict):
 class MessageRenderer:
     """Renders a submission of one choice."""
 
-    def __init__(self, submission: Submission, max_tokens: int, model_name: str) -> None:
+    def __init__(self, submission: Submission, body: MessagesBody, model_name: str) -> None:
         self._submission = submission
         self._choice = submission.choices[0]
-        self._max_tokens = max_tokens
+        self._max_tokens = body.max_tokens
+        self._omits_thinking = body.thinking.display == "omitted"
         self._model_name = model_name
 
     def whole(self) -> JsonObject:
-        return self._message([_block(section, section.text) for section in self._choice.sections])
+        return self._message(list(map(self._whole_block, self._choice.sections)))
 
     async def stream(self) -> AsyncIterator[list[JsonObject]]:
         yield [{"type": "message_start", "message": self._message([])}]
-        async for events in section_events(self._submission, _block_events):
+        async for events in section_events(self._submission, self._block_events):
             yield events
         end = {"type": "message_delta", "delta": self._ending(), "usage": _usage(self._choice)}
         yield [end, {"type": "message_stop"}]
+
+    def _whole_block(self, section: Section) -> JsonObject:
+        if section.kind != "reasoning":
+            return _block(section, section.text)
+        return _block(section, "" if self._omits_thinking else section.text) | {"signature": self._signature(section)}
+
+    def _block_events(self, phase: Phase, section: Section, text: str) -> Iterator[JsonObject]:
+        def event(phase: Phase, **fields: JsonObject) -> JsonObject:
+            return {"type": f"content_block_{phase}", "index": section.index, **fields}
+
+        is_thinking = section.kind == "reasoning"
+        if phase == "start":
+            yield event("start", content_block=_block(section, ""))
+        elif phase == "stop":
+            if is_thinking:
+                yield event("delta", delta={"type": "signature_delta", "signature": self._signature(section)})
+            yield event("stop")
+        elif not (is_thinking and self._omits_thinking):
+            delta_type, key = _DELTAS[section.kind]
+            yield event("delta", delta={"type": delta_type, key: text})
+
+    def _signature(self, section: Section) -> str:
+        return signature_with(section.text) if self._omits_thinking else SIGNATURE
 
     def _message(self, content: list[JsonObject]) -> JsonObject:
         return {
@@ -91,7 +116,8 @@ class MessageRenderer:
         if choice.has_called:
             return "tool_use"
         if choice.finish == "length":
-            return "max_tokens" if choice.num_tokens >= self._max_tokens else "model_context_window_exceeded"
+            is_at_maximum = choice.is_capped or choice.num_tokens >= self._max_tokens
+            return "max_tokens" if is_at_maximum else "model_context_window_exceeded"
         return "stop_sequence" if choice.finish == "stop_string" else "end_turn"
 
 
@@ -105,16 +131,6 @@ def _block(section: Section, text: str) -> JsonObject:
     except ValueError:
         arguments = {}
     return {"type": "tool_use", "id": f"toolu_{section.id}", "name": section.name, "input": arguments}
-
-
-def _block_events(phase: Phase, section: Section, text: str) -> Iterator[JsonObject]:
-    event: JsonObject = {"type": f"content_block_{phase}", "index": section.index}
-    if phase == "start":
-        event["content_block"] = _block(section, "")
-    elif phase == "delta":
-        delta_type, key = _DELTAS[section.kind]
-        event["delta"] = {"type": delta_type, key: text}
-    yield event
 
 
 def _usage(choice: Choice) -> MessageUsage:

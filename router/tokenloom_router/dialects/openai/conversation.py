@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_proto.rules import check_modality
 from tokenloom_router.dialects.common.body import Body
 from tokenloom_router.dialects.common.fields import JsonObject, Many
+from tokenloom_router.dialects.openai.history import readable_history
 from tokenloom_router.dialects.openai.messages import Message, Part
 from tokenloom_router.dialects.openai.tools import AnyChatTool, Tools
 from tokenloom_router.prompts.tool_formats import find_tool_format, with_tools
@@ -50,8 +50,7 @@ class Conversation(Body):
         if not model.chat_template:
             raise InvalidRequest("This model has no chat template: send plain text in place of `messages`")
         info = model.require_info()
-        for media in self.media():
-            check_modality(media.kind, info, "messages")
+        self.messages = readable_history(self.messages, info)
         self._settle_continuation(model)
 
         variables = self._template_variables()

@@ -3,16 +3,18 @@
 import contextlib
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import JsonObject, Many
+from tokenloom_router.dialects.common.guidance import as_text
 from tokenloom_router.http.json_body import read_value
 from tokenloom_router.prompts.chat_template import media_mark
+from tokenloom_router.prompts.custom_input import ARGUMENT
+from tokenloom_router.prompts.repairs import REASONING_KEYS
 from tokenloom_router.request import Media
 
 LOW_DETAIL_PIXELS = 512
-REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # clients and templates each use one of them
 # The kind of media in each type of part. The part has a field that is named as its type is.
 MEDIA_KINDS = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
 
@@ -32,13 +34,28 @@ def _url_as_link(value: object) -> object:
 LinkOrUrl = Annotated[Link, BeforeValidator(_url_as_link, json_schema_input_type=str | Link)]
 
 
+class File(BaseModel):
+    filename: str | None = None
+    file_data: str | None = None
+    file_id: str | None = None
+
+
 class Part(BaseModel):
+    model_config = ConfigDict(extra="allow")  # gateways have types of their own, which `history.py` reads
+
     type: str
     text: str | None = None
     image_url: LinkOrUrl | None = None
     video_url: LinkOrUrl | None = None
     audio_url: LinkOrUrl | None = None
     input_audio: Link | None = None
+    refusal: str | None = None
+    file: File | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, data: Any) -> Any:
+        return {"type": "text", "text": data} if isinstance(data, str) else data
 
     def media(self) -> Media | None:
         if self.type not in MEDIA_KINDS:
@@ -57,6 +74,16 @@ class ToolCall(BaseModel):
 
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_custom(cls, data: Any) -> Any:
+        """The model knows a custom tool as a function of one string."""
+        custom = data.get("custom") if isinstance(data, dict) else None
+        if not isinstance(custom, dict) or data.get("function"):
+            return data
+        function = {"name": custom.get("name"), "arguments": {ARGUMENT: custom.get("input") or ""}}
+        return {"id": data.get("id"), "type": "function", "function": function}
+
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # the template may know more fields than we do
@@ -64,6 +91,17 @@ class Message(BaseModel):
     role: str
     content: str | Many[Part] | None = None
     tool_calls: Many[ToolCall] | None = None
+    function_call: Function | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _result_as_text(cls, data: Any) -> Any:
+        """Some clients send what their tool returned as it is, and not as JSON text."""
+        if not isinstance(data, dict) or data.get("role") not in ("tool", "function"):
+            return data
+        content = data.get("content")
+        is_parts = isinstance(content, list) and all(map(_is_part, content))
+        return data if is_parts or content is None else data | {"content": as_text(content)}
 
     def for_template(self) -> JsonObject:
         """Returns the message as chat templates expect it. Its content is a string, with a mark for each media part."""
@@ -97,11 +135,13 @@ class Message(BaseModel):
         return "".join(pieces)
 
 
+def _is_part(item: object) -> bool:
+    return isinstance(item, str) or (isinstance(item, dict) and "type" in item)
+
+
 def _parsed_arguments(arguments: object) -> object:
     """Clients send them as JSON text, and templates want them parsed. Text that is not JSON stays as it is."""
-    if not arguments:
-        return {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            return read_value(arguments.encode())
-    return arguments
+            arguments = read_value(arguments.encode())
+    return arguments or {}
