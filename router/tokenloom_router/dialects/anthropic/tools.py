@@ -52,7 +52,7 @@ def _check_hosted(type_: str) -> str:
     return type_
 
 
-class HostedTool(BaseModel):
+class ServerTool(BaseModel):
     type: Annotated[str, AfterValidator(_check_hosted)]
     name: str = ""
 
@@ -63,7 +63,7 @@ def _kind_of(tool: object) -> str:
 
 
 Tool = Annotated[
-    Annotated[ClientTool, Tag(_CLIENT_TAG)] | Annotated[HostedTool, Tag(_HOSTED_TAG)], Discriminator(_kind_of)
+    Annotated[ClientTool, Tag(_CLIENT_TAG)] | Annotated[ServerTool, Tag(_HOSTED_TAG)], Discriminator(_kind_of)
 ]
 ToolList = Annotated[Many[Tool], Field(max_length=MAX_TOOLS)]
 
@@ -86,9 +86,9 @@ class _InlineTool(Body):
 class _ToolSet:
     """The tools that are defined, and those of them that are on offer, as a conversation goes on."""
 
-    def __init__(self, tools: list[ClientTool | HostedTool]) -> None:
+    def __init__(self, tools: list[ClientTool | ServerTool]) -> None:
         self.defined = {tool.name: tool for tool in tools if isinstance(tool, ClientTool)}
-        self.hosted = [tool for tool in tools if isinstance(tool, HostedTool)]
+        self.hosted = [tool for tool in tools if isinstance(tool, ServerTool)]
         # Nobody here runs Anthropic's search for tools, so nothing would ever load the ones that wait for it.
         loads_all = any(tool.type.startswith(_TOOL_SEARCH) for tool in self.hosted)
         self.offered = {name for name, tool in self.defined.items() if loads_all or not tool.defer_loading}
@@ -117,7 +117,7 @@ class _ToolSet:
             self.offered.discard(name)
 
 
-def offered_tools(tools: list[ClientTool | HostedTool], turns: list[Turn], choice: ToolChoice) -> list[ClientTool]:
+def offered_tools(tools: list[ClientTool | ServerTool], turns: list[Turn], choice: ToolChoice) -> list[ClientTool]:
     """Returns the tools that the model is told of. Hosted ones are left unused, unless the choice forces one."""
     tool_set = _ToolSet(tools)
     for block in _with_inner_blocks(turns):
