@@ -80,6 +80,42 @@ class Tagged:
 
 
 @dataclass(frozen=True)
+class Elements:
+    """An element for each value, named for its key, at every depth: `<path>a.py</path><lines><item>5</item></lines>`.
+
+    Nothing has quotes or escapes. Whitespace may stand around the outermost elements, and belongs to the arguments.
+    """
+
+    prefix: str  # comes before every tag, and so tells it from text
+    item: str = "item"  # the name of each element of an array
+    kind: Literal["elements"] = "elements"
+
+    def __post_init__(self) -> None:
+        if not self.prefix.strip():
+            raise ValueError("prefix must not be empty")
+
+    @property
+    def opening(self) -> str:
+        return f"{self.prefix}<"
+
+    @property
+    def closing(self) -> str:
+        return f"{self.prefix}</"
+
+    def texts(self) -> list[str]:
+        return [self.opening, self.closing]
+
+    def write(self, arguments: Any) -> str:
+        if isinstance(arguments, Mapping):
+            children = list(arguments.items())
+        elif isinstance(arguments, list):
+            children = [(self.item, item) for item in arguments]
+        else:
+            return arguments if isinstance(arguments, str) else _as_json(arguments)
+        return "".join(f"{self.opening}{name}>{self.write(value)}{self.closing}{name}>" for name, value in children)
+
+
+@dataclass(frozen=True)
 class Delimited:
     """An object with bare keys, and with unescaped strings between delimiters: `{path:<|"|>a.py<|"|>,limit:5}`."""
 
@@ -112,7 +148,7 @@ class Keywords:
         return "(" + ", ".join(f"{key}={value!r}" for key, value in arguments.items()) + ")"
 
 
-Notation = Json | Tagged | Delimited | Keywords
+Notation = Json | Tagged | Elements | Delimited | Keywords
 
 CDATA = "<![CDATA["
 END_CDATA = "]]>"
@@ -125,6 +161,7 @@ QWEN = Tagged("<parameter=", ">\n", "\n</parameter>", has_python_literals=True)
 SEED = Tagged("<parameter=", ">", "</parameter>", has_python_literals=True)
 GLM = Tagged("<arg_key>", "</arg_key>", "</arg_value>", before_value="<arg_value>")
 MINIMAX = Tagged('<parameter name="', '">', "</parameter>")
+MINIMAX_M3 = Elements("]<]minimax[>[")
 MINICPM = Tagged('<param name="', '">', "</param>", has_python_literals=True, has_cdata=True, gap="")
 DSML = Tagged(
     '<｜DSML｜parameter name="',

@@ -20,6 +20,7 @@ Schema = dict[str, Any]
 Schemas = Sequence[object]  # all of which a value must fit; none at all allows any value
 
 MAX_DEPTH = 60  # of references and combinations within each other, and of a value that is checked
+MAX_PARTS = 200  # that hold for one value together
 PATTERN_STEPS = 200  # what compiling a pattern counts for
 _NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {  # that say something about each type
@@ -106,7 +107,7 @@ class Shapes:
                 if not self._is_lenient:
                     raise
                 shapes = list(self._by_type(()))
-            self._known[identity] = (schemas, list(dict.fromkeys(shapes)))
+            self._known[identity] = (schemas, _merged(shapes))
         return self._known[identity][1]
 
     def property(self, shape: Shape, key: str) -> Schemas:
@@ -167,10 +168,16 @@ class Shapes:
         return ways
 
     def _combine(self, firsts: list[tuple[Schema, ...]], seconds: list[tuple[Schema, ...]]) -> list[tuple[Schema, ...]]:
-        self._steps_left -= len(firsts) * len(seconds)
-        if self._steps_left < 0:
+        self._spend(len(firsts) * len(seconds))
+        ways = [first + second for first in firsts for second in seconds]
+        if any(len(way) > MAX_PARTS for way in ways):
+            raise TooComplex(f"it may combine {MAX_PARTS} schemas for one value")
+        return ways
+
+    def _spend(self, num_steps: int) -> None:
+        self._steps_left -= num_steps
+        if num_steps and self._steps_left < 0:
             raise TooComplex("it has too many combinations of `anyOf`, `oneOf` and `allOf`")
-        return [first + second for first in firsts for second in seconds]
 
     def _target(self, reference: object) -> object:
         if not isinstance(reference, str):
@@ -205,18 +212,26 @@ class Shapes:
         parts = tuple({id(part): part for part in parts}.values())
         types = [name for name in _KEYWORDS if all(_allows_type(part, name) for part in parts)]
         values = _listed_values(parts)
-        self._steps_left -= len(values or ())
+        self._spend(len(values or ()))
         if "number" in types:
             types.remove("integer")
         for name in types:
             relevant = tuple(part for part in parts if not part.keys().isdisjoint(_KEYWORDS[name]))
-            shape = self._shared.setdefault((name, *map(id, relevant)), Shape(name, relevant))
+            shape = self._shape(name, relevant)
             if values is None:
                 yield shape
             elif name in ("array", "object"):
                 yield from (Shape(name, (_exactly(value), *relevant)) for value in values if _has_type(value, name))
             elif fitting := tuple(value for value in values if self._has_shape(value, shape, 0)):
                 yield Shape(name, (), fitting)
+
+    def _shape(self, name: str, parts: tuple[Schema, ...]) -> Shape:
+        identity = (name, *map(id, parts))
+        if identity not in self._shared:
+            shape = Shape(name, parts)
+            self._spend(len(parts) * (len(shape.keys) + shape.num_prefix_items))  # for what a caller does with them
+            self._shared[identity] = shape
+        return self._shared[identity]
 
     def _matches(self, pattern: str, text: str) -> bool | None:
         """Search in linear time. Give None for a pattern that cannot be searched for."""
@@ -228,6 +243,16 @@ class Shapes:
             self._patterns[pattern] = _compile(pattern)
         compiled = self._patterns[pattern]
         return compiled.isinstance_python(text) if compiled else None
+
+
+def _merged(shapes: list[Shape]) -> list[Shape]:
+    """Make one shape of all those of a type that list their values, and drop repeated ones."""
+    values: dict[str, list[Any]] = {}
+    for shape in shapes:
+        if shape.values is not None:
+            values.setdefault(shape.type, []).extend(shape.values)
+    others = dict.fromkeys(shape for shape in shapes if shape.values is None)
+    return [*others, *(Shape(name, (), tuple(listed)) for name, listed in values.items())]
 
 
 def _compile(pattern: str) -> SchemaValidator | None:

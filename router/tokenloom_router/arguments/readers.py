@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenloom_router.arguments.elements import ElementsReading
 from tokenloom_router.arguments.literals import copy_json_object, read_literal
 from tokenloom_router.arguments.stream import Reading, Stream
 from tokenloom_router.arguments.tagged import TaggedReading
@@ -41,6 +42,8 @@ def _start_reading(
             return copy_json_object(stream, pieces.append)
         case notations.Tagged():
             return TaggedReading(stream, pieces.append, notation, schema).read()
+        case notations.Elements():
+            return ElementsReading(stream, pieces.append, notation, schema).read()
         case notations.Delimited():
             return read_literal(stream, pieces.append, notation.delimiter)
     return read_literal(stream, pieces.append)

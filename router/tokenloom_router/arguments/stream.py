@@ -40,14 +40,19 @@ class Stream:
         self._position += length
         return text
 
-    def take(self, text: str) -> Reading[bool]:
-        """Reads the text if it comes next, and otherwise nothing."""
+    def is_next(self, text: str) -> Reading[bool]:
         while not self._text.startswith(text, self._position):
             if not text.startswith(self._text[self._position : self._position + len(text)]):
                 return False
             yield
-        self._position += len(text)
         return True
+
+    def take(self, text: str) -> Reading[bool]:
+        """Reads the text if it comes next, and otherwise nothing."""
+        is_next = yield from self.is_next(text)
+        if is_next:
+            self._position += len(text)
+        return is_next
 
     def pass_on_run(self, run: re.Pattern[str], sink: Sink) -> Reading[None]:
         """Reads the longest run of characters of one class, which may be empty."""

@@ -68,7 +68,9 @@ class Rules:
         text = self.text_without([*excludes, *ends])
         first_text = self.text_without([*excludes, *ends], excludes_first)
         plain = self.until(first_text if within == ANYTHING else self.terminal(f"{first_text} & {within}"), ends)
-        marker = self.markers.textual([*excludes, *ends, *excludes_first])
+        excluded = tuple(excludes)
+        open_ends = [end for end in ends if not end.startswith(excluded)]  # the others cannot come about in any case
+        marker = self.markers.textual([*excludes, *open_ends, *excludes_first])
         if marker is None:
             return plain
         return self.either([plain, f"{first_text} {marker} ({text} {marker})* {self.until(text, ends)}"])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from tokenloom_shard.guidance import string_patterns
 from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
@@ -59,7 +59,14 @@ class Scalars:
                 spellings.append(repr(value))
         return self._one_of(spellings)
 
-    def bare_string(self, shape: Shape, end: str, excludes_first: Sequence[str] = (), words: Sequence[str] = ()) -> str:
+    def bare_string(
+        self,
+        shape: Shape,
+        end: str,
+        words: Sequence[str] = (),
+        excludes: Sequence[str] = (),
+        excludes_first: Sequence[str] = (),
+    ) -> str:
         """Write a string without quotes, or one of the terminals in `words`, and then `end`."""
         rules = self._rules
         if has_grammar(shape):
@@ -75,8 +82,8 @@ class Scalars:
             own = rules.terminal(" & ".join(conditions))
         within = rules.terminal(" | ".join([own, *words]))
         if may_hold_markers(shape):
-            return rules.text_until([end], (), excludes_first, within if shape.bounds("Length")[0] else ANYTHING)
-        return rules.until(rules.terminal(f"{within} & {rules.text_without([end], excludes_first)}"), [end])
+            return rules.text_until([end], excludes, excludes_first, within if shape.bounds("Length")[0] else ANYTHING)
+        return rules.until(rules.terminal(f"{within} & {rules.text_without([end, *excludes], excludes_first)}"), [end])
 
     def quoted_constant(self, text: str) -> str:
         if self._delimiter:
@@ -88,7 +95,7 @@ class Scalars:
         """Write any key that is not listed, and whose bare text matches the terminal `condition`."""
         rules = self._rules
         if self._delimiter:
-            text = self.unlisted(f"{rules.text_without([self._delimiter])} & {condition or ANYTHING}", listed)
+            text = self._unlisted(f"{rules.text_without([self._delimiter])} & {condition or ANYTHING}", listed)
             return f"{rules.constant(self._delimiter)} {rules.until(text, [self._delimiter])}"
         options = []
         for quote in self._quotes:
@@ -97,9 +104,13 @@ class Scalars:
             else:  # a \u escape could spell a listed key in another way
                 text = rf"(/({self._character(quote)})*/ & ~/(?s:.*)\\(u00|x|U000000)[2-7](?s:.*)/)"
             options.append(f"{json.dumps(quote)} {text} {json.dumps(quote)}")
-        return self.unlisted(" | ".join(options), [one for key in listed for one in self._spellings(key)])
+        return self._unlisted(" | ".join(options), [one for key in listed for one in self._spellings(key)])
 
-    def unlisted(self, terminal: str, listed: Sequence[str]) -> str:
+    def bare_key(self, pattern: str, condition: str | None, listed: Sequence[str]) -> str:
+        """Write any key without quotes that matches the pattern and the terminal `condition`, and is not listed."""
+        return self._unlisted(f"/{regex_to_lark(pattern, '')}/ & {condition or ANYTHING}", listed)
+
+    def _unlisted(self, terminal: str, listed: Sequence[str]) -> str:
         return self._rules.terminal(f"({terminal}) & ~{self._one_of(listed)}" if listed else terminal)
 
     def _string(self, shape: Shape) -> str | None:
@@ -119,8 +130,17 @@ class Scalars:
         as_json = self._by_llguidance("string", _string_keywords(shape))
         if not as_json or not self._is_python:
             return as_json
-        text = " & ".join([_unescaped("'"), *string_patterns.conditions(shape, self._is_lenient)])
-        return rules.either([as_json, rules.terminal(f'"\'" ({text}) "\'"')])
+        return rules.either([as_json, self._single_quoted_pattern(shape)])
+
+    def _single_quoted_pattern(self, shape: Shape) -> str:
+        """A pattern can be enforced only on a text without escapes. If lenient, a text that has them is left free."""
+        unescaped = _unescaped("'")
+        texts = [" & ".join([unescaped, *string_patterns.conditions(shape, self._is_lenient)])]
+        with_escape = self._schema("string", [*_string_keywords(shape), {"pattern": r"['\\\n\r\t]"}])
+        if self._is_lenient and _compiles(json.dumps(with_escape)):
+            character = self._character("'")
+            texts.append(f"/({character})*/ & ~{unescaped}")
+        return self._rules.terminal(f'"\'" ({" | ".join(texts)}) "\'"')
 
     def is_possible(self, shape: Shape) -> bool:
         """Say whether any string has the shape."""

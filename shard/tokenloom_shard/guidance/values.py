@@ -3,17 +3,17 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
 from tokenloom_shard.guidance import string_patterns
 from tokenloom_shard.guidance.members import Member, Members
-from tokenloom_shard.guidance.rules import ANYTHING, NOTHING, Rules
+from tokenloom_shard.guidance.rules import NOTHING, Rules
 from tokenloom_shard.guidance.scalars import Scalars
 from tokenloom_text.shapes import Schemas, Shape, Shapes
 
+ANY_OBJECT = {"type": "object"}
 LOOKAHEAD = 3  # the levels of required properties in which an object is seen to be impossible
 BARE_KEY = r"[^\s:=,(){}\[\]<][^\n:=,(){}\[\]<]*"
 
@@ -26,58 +26,75 @@ class Settings(NamedTuple):
     delimiter: str | None = None  # stands for the quotes of strings; keys then need none
 
 
+WritePair = Callable[[str, list[Shape]], str]  # given the expression for a key, and the shapes of its value
+
+
 class Pairs(NamedTuple):
     """How the members of an object are written. Every text here is a Lark expression."""
 
-    listed_key: Callable[[str], str]
+    listed_key: Callable[[str], str | None]  # gives None for a key that the notation cannot write
     other_key: Callable[[str | None, Sequence[str]], str]  # given a terminal to match, and the keys not to be
-    after_key: Callable[[list[Shape]], str]
+    pair: WritePair
     separator: str
     closing: str
 
 
 class Values:
-    """Writes the values within one schema. A value's rule is named at once, and defined by `finish`."""
+    """Writes the values within one schema, with braces and brackets. Other notations replace parts of that.
+
+    The rule of an array or an object is named at once and defined later, since a schema may refer to itself.
+    """
 
     def __init__(self, rules: Rules, shapes: Shapes, settings: Settings) -> None:
-        self.scalars = Scalars(rules, settings.is_lenient, settings.is_python, settings.delimiter)
+        self._scalars = Scalars(rules, settings.is_lenient, settings.is_python, settings.delimiter)
         self._rules = rules
         self._shapes = shapes
         self._settings = settings
         self._space = f"/{regex_to_lark(settings.whitespace, 'dws')}/?" if settings.whitespace else ""
         self._names: dict[Shape, str] = {}  # of the rules of arrays and objects
         self._undefined: list[Shape] = []
-        self._scalars: dict[Shape, str | None] = {}
-        self._possible: dict[tuple[Shape, int], bool] = {}
+        self._scalar_expressions: dict[Shape, str | None] = {}
+        self._known_possible: dict[tuple[Shape, int], bool] = {}
 
-    def finish(self) -> None:
+    def write(self, schemas: Schemas) -> str:
+        """Write a call's arguments, with every value within them, or raise `ValueError`."""
+        shapes = self._possible(schemas)
+        if not shapes and not self._settings.is_lenient:
+            raise ValueError("no arguments fit the schema")
+        expression = self._arguments(shapes or self._possible([ANY_OBJECT]))
         while self._undefined:
             shape = self._undefined.pop()
             self._rules.define(self._names[shape], self._array(shape) if shape.type == "array" else self._object(shape))
+        return expression
 
-    def possible(self, schemas: Schemas, lookahead: int = LOOKAHEAD) -> list[Shape]:
+    def _arguments(self, shapes: list[Shape]) -> str:
+        return self._value(shapes)
+
+    def _possible(self, schemas: Schemas, lookahead: int = LOOKAHEAD) -> list[Shape]:
         """Give the schemas' shapes, less those that no value can have."""
         return [shape for shape in self._shapes.of(schemas) if self._is_possible(shape, lookahead)]
 
-    def write(self, shapes: list[Shape]) -> str:
+    def _value(self, shapes: list[Shape]) -> str:
         return self._rules.either(map(self._shape, shapes))
 
-    def opening(self, text: str) -> str:
+    def _opening(self, text: str) -> str:
         return self._rules.terminal(f'"{text}" {self._space}')
 
-    def closing(self, text: str) -> str:
+    def _closing(self, text: str) -> str:
         last_comma = '","?' if self._settings.is_python else ""
         return self._rules.terminal(f'{last_comma} {self._space} "{text}"')
 
-    def members(self, shape: Shape, pairs: Pairs) -> str:
+    def _members(self, shape: Shape, pairs: Pairs) -> str:
         """Write what follows the opening of an object."""
         listed = []
         for key in shape.keys:
-            shapes = self.possible(self._shapes.property(shape, key))
+            shapes = self._possible(self._shapes.property(shape, key))
             is_required = key in shape.required
-            if shapes or is_required:
-                after_key = pairs.after_key(shapes or self.possible([]))
-                listed.append(Member(f"{pairs.listed_key(key)} {after_key}", is_required))
+            written_key = pairs.listed_key(key)
+            if written_key is None and not self._settings.is_lenient:
+                raise ValueError(f"this model cannot write the name of the argument {key[:100]!r}")
+            if written_key and (shapes or is_required):
+                listed.append(Member(pairs.pair(written_key, shapes or self._possible([])), is_required))
         least, most = shape.bounds("Properties")
         num_required = len(shape.required)
         other = self._other_member(shape, pairs) if most > num_required else None
@@ -91,9 +108,6 @@ class Values:
             raise ValueError("`minProperties` and `maxProperties` cannot be enforced beside these `properties`")
         return members.in_any_order(self._rules) if self._settings.any_order else members.in_order(self._rules)
 
-    def bare_key(self, condition: str | None, listed: Sequence[str], pattern: str = BARE_KEY) -> str:
-        return self.scalars.unlisted(f"/{regex_to_lark(pattern, '')}/ & {condition or ANYTHING}", listed)
-
     def _other_member(self, shape: Shape, pairs: Pairs) -> str | None:
         """Write any member whose key the schema does not name."""
         conditions: dict[str | None, str | None] = {}
@@ -104,16 +118,16 @@ class Values:
         conditions[None] = f"~({patterns})" if patterns else None
         options = []
         for matched, condition in conditions.items():
-            if shapes := self.possible(shape.unlisted(matched)):
-                options.append(f"{pairs.other_key(condition, list(shape.keys))} {pairs.after_key(shapes)}")
+            if shapes := self._possible(shape.unlisted(matched)):
+                options.append(pairs.pair(pairs.other_key(condition, list(shape.keys)), shapes))
         return self._rules.either(options) if options else None
 
     def _is_possible(self, shape: Shape, lookahead: int) -> bool:
         if shape.type == "string":
-            return self.scalars.is_possible(shape)
+            return self._scalars.is_possible(shape)
         if shape.type not in ("array", "object"):
             return self._scalar(shape) is not None
-        if (shape, lookahead) not in self._possible:
+        if (shape, lookahead) not in self._known_possible:
             if shape.type == "array":
                 least, most = shape.bounds("Items")
                 needed = [shape.item(index) for index in range(min(least, shape.num_prefix_items + 1))]
@@ -121,14 +135,14 @@ class Values:
                 least, most = shape.bounds("Properties")
                 least = max(least, len(shape.required))
                 needed = [self._shapes.property(shape, key) for key in shape.required]
-            has_parts = lookahead == 0 or all(self.possible(schemas, lookahead - 1) for schemas in needed)
-            self._possible[shape, lookahead] = least <= most and has_parts
-        return self._possible[shape, lookahead]
+            has_parts = lookahead == 0 or all(self._possible(schemas, lookahead - 1) for schemas in needed)
+            self._known_possible[shape, lookahead] = least <= most and has_parts
+        return self._known_possible[shape, lookahead]
 
     def _scalar(self, shape: Shape) -> str | None:
-        if shape not in self._scalars:
-            self._scalars[shape] = self.scalars.write(shape)
-        return self._scalars[shape]
+        if shape not in self._scalar_expressions:
+            self._scalar_expressions[shape] = self._scalars.write(shape)
+        return self._scalar_expressions[shape]
 
     def _shape(self, shape: Shape) -> str:
         if shape.type not in ("array", "object"):
@@ -139,40 +153,62 @@ class Values:
         return self._names[shape]
 
     def _array(self, shape: Shape) -> str:
+        return f"{self._opening('[')} {self._items(shape, self._value, self._opening(','), self._closing(']'))}"
+
+    def _items(self, shape: Shape, write_item: Callable[[list[Shape]], str], separator: str, closing: str) -> str:
+        """Write what follows the opening of an array."""
+        rules = self._rules
         least, most = shape.bounds("Items")
         first_items = []
         for index in range(int(min(shape.num_prefix_items, most))):
-            shapes = self.possible(shape.item(index))
+            shapes = self._possible(shape.item(index))
             if not shapes:
                 most = index
                 break
-            first_items.append(self.write(shapes))
+            first_items.append(write_item(shapes))
         num_first = len(first_items)
-        shapes = self.possible(shape.item(num_first)) if most > num_first else []
-        comma, closing = self.opening(","), self.closing("]")
-        other = self.write(shapes) if shapes else None
-        rest = Members([], other, comma, closing, least - num_first, most - num_first)
-        if not first_items:
-            return f"{self.opening('[')} {rest.in_order(self._rules)}"
+        shapes = self._possible(shape.item(num_first)) if most > num_first else []
+        other = write_item(shapes) if shapes else None
         # The last of the first items leads the others, as a required member would.
-        items = replace(rest, listed=[Member(first_items[-1], is_required=True)]).in_order(self._rules)
+        leading = [Member(item, is_required=True) for item in first_items[-1:]]
+        items = Members(leading, other, separator, closing, least - num_first, most - num_first).in_order(rules)
         for index in reversed(range(1, num_first)):
-            after = [f"{comma} {items}", closing] if index >= least else [f"{comma} {items}"]
-            items = f"{first_items[index - 1]} {self._rules.either(after)}"
-        return f"{self.opening('[')} {self._rules.either([items] if least else [items, closing])}"
+            after = [f"{separator} {items}", closing] if index >= least else [f"{separator} {items}"]
+            items = f"{first_items[index - 1]} {rules.either(after)}"
+        return rules.either([items, closing]) if first_items and not least else items
 
     def _object(self, shape: Shape) -> str:
-        def after_key(shapes: list[Shape]) -> str:
-            return f"{self.opening(':')} {self.write(shapes)}"
+        def pair(key: str, shapes: list[Shape]) -> str:
+            return f"{key} {self._opening(':')} {self._value(shapes)}"
 
-        pairs = Pairs(self._listed_key, self._other_key, after_key, self.opening(","), self.closing("}"))
-        return f"{self.opening('{')} {self.members(shape, pairs)}"
+        pairs = Pairs(self._listed_key, self._other_key, pair, self._opening(","), self._closing("}"))
+        return f"{self._opening('{')} {self._members(shape, pairs)}"
 
     def _listed_key(self, key: str) -> str:
         if self._settings.delimiter and re.fullmatch(BARE_KEY, key):
             return self._rules.literal(key)
-        return self.scalars.quoted_constant(key)
+        return self._scalars.quoted_constant(key)
 
     def _other_key(self, condition: str | None, listed: Sequence[str]) -> str:
-        quoted = self.scalars.quoted_key(condition, listed)
-        return self._rules.either([quoted, self.bare_key(condition, listed)]) if self._settings.delimiter else quoted
+        quoted = self._scalars.quoted_key(condition, listed)
+        if not self._settings.delimiter:
+            return quoted
+        return self._rules.either([quoted, self._scalars.bare_key(BARE_KEY, condition, listed)])
+
+
+class KeywordValues(Values):
+    """Writes arguments as Python's keyword arguments."""
+
+    def _arguments(self, shapes: list[Shape]) -> str:
+        def listed_key(key: str) -> str:
+            is_bare = re.fullmatch(BARE_KEY, key) and key[0] not in "'\""
+            return self._rules.literal(key) if is_bare else self._scalars.quoted_constant(key)
+
+        def other_key(condition: str | None, listed: Sequence[str]) -> str:
+            return self._scalars.bare_key(r"[\w$-][\w$.-]*", condition, listed)
+
+        def pair(key: str, shapes: list[Shape]) -> str:
+            return f'{key} "=" {self._value(shapes)}'
+
+        pairs = Pairs(listed_key, other_key, pair, self._opening(","), self._closing(")"))
+        return f"{self._opening('(')} {self._rules.either(self._members(shape, pairs) for shape in shapes)}"

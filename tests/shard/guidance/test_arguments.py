@@ -7,13 +7,12 @@ import random
 import jsonschema
 import pytest
 
-from tests.support.arguments import END, NOTATIONS, Vocabulary, call_grammar, read_at_any_cut, structural_tag
+from tests.support.arguments import END, NOTATIONS, Vocabulary, call_grammar, read, read_at_any_cut, structural_tag
 from tests.support.schemas import random_schema
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.arguments.readers import make_reader
 from tokenloom_shard.guidance.string_patterns import FORMATS
-from tokenloom_text import notations
-from tokenloom_text.notations import DSML, GEMMA, GLM, JSON, MINICPM, MINIMAX, PYTHON, QWEN
+from tokenloom_text.notations import DSML, GEMMA, GLM, JSON, MINICPM, MINIMAX, MINIMAX_M3, PYTHON, QWEN, Elements
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 BITS = ["12", "null", "True", " ", "\n", "\n\n", "\t", "\r\n", '"', "'", "\\", "\\n", "é", "名", "🦜", "\x00", "\x7f"]
@@ -80,8 +79,8 @@ def random_call(rng):
                 ({"type": "integer", "minimum": -500}, number),
                 ({"type": "number"}, number / 8e9),
                 ({"type": "boolean", "nullable": True}, rng.choice([True, False, None])),
-                ({"type": "object"}, {"b": text, "a": [{}, None, 1.5]}),
-                ({}, rng.choice([number, [text], f"{text}."])),
+                ({"type": "object"}, {"b": f"{text}.", "a": [{"c": True}, None, 1.5]}),
+                ({}, rng.choice([number, [f"{text}."], f"{text}."])),
             ]
         )
 
@@ -104,8 +103,6 @@ def test_what_the_grammar_allows_fits_the_schema(vocabulary, notation):
     for seed in range(12):
         rng = random.Random(seed)
         schema = random_call(rng)[0] if seed % 2 else random_schema(seed)
-        if isinstance(notation, notations.Tagged) and notation.key_end.startswith('"'):
-            schema = json.loads(json.dumps(schema).replace('\\"hi\\"', "hi"))
         text = vocabulary.sample(call_grammar(notation, schema, is_strict=seed % 3 == 0), rng, snippets)
         if text is not None:
             num_ended += 1
@@ -144,7 +141,7 @@ BY_KIND = {"anyOf": [record({"kind": {"const": "n"}, "v": INTEGER}), record({"ki
 PAIR = {"type": "array", "prefixItems": [STRING, INTEGER], "items": {"type": "null"}, "minItems": 1, "maxItems": 3}
 
 
-@pytest.mark.parametrize("notation", [JSON, QWEN, DSML, GEMMA, PYTHON], ids=lambda notation: notation.kind)
+@pytest.mark.parametrize("notation", [JSON, QWEN, DSML, MINIMAX_M3, GEMMA, PYTHON], ids=lambda notation: notation.kind)
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -162,7 +159,7 @@ PAIR = {"type": "array", "prefixItems": [STRING, INTEGER], "items": {"type": "nu
         (
             record({"a": PAIR}),
             [{"a": ["x"]}, {"a": ["x", 1, None]}],
-            [{"a": []}, {"a": [1]}, {"a": ["", 1, None, None]}],
+            [{"a": []}, {"a": ["", "x"]}, {"a": ["", 1, None, None]}],
         ),
         (record({"a": {"const": {"x": [1], "y": "z"}}}), [{"a": {"y": "z", "x": [1]}}], [{"a": {"x": [], "y": "z"}}]),
         (record({"a": False, "b": {"type": "integer", "minimum": 2, "maximum": 1}}), [{}], [{"a": 1}, {"b": 1}]),
@@ -172,6 +169,8 @@ PAIR = {"type": "array", "prefixItems": [STRING, INTEGER], "items": {"type": "nu
         (record({"a": {"type": ["string", "array"], "minLength": 9}}), [{"a": [1]}], [{"a": "short"}]),
         (record({"a": {"type": ["string", "integer"], "minimum": 5}}), [{"a": 7}, {"a": "3"}, {"a": "07"}], []),
         (record({"a": {"type": ["string", "array"], "items": STRING}}), [{"a": ["x"]}, {"a": "[1]"}, {"a": "[x"}], []),
+        (record({"a": {}}), [{"a": "{a: 1}"}, {"a": "[1 2]"}, {"a": " 1"}, {"a": "NaN"}, {"a": {"b": 1}}], []),
+        (record({"a": {"type": "string", "pattern": "x"}}), [{"a": "x\n'\""}], [{"a": "y"}]),
     ],
 )
 def test_keywords(vocabulary, notation, schema, good, bad):
@@ -198,6 +197,8 @@ def test_keywords(vocabulary, notation, schema, good, bad):
         (MINICPM, '<param name="s"><![CDATA[</param>]]]></param>', {"s": "</param>]"}),
         (DSML, '<｜DSML｜parameter name="n" string="true">null</｜DSML｜parameter>', {"n": "null"}),
         (DSML, '<｜DSML｜parameter name="s" string="false">1</｜DSML｜parameter>', None),
+        (Elements("|"), "\n|<o>|<a>|<item>1|</item>|</a>|</o>\n|<s><s>|</s>", {"o": {"a": [1]}, "s": "<s>"}),
+        (Elements("<|sep|>"), "<|sep|><o><|sep|></o><|sep|><s><|sep|></s>", {"o": {}, "s": ""}),
         (GEMMA, '{n:None,o:{<|"|>a:b<|"|>:1, c: [null]}}', {"n": None, "o": {"a:b": 1, "c": [None]}}),
         (PYTHON, '(s="a\nb", o={"a": false}, n=null)', {"s": "a\nb", "o": {"a": False}, "n": None}),
         (PYTHON, "(\n    s='\\d\\x41\\U0001f99c\\'',\n    o={'a': [1,],},\n)", {"s": "\\dA🦜'", "o": {"a": [1]}}),
@@ -249,6 +250,26 @@ def test_a_schema_with_too_many_combinations_is_loosened(vocabulary):
     either = {"anyOf": [{"type": "integer"}, {"minimum": 0}]}
     schema = record({"a": {"allOf": [either] * 10}, "s": STRING})
     assert allows(vocabulary, QWEN, schema, {"a": 1, "s": "1"})
+
+
+@each_notation
+def test_junk_in_a_schema_rules_nothing_out(vocabulary, notation):
+    junk = {"a": {"type": "text", "required": None}, "b": {"$ref": "#/none"}, "c": {"$ref": "#/properties/c"}, "d": 5}
+    odd_keys = dict.fromkeys(["", 'x">', ">\n", "</arg_key>", "k:=", "/"], STRING)
+    assert allows(vocabulary, notation, record(junk | odd_keys), {"a": "x", "b": 1})
+
+
+@each_notation
+def test_a_reader_survives_any_text_and_any_depth(notation):
+    rng = random.Random(0)
+    bits = [*BITS, *notation.texts() * 6, "(", "[", "]", "a=", "a:", ">", "\\x", "\\U"]
+    for _ in range(200):
+        make_reader(notation, {}).add("".join(rng.choices(bits, k=30)), is_last=True)
+    before, after = notation.write({"a": [7]}).split("7")
+    opening, closing = notation.write({"a": [[7]]}).removeprefix(before).removesuffix(after).split("7")
+    schema = record({"a": {"type": "array"}})
+    written, _ = read(notation, schema, [f"{before}{opening * 3000}7{closing * 3000}{after}{END}"])
+    assert written == '{"a": ' + "[" * 3001 + "7" + "]" * 3001 + "}"
 
 
 def test_the_styles_of_xgrammar(vocabulary):
