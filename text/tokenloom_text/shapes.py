@@ -1,7 +1,6 @@
 """Takes a JSON schema apart into the shapes that a value may have, each of one type.
 
 The grammar of a call's arguments and their reader both learn from here which types a value may have.
-What is not a valid keyword rules nothing out.
 """
 
 import functools
@@ -9,29 +8,18 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from tokenloom_text.notations import type_of
+from tokenloom_text import schema_keywords as keywords
+from tokenloom_text.schema_keywords import Schema
 from tokenloom_text.stop_patterns import MAX_PATTERN_SIZE, pattern_size
 
-Schema = dict[str, Any]
 Schemas = Sequence[object]  # all of which a value must fit; none at all allows any value
 
 MAX_DEPTH = 60  # of references and combinations within each other, and of a value that is checked
 MAX_PARTS = 200  # that hold for one value together
 PATTERN_STEPS = 200  # what compiling a pattern counts for
-_NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_KEYWORDS = {  # that say something about each type
-    "string": ("minLength", "maxLength", "pattern", "format", "x-grammar"),
-    "number": _NUMERIC,
-    "integer": _NUMERIC,
-    "boolean": (),
-    "null": (),
-    "array": ("items", "prefixItems", "minItems", "maxItems"),
-    "object": ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
-}
 
 
 class TooComplex(ValueError):
@@ -72,15 +60,16 @@ class Shape:
     def unlisted(self, pattern: str | None) -> Schemas:
         """Give the schemas of a property that is not named, and whose key matches this pattern or none."""
         return [
-            _mapping(part, "patternProperties").get(pattern, part.get("additionalProperties")) for part in self.parts
+            keywords.mapping(part, "patternProperties").get(pattern, part.get("additionalProperties"))
+            for part in self.parts
         ]
 
     @property
     def num_prefix_items(self) -> int:
-        return max([0, *(len(_items(part)[0]) for part in self.parts)])
+        return max([0, *(len(keywords.items(part)[0]) for part in self.parts)])
 
     def item(self, index: int) -> Schemas:
-        return [prefix[index] if index < len(prefix) else rest for prefix, rest in map(_items, self.parts)]
+        return [prefix[index] if index < len(prefix) else rest for prefix, rest in map(keywords.items, self.parts)]
 
 
 class Shapes:
@@ -90,7 +79,7 @@ class Shapes:
     """
 
     def __init__(self, root: Schema, max_steps: int, is_lenient: bool) -> None:
-        self._root = root
+        self._references = keywords.References(root)
         self._steps_left = max_steps
         self._is_lenient = is_lenient
         self._known: dict[tuple[int, ...], tuple[Schemas, list[Shape]]] = {}  # keeps the schemas, and so their ids
@@ -114,9 +103,9 @@ class Shapes:
         """Give the schemas that an object's value for this key must fit."""
         schemas = []
         for part in shape.parts:
-            patterns = _mapping(part, "patternProperties")
+            patterns = keywords.mapping(part, "patternProperties")
             found = [schema for pattern, schema in patterns.items() if self._matches(pattern, key)]
-            if key in _mapping(part, "properties"):
+            if key in keywords.mapping(part, "properties"):
                 found.append(part["properties"][key])
             schemas += found or [part.get("additionalProperties")]
         return schemas
@@ -129,7 +118,7 @@ class Shapes:
         return any(self._has_shape(value, shape, depth) for shape in shapes)
 
     def _has_shape(self, value: Any, shape: Shape, depth: int) -> bool:
-        if not _has_type(value, shape.type) or (shape.values is not None and value not in shape.values):
+        if not keywords.has_type(value, shape.type) or (shape.values is not None and value not in shape.values):
             return False
         if shape.type in ("integer", "number"):
             return _is_in_range(value, shape)
@@ -160,10 +149,10 @@ class Shapes:
                 continue
             below = (*path, id(schema))
             ways = self._combine(ways, [(schema,)])
-            implied = [self._target(schema.get("$ref")), *_sequence(schema, "allOf")]
+            implied = [self._references.target(schema.get("$ref")), *keywords.sequence(schema, "allOf")]
             ways = self._combine(ways, self._alternatives(implied, below))
             for keyword in ("anyOf", "oneOf"):
-                if options := _sequence(schema, keyword):
+                if options := keywords.sequence(schema, keyword):
                     ways = self._combine(ways, [way for one in options for way in self._alternatives([one], below)])
         return ways
 
@@ -179,49 +168,24 @@ class Shapes:
         if num_steps and self._steps_left < 0:
             raise TooComplex("it has too many combinations of `anyOf`, `oneOf` and `allOf`")
 
-    def _target(self, reference: object) -> object:
-        if not isinstance(reference, str):
-            return None
-        _, _, pointer = reference.partition("#")
-        if reference != "#" and not pointer.startswith("/"):
-            return self._named.get(reference)
-        target: object = self._root
-        for step in unquote(pointer).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
-
-    @functools.cached_property
-    def _named(self) -> dict[str, Schema]:
-        """The schemas that have an `$id` or an `$anchor`, by the reference to each."""
-        named = {}
-        waiting: list[object] = [self._root]
-        while waiting:
-            node = waiting.pop()
-            if isinstance(node, list):
-                waiting += node
-            elif isinstance(node, dict):
-                waiting += node.values()
-                for keyword, prefix in (("$id", ""), ("$anchor", "#")):
-                    if isinstance(node.get(keyword), str):
-                        named[prefix + node[keyword]] = node
-        return named
-
     def _by_type(self, parts: tuple[Schema, ...]) -> Iterator[Shape]:
         parts = tuple({id(part): part for part in parts}.values())
-        types = [name for name in _KEYWORDS if all(_allows_type(part, name) for part in parts)]
-        values = _listed_values(parts)
+        types = [name for name in keywords.BY_TYPE if all(keywords.allows_type(part, name) for part in parts)]
+        values = keywords.listed_values(parts)
         self._spend(len(values or ()))
         if "number" in types:
             types.remove("integer")
         for name in types:
-            relevant = tuple(part for part in parts if not part.keys().isdisjoint(_KEYWORDS[name]))
+            relevant = tuple(part for part in parts if not part.keys().isdisjoint(keywords.BY_TYPE[name]))
             shape = self._shape(name, relevant)
             if values is None:
                 yield shape
             elif name in ("array", "object"):
-                yield from (Shape(name, (_exactly(value), *relevant)) for value in values if _has_type(value, name))
+                yield from (
+                    Shape(name, (keywords.exactly(value), *relevant))
+                    for value in values
+                    if keywords.has_type(value, name)
+                )
             elif fitting := tuple(value for value in values if self._has_shape(value, shape, 0)):
                 yield Shape(name, (), fitting)
 
@@ -264,46 +228,6 @@ def _compile(pattern: str) -> SchemaValidator | None:
         return None
 
 
-def _allows_type(schema: Schema, name: str) -> bool:
-    written = _sequence(schema, "type") or [schema.get("type")]
-    known = [one for one in written if isinstance(one, str) and one in _KEYWORDS]
-    if name == "null" and schema.get("nullable") is True:  # as OpenAPI 3.0 spells it
-        return True
-    return not known or name in known or (name == "integer" and "number" in known)
-
-
-def _has_type(value: object, name: str) -> bool:
-    return type_of(value) == name or (name == "number" and type_of(value) == "integer")
-
-
-def _listed_values(parts: Iterable[Schema]) -> list[Any] | None:
-    """Give the values that every `enum` and `const` allows, or None if there are none of those."""
-    lists = []
-    for part in parts:
-        if "const" in part:
-            lists.append([part["const"]])
-        if listed := _sequence(part, "enum"):
-            lists.append([*listed, None] if part.get("nullable") is True else listed)
-    if not lists:
-        return None
-    others = [set(map(_identity, listed)) for listed in lists[1:]]
-    return [value for value in lists[0] if all(_identity(value) in other for other in others)]
-
-
-def _identity(value: object) -> object:
-    """Give what is equal for equal JSON values. To Python, True is 1."""
-    if isinstance(value, dict):
-        return frozenset((key, _identity(item)) for key, item in value.items())
-    return type_of(value), tuple(map(_identity, value)) if isinstance(value, list) else value
-
-
-def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
-    if isinstance(value, list):
-        return {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
-    properties = {key: {"const": item} for key, item in value.items()}
-    return {"properties": properties, "required": list(value), "additionalProperties": False}
-
-
 def _is_in_range(number: float, shape: Shape) -> bool:
     def limits(name: str) -> list[float]:
         return shape.keyword(name, int | float)
@@ -315,20 +239,3 @@ def _is_in_range(number: float, shape: Shape) -> bool:
         and all(number < limit for limit in limits("exclusiveMaximum"))
         and all(number % step == 0 for step in shape.keyword("multipleOf", int) if step)
     )
-
-
-def _items(schema: Schema) -> tuple[list[Any], object]:
-    """Give the schemas of an array's first items, and that of the others."""
-    if isinstance(schema.get("items"), list):  # as drafts before 2020 spell a tuple
-        return schema["items"], schema.get("additionalItems")
-    return _sequence(schema, "prefixItems"), schema.get("items")
-
-
-def _mapping(schema: Schema, keyword: str) -> dict[Any, Any]:
-    value = schema.get(keyword)
-    return value if isinstance(value, dict) else {}
-
-
-def _sequence(schema: Schema, keyword: str) -> list[Any]:
-    value = schema.get(keyword)
-    return value if isinstance(value, list) else []

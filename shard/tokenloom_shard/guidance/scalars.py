@@ -71,7 +71,7 @@ class Scalars:
         rules = self._rules
         if has_grammar(shape):
             plain, *from_marker = rules.markers.split(end)
-            content = self._by_grammar(shape, "", plain, banned=[end, *excludes_first])
+            content = self._by_grammar(shape, "", plain, banned=[end, *excludes, *excludes_first])
             return f"{content} {rules.constant(''.join(from_marker))}"
         if shape.values is not None:
             own = self._one_of(shape.values)

@@ -272,6 +272,14 @@ def test_a_reader_survives_any_text_and_any_depth(notation):
     assert written == '{"a": ' + "[" * 3001 + "7" + "]" * 3001 + "}"
 
 
+@each_notation
+def test_a_string_with_a_grammar_of_its_own(vocabulary, notation):
+    lines = {"syntax": "lark", "definition": 'start: ("+" /[^\\n]*/ "\\n")+'}
+    schema = record({"input": STRING | {"x-grammar": lines}}, ["input"])
+    assert allows(vocabulary, notation, schema, {"input": '+a "b"\n+ é\n'}, is_strict=True)
+    assert not allows(vocabulary, notation, schema, {"input": "+a\nb\n"}, is_strict=True)
+
+
 def test_the_styles_of_xgrammar(vocabulary):
     node = {"type": "json_schema", "json_schema": record({"a": STRING, "b": INTEGER}), "style": "qwen_xml"}
     text = QWEN.write({"b": 1, "a": "x"})
