@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.schemas.walk import subschemas
-from tokenloom_text.shapes import Schema
+from tokenloom_text.schema_keywords import Schema
 
 NAME = "x-tool"  # in the schema of a tool's arguments
 _COSTLY_KEYWORDS = ("pattern", "format", "multipleOf", "minLength", "maxLength", "minItems", "maxItems")

@@ -10,7 +10,7 @@ from tokenloom_shard.guidance.schemas import numbers, strings
 from tokenloom_shard.guidance.schemas.idle_keywords import drop_idle_keywords
 from tokenloom_shard.guidance.schemas.rewrites import Rewriter
 from tokenloom_shard.guidance.schemas.walk import subschemas
-from tokenloom_text.shapes import Schema
+from tokenloom_text.schema_keywords import Schema
 
 MAX_LISTED = 2000  # of `properties` and `oneOf`, which compile in quadratic time
 

@@ -1,7 +1,7 @@
 """Drops the keywords that llguidance lacks wherever they rule nothing out, and respells those that have a synonym."""
 
 from tokenloom_shard.guidance.schemas.walk import also_require
-from tokenloom_text.shapes import Schema
+from tokenloom_text.schema_keywords import Schema
 
 # llguidance ignores these, except that it cannot follow a circular reference with one beside it.
 _ANNOTATIONS = ("deprecated", "example", "externalDocs", "markdownDescription", "contentSchema", "x-tool")

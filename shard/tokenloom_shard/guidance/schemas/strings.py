@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from tokenloom_shard.guidance.schemas.walk import also_require
 from tokenloom_shard.guidance.string_patterns import FORMATS
-from tokenloom_text.shapes import Schema
+from tokenloom_text.schema_keywords import Schema
 
 # Each of these patterns holds beside its format, so it only has to rule out what llguidance wrongly allows.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"

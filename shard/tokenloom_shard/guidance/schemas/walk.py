@@ -1,6 +1,6 @@
 """Finds the schemas within a schema."""
 
-from tokenloom_text.shapes import Schema
+from tokenloom_text.schema_keywords import Schema
 
 _DATA = ("const", "enum", "default", "examples", "x-guidance", "x-grammar")  # their values are not schemas
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
