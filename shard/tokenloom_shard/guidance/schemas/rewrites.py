@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenloom_shard.guidance.schemas.walk import subschemas
 from tokenloom_shard.guidance.string_patterns import FORMATS
-from tokenloom_text.shapes import Schema, Shape, Shapes, TooComplex
+from tokenloom_text.schema_keywords import Schema
+from tokenloom_text.shapes import Shape, Shapes, TooComplex
 
 BASE_STEPS = 200_000  # that any schema may take, beside one for each of its characters
 MAX_TAG_DEPTH = 3  # of objects within each other, in which a property may tell two options apart
