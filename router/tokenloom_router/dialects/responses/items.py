@@ -45,7 +45,7 @@ class BaseItem(BaseModel):
 
 
 class MessageItem(BaseItem):
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer", "tool"]
     content: Parts = []
     # Gateways that translate from chat may leave these two.

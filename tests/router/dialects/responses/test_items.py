@@ -151,7 +151,7 @@ def test_codex_items_that_have_content(host):
 
 FIELDS = get_type_hints(response_create_params.ResponseCreateParamsBase)
 REFUSED_FIELDS = {"context_management", "conversation", "moderation", "previous_response_id", "prompt"}
-TESTED_APART = {"input", "model", "tools", "tool_choice"}
+TESTED_APART = {"input", "max_output_tokens", "model", "tools", "tool_choice"}
 
 
 @pytest.mark.parametrize("name", sorted(FIELDS.keys() - TESTED_APART))

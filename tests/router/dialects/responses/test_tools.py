@@ -56,6 +56,17 @@ def test_a_call_comes_back_with_its_namespace(host, calls, pointer, name, within
     assert [tool["type"] for tool in events[-1]["response"]["tools"]] == [tool["type"] for tool in COLLIDING]
 
 
+def test_a_replayed_call_has_the_models_name_for_it_and_extends_the_first_prompt(host, calls):
+    choice = {"type": "function", "name": "look", "namespace": "b"}
+    first = create(host, tools=COLLIDING, tool_choice=choice, store=False, **calls)
+    (call,) = first["output"]
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Seen"}
+    usage = create(host, input=[user("Hi"), call, result], tools=COLLIDING)["usage"]
+    assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"] - 40
+    flat_call = call | {"name": "b__look", "namespace": None}
+    assert count(host, input=[user("Hi"), flat_call, result], tools=COLLIDING) == usage["input_tokens"]
+
+
 def test_allowed_tools_narrow_the_choice_and_leave_the_prompt(host, calls):
     allowed = [{"type": "web_search"}, {"type": "function", "name": "only"}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}

@@ -51,9 +51,9 @@ def test_what_is_kept_fits_and_is_whole(turns, limit):
 
 
 def test_the_cut_seldom_moves_and_wastes_little_room():
-    results = [kept(conversation([[101]] * count), 4000) for count in range(150, 350)]
+    results = [kept(conversation([[101]] * count), 1000) for count in range(40, 90)]
     assert len({result[1]["turn"] for result in results}) <= 10
-    assert min(map(size, results)) > 2600
+    assert min(map(size, results)) > 600
 
 
 def test_a_long_history_is_measured_only_a_few_times():

@@ -39,6 +39,13 @@ def make_schemas(
             _describe(result, schema["cls"])
             return result
 
+        def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
+            """Where a function picks the branch, a value may also fit another, such as one for all unknown types."""
+            result = super().tagged_union_schema(schema)
+            if callable(schema["discriminator"]):
+                result["anyOf"] = result.pop("oneOf")
+            return result
+
     found, named = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in sorted(kinds, key=str)],
         ref_template="#/components/schemas/{model}",
