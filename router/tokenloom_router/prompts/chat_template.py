@@ -9,9 +9,9 @@ from typing import Any
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.jinja_sandbox import compile_template
-from tokenloom_router.prompts.repairs import Messages
+from tokenloom_router.prompts.repairs import REASONING_KEYS, Message, Messages
 from tokenloom_router.prompts.tekken_template import tekken_template
-from tokenloom_router.prompts.template_limits import PROBE_TOOL, Repair, needed_repairs
+from tokenloom_router.prompts.template_limits import PROBE_TOOL, Repair, needed_repairs, probe_messages
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
 Content = str | list[dict[str, str]]  # a message's: a string, or a list of parts
@@ -20,6 +20,7 @@ Content = str | list[dict[str, str]]  # a message's: a string, or a list of part
 _END_MARK = "\ue000end of message\ue000"
 _MEDIA_MARK = re.compile("\ue000(image|video|audio)\ue000")
 _PROBE_TEXT = "Zebra"
+_NO_REASONING = dict.fromkeys(REASONING_KEYS, "")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -44,7 +45,7 @@ class ChatTemplate:
         self.all_sources = source + (for_tools or "")
         self._template = compile_template(source, variables)
         self._for_tools = ChatTemplate(for_tools, variables) if for_tools else None
-        self._probed_media: dict[str, str] = {}
+        self._probed_media: dict[tuple[str, bool], str] = {}
         self._probed_repairs: dict[bool, list[Repair]] = {}  # by whether there are tools
 
     def render(
@@ -81,8 +82,10 @@ class ChatTemplate:
             return self._for_tools.render_as_is(messages, variables, modalities)
         if not self._takes_developer_role:
             messages = [_without_developer_role(message) for message in messages]
+        if self._needs_reasoning:
+            messages = [_NO_REASONING | one if one["role"] == "assistant" else one for one in messages]
         if modalities or not self._takes_strings:
-            messages = [one | {"content": self._content(one["content"], modalities or {})} for one in messages]
+            messages = [one | {"content": self._content(one, modalities or {})} for one in messages]
         try:
             return self._template.render({"tools": None, "documents": None} | variables | {"messages": messages})
         except Exception as error:  # a template can fail in any way that Python can
@@ -121,13 +124,14 @@ class ChatTemplate:
         except TemplateRefused:
             return ""
 
-    def _content(self, text: str, modalities: Mapping[str, pb.Modality]) -> Content:
+    def _content(self, message: Message, modalities: Mapping[str, pb.Modality]) -> Content:
         """Gives a text with media marks the form that the template takes. Where it writes no marker for one, we do."""
+        text = message["content"]
         parts = []
         for index, piece in enumerate(_MEDIA_MARK.split(text)):
             is_mark = index % 2 == 1  # then the piece is the kind of media
             modality = modalities.get(piece) if is_mark else None
-            if modality and modality.marker in self._probe_media(piece):
+            if modality and modality.marker in self._probe_media(piece, is_result=message["role"] == "tool"):
                 parts.append(_media_part(piece))
             elif modality:
                 parts.append(_text_part(modality.framed))
@@ -159,12 +163,20 @@ class ChatTemplate:
 
         return _PROBE_TEXT in self._probe(message("developer", _PROBE_TEXT), message("user", "Hi"))
 
-    def _probe_media(self, kind: str) -> str:
-        """Returns what the template makes of a message that has this kind of media before its text."""
-        if kind not in self._probed_media:
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether the template refuses an assistant's message that has no reasoning, not even an empty one."""
+        question = {"role": "user", "content": "Hi"}
+        answer = {"role": "assistant", "content": _PROBE_TEXT}
+        return not self._probe(question, answer) and bool(self._probe(question, _NO_REASONING | answer))
+
+    def _probe_media(self, kind: str, is_result: bool) -> str:
+        """Returns what the template makes of a user's message, or a tool's, that has this kind of media."""
+        if (kind, is_result) not in self._probed_media:
+            *earlier, last = probe_messages("user call result" if is_result else "user")
             content = [_media_part(kind), _text_part(_PROBE_TEXT)]
-            self._probed_media[kind] = self._probe({"role": "user", "content": content})
-        return self._probed_media[kind]
+            self._probed_media[kind, is_result] = self._probe(*earlier, last | {"content": content})
+        return self._probed_media[kind, is_result]
 
     def _probe(self, *messages: dict[str, Any]) -> str:
         """Returns what the template makes of the messages, or nothing if it fails on them."""

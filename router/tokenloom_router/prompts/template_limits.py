@@ -65,6 +65,7 @@ PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {"at": {"type": "string", "description": "A thing."}}},
     },
 }
+_SECOND_CALLS_TEXT = "Okapi"
 _CALL_IDS = ("probe0001", "probe0002")  # Mistral's templates insist on nine letters and digits
 
 
@@ -84,14 +85,21 @@ def needed_repairs(render: Callable[[Messages], str]) -> list[Repair]:
     return [limit.repair for limit in LIMITS if not all(map(passes, filter(applies, limit.probes)))]
 
 
+def probe_messages(probe: str, arguments_as_text: bool = False) -> Messages:
+    return [_message(word, _text(index), arguments_as_text) for index, word in enumerate(probe.split())]
+
+
 def _keeps_texts(render: Callable[[Messages], str], probe: str, arguments_as_text: bool) -> bool:
     words = probe.split()
-    texts = [f"Zebra{index}" for index in range(len(words))]
-    prompt = render([_message(word, text, arguments_as_text) for word, text in zip(words, texts, strict=True)])
-    expected = [text for word, text in zip(words, texts, strict=True) if not word.startswith("empty_")]
+    expected = [_text(index) for index, word in enumerate(words) if not word.startswith("empty_")]
     if "two_calls" in words:
-        expected.append(_second(texts[words.index("two_calls")]))
+        expected.append(_SECOND_CALLS_TEXT)
+    prompt = render(probe_messages(probe, arguments_as_text))
     return bool(prompt) and all(text in prompt for text in expected)
+
+
+def _text(index: int) -> str:
+    return f"Zebra{index}"
 
 
 def _message(word: str, text: str, arguments_as_text: bool) -> Message:
@@ -110,7 +118,7 @@ def _message(word: str, text: str, arguments_as_text: bool) -> Message:
         case "list_call":
             return calling | {"tool_calls": [_call(0, [text])]}
         case "two_calls":
-            return calling | {"tool_calls": [call(0, text), call(1, _second(text))]}
+            return calling | {"tool_calls": [call(0, text), call(1, _SECOND_CALLS_TEXT)]}
         case "reasoned_call":
             return calling | {"tool_calls": [call(0, text)], "content": "So"} | dict.fromkeys(REASONING_KEYS, "Hm")
         case "result" | "second_result":
@@ -123,7 +131,3 @@ def _message(word: str, text: str, arguments_as_text: bool) -> Message:
 
 def _call(index: int, arguments: object) -> Message:
     return {"id": _CALL_IDS[index], "type": "function", "function": {"name": "look", "arguments": arguments}}
-
-
-def _second(text: str) -> str:
-    return text.replace("Zebra", "Okapi")

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tools import TOOLS
-from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
+from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused, media_mark
 
 WRITES_CALLS = "{% for c in m.tool_calls %} call {{ c.function.arguments | tojson }}{% endfor %}"
 
@@ -152,6 +153,23 @@ def test_a_system_prompt_that_is_written_only_before_a_last_question_survives_a_
     )
     asked, answered = (ChatTemplate(source, {}).render(history(letters)[0], {}) for letters in ("SU", "SUCT"))
     assert asked == "[user]<0>\n\n<1>" and answered.startswith(asked)
+
+
+def test_a_template_that_insists_on_reasoning_gets_an_empty_one():
+    strict = template("m.role == 'assistant' and m.reasoning_content is not string")
+    assert strict.render(history("UAU")[0], {}) == "[user]<0>[assistant]<1>[user]<2>"
+
+
+def test_an_image_in_a_result_is_kept_by_a_template_that_knows_images_only_from_the_user():
+    source = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.role == 'user' and m.content is not string %}"
+        "{% for p in m.content %}{{ p.text or '(<image>)' }}{% endfor %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    question, call, result = history("UCT")[0]
+    shown = {"content": "See" + media_mark("image")}
+    modalities = {"image": pb.Modality(marker="<image>", framed="{<image>}")}
+    prompt = ChatTemplate(source, {}).render([question | shown, call, result | shown], {}, modalities=modalities)
+    assert prompt == "[user]See(<image>)[assistant][tool]See{<image>}"
 
 
 @pytest.mark.parametrize(
