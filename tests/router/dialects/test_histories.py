@@ -210,7 +210,7 @@ IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:image/png;base64,A
 @pytest.mark.parametrize(
     ("path", "content", "named"),
     [
-        ("/v1/messages", PNG, "has image input, but this model takes only text"),
+        ("/v1/messages", PNG, "Could not process image: `messages` has image input, but this model takes only text"),
         ("/v1/messages", PDF, "cannot be read here: `PDF document`"),
         ("/v1/messages", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "`image by file_id`"),
         ("/v1/messages", {"type": "hologram"}, "`hologram`"),

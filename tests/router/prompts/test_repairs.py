@@ -163,7 +163,8 @@ def test_a_template_that_insists_on_reasoning_gets_an_empty_one():
 def test_an_image_in_a_result_is_kept_by_a_template_that_knows_images_only_from_the_user():
     source = (
         "{% for m in messages %}[{{ m.role }}]{% if m.role == 'user' and m.content is not string %}"
-        "{% for p in m.content %}{{ p.text or '(<image>)' }}{% endfor %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        "{% for p in m.content %}{{ p.text or '(<image>)' }}{% endfor %}"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
     )
     question, call, result = history("UCT")[0]
     shown = {"content": "See" + media_mark("image")}

@@ -5,6 +5,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from tokenloom_proto.errors import ContextOverflow, TokenloomError
+from tokenloom_router.dialects.openai.history import UnreadableImage
 from tokenloom_router.http.replies import ErrorFormat
 
 _TYPES = {
@@ -25,10 +26,16 @@ class AnthropicError(TypedDict):
 
 
 def _render(error: TokenloomError, status: int) -> AnthropicError:
-    message = str(error)
-    if isinstance(error, ContextOverflow):  # Claude Code reads the numbers, and compacts its history by as much
-        message = f"prompt is too long: {error.num_tokens} tokens > {error.max_tokens} maximum"
-    return AnthropicError(type="error", error={"type": _TYPES.get(status, "api_error"), "message": message})
+    return AnthropicError(type="error", error={"type": _TYPES.get(status, "api_error"), "message": _message(error)})
+
+
+def _message(error: TokenloomError) -> str:
+    """Claude Code knows some errors by Anthropic's words, and then compacts its history or drops the image."""
+    if isinstance(error, ContextOverflow):
+        return f"prompt is too long: {error.num_tokens} tokens > {error.max_tokens} maximum"
+    if isinstance(error, UnreadableImage):
+        return f"Could not process image: {error}"
+    return str(error)
 
 
 ERRORS = ErrorFormat(_render, statuses={}, schema=AnthropicError)

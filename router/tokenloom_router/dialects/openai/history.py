@@ -27,6 +27,10 @@ _THOUGHT_KEYS = ("text", "thinking", "reasoning", "reasoning_content", "content"
 _PDF_START = "JVBERi"  # "%PDF" in base64
 
 
+class UnreadableImage(InvalidRequest):
+    """The question has an image that the model cannot read."""
+
+
 def readable_history(messages: list[Message], info: pb.InfoResponse) -> list[Message]:
     """Returns messages whose parts are all texts, or media that the model takes. Run it off the event loop."""
     question = _question(messages)
@@ -127,7 +131,9 @@ def _readable_part(part: Part, info: pb.InfoResponse, refuses: bool) -> Part:
         part = _as_text_or_media(part)
         if media := part.media():
             check_modality(media.kind, info, "messages")
-    except InvalidRequest:
+    except InvalidRequest as error:
+        if refuses and part.image_url:
+            raise UnreadableImage(error.problem, error.field) from None
         if refuses:
             raise
         return _text_part(f"[Left out, since this model cannot read it: {_name(part)}]")
