@@ -2,16 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import DirectoryPath, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, DirectoryPath, Field, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
 
 from tokenloom_proto.settings import SharedSettings
+from tokenloom_router.reply_format.tool_formats import GENERIC, TOOL_FORMATS, tool_formats_named
 
 BACKLOG = 65535  # connections not yet accepted; the kernel may allow fewer
 MAX_ITEMS = 32768  # in a body's list of anything but numbers
 Seconds = Annotated[float, Field(gt=0, lt=2**31)]
 MediaKind = Annotated[str, Field(pattern="^(image|video|audio)$")]
 LabelName = Annotated[str, Field(pattern="^[a-zA-Z][a-zA-Z0-9_]*$")]
+
+
+def _check_tool_call_parser(name: str) -> str:
+    if name != "auto" and not tool_formats_named(name):
+        known = sorted({one.name for one in (GENERIC, *TOOL_FORMATS)})
+        raise ValueError(f"must be auto or one of {', '.join(known)}")
+    return name
 
 
 class SamplingDefaults(TypedDict, total=False):
@@ -33,8 +41,15 @@ class RouterSettings(SharedSettings):
     default_chat_template_kwargs: dict[str, Any] = Field(
         {}, description='Variables for the chat template, unless a request sets them: {"enable_thinking": false}.'
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "generic"] = Field(
-        "auto", description="How the model writes tool calls. auto: as its chat template does."
+    tool_call_parser: Annotated[str, AfterValidator(_check_tool_call_parser)] = Field(
+        "auto",
+        description="How the model writes tool calls. auto: as its chat template does. generic: describe the tools "
+        "in the prompt. Or a format's name, as vLLM and SGLang have it.",
+    )
+    reasoning_parser: str = Field(
+        "auto",
+        description="How the model marks its reasoning, as vLLM and SGLang name it. It counts only if the model's "
+        "own files do not show that.",
     )
     default_thinking_budget: int = Field(
         -1,

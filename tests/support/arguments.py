@@ -43,12 +43,12 @@ class Vocabulary:
             return False
         return constraint.next_mask.allows(EOS)
 
-    def sample(self, grammar, rng, snippets, max_tokens=400):
+    def sample(self, grammar, rng, snippets, max_tokens=400, end_chance=1.0):
         """Give a random text of the grammar, or None if it did not end. It is drawn to the snippets."""
         constraint = self.grammars.start(grammar, [])
         snippet_ids = [self.encode(snippet) for snippet in snippets]
         ids, planned = [], []
-        while not constraint.next_mask.allows(EOS):
+        while not (constraint.next_mask.allows(EOS) and (constraint.is_complete or rng.random() < end_chance)):
             if len(ids) == max_tokens:
                 return None
             mask = constraint.next_mask
@@ -58,6 +58,8 @@ class Vocabulary:
                     planned = list(rng.choice(possible))
                 else:
                     planned = [int(rng.choice(np.flatnonzero(np.unpackbits(mask.bits, bitorder="little"))))]
+            if planned[0] == EOS:
+                break
             ids.append(planned.pop(0))
             constraint.advance(ids[-1:])
             assert not constraint.problem, self.tokenizer.decode(ids)

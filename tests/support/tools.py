@@ -10,7 +10,7 @@ TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CL
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 
 
-def _template(calls, ending=""):
+def template_with(calls, ending=""):
     return (
         "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }}\n"
@@ -23,13 +23,26 @@ def _template(calls, ending=""):
 _NINE = "{{ '' if c.id | length == 9 else raise_exception('An id has nine characters') }}"
 _THINKING = "{% if enable_thinking is false %}<think></think>{% elif opens %}<think>\n{% endif %}"
 TEMPLATES = {
-    "hermes": _template("{{ '' if loop.first else '\n' }}<tool_call>\n{{ f | tojson }}\n</tool_call>", _THINKING),
-    "llama": _template("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
-    "old mistral": _template(
+    "hermes": template_with("{{ '' if loop.first else '\n' }}<tool_call>\n{{ f | tojson }}\n</tool_call>", _THINKING),
+    "llama": template_with("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
+    "old mistral": template_with(
         _NINE + "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}{{ dict(f, id=c.id) | tojson }}{{ ']' if loop.last }}"
     ),
-    "new mistral": _template(_NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
-    "unknown": _template("<tool_call><function={{ f.name }}>{{ f.arguments | tojson }}</function></tool_call>"),
+    "new mistral": template_with(_NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
+    "qwen": template_with(
+        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        _THINKING,
+    ),
+    "gemma": "{# Reasoning ends with <channel|>. #}"
+    + template_with(
+        "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}{{ ',' if not loop.first }}"
+        "{{ key }}:{{ '<|\"|>' + value + '<|\"|>' if value is string else value }}{% endfor %}}<tool_call|>"
+    ),
+    "harmony": template_with(
+        " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    ).replace("{{ m.content }}", "{{ '<|channel|>final<|message|>' + m.content if m.content }}"),
+    "unknown": template_with("<ask tool={{ f.name }}>{{ f.arguments | tojson }}</ask>"),
 }
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 IDS = {marker: 49152 + i for i, marker in enumerate(MARKERS)} | {"end": 2}

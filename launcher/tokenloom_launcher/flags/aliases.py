@@ -54,7 +54,8 @@ VARIABLE_ALIASES = {
 VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
-    "tool_call_parser": {"qwen": "hermes", "qwen25": "hermes", "llama3": "llama3_json"},
+    # These parsers have no format of their name here, so the template decides.
+    "tool_call_parser": dict.fromkeys(["granite-20b-fc", "solar_open2", "step3", "xlam"], "auto"),
     "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None, "None": None}
     | dict.fromkeys(["modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"], "modelopt"),
     "role": {"null": "both"},
@@ -66,8 +67,7 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
 }
 # For a value that another server has and we lack.
 VALUE_REMEDIES = {
-    "tool_call_parser": "Other call formats cannot be parsed yet. Without the flag the model is served, "
-    "and requests with tools are refused if its template has such a format",
+    "tool_call_parser": "Without the flag, the format is found from the chat template",
     "quantize": "Without the flag, a checkpoint's own quantisation is recognised",
     "generation_config": "Give other defaults as --override-generation-config",
 }

@@ -17,7 +17,8 @@ GROUPS = {
     "Context, batches and memory": "max_total_tokens max_input_tokens max_reply_tokens max_batch_size "
     "max_batch_prefill_tokens max_batch_total_tokens cuda_memory_fraction prefix_caching",
     "Shards and replicas": " ".join([*GroupSettings.model_fields, "role prefill_peers transfer_timeout"]),
-    "Chat and sampling": "chat_template default_chat_template_kwargs tool_call_parser generation_config "
+    "Chat and sampling": "chat_template default_chat_template_kwargs tool_call_parser reasoning_parser "
+    "generation_config "
     "override_generation_config default_thinking_budget watermark_gamma watermark_delta",
     "Stored responses": "max_response_store_memory response_store_expiration",
     "Adapters and speculation": "lora_adapters max_loras max_lora_rank speculate draft_model prediction_head",

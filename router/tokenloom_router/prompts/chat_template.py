@@ -64,7 +64,7 @@ class ChatTemplate:
             return self._for_tools.render(messages, variables, leave_open, modalities)
         if leave_open:
             *earlier, last = messages
-            messages = [*earlier, last | {"content": last["content"] + _END_MARK}]
+            messages = [*earlier, last | {"content": (last["content"] or "") + _END_MARK}]
         for repair in self._repairs(has_tools):
             messages = repair(messages)
         text = self.render_as_is(messages, self._with_known_effort(variables), modalities)
@@ -126,7 +126,7 @@ class ChatTemplate:
 
     def _content(self, message: Message, modalities: Mapping[str, pb.Modality]) -> Content:
         """Gives a text with media marks the form that the template takes. Where it writes no marker for one, we do."""
-        text = message["content"]
+        text = message["content"] or ""
         parts = []
         for index, piece in enumerate(_MEDIA_MARK.split(text)):
             is_mark = index % 2 == 1  # then the piece is the kind of media

@@ -3,10 +3,14 @@
 import secrets
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
+import regex
+
+from tokenloom_router.arguments.readers import Reader
 from tokenloom_router.prompts.custom_input import InputReader
-from tokenloom_router.reply_format import END_THINK, THINK, Layout, ToolFormat
+from tokenloom_router.reply_format import Layout, Span, ToolFormat
+from tokenloom_router.reply_format.patterns import Pattern, Varying, compiled
 from tokenloom_text.stops import first_possible_start
 
 Kind = Literal["reasoning", "text", "tool_call"]
@@ -31,8 +35,10 @@ class Section:
 
 
 Piece = tuple[Section, str]  # the text is empty in the first piece of a section, and in no other
-Reading = Generator[None, None, None]  # yields to wait for more text
-Search = Generator[None, None, bool]  # the same, and returns whether it found what it looked for
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # yields to wait for more text
+
+_BLANKS = Varying("", r"[ \n]*")
 
 
 class Parser:
@@ -46,8 +52,11 @@ class Parser:
         self.sections: list[Section] = []
         self.is_reasoning = False
         self._layout = layout
+        self._framing = layout.framing
+        self._tool_format = layout.tool_format if layout.schemas else None  # None once no call can follow
         self._unread = ""
         self._is_over = False
+        self._may_be_cut_marker = False  # the reply has ended, and what is unread begins a marker
         self._new_pieces: list[Piece] = []
         self._input_reader = InputReader()  # of the latest section, if that is a custom tool's call
         self._reader = self._read_reply()
@@ -63,88 +72,159 @@ class Parser:
     def close(self) -> None:
         self._reader.close()
 
-    def _read_reply(self) -> Reading:
-        layout = self._layout
-        tool_format = layout.tool_format
-        yield from self._read_reasoning()
-        if tool_format:
-            if layout.text == "before_calls":
-                yield from self._read_until(tool_format.marker, "text")
-            has_tool_call = yield from self._take(tool_format.openings)
-            if has_tool_call:
-                yield from self._read_tool_calls(tool_format)
-                return
-            if layout.text != "or_calls":
-                return
-        while True:  # all the rest is text
-            self._pass_on("text", self._unread, len(self._unread))
-            yield
+    def _read_reply(self) -> Reading[None]:
+        if self._layout.reasoning == "begun":
+            yield from self._read_reasoning()
+        may_reason = self._layout.reasoning == "possible"
+        while (yield from self._read_next(may_reason)):
+            may_reason = False
 
-    def _read_reasoning(self) -> Reading:
-        layout = self._layout
-        has_reasoning = layout.reasoning == "begun"
-        if layout.reasoning == "possible":
-            has_reasoning = yield from self._take([THINK], ignored="\n")
-        if not has_reasoning:
-            return
+    def _read_next(self, may_reason: bool) -> Reading[bool]:
+        """Reads reasoning, one span of text, or the tool calls. Returns whether anything can follow."""
+        framing = self._framing
+        self._may_be_cut_marker = False
+        yield from self._take_marker(framing.header)
+        if may_reason or framing.header:  # any message may be more reasoning
+            for span in framing.reasonings[:1]:
+                if (yield from self._take_marker(span.start)):
+                    yield from self._read_reasoning()
+                    return True
+        for span in framing.texts:
+            if (yield from self._take_marker(span.start)):
+                yield from self._skip_newlines()
+                return (yield from self._read_text(span))
+        if self._tool_format and (yield from self._has_tool_calls_next(self._tool_format)):
+            return (yield from self._read_tool_calls(self._tool_format))
+        if (yield from self._take_marker(framing.ending)):
+            return False
+        if self._may_be_cut_marker and not framing.bare_text:
+            return False
+        return (yield from self._read_text(framing.bare_text or Span(end=framing.answers[0].end)))
+
+    def _read_reasoning(self) -> Reading[None]:
         self.is_reasoning = True
         yield from self._skip_newlines()
-        yield from self._read_until(END_THINK, None if layout.hides_reasoning else "reasoning")
-        yield from self._take([END_THINK])
+        end = self._layout.reasoning_markers.end
+        yield from self._read_until([end], None if self._layout.hides_reasoning else "reasoning")
+        self._unread = self._unread.removeprefix(end)
         self.is_reasoning = False
         yield from self._skip_newlines()
 
-    def _read_tool_calls(self, tool_format: ToolFormat) -> Reading:
-        while True:
-            yield from self._read_tool_call(tool_format)
-            if not tool_format.separator:
-                return
-            has_another = yield from self._read_until(tool_format.separator, None)
-            if not has_another:
-                return
-            yield from self._take([tool_format.separator])
+    def _read_text(self, span: Span) -> Reading[bool]:
+        """Reads text, and the end of its span if that comes. Returns whether anything can follow."""
+        place = self._layout.text
+        stops = [span.end, self._framing.ending]
+        if self._tool_format and place != "or_calls":  # an answer that fits a grammar may quote the marker
+            stops.append(self._tool_format.marker)
+        stop = yield from self._read_until(stops, None if place == "none" else "text")
+        if stop == span.end:
+            self._unread = self._unread.removeprefix(stop)
+            yield from self._skip_newlines()
+        return stop is not None
 
-    def _read_tool_call(self, tool_format: ToolFormat) -> Reading:
-        """Reads a tool's name, and then its arguments up to the brace that closes them."""
-        while tool_format.middle not in self._unread:
-            yield
-        name, _, self._unread = self._unread.partition(tool_format.middle)
-        self._begin_section("tool_call", name)
-        braces = _BraceMatcher()
+    def _has_tool_calls_next(self, tool_format: ToolFormat) -> Reading[bool]:
+        """Looks ahead, and reads nothing."""
+        if tool_format.framing:
+            return (yield from self._match((_BLANKS, *tool_format.head))) is not None
+        starts = (tool_format.marker,) if tool_format.marker else tuple(tool_format.bare_starts(self._layout.schemas))
         while True:
-            end = braces.find_end(self._unread)
-            if end is not None:
-                self._pass_on("tool_call", self._unread[:end], end)
-                self.sections[-1].is_whole_tool_call = True
-                return
-            self._pass_on("tool_call", self._unread, len(self._unread))
-            yield
-
-    def _take(self, options: Sequence[str], ignored: str = "") -> Search:
-        """Reads one of the options if it comes next, after any `ignored` characters, and otherwise nothing."""
-        while True:
-            text = self._unread.lstrip(ignored)
-            if found := next(filter(text.startswith, options), None):
-                self._unread = text.removeprefix(found)
+            text = self._unread.lstrip(" \n")
+            if text.startswith(starts):
                 return True
-            if self._is_over or not any(option.startswith(text) for option in options):
+            if not any(start.startswith(text) for start in starts):
                 return False
-            yield
-
-    def _read_until(self, marker: str, kind: Kind | None) -> Search:
-        """Passes on what comes before the marker, less the newlines just before it. Without a `kind` it is dropped."""
-        while marker not in self._unread:
             if self._is_over:
-                self._pass_on(kind, self._unread, len(self._unread))
+                self._may_be_cut_marker = True
                 return False
-            safe = self._unread[: first_possible_start(self._unread, marker)].rstrip("\n")
-            self._pass_on(kind, safe, len(safe))
             yield
-        start = self._unread.index(marker)
-        self._pass_on(kind, self._unread[:start].rstrip("\n"), start)
-        return True
 
-    def _skip_newlines(self) -> Reading:
+    def _read_tool_calls(self, tool_format: ToolFormat) -> Reading[bool]:
+        """Reads all the calls, from their marker on. Returns whether text can follow."""
+        self._tool_format = None
+        if tool_format.no_calls and (yield from self._take((_BLANKS, tool_format.marker, *tool_format.no_calls))):
+            yield from self._skip_newlines()
+            return True
+        name = yield from self._take_name((_BLANKS, *tool_format.beginning, *tool_format.head))
+        while name:
+            if not (yield from self._read_arguments(tool_format, name)):
+                return False
+            if tool_format.separator is None:
+                break
+            name = yield from self._take_name((*tool_format.tail, *tool_format.separator, *tool_format.head))
+        if not tool_format.has_text_after or not (yield from self._take((*tool_format.tail, *tool_format.closing))):
+            return False
+        yield from self._skip_newlines()
+        yield from self._read_until([self._framing.ending, tool_format.marker], "text")
+        return False
+
+    def _read_arguments(self, tool_format: ToolFormat, name: str) -> Reading[bool]:
+        """Passes one call's arguments on as JSON. Returns whether they came to their end."""
+        self._begin_section("tool_call", name)
+        reader = Reader(tool_format.notation, self._layout.schemas.get(name, {}))
+        while True:
+            self._pass_on("tool_call", reader.add(self._unread, self._is_over), len(self._unread))
+            if reader.rest is not None:
+                self._unread = reader.rest
+                self.sections[-1].is_whole_tool_call = True
+                return True
+            if self._is_over:
+                return False
+            yield
+
+    def _take_marker(self, marker: str) -> Reading[bool]:
+        """Reads the marker if there is one and it comes next, after any whitespace."""
+        return bool(marker) and (yield from self._take((_BLANKS, marker)))
+
+    def _take(self, pattern: Pattern) -> Reading[bool]:
+        """Reads the pattern if it comes next, and otherwise nothing. It must not end with a part that can grow."""
+        found = yield from self._match(pattern)
+        if found:
+            self._unread = self._unread[found.end() :]
+        return found is not None
+
+    def _take_name(self, pattern: Pattern) -> Reading[str | None]:
+        """Reads a pattern that ends with a call's head, if it comes next, and returns the tool's name."""
+        while found := (yield from self._match(pattern)):
+            if found.end() < len(self._unread):  # until then, the name or the whitespace at its end may grow
+                self._unread = self._unread[found.end() :]
+                return str(found["name"])
+            if self._is_over:
+                break
+            yield
+        return None
+
+    def _match(self, pattern: Pattern) -> Reading["regex.Match[str] | None"]:
+        """Waits until it is known whether the pattern comes next."""
+        while True:
+            found = compiled(pattern).match(self._unread, partial=True)
+            if not found or not found.partial:
+                return found
+            if self._is_over:
+                self._may_be_cut_marker = True
+                return None
+            yield
+
+    def _read_until(self, markers: Sequence[str], kind: Kind | None) -> Reading[str | None]:
+        """Passes on what comes before the first of the markers, less the newlines just before it, and returns that one.
+
+        Without a `kind` the text is dropped. Empty markers are passed over.
+        """
+        markers = [marker for marker in markers if marker]
+        while True:
+            text = self._unread
+            if found := [(text.index(marker) + len(marker), marker) for marker in markers if marker in text]:
+                end, marker = min(found)
+                start = end - len(marker)
+                self._pass_on(kind, text[:start].rstrip("\n"), start)
+                return marker
+            if markers and not self._is_over:
+                text = text[: min(first_possible_start(text, marker) for marker in markers)].rstrip("\n")
+            self._pass_on(kind, text, len(text))
+            if self._is_over:
+                return None
+            yield
+
+    def _skip_newlines(self) -> Reading[None]:
         while not self._unread.lstrip("\n"):
             self._unread = ""
             yield
@@ -168,27 +248,3 @@ class Parser:
         self._input_reader = InputReader()
         self.sections.append(section)
         self._new_pieces.append((section, ""))
-
-
-class _BraceMatcher:
-    """Follows a JSON object that arrives in pieces, to find where it ends."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._is_in_string = False
-        self._is_escaped = False
-
-    def find_end(self, piece: str) -> int | None:
-        """Returns the position just after the closing brace, if this piece has it."""
-        for position, character in enumerate(piece):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == '"':
-                self._is_in_string = not self._is_in_string
-            elif self._is_in_string:
-                self._is_escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return position + 1
-        return None

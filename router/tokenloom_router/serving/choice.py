@@ -9,6 +9,7 @@ from typing import Literal
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.reply_parser import Parser, Piece, Section
+from tokenloom_router.reply_format import Layout
 from tokenloom_router.request import SharedParts, ValidRequest
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.stops import StoppedText
@@ -96,10 +97,10 @@ class Choice:
 
     @property
     def has_called(self) -> bool:
-        """Whether it stopped after complete tool calls."""
-        if self.finish in (None, "length", "abort") or not self.sections:
+        """Whether it stopped after complete tool calls. In some formats, text may follow them."""
+        if self.finish is None or self.is_cut:
             return False
-        return self.sections[-1].is_whole_tool_call
+        return any(section.is_whole_tool_call for section in self.sections[-2:])
 
     @property
     def is_capped(self) -> bool:
@@ -178,7 +179,7 @@ class Choice:
     def _text(self) -> StoppedText:
         """It is made at the first token, so that a submission of thousands of choices starts quickly."""
         request = self.request
-        markers = request.reply_layout.markers() if request.reply_layout else []
+        markers = _special_tokens(request.reply_layout, self._tokenizer) if request.reply_layout else []
         context = None if self._valid.is_new_text else self.prompt_ids
         detokenizer = Detokenizer(self._tokenizer, context, request.skip_special_tokens, markers)
         return StoppedText(detokenizer, request.stop, request.keep_stop, self._valid.shared.stop_patterns)
@@ -205,6 +206,13 @@ class Choice:
             if self._parser.is_reasoning:
                 self.reasoning_tokens = position
             event.section_pieces = self._parser.add(text, reason is not None)
+
+
+def _special_tokens(layout: Layout, tokenizer: Tokenizer) -> list[str]:
+    """Returns the special tokens within the layout's markers, which the parser must see."""
+    texts = layout.strings()
+    ids = tokenizer.encode("\n".join(texts), add_special_tokens=False) if texts else []
+    return [tokenizer.spelling(id_) for id_ in tokenizer.special_ids.intersection(ids)]
 
 
 def make_choices(valid_requests: Iterable[ValidRequest], tokenizer: Tokenizer) -> list[Choice]:

@@ -21,7 +21,6 @@ class RequestOptions:
     max_best_of: int
     max_media_items: int
     max_top_n_tokens: int
-    tool_call_parser: str
     watermark_delta: float
     watermark_gamma: float
 

@@ -1,6 +1,8 @@
 """One served model: all that the dialects know of it, and a request's way from its prompts into the queue."""
 
+import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from tokenloom_router.dispatch.synchronizer import Synchronizer
 from tokenloom_router.prompts import request_limits
 from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.prompts.chat_template import load_chat_template
+from tokenloom_router.prompts.formats.detection import ModelFormat, find_format
 from tokenloom_router.prompts.media import MediaJob, MediaRoom
 from tokenloom_router.prompts.tokenizer import PacedTokenizer
 from tokenloom_router.prompts.validation import validate
@@ -80,7 +83,7 @@ class ServedModel:
     async def run(self) -> None:
         """Keeps the replicas connected, until it is cancelled."""
         supervisor = FleetSupervisor(self._fleet, self._synchronizer, self._dispatcher, self._settings)
-        await supervisor.run(self._addresses)
+        await asyncio.gather(supervisor.run(self._addresses), off_loop(self.reply_format))
 
     async def wait_until_started(self) -> None:
         await self._fleet.has_started.wait()
@@ -131,6 +134,14 @@ class ServedModel:
             self._pooling_config = read_pooling_config(self.folder, task)
             assert self._pooling_config
         return self._pooling_config
+
+    def reply_format(self) -> ModelFormat:
+        """Returns how the model writes chat replies. The first call renders its template, so make it off the loop."""
+        return self._reply_format
+
+    @functools.cached_property
+    def _reply_format(self) -> ModelFormat:
+        return find_format(self.chat_template, self.folder, self.tokenizer, self._settings)
 
     def max_input_tokens(self) -> int:
         return request_limits.max_input_tokens(self.require_info(), self._settings)

@@ -230,7 +230,7 @@ def test_each_flag_without_effect_is_logged_once_as_it_was_typed(caplog):
         ("--max-num-batched-tokens 2m", "--max-num-batched-tokens is '2m': Input should be less than"),
         ("--step-timeout 5m", "--step-timeout is '5m': "),
         ("--dtype bflaot16", "did you mean bfloat16?"),
-        ("--tool-call-parser qwen3_coder", "--tool-call-parser is 'qwen3_coder': "),
+        ("--tool-call-parser qwen9", "--tool-call-parser is 'qwen9': "),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype cannot be 'fp8': "),
         ("m --tokenizer other", "--tokenizer cannot be 'other': "),
         ("--masked-token-ids 0", "--masked-token-ids cannot be used: "),

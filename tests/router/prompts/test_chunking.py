@@ -8,22 +8,24 @@ import itertools
 import json
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, processors
 
+from tests.support.formats import EVERY_FORMAT, layout_for, parse, write_reply
 from tests.support.models import SMOL
-from tests.support.tools import written
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.reply_parser import Parser
-from tokenloom_router.prompts.tool_formats import FORMATS, HERMES
-from tokenloom_router.reply_format import Layout
+from tokenloom_router.reply_format import Layout, TextPlace
+from tokenloom_router.reply_format.tool_formats import HERMES
 from tokenloom_router.request import Request, ValidRequest
 from tokenloom_router.serving.choice import Choice
 from tokenloom_text.detokenizer import Detokenizer
+from tokenloom_text.notations import JSON
 from tokenloom_text.stops import StopMatcher
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -91,28 +93,25 @@ def test_stops_do_not_depend_on_where_the_pieces_are_cut(pieces, stops, keep):
     assert (sent, matcher.matched) == (text[: end if keep else start], stop)
 
 
-def parse(layout, chunks):
-    parser = Parser(layout)
-    pieces = [piece for i, chunk in enumerate(chunks) for piece in parser.add(chunk, i == len(chunks) - 1)]
-    streamed = [(s, "".join(text for _, text in group)) for s, group in itertools.groupby(pieces, lambda p: p[0])]
-    assert streamed == [(section, section.text) for section in parser.sections]
-    return [(section.name or section.kind, section.text) for section in parser.sections]
-
-
 WORDS = st.text(' a\n<>/"\\{}[]é').map(lambda text: text.strip("\n"))
 VALUES = st.recursive(
     WORDS | st.integers() | st.just("}\n</tool_call>[TOOL_CALLS]"), lambda v: st.dictionaries(WORDS, v), max_leaves=8
 )
-CALLS = st.lists(st.tuples(st.sampled_from(["f", "get.x"]), st.dictionaries(WORDS, VALUES, max_size=3)), max_size=3)
+SCHEMAS = {"f": {}, "get.x": {}}
+CALLS = st.lists(st.tuples(st.sampled_from(list(SCHEMAS)), st.dictionaries(WORDS, VALUES, max_size=3)), max_size=3)
 
 
-@given(st.sampled_from(FORMATS), st.sampled_from(["none", "possible", "begun"]), WORDS, WORDS, CALLS, st.data())
+JSON_FORMATS = [one for one in EVERY_FORMAT if one.notation == JSON]
+REASONINGS = st.sampled_from(["none", "possible", "begun"])
+
+
+@given(st.sampled_from(JSON_FORMATS), REASONINGS, WORDS, WORDS, CALLS, st.data())
 def test_parsing_does_not_depend_on_chunk_borders(form, reasoning, thought, text, calls, data):
-    calls, thought = calls if form.separator else calls[:1], thought * (reasoning != "none")
-    text = "" if calls and not form.marker else text
-    reply = "<think>" * (reasoning == "possible") + f"\n{thought}\n</think>\n\n" * (reasoning != "none") + text
-    reply += "\n" * bool(text) + written(form, *calls) if calls else ""
-    layout = Layout(reasoning, tool_format=form, text="before_calls" if form.marker else "or_calls")
+    layout = layout_for(form, SCHEMAS, reasoning=reasoning)
+    calls = calls[:1] if form.separator is None else calls
+    thought = "" if layout.reasoning == "none" else thought
+    text = "" if calls and form.bare_openings else text.lstrip(" \n")
+    reply = write_reply(layout, thought, text, calls)
     expected = [(kind, said) for kind, said in [("reasoning", thought), ("text", text)] if said]
     expected += [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     assert parse(layout, [reply]) == parse(layout, [*reply, ""]) == expected
@@ -120,18 +119,29 @@ def test_parsing_does_not_depend_on_chunk_borders(form, reasoning, thought, text
     assert parse(layout, chunked(cut, data)) == parse(layout, [cut])
 
 
-LAYOUTS = st.builds(Layout, tool_format=st.sampled_from([None, *FORMATS]), reasoning=..., hides_reasoning=..., text=...)
-MARKERS = {text for form in FORMATS for text in (*form.openings, form.marker, form.middle, form.separator or "")}
-DEBRIS = st.lists(st.sampled_from([*sorted(MARKERS), "<think>", "</think>", "</", *' a\n<"\\{}é🦜'])).map("".join)
+@st.composite
+def layouts_and_debris(draw):
+    """A reply of a format's own markers and of other text, in any order."""
+    fields = {"reasoning": REASONINGS, "hides_reasoning": st.booleans(), "text": st.sampled_from(get_args(TextPlace))}
+    schemas = draw(st.sampled_from([SCHEMAS, SCHEMAS, {}]))
+    layout = layout_for(draw(st.sampled_from(EVERY_FORMAT)), schemas, **draw(st.fixed_dictionaries(fields)))
+    call = layout.tool_format.write([{"function": {"name": "f", "arguments": {"a": "b"}}}])
+    bits = [*layout.strings(), call, call[: len(call) // 2], "</", *' a\n<"\\{}é🦜']
+    return layout, "".join(draw(st.lists(st.sampled_from(bits))))
 
 
-@given(LAYOUTS, DEBRIS, st.data())
-def test_nor_does_parsing_a_reply_that_keeps_to_no_format(layout, reply, data):
+@given(layouts_and_debris(), st.data())
+def test_nor_does_parsing_a_reply_that_keeps_to_no_format(case, data):
+    layout, reply = case
     assert parse(layout, chunked(reply, data)) == parse(layout, [*reply, ""]) == parse(layout, [reply])
 
 
-@given(LAYOUTS, DEBRIS, st.lists(st.text(" a\n<{é🦜", min_size=1, max_size=3), max_size=2), st.booleans(), st.data())
-def test_the_three_together_depend_neither_on_the_tokens_nor_on_the_steps(layout, reply, stops, keep, data):
+@given(
+    layouts_and_debris(), st.lists(st.text(" a\n<{é🦜", min_size=1, max_size=3), max_size=2), st.booleans(), st.data()
+)
+def test_the_three_together_depend_neither_on_the_tokens_nor_on_the_steps(case, stops, keep, data):
+    layout, reply = case
+
     def read(outputs):
         request = Request(prompt="", reply_layout=layout, stop=stops, keep_stop=keep)
         choice = Choice(0, ValidRequest(request, pb.Sequence()), 0, byte_level())
@@ -147,7 +157,9 @@ def test_the_three_together_depend_neither_on_the_tokens_nor_on_the_steps(layout
 
 
 def test_text_is_not_held_back_or_changed():
-    assert [text for _, text in Parser(Layout("possible", tool_format=HERMES)).add("\nHi <b> <too", False)] == [
+    assert [
+        text for _, text in Parser(layout_for(HERMES, SCHEMAS, reasoning="possible")).add("\nHi <b> <too", False)
+    ] == [
         "",
         "\nHi <b> ",
     ]

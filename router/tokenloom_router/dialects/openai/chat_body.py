@@ -8,12 +8,12 @@ from tokenloom_router.dialects.openai.body import GenerationBody
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.dialects.openai.thinking_budget import BudgetBody
 from tokenloom_router.dialects.openai.tool_choice import ToolChoice
-from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.prompts.capabilities import require
 from tokenloom_router.prompts.request_limits import check_echo, shrinking
-from tokenloom_router.reply_format import Layout, TextPlace, ToolFormat
+from tokenloom_router.reply_format import Layout, state_after
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
+from tokenloom_router.workers import giving_way
 
 NAMES = {"prompt": "messages", "logprobs.prompt_from": "prompt_logprobs"}
 
@@ -44,12 +44,7 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     prompt = body.render(model)
-    layout = Layout(
-        reasoning=body.reasoning_after(prompt, model),
-        hides_reasoning=not body.include_reasoning,
-        custom_tools=body.custom_tool_names,
-    )
-    tools = body.callable_tools()
+    layout = _layout(body, prompt, model)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     base = body.base_request(model, id_, max_tokens)
     request = replace(
@@ -63,48 +58,47 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
         logprobs=body.wanted_logprobs(body.top_logprobs if body.logprobs else None),
     )
-    request = shrinking(request)
-    if body.tools or (request.grammar and layout.reasoning != "none"):
-        return _with_reply_grammar(request, layout, tools, body, model)
-    return request
+    return _with_reply_grammar(shrinking(request), layout)
 
 
-def _with_reply_grammar(
-    request: Request, layout: Layout, tools: list[FunctionTool], body: ChatBody, model: ServedModel
-) -> Request:
-    """Replaces the grammar that the client gave for the answer, if any, by one for reasoning, answer and tool calls."""
-    tool_format = body.tool_format(model) if body.tools else None
-    answer = request.grammar
-    answer_field = request.names["grammar"]
-    blamed_field = answer_field  # if the shard refuses the grammar
-    if tools:
-        if not tool_format:
-            raise InvalidRequest(
-                "cannot be used: this model's chat template has a call format that is not known here. "
-                "Start the server with `--tool-call-parser generic` to have tools described in the prompt",
-                "tools",
-            )
-        layout = replace(layout, tool_format=tool_format, text=_text_place(request, body, tool_format))
-        blamed_field = f"tools or {answer_field}" if answer and layout.text != "none" else "tools"
-    elif not tool_format and not answer:
-        return request
-    grammar = reply_grammar(
-        replace(layout, tool_format=tool_format),  # with no tool to call, it rules tool calls out
-        tools,
+def _layout(body: ChatBody, prompt: str, model: ServedModel) -> Layout:
+    """Says what the reply may hold. Where its text may stand is settled later, since that depends on the grammar."""
+    model_format = model.reply_format()
+    tools = body.callable_tools()
+    if tools and not model_format.tool_format:
+        raise InvalidRequest(
+            "cannot be used: this model's chat template has a call format that is not known here. "
+            "Start the server with `--tool-call-parser generic` to have tools described in the prompt",
+            "tools",
+        )
+    reasoning, framing = state_after(prompt, model_format.framing, body.continued_text(), body.has_generation_prompt)
+    return Layout(
+        reasoning=reasoning,
+        hides_reasoning=not body.include_reasoning,
+        framing=framing,
+        tool_format=model_format.tool_format if body.tools else None,  # with no tool to call, it rules calls out
+        schemas={tool.name: tool.enforced_schema() for tool in giving_way(tools)},
+        strict_tools=frozenset(tool.name for tool in tools if tool.strict),
+        custom_tools=body.custom_tool_names,
+        text="none" if body.must_call else "before_calls",
         is_parallel=body.allows_parallel_calls,
-        answer=answer,
-        field=answer_field,
     )
+
+
+def _with_reply_grammar(request: Request, layout: Layout) -> Request:
+    """Replaces the grammar that the client gave for the answer, if any, by one for reasoning, answer and tool calls."""
+    answer = request.grammar
+    could_reason_again = request.thinking_budget and layout.framing.header  # and so escape the budget
+    if not (layout.tool_format or could_reason_again or (answer and not layout.is_plain)):
+        return request
+    answer_field = request.names["grammar"]
+    blamed_field = "tools" if layout.schemas else answer_field  # if the shard refuses the grammar
+    if answer and layout.text != "none":
+        layout = replace(layout, text="or_calls")
+        if layout.tool_format and layout.schemas:
+            blamed_field = f"tools or {answer_field}"
+            if answer.HasField("structural_tag") or layout.tool_format.bare_openings:
+                problem = "could not be told from a call: send a `tool_choice` other than auto"
+                raise InvalidRequest(problem, answer_field)
+    grammar = reply_grammar(layout, answer, answer_field)
     return replace(request, grammar=grammar, reply_layout=layout, names={**request.names, "grammar": blamed_field})
-
-
-def _text_place(request: Request, body: ChatBody, tool_format: ToolFormat) -> TextPlace:
-    """Says where a reply that may call tools may have text."""
-    if body.must_call:
-        return "none"
-    if not request.grammar:
-        return "before_calls" if tool_format.marker else "or_calls"
-    if request.grammar.HasField("structural_tag") or not tool_format.marker:
-        problem = "could not be told from a call: send a `tool_choice` other than auto"
-        raise InvalidRequest(problem, request.names["grammar"])
-    return "or_calls"

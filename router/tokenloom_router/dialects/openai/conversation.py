@@ -10,15 +10,13 @@ from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.openai.history import readable_history
 from tokenloom_router.dialects.openai.messages import Message, Part
 from tokenloom_router.dialects.openai.tools import AnyChatTool, Tools
-from tokenloom_router.prompts.tool_formats import find_tool_format, with_tools
-from tokenloom_router.reply_format import END_THINK, THINK, Reasoning, ToolFormat
+from tokenloom_router.prompts.formats.tool_prompt import with_tools
 from tokenloom_router.request import Media
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
 from tokenloom_text.control_tokens import ControlTokens
 
 MAX_MESSAGES = 20_000
-PROMPT_END_CHARACTERS = 100  # in which a template may have opened or closed the reasoning
 
 
 class Conversation(Body):
@@ -61,7 +59,8 @@ class Conversation(Body):
             messages = [control_tokens.mark(message) for message in giving_way(messages)]
             tools, variables = control_tokens.mark([tools, variables])
         if self.tools or any(message.tool_calls for message in self.messages):
-            messages, tools = with_tools(self.tool_format(model), messages, tools)
+            found = model.reply_format()
+            messages, tools = with_tools(found.tool_format, found.habits, messages, tools)
             variables["tools"] = tools or None
         variables = model.options.default_chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
@@ -78,23 +77,9 @@ class Conversation(Body):
         prompt = await off_loop(self.render, model)
         return await model.expand(prompt, self.media(), "messages")
 
-    def tool_format(self, model: ServedModel) -> ToolFormat | None:
-        assert model.chat_template
-        return find_tool_format(model.chat_template, model.options.tool_call_parser)
-
-    def reasoning_after(self, prompt: str, model: ServedModel) -> Reasoning:
-        """Says whether the reply to the rendered prompt starts within reasoning, may open some, or has none."""
-        assert model.chat_template
-        can_reason = "think>" in model.chat_template.source or model.tokenizer.token_id(THINK) is not None
-        if not can_reason:
-            return "none"
-        end = prompt[-PROMPT_END_CHARACTERS:].rstrip()
-        continued = self.messages[-1].text("messages", marks_media=True) if self.continue_final_message else ""
-        if end.endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
-            return "begun"
-        if self.has_generation_prompt and not end.endswith(END_THINK):
-            return "possible"
-        return "none"
+    def continued_text(self) -> str:
+        """Returns the beginning of the reply, if the client has written one."""
+        return self.messages[-1].text("messages", marks_media=True) if self.continue_final_message else ""
 
     def _settle_continuation(self, model: ServedModel) -> None:
         """TGI continues a last message that is the assistant's without being asked to."""

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.body import Body
-from tokenloom_router.reply_format import END_THINK, THINK, Layout
+from tokenloom_router.reply_format import Layout
 from tokenloom_router.serving.served_model import ServedModel
 
 NO_LIMIT = -1
@@ -58,5 +58,6 @@ class BudgetBody(Body):
 
 def _markers(layout: Layout) -> tuple[list[str], list[str]]:
     """Returns the texts that open the reply's reasoning, and those that end it. The first end is the one to force."""
-    starts = [] if layout.reasoning == "begun" else [THINK]
-    return starts, [END_THINK]
+    span = layout.reasoning_markers
+    starts = [span.start.lstrip(), layout.framing.header + span.start] if layout.framing.header else [span.start]
+    return [] if layout.reasoning == "begun" else starts, [span.end]

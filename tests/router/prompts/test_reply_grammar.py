@@ -1,58 +1,25 @@
-"""Finding a template's call format, and the grammar and the parser that follow from it."""
-
-import json
+"""The grammar of a chat reply on a real vocabulary: what it allows under each choice of tools."""
 
 import numpy as np
 import pytest
 
-from tests.support.tools import CLOCK, IDS, QUESTION, TEMPLATES, TOOLS, WEATHER, save_tool_model, written
+from tests.support.tools import CLOCK, IDS, WEATHER, save_tool_model, written
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.dialects.openai.tools import MAX_TOOLS, FunctionTool
-from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
-from tokenloom_router.prompts.tool_formats import FORMATS, GENERIC, find_tool_format
 from tokenloom_router.reply_format import Layout
+from tokenloom_router.reply_format.tool_formats import HERMES, LLAMA, NEW_MISTRAL, OLD_MISTRAL
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_text.tokenizer import Tokenizer
 
-HERMES, OLD_MISTRAL, NEW_MISTRAL, LLAMA = FORMATS
 FUNCTIONS = [FunctionTool(**WEATHER), FunctionTool(**CLOCK)]
-NO_TOOLS = "{% for m in messages %}{{ raise_exception('Who?') if m.role == 'tool' }}{{ m.content }}{% endfor %}"
 
 
-@pytest.mark.parametrize(
-    ("source", "wanted", "found"),
-    [
-        (TEMPLATES["hermes"], "auto", HERMES),
-        (TEMPLATES["llama"], "auto", LLAMA),
-        (TEMPLATES["old mistral"], "auto", OLD_MISTRAL),
-        (TEMPLATES["new mistral"], "auto", NEW_MISTRAL),
-        (TEMPLATES["new mistral"], "mistral", NEW_MISTRAL),
-        (NO_TOOLS, "auto", GENERIC),
-        (TEMPLATES["unknown"], "auto", None),
-        (TEMPLATES["llama"].replace("{{ {'name'", "<function_call>{{ {'name'"), "auto", None),
-        ("{{ tools | tojson }}" + NO_TOOLS, "auto", None),
-        ("{{ tools | tojson }}" + NO_TOOLS, "hermes", HERMES),
-        ("{{ messages[-1].tool_calls[0].function.arguments + '' }}", "auto", None),
-        (TEMPLATES["unknown"], "generic", GENERIC),
-    ],
-    ids=range(12),
-)
-def test_the_format_follows_the_template(source, wanted, found):
-    assert find_tool_format(ChatTemplate(source, {}), wanted) is found
-
-
-@pytest.mark.parametrize("as_file", [False, True])
-def test_a_template_for_tools_is_used_only_with_tools(tmp_path, as_file):
-    listed = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATES["hermes"]}]
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "plain" if as_file else listed}))
-    if as_file:
-        (tmp_path / "additional_chat_templates").mkdir()
-        (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["hermes"])
-    template = load_chat_template(tmp_path)
-    assert template.render(QUESTION, {}) == "plain" and template.render(QUESTION, {"tools": TOOLS}).startswith("Tools")
-    assert find_tool_format(template, "auto") is HERMES
+def layout_with(tools, tool_format=HERMES, **fields):
+    schemas = {tool.name: tool.enforced_schema() for tool in tools}
+    strict_tools = frozenset(tool.name for tool in tools if tool.strict)
+    return Layout(tool_format=tool_format, schemas=schemas, strict_tools=strict_tools, **fields)
 
 
 @pytest.fixture(scope="module", params=["special", "added", "text"])
@@ -75,13 +42,13 @@ def allows(request, tmp_path_factory, smol):
     return check
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=["hermes", "old", "new", "llama"])
+@pytest.mark.parametrize("form", [HERMES, OLD_MISTRAL, NEW_MISTRAL, LLAMA], ids=["hermes", "old", "new", "llama"])
 def test_the_grammar_holds_a_reply_to_the_choice_and_the_schemas(allows, form):
     paris, clock = ("weather", {"city": "Paris"}), ("weather_clock", {})
     replies = {
         "text": 'It is {"name": "rain"}.',
         "one": written(form, paris),
-        "other opening": written(form, clock).replace(form.openings[0], form.openings[-1]),
+        "compact": written(form, clock).replace('": ', '":').replace('", ', '",').replace("\n", ""),
         "two": written(form, paris, clock),
         "text, one": "Wait.\n" + written(form, clock),
         "one, text": written(form, clock) + " So.",
@@ -92,11 +59,13 @@ def test_the_grammar_holds_a_reply_to_the_choice_and_the_schemas(allows, form):
     }
 
     def allowed(text, tools=FUNCTIONS, is_parallel=True, answer=None, reasoning="none", before=""):
-        grammar = reply_grammar(Layout(reasoning, tool_format=form, text=text), tools, is_parallel, answer, "")
+        grammar = reply_grammar(
+            layout_with(tools, form, reasoning=reasoning, text=text, is_parallel=is_parallel), answer
+        )
         return {name for name, reply in replies.items() if allows(grammar, before + reply)}
 
-    one, texts = {"one", "other opening"}, {"text", "json"} | (set() if form.marker else {"text, one"})
-    calls, auto = one | ({"two"} if form.separator else set()), "before_calls" if form.marker else "or_calls"
+    one, texts = {"one", "compact"}, {"text", "json"} | (set() if form.marker else {"text, one"})
+    calls, auto = one | ({"two"} if form.separator else set()), "before_calls"
     assert (allowed("none"), allowed("none", is_parallel=False), allowed(auto, [])) == (calls, one, texts)
     for reasoning, before in [("none", ""), ("possible", ""), ("possible", "<think>\nHm\n</think>\n\n")]:
         assert allowed(auto, reasoning=reasoning, before=before) == calls | texts | {"text, one"}
@@ -123,7 +92,7 @@ def test_the_grammar_holds_a_reply_to_the_choice_and_the_schemas(allows, form):
     ids=range(6),
 )
 def test_any_grammar_can_follow_reasoning(allows, answer):
-    begun, possible = (reply_grammar(Layout(reasoning), [], True, answer, "") for reasoning in ("begun", "possible"))
+    begun, possible = (reply_grammar(Layout(reasoning), answer) for reasoning in ("begun", "possible"))
     replies = ["[2]</think>\n\n[1]", "a</think>\n\n[2]", "[1]", "</think>\n\n[1, 1]"]
     assert [allows(begun, reply) for reply in replies] == [True, False, False, False]
     assert allows(possible, "[1]") and allows(possible, "<think>a</think>\n\n[1]") and not allows(possible, "[2]")
@@ -138,7 +107,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
 
     def grammar(strict):
         tool = FunctionTool(name="f", parameters={"properties": {"a": odd}}, strict=strict)
-        return reply_grammar(Layout(tool_format=HERMES, text="none"), [tool], True, None, "")
+        return reply_grammar(layout_with([tool], text="none"))
 
     assert [allows(grammar(None), written(HERMES, ("f", {"a": value}))) for value in (["x"], "x")] == [True, False]
     with pytest.raises(InvalidRequest, match="cannot be enforced"):
@@ -149,6 +118,4 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(allows):
 def test_the_most_tools_that_a_request_may_have_compile(allows):
     fields = {"path": {"type": "string"}, "limit": {"type": "integer"}, "flags": {"items": {"enum": ["a", "b"]}}}
     tools = [FunctionTool(name=f"f{i}", parameters={"properties": fields | {f"p{i}": {}}}) for i in range(MAX_TOOLS)]
-    assert allows(
-        reply_grammar(Layout(tool_format=HERMES), tools, True, None, ""), written(HERMES, ("f99", {"p99": 1}))
-    )
+    assert allows(reply_grammar(layout_with(tools)), written(HERMES, ("f99", {"p99": 1})))
