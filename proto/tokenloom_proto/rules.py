@@ -11,7 +11,7 @@ MAX_LISTED_TOKENS = 16384  # in logit_bias, and in each list of ids
 MAX_SCORED_TOKENS = 1024
 MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
-MAX_MARKERS = 16  # in each list of a thinking budget
+MAX_MARKERS = 16  # that start reasoning, and that end it
 MAX_MARKER_BYTES = 256
 LOWEST_ROUTER_PRIORITY = -(2**63) + 2**32 + 1  # a shard keeps those below for its direct callers
 PREFILL_PORT = 8998  # a prefill group's by default, where SGLang's gateway expects it
@@ -113,8 +113,7 @@ def _check_thinking_budget(sequence: pb.Sequence) -> None:
     if not sequence.HasField("thinking_budget"):
         return
     budget = sequence.thinking_budget
-    lists = [("starts", budget.starts, 0), ("ends", budget.ends, 1), ("restarts", budget.restarts, 0)]
-    for name, markers, fewest in lists:
+    for name, markers, fewest in (("starts", budget.starts, 0), ("ends", budget.ends, 1)):
         field = f"thinking_budget.{name}"
         if not fewest <= len(markers) <= MAX_MARKERS:
             raise InvalidRequest(f"must have {fewest} to {MAX_MARKERS} texts, got {len(markers)}", field)

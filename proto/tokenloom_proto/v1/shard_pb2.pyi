@@ -480,16 +480,14 @@ class Choices(_message.Message):
     def __init__(self, texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ThinkingBudget(_message.Message):
-    __slots__ = ("max_tokens", "starts", "ends", "restarts")
+    __slots__ = ("max_tokens", "starts", "ends")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     ENDS_FIELD_NUMBER: _ClassVar[int]
-    RESTARTS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     starts: _containers.RepeatedScalarFieldContainer[str]
     ends: _containers.RepeatedScalarFieldContainer[str]
-    restarts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, max_tokens: _Optional[int] = ..., starts: _Optional[_Iterable[str]] = ..., ends: _Optional[_Iterable[str]] = ..., restarts: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, max_tokens: _Optional[int] = ..., starts: _Optional[_Iterable[str]] = ..., ends: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Processor(_message.Message):
     __slots__ = ("name", "params")

@@ -19,7 +19,6 @@ from tokenloom_text.tokenizer import Tokenizer
 
 CHARACTER_TOKENS = 8  # the most that reasoning may overrun to finish a character, since a model may never finish one
 _CHARACTER_BYTES = 4
-_NEVER_MATCHES = b"(?!)"
 _UNFINISHED_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
 
 
@@ -28,41 +27,38 @@ class _Place(NamedTuple):
 
     stage: Literal["opening", "reasoning", "answer"]
     tail: bytes = b""  # the last of the stage's text, in which a marker may have begun
-    num_reasoned: int = 0  # tokens, in all of the reply's reasoning
+    num_reasoned: int = 0  # tokens
 
 
 class ThinkingBudget:
-    """Owns one sequence's place in its reasoning. It reads each token once, until no more reasoning can come."""
+    """Owns one sequence's place in its reasoning. It reads each token once, and none after the reasoning."""
 
     def __init__(self, asked: pb.ThinkingBudget, end_ids: list[int], token_bytes: Callable[[int], bytes]) -> None:
         """`end_ids` spell the first of the ends."""
         self._max_tokens = asked.max_tokens
         self._starts = [start.encode().lstrip() for start in asked.starts]
-        self._end = _any_of(asked.ends)
-        self._restart = _any_of(asked.restarts)
-        self._may_restart = bool(asked.restarts)
+        self._ends = [end.encode() for end in asked.ends]
         self._token_bytes = token_bytes
 
         self._end_ids = end_ids
         # The text that precedes each of those tokens, and last the text of them all.
         *self._before_end_ids, whole = itertools.accumulate(map(self._token_bytes, self._end_ids), initial=b"")
-        if not self._end.search(whole):
+        if not self._has_end(whole):
             raise InvalidRequest("begins with a text that the model's tokens cannot spell", "thinking_budget.ends")
-        marker_sizes = [len(marker.encode()) for marker in (*asked.ends, *asked.restarts)]
-        self._tail_bytes = max(_CHARACTER_BYTES, len(whole), *marker_sizes)
+        self._tail_bytes = max(_CHARACTER_BYTES, len(whole), *map(len, self._ends))
 
         self._place = _Place("opening" if self._starts else "reasoning")
         self._num_read = 0  # of the reply's tokens
 
     def read(self, tokens: Sequence[int], first: int) -> None:
         """Catch up with the reply, which is `tokens` from `first` on."""
-        if not self._is_over:
+        if self._place.stage != "answer":
             self._place = functools.reduce(self._after, tokens[first + self._num_read :], self._place)
             self._num_read = len(tokens) - first
 
     def due_token(self, drafts: Sequence[int]) -> int | None:
         """Give the token that must follow what has been read and these drafts, or None if the model may choose."""
-        if self._is_over or self._place.num_reasoned + len(drafts) < self._max_tokens:
+        if self._place.stage == "answer" or self._place.num_reasoned + len(drafts) < self._max_tokens:
             return None
         place = functools.reduce(self._after, drafts, self._place)
         overrun = place.num_reasoned - self._max_tokens
@@ -74,39 +70,28 @@ class ThinkingBudget:
             return None
         return self._end_ids[num_written]
 
-    @property
-    def _is_over(self) -> bool:
-        return self._place.stage == "answer" and not self._may_restart
-
     def _after(self, place: _Place, token: int) -> _Place:
+        if place.stage == "answer":
+            return place
         text = place.tail + self._token_bytes(token)
         if place.stage == "opening":
-            return self._in_opening(text.lstrip())
-        if place.stage == "reasoning":
-            return self._in_reasoning(text, place.num_reasoned + 1)
-        return self._in_answer(text, place.num_reasoned)
+            return self._after_opening(text.lstrip())
+        return self._within_reasoning(text, place.num_reasoned + 1)
 
-    def _in_opening(self, text: bytes) -> _Place:
+    def _after_opening(self, text: bytes) -> _Place:
         for start in self._starts:
             if text.startswith(start):
-                return self._in_reasoning(text.removeprefix(start), num_reasoned=0)
-        if any(start.startswith(text) for start in self._starts):
-            return _Place("opening", text)
-        return self._in_answer(text, num_reasoned=0)
+                return self._within_reasoning(text.removeprefix(start), num_reasoned=0)
+        may_yet_open = any(start.startswith(text) for start in self._starts)
+        return _Place("opening", text) if may_yet_open else _Place("answer")
 
-    def _in_reasoning(self, text: bytes, num_reasoned: int) -> _Place:
-        if end := self._end.search(text):
-            return self._in_answer(text[end.end() :], num_reasoned)
+    def _within_reasoning(self, text: bytes, num_reasoned: int) -> _Place:
+        if self._has_end(text):
+            return _Place("answer")
         return _Place("reasoning", text[-self._tail_bytes :], num_reasoned)
 
-    def _in_answer(self, text: bytes, num_reasoned: int) -> _Place:
-        if restart := self._restart.search(text):
-            return self._in_reasoning(text[restart.end() :], num_reasoned)
-        return _Place("answer", text[-self._tail_bytes :], num_reasoned)
-
-
-def _any_of(markers: Sequence[str]) -> re.Pattern[bytes]:
-    return re.compile(b"|".join(re.escape(marker.encode()) for marker in markers) or _NEVER_MATCHES)
+    def _has_end(self, text: bytes) -> bool:
+        return any(map(text.__contains__, self._ends))
 
 
 class ThinkingBudgets:

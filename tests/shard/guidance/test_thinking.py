@@ -57,10 +57,10 @@ def byte_token(tokenizer, byte):
     return next(id_ for id_ in range(400) if tokenizer.token_bytes(id_) == bytes([byte]))
 
 
-def due_after(pieces, max_tokens, starts=(), ends=("</t>",), num_drafts=0, restarts=()):
+def due_after(pieces, max_tokens, starts=(), ends=("</t>",), num_drafts=0):
     """Gives the text of the token that is due after a reply whose tokens have these bytes."""
     vocabulary = [b"</", b"t>", *pieces]
-    asked = pb.ThinkingBudget(max_tokens=max_tokens, starts=starts, ends=ends, restarts=restarts)
+    asked = pb.ThinkingBudget(max_tokens=max_tokens, starts=starts, ends=ends)
     budget = ThinkingBudget(asked, [0, 1], vocabulary.__getitem__)
     tokens = list(range(2, len(vocabulary)))
     num_settled = len(tokens) - num_drafts
@@ -96,23 +96,6 @@ def test_the_token_that_is_due_is_the_same_after_tokens_and_after_drafts(reply, 
     pieces = reply.split(b"|")
     for num_drafts in range(len(pieces) + 1):
         assert due_after(pieces, max_tokens, starts, ["</t>", "<call>"], num_drafts) == due
-
-
-@pytest.mark.parametrize(
-    ("reply", "due"),
-    [
-        (b"<t>|a|</t>|x|y|<ag|ain>", None),
-        (b"<t>|a|</t>|x|y|<ag|ain>|b", b"</"),  # the token that ended the first part counts
-        (b"<t>|a|b|c|</|t>|<again>", b"</"),
-        (b"<t>|a|b|c|</|t>|<again>|</|t>|x", None),
-        (b"x|<again>|a|b", None),
-        (b"x|<again>|a|b|c", b"</"),
-    ],
-)
-def test_reasoning_that_opens_again_shares_the_budget(reply, due):
-    pieces = reply.split(b"|")
-    for num_drafts in range(len(pieces) + 1):
-        assert due_after(pieces, 3, ["<t>"], num_drafts=num_drafts, restarts=["<again>"]) == due
 
 
 def test_any_reply_ends_its_reasoning_once_and_in_time():
@@ -191,7 +174,6 @@ def test_the_answer_is_the_same_with_drafts_overlap_preemption_and_resumption(en
         ({"ends": ["a" * 257]}, "ends"),
         ({"ends": ["\x04"]}, "ends"),  # this vocabulary has no token for that byte
         ({"ends": ["a"], "starts": [" "]}, "starts"),
-        ({"ends": ["a"], "restarts": [""]}, "restarts"),
     ],
 )
 def test_bad_markers_end_only_their_sequence(engine, fields, named):
