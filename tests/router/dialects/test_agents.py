@@ -40,7 +40,7 @@ def served(tmp_path_factory, smol):
     (site / "sitecustomize.py").write_text(QUICK_KEEP_ALIVE)
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
     flags = f"--served-model-name loom --max-reply-tokens {CAP} --override-generation-config.temperature 0"
-    with Server(folder, *flags.split(), env=env) as running:
+    with Server(folder, *flags.split(), "--max-input-tokens", CONTEXT - 100, env=env) as running:
         yield running
 
 
@@ -253,14 +253,14 @@ def test_only_text_at_the_servers_own_cap_ends_a_stream_as_completed(served):
     assert ending(tools=tools, tool_choice="required") == "response.incomplete"
 
 
-@pytest.mark.parametrize("text", [TOO_LONG, TOO_LONG * 100], ids=["tokenized", "too long to tokenize"])
+@pytest.mark.parametrize("text", [TOO_LONG, TOO_LONG * 100], ids=["over the input limit", "over the context"])
 def test_an_overflow_is_reported_as_each_agent_recognises_it(served, claude, text):
     with pytest.raises(openai.BadRequestError) as refusal:
         last_event(served, agents.codex([agents.codex_message("user", text)], turn=1))
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(served, agents.opencode([user(text)]))
-    assert re.search(r"This model's maximum context length is \d+ tokens", refusal.value.message)  # Aider's too
+    assert re.search(r"[Tt]his model's maximum context length is \d+ tokens", refusal.value.message)  # Aider's too
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(model="loom", messages=[user(text)], max_tokens=1)
 

@@ -2,7 +2,7 @@
 
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import InvalidRequest, TokenloomError
+from tokenloom_proto.errors import ContextOverflow, InvalidRequest, TokenloomError
 from tokenloom_router.http.replies import ErrorFormat
 
 _TYPES = {
@@ -28,8 +28,12 @@ class OpenAiError(TypedDict):
 
 
 def render(error: TokenloomError, status: int) -> OpenAiError:
+    message = str(error)
+    if isinstance(error, ContextOverflow) and error.field:
+        # It is over --max-input-tokens. OpenCode and Aider know an overflow by these words, which the others have.
+        message += f". For a prompt, this model's maximum context length is {error.max_tokens} tokens"
     problem = Problem(
-        message=str(error),
+        message=message,
         type=_TYPES.get(status, "BadRequestError"),
         param=error.field if isinstance(error, InvalidRequest) else None,
         code=status,
