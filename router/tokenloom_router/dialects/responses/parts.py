@@ -73,10 +73,11 @@ class FilePart(BaseModel):
     type: Literal["input_file"]
     filename: str | None = None
     file_data: str | None = None
+    file_url: str | None = None
     file_id: str | None = None
 
     def as_content(self) -> Content:
-        return _file_content(filename=self.filename, file_data=self.file_data, file_id=self.file_id)
+        return _file_content(filename=self.filename or self.file_url, file_data=self.file_data, file_id=self.file_id)
 
 
 class UnknownPart(BaseModel):
