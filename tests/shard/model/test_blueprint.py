@@ -87,3 +87,13 @@ def test_a_layer_that_computes_with_torch_is_refused_by_the_kernels_that_record_
     monkeypatch.setattr(GatedMlp, "forward", lambda mlp, x, context: forward(mlp, x, context) + x)
     with pytest.raises(RuntimeError, match="must compute through its kernels, but used torch's add"):
         engine_for(tiny, kernels=C_KERNELS[0])
+
+
+def test_an_activation_may_lie_at_the_start_of_a_region_of_memory(tiny, monkeypatch):
+    """Where a region begins depends on the sizes of all that came before, so any buffer can be the first of one."""
+    requests = [sequence(random_ids(20))]
+    (expected,) = generate(engine_for(tiny, kernels=C_KERNELS[0]), requests)
+    for region_bytes in (2**16, 2**18, 2**20, 2**22):
+        monkeypatch.setattr("tokenloom_shard.hardware.arena.REGION_BYTES", region_bytes)
+        (found,) = generate(engine_for(tiny, kernels=C_KERNELS[0]), requests)
+        assert answer(found) == answer(expected)
