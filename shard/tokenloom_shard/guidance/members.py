@@ -87,19 +87,26 @@ class Members:
             has_room = [f"bit_count_lt({optional_bits}, {self.most})"]
             is_full = [*is_whole, f"not({has_room[0]})"]
 
+        # `member` is a member with a bit or a count, and all after it. `later` is what follows any member. Repeatable
+        # members go in loops, since the time to follow these two rules grows with the square of their depth.
         member, later = rules.new_name(), rules.new_name()
-        options = [
-            f"{one} {later}::set_bit({bit}) {_when([f'bit_clear({bit})', *(has_room if bit >= len(required) else [])])}"
-            for bit, one in enumerate(tracked)
-        ]
-        options += [f"{one} {later}::incr({counter}) %if eq({counter}, {place})" for place, one in enumerate(counted)]
-        options += [f"{one} {later}::_" for one in repeatable]
+        loop = rules.rule(f"({self.separator} {rules.either(repeatable)})*") if repeatable else ""
+        options = []
+        for bit, one in enumerate(tracked):
+            conditions = [f"bit_clear({bit})", *(has_room if bit >= len(required) else [])]
+            options.append(f"{one} {loop} {later}::set_bit({bit}) {_when(conditions)}")
+        for place, one in enumerate(counted):
+            options.append(f"{one} {loop} {later}::incr({counter}) %if eq({counter}, {place})")
         rules.define(f"{member}::_", " | ".join(options))
-        if_more_can_come = "" if repeatable else f"%if not({_all_of(is_full)})"
-        rules.define(
-            f"{later}::_", f"{self.separator} {member}::_ {if_more_can_come} | {self.closing} {_when(is_whole)}"
-        )
-        return rules.either([f"{member}::0x0"] if is_whole else [f"{member}::0x0", self.closing])
+        another = f"{self.separator} {member}::_ %if not({_all_of(is_full)})"
+        rules.define(f"{later}::_", f"{another} | {self.closing} {_when(is_whole)}")
+
+        beginnings = [f"{member}::0x0"]
+        if repeatable:
+            beginnings.append(f"{rules.either(repeatable)} {loop} {later}::0x0")
+        if not is_whole:
+            beginnings.append(self.closing)
+        return rules.either(beginnings)
 
 
 def repeat(expression: str, least: int, most: float) -> str:
