@@ -8,7 +8,7 @@ import numpy as np
 from tests.support.models import add_markers
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.arguments.readers import make_reader
+from tokenloom_router.arguments.readers import Reader
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_text import notations
 from tokenloom_text.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ def call_grammar(notation, schema, is_strict=False):
 
 def read(notation, schema, pieces):
     """Give the JSON text of the arguments, and all that followed them."""
-    reader = make_reader(notation, schema)
+    reader = Reader(notation, schema)
     written = []
     for index, piece in enumerate(pieces):
         written.append(reader.add(piece))

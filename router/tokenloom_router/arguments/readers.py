@@ -30,10 +30,6 @@ class Reader:
         return written
 
 
-def make_reader(notation: notations.Notation, schema: dict[str, Any]) -> Reader:
-    return Reader(notation, schema)
-
-
 def _start_reading(
     stream: Stream, pieces: list[str], notation: notations.Notation, schema: dict[str, Any]
 ) -> Reading[None]:

@@ -10,7 +10,7 @@ import pytest
 from tests.support.arguments import END, NOTATIONS, Vocabulary, call_grammar, read, read_at_any_cut, structural_tag
 from tests.support.schemas import random_schema
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_router.arguments.readers import make_reader
+from tokenloom_router.arguments.readers import Reader
 from tokenloom_shard.guidance.string_patterns import FORMATS
 from tokenloom_text.notations import DSML, GEMMA, GLM, JSON, MINICPM, MINIMAX, MINIMAX_M3, PYTHON, QWEN, Elements
 
@@ -235,7 +235,7 @@ def test_formats_hold_without_quotes(vocabulary, name):
 @pytest.mark.parametrize("kind", ["string", ["string", "null"]])
 def test_a_long_string_is_passed_on_as_it_arrives(notation, kind):
     text = notation.write({"s": "a line\n" * 50 + "the end"})
-    written = make_reader(notation, record({"s": {"type": kind}})).add(text[: text.index("the end") + 3])
+    written = Reader(notation, record({"s": {"type": kind}})).add(text[: text.index("the end") + 3])
     assert json.loads(written + '"}') == {"s": "a line\n" * 50 + "the"}
 
 
@@ -264,7 +264,7 @@ def test_a_reader_survives_any_text_and_any_depth(notation):
     rng = random.Random(0)
     bits = [*BITS, *notation.texts() * 6, "(", "[", "]", "a=", "a:", ">", "\\x", "\\U"]
     for _ in range(200):
-        make_reader(notation, {}).add("".join(rng.choices(bits, k=30)), is_last=True)
+        Reader(notation, {}).add("".join(rng.choices(bits, k=30)), is_last=True)
     before, after = notation.write({"a": [7]}).split("7")
     opening, closing = notation.write({"a": [[7]]}).removeprefix(before).removesuffix(after).split("7")
     schema = record({"a": {"type": "array"}})
