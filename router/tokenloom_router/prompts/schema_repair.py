@@ -39,7 +39,8 @@ def repaired(parameters: Schema) -> Schema:
     if _is_bare_properties(parameters):
         parameters = {"type": "object", "properties": parameters}
     schema = _schema(parameters)
-    if not isinstance(schema, dict) or "object" not in types_of(schema, default=["object"]):
+    assert isinstance(schema, dict)
+    if "properties" not in schema and "object" not in types_of(schema, default=["object"]):
         return {"type": "object"}  # a call has no way to give anything else
     if "type" in schema:
         schema["type"] = "object"
@@ -55,7 +56,7 @@ def types_of(schema: Schema, default: list[str]) -> list[str]:
 
 def _is_bare_properties(parameters: Schema) -> bool:
     """Whether the arguments are listed with no schema around them, as in `{"city": {"type": "string"}}`."""
-    if not parameters or parameters.keys() & {"properties", *_DEFINITIONS}:
+    if not parameters or parameters.keys() & {"additionalProperties", *_MAPS}:
         return False
     return all(isinstance(value, dict) and "type" in value for value in parameters.values())
 
@@ -68,6 +69,7 @@ def _schema(given: object) -> Schema | bool:
         given = {"type": given} if given.lower() in _TYPES else {"description": given}
     if not isinstance(given, dict):
         return {}
+    given = _with_required_outside(given)
     schema = {}
     for keyword, value in given.items():
         if keyword in ("const", "default"):
@@ -78,6 +80,15 @@ def _schema(given: object) -> Schema | bool:
     _fit_enum_to_type(schema)
     _drop_crossed_bounds(schema)
     return schema
+
+
+def _with_required_outside(given: Schema) -> Schema:
+    """A misplaced brace leaves the list of required properties among the properties."""
+    listed = given.get("properties")
+    if not isinstance(listed, dict) or not isinstance(listed.get("required"), list):
+        return given
+    others = {name: part for name, part in listed.items() if name != "required"}
+    return {"required": listed["required"]} | given | {"properties": others}
 
 
 def _value(keyword: str, value: Any) -> object:

@@ -47,6 +47,8 @@ _NEGATIONS = {r"\.": "^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$", "^[-+.]*$":
 
 
 def adjust(schema: Schema, is_lenient: bool) -> None:
+    if schema.get("contentEncoding") == "base64":  # as zod 3 spells that format
+        schema.setdefault("format", "base64")
     if isinstance(schema.get("format"), str):
         _adjust_format(schema, is_lenient)
     if isinstance(schema.get("pattern"), str) and not _is_enforceable(schema["pattern"]):
@@ -90,7 +92,8 @@ def _without_look_ahead(pattern: str) -> list[str]:
         if depth == 0 and piece == ")" and pieces[start : start + 2] == ["(", "?"] and index > start + 2:
             content = "".join(pieces[start + 3 : index]) if pieces[start + 2] in "=!" else None
             if content is not None and (pieces[start + 2] == "=" or content in _NEGATIONS):
-                patterns.append(f"^(?:{content})" if pieces[start + 2] == "=" else _NEGATIONS[content])
+                anchored = f"^(?:{content})" if "|" in content else f"^{content}"
+                patterns.append(anchored if pieces[start + 2] == "=" else _NEGATIONS[content])
                 start = index + 1
     return [*patterns, "^" + "".join(pieces[start:])]
 
