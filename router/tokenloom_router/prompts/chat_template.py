@@ -9,9 +9,11 @@ from typing import Any
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.jinja_sandbox import compile_template
+from tokenloom_router.prompts.plain_schemas import plain_tool
 from tokenloom_router.prompts.repairs import REASONING_KEYS, Message, Messages
 from tokenloom_router.prompts.tekken_template import tekken_template
 from tokenloom_router.prompts.template_limits import PROBE_TOOL, Repair, needed_repairs, probe_messages
+from tokenloom_router.workers import giving_way
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
 Content = str | list[dict[str, str]]  # a message's: a string, or a list of parts
@@ -67,7 +69,14 @@ class ChatTemplate:
             messages = [*earlier, last | {"content": (last["content"] or "") + _END_MARK}]
         for repair in self._repairs(has_tools):
             messages = repair(messages)
-        text = self.render_as_is(messages, self._with_known_effort(variables), modalities)
+        variables = self._with_known_effort(variables)
+        try:
+            text = self.render_as_is(messages, variables, modalities)
+        except TemplateRefused:
+            if not has_tools or not isinstance(variables["tools"], list):
+                raise
+            tools = [self._in_known_form(tool) for tool in giving_way(variables["tools"])]
+            text = self.render_as_is(messages, variables | {"tools": tools}, modalities)
         if not leave_open:
             return text
         if _END_MARK not in text:
@@ -96,6 +105,11 @@ class ChatTemplate:
             tools = [PROBE_TOOL] if has_tools else None
             self._probed_repairs[has_tools] = needed_repairs(partial(self._probe_conversation, tools=tools))
         return self._probed_repairs[has_tools]
+
+    def _in_known_form(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Returns the tool, simplified if the template fails on its schema."""
+        question = [{"role": "user", "content": _PROBE_TEXT}]
+        return tool if self._probe_conversation(question, tools=[tool]) else plain_tool(tool)
 
     def _with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Agents send an effort unasked. One that the template refuses becomes the nearest that it takes."""

@@ -7,21 +7,23 @@ else. So each argument gets just that, and the rest of its schema goes into the 
 import json
 from typing import Any
 
-from tokenloom_router.prompts.schema_repair import Schema, types_of
+from tokenloom_router.prompts.schema_repair import Schema, repaired, types_of
 
 _SCALARS = ("string", "integer", "number", "boolean")
 _PLAIN_ROOT = ("type", "properties", "required", "additionalProperties", "title", "description", "$schema")
 
 
-def plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Takes and returns a tool in OpenAI's form. Its schema must have been repaired."""
-    function = tool["function"]
-    schema = function["parameters"]
+def plain_tool(tool: Any) -> Any:
+    """Takes and returns a tool in OpenAI's form. Anything else, as `chat_template_kwargs` may have, stays as it is."""
+    function = tool.get("function") if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("parameters"), dict):
+        return tool
+    schema = repaired(function["parameters"])
     listed = schema.get("properties", {})
     properties = {name: _plain_argument(part) for name, part in listed.items() if part is not False}
     parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
     rest = {keyword: value for keyword, value in schema.items() if keyword not in _PLAIN_ROOT}
-    description = _described(function["description"], rest)
+    description = _described(function.get("description") or "", rest)
     return tool | {"function": function | {"description": description, "parameters": parameters}}
 
 

@@ -1,16 +1,16 @@
 """Writes strings, numbers and keys, as JSON, as Python, or between a notation's delimiters."""
 
-import functools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from tokenloom_shard.guidance import string_patterns
 from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
 from tokenloom_shard.guidance.rules import ANYTHING, Rules
+from tokenloom_shard.guidance.schemas.parts import compiles
 from tokenloom_shard.guidance.string_grammars import KEYWORD, string_grammar
 from tokenloom_text.shapes import Shape
 
@@ -147,7 +147,7 @@ class Scalars:
         least, most = shape.bounds("Length")
         if not string_patterns.has_pattern(shape):
             return least <= most
-        return _compiles(json.dumps(self._schema("string", _string_keywords(shape))))
+        return compiles(self._schema("string", _string_keywords(shape)))
 
     def _quoted(self, shape: Shape, quote: str) -> str:
         rules = self._rules
@@ -187,9 +187,8 @@ class Scalars:
 
     def _by_llguidance(self, type_name: str, parts: list[dict[str, Any]]) -> str | None:
         schema = self._schema(type_name, parts)
-        text = json.dumps(schema)
-        self._rules.note_spelling(text)
-        return self._rules.other(json_schema=schema) if _compiles(text) else None
+        self._rules.note_spelling(json.dumps(schema))
+        return self._rules.other(json_schema=schema) if compiles(schema) else None
 
     def _schema(self, type_name: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
         options = {"lenient": self._is_lenient, "whitespace_flexible": False}
@@ -214,8 +213,3 @@ def _string_keywords(shape: Shape) -> list[dict[str, Any]]:
 
 def _unescaped(quote: str) -> str:
     return rf"/[^{quote}\\\x00-\x1f]*/"
-
-
-@functools.lru_cache(1024)
-def _compiles(schema: str) -> bool:
-    return not LLMatcher.validate_grammar(f'{{"grammars": [{{"json_schema": {schema}}}]}}')

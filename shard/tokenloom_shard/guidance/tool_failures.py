@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.guidance.schemas.walk import subschemas
+from tokenloom_shard.guidance.schemas.parts import subschemas
 from tokenloom_text.schema_keywords import Schema
 
 NAME = "x-tool"  # in the schema of a tool's arguments

@@ -7,7 +7,7 @@ import random
 import jsonschema
 import pytest
 
-from tests.support.arguments import END, NOTATIONS, Vocabulary, call_grammar, read, read_at_any_cut, structural_tag
+from tests.support.arguments import END, NOTATIONS, call_grammar, read, read_at_any_cut, structural_tag
 from tests.support.schemas import random_schema
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.arguments.readers import Reader
@@ -20,11 +20,6 @@ BITS += ["<div>", "</div>", "<table>", "</", "<", "</call>", "</param", "{", "}"
 KEYS = ["path", "path2", "old_string", "-A", "größe", "名前", "is open", "a/b", "type", "properties"]
 
 each_notation = pytest.mark.parametrize("notation", NOTATIONS.values(), ids=NOTATIONS)
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tmp_path_factory, smol):
-    return Vocabulary(tmp_path_factory.mktemp("vocabulary"), smol)
 
 
 def record(properties, required=(), **keywords):

@@ -129,6 +129,7 @@ SLOPPY = [
     (of(a=TEXT | {"enum": []}, b=INTEGER | {"minimum": 5, "maximum": "1"}), [{"a": "", "b": 3}], [{"b": ""}]),
     (of(a={"type": "array", "enum": ["x"]}, b=INTEGER | {"enum": ["1"]}), [{"a": ["x"], "b": "1"}], [{"a": ["y"]}]),
     (of(a={"const": 2**60}, b=TEXT | {"format": "uuid4"}), [{"a": 2**60, "b": "any"}], [{"b": 1}]),
+    (of(a=INTEGER | {"minimum": 0.2, "maximum": 0.8}), [{"a": 1}], [{"a": 0.5}]),
     (of(a=TOO_COSTLY, b=INTEGER), [{"a": "", "b": 1}], [{"b": ""}]),
     (of(**{f"p{number}": TEXT for number in range(2001)}), [{"p1": "", "other": 1}], [[]]),
     ({"a": TEXT}, [{"a": ""}], [{"a": 1}]),

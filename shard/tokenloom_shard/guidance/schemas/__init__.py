@@ -8,11 +8,15 @@ import json
 
 from tokenloom_shard.guidance.schemas import numbers, strings
 from tokenloom_shard.guidance.schemas.idle_keywords import drop_idle_keywords
+from tokenloom_shard.guidance.schemas.parts import compiles, subschemas
 from tokenloom_shard.guidance.schemas.rewrites import Rewriter
-from tokenloom_shard.guidance.schemas.walk import subschemas
 from tokenloom_text.schema_keywords import Schema
 
 MAX_LISTED = 2000  # of `properties` and `oneOf`, which compile in quadratic time
+_BOUNDS = {
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 def adjusted(schema: Schema, is_lenient: bool) -> Schema:
@@ -27,7 +31,19 @@ def adjusted(schema: Schema, is_lenient: bool) -> Schema:
         _check_size(part)  # again, since `propertyNames` may have become `properties`
         numbers.adjust(part, is_lenient)
         strings.adjust(part, is_lenient)
+        if is_lenient:
+            _drop_impossible_bounds(part)
     return root
+
+
+def _drop_impossible_bounds(schema: Schema) -> None:
+    """Bounds that nothing meets, or that are beyond llguidance together, would keep the model from an argument."""
+    for name, keywords in _BOUNDS.items():
+        bounds = {keyword: schema[keyword] for keyword in keywords if keyword in schema}
+        is_integer = name == "number" and schema.get("type") == "integer"
+        if bounds and not compiles({"type": "integer" if is_integer else name, **bounds}):
+            for keyword in bounds:
+                del schema[keyword]
 
 
 def _check_size(schema: Schema) -> None:

@@ -1,6 +1,6 @@
 """Drops the keywords that llguidance lacks wherever they rule nothing out, and respells those that have a synonym."""
 
-from tokenloom_shard.guidance.schemas.walk import also_require
+from tokenloom_shard.guidance.schemas.parts import also_require
 from tokenloom_text.schema_keywords import Schema
 
 # llguidance ignores these, except that it cannot follow a circular reference with one beside it.

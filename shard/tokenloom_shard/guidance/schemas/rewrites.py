@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom_shard.guidance.schemas.walk import subschemas
+from tokenloom_shard.guidance.schemas.parts import subschemas
 from tokenloom_shard.guidance.string_patterns import FORMATS
 from tokenloom_text.schema_keywords import Schema
 from tokenloom_text.shapes import Shape, Shapes, TooComplex

@@ -4,13 +4,9 @@ llguidance knows ten formats, and refuses any other. In those it allows the year
 60 in any minute. Its patterns are Rust's, whereas a schema's are JavaScript's or Python's.
 """
 
-import functools
-import json
 import re
 
-from llguidance import LLMatcher
-
-from tokenloom_shard.guidance.schemas.walk import also_require
+from tokenloom_shard.guidance.schemas.parts import also_require, compiles
 from tokenloom_shard.guidance.string_patterns import FORMATS
 from tokenloom_text.schema_keywords import Schema
 
@@ -112,6 +108,5 @@ def _in_rust(pattern: str) -> str:
     return "".join(map(respelled, _PIECE.findall(pattern)))
 
 
-@functools.lru_cache(1024)
 def _is_enforceable(pattern: str) -> bool:
-    return not LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": {"pattern": pattern}}]}))
+    return compiles({"pattern": pattern})

@@ -1,4 +1,9 @@
-"""Finds the schemas within a schema."""
+"""Finds the parts of a schema, adds to them, and tries them on llguidance."""
+
+import functools
+import json
+
+from llguidance import LLMatcher
 
 from tokenloom_text.schema_keywords import Schema
 
@@ -29,3 +34,13 @@ def also_require(schema: Schema, others: list[object]) -> None:
     present = schema.get("allOf", [])
     if others and isinstance(present, list):
         schema["allOf"] = [*present, *others]
+
+
+def compiles(schema: Schema) -> bool:
+    """Say whether llguidance can enforce a small schema, and some value fits it."""
+    return _is_valid(json.dumps({"grammars": [{"json_schema": schema}]}))
+
+
+@functools.lru_cache(1024)
+def _is_valid(grammar: str) -> bool:
+    return not LLMatcher.validate_grammar(grammar)
