@@ -64,7 +64,9 @@ def test_the_older_functions(server):
     pieces = [chunk.choices[0].delta.function_call for chunk in create(server, **fields, stream=True)]
     assert "".join(piece.arguments for piece in pieces if piece) == call.arguments
     history = [*QUESTION, message.to_dict(), {"role": "function", "name": "weather", "content": "It is 31 degrees."}]
-    assert "31" in create(server, messages=history, functions=[WEATHER], function_call="none").choices[0].message.content
+    assert (
+        "31" in create(server, messages=history, functions=[WEATHER], function_call="none").choices[0].message.content
+    )
 
 
 def test_odd_tools_do_not_fail_the_request(server):
@@ -104,8 +106,13 @@ SIGNATURES = (
 
 def test_a_template_gets_a_simpler_form_of_just_the_tools_that_it_fails_on():
     template = ChatTemplate(SIGNATURES, {})
-    arguments = {"fine": {"type": "string", "description": "Text.", "default": "x"}, "odd": {"type": ["null", "integer"]}}
-    tools = [FunctionTool(name=name, parameters={"properties": {"a": one}}).for_template() for name, one in arguments.items()]
+    arguments = {
+        "fine": {"type": "string", "description": "Text.", "default": "x"},
+        "odd": {"type": ["null", "integer"]},
+    }
+    tools = [
+        FunctionTool(name=name, parameters={"properties": {"a": one}}).for_template() for name, one in arguments.items()
+    ]
     tools.append(FunctionTool(name="bare", parameters={"type": "object"}).for_template())
     assert template.render([{"role": "user", "content": "Hi"}], {"tools": tools}) == (
         'fine(a: string = x # Text.)odd(a: integer = ? # JSON schema: {"type": ["null", "integer"]})bare()Hi'

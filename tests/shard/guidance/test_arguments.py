@@ -157,7 +157,7 @@ PAIR = {"type": "array", "prefixItems": [STRING, INTEGER], "items": {"type": "nu
             [{"a": []}, {"a": ["", "x"]}, {"a": ["", 1, None, None]}],
         ),
         (record({"a": {"const": {"x": [1], "y": "z"}}}), [{"a": {"y": "z", "x": [1]}}], [{"a": {"x": [], "y": "z"}}]),
-        (record({"a": False, "b": {"type": "integer", "minimum": 2, "maximum": 1}}), [{}], [{"a": 1}, {"b": 1}]),
+        (record({"a": False, "b": {"type": "integer", "enum": ["1"]}}), [{}], [{"a": 1}, {"b": 1}]),
         (record({"a": {"type": "string", "pattern": r"^a\d$|z"}}), [{"a": "a1"}, {"a": "xzx"}], [{"a": "a12"}]),
         (record({"a": {"type": "string", "maxLength": 2}}), [{"a": "é\n"}, {"a": ""}], [{"a": "abc"}]),
         (record({"a": {"type": ["string", "null"], "minLength": 9}}), [{"a": None}], [{"a": "short"}]),

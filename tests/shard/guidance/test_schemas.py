@@ -109,7 +109,10 @@ def test_what_cannot_be_enforced_is_refused_by_keyword(vocabulary, schema, keywo
 
 def tools_grammar(*tools, notation=notations.JSON):
     nodes = [notations.arguments_node(notation, tool.enforced_schema(), bool(tool.strict)) for tool in tools]
-    tags = [{"type": "tag", "begin": tool.name, "content": node, "end": END} for tool, node in zip(tools, nodes, strict=True)]
+    tags = [
+        {"type": "tag", "begin": tool.name, "content": node, "end": END}
+        for tool, node in zip(tools, nodes, strict=True)
+    ]
     return structural_tag({"type": "or", "elements": tags})
 
 

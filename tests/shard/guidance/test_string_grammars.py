@@ -1,5 +1,6 @@
 """A custom tool's input fits its grammar, however the call is written."""
 
+import itertools
 import json
 import random
 import re
@@ -20,7 +21,7 @@ line: "+" /(.*)/ LF
 %import common.LF
 """
 EDITS_REGEX = r"BEGIN\n(add .+\n(\+.*\n)+|drop .+\n)+END\n?"
-EDIT = 'BEGIN\nadd a b.py\n+print("é\\n\t🦜", \'x\')\n+\n+</p>\ndrop c\nEND'
+EDIT = "BEGIN\nadd a b.py\n+print(\"é\\n\t🦜\", 'x')\n+\n+</p>\ndrop c\nEND"
 NESTED_LINES = r"""
 start: block
 block: "{" LF (block LF | /#.*/ LF)* "}"
@@ -52,7 +53,12 @@ def is_list(text):
 
 
 CASES = {
-    "edits": ("lark", EDITS, re.compile(EDITS_REGEX).fullmatch, [EDIT, EDIT + "\n", "BEGIN\nEND", "BEGIN\nadd a\nb\nEND"]),
+    "edits": (
+        "lark",
+        EDITS,
+        re.compile(EDITS_REGEX).fullmatch,
+        [EDIT, EDIT + "\n", "BEGIN\nEND", "BEGIN\nadd a\nb\nEND"],
+    ),
     "regex": ("regex", f"^{EDITS_REGEX}$", re.compile(EDITS_REGEX).fullmatch, [EDIT, EDIT + "!"]),
     "lines": ("lark", NESTED_LINES, is_nested_lines, ['{\n# "a\\"\n{\n#\n}\n}', "{\n{\n}", "{\na\n}"]),
     "lists": ("lark", LISTS, is_list, [' [1,\n\t["a\\"", NULL], []]\n', "-1", "[1 1]", "[", ""]),
@@ -87,6 +93,27 @@ def test_the_input_that_is_read_back_fits_the_grammar(vocabulary, name, case):
     snippets = SNIPPETS + [text for text in notation.texts() if text]
     for call in filter(None, (vocabulary.sample(grammar, rng, snippets, max_tokens=80) for _ in range(3))):
         assert fits(input_of(call)), call
+
+
+def random_regex(rng, depth):
+    if depth == 0:
+        return rng.choice(["a", '"', r"\n", r"\\", r"[a\n]", r'["\\]', "()"])
+    first, second = (random_regex(rng, depth - 1) for _ in range(2))
+    repetition = rng.choice(["", "?", "*", "+", "{0}", "{2}", "{1,2}"])
+    return f"({first}{rng.choice(['', '|'])}{second}){repetition}"
+
+
+@pytest.mark.parametrize("name", ["JSON", "QWEN"])
+def test_a_terminal_may_begin_with_what_the_one_before_could_go_on_with(vocabulary, name):
+    """A tab's escape begins as a newline's does, and Qwen's closing tag with a newline."""
+    notation, rng = NOTATIONS[name], random.Random(0)
+    texts = ["b\t" + "".join(rest) for length in range(4) for rest in itertools.product('a"\n\\', repeat=length)]
+    for _ in range(25):
+        regex = random_regex(rng, 2)
+        grammar = grammar_of(notation, "lark", f'start: /[b\\t]+/ /{regex}/ | "(" start ")"')
+        for text in texts:
+            is_allowed = vocabulary.allows(grammar, notation.write({"input": text}) + END)
+            assert is_allowed == bool(re.fullmatch(regex, text[2:])), (regex, text)
 
 
 @pytest.mark.parametrize(

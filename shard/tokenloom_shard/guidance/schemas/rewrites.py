@@ -13,7 +13,7 @@ from tokenloom_text.shapes import Shape, Shapes, TooComplex
 
 BASE_STEPS = 200_000  # that any schema may take, beside one for each of its characters
 MAX_TAG_DEPTH = 3  # of objects within each other, in which a property may tell two options apart
-MAX_UNIQUE_VALUES = 5  # which make 326 arrays
+MAX_UNIQUE_VALUES = 4  # which make 65 arrays; five would take half a second to compile
 ARRAY_STEPS = 100  # what listing one of those counts for
 
 

@@ -36,6 +36,7 @@ _NEAREST_FORMATS = {"iri": "uri", "multi-host-uri": "uri", "idn-email": "email",
 # Readers check these, and no pattern does. Any format that is listed nowhere only describes its string.
 _REFUSED_FORMATS = ("regex", "jwt", "ipv4network", "ipv6network", "ipvanynetwork")
 
+MAX_LOOK_AHEADS = 10
 _PIECE = re.compile(r"\\[pPxu]\{\w+(?:=\w+)?\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\{\d+(?:,\d*)?\}|.", re.DOTALL)
 _IN_RUST = {"[^]": r"[\s\S]", "{": r"\{", r"\Z": "$", r"\0": r"\x00"}
 # The negative look-aheads that zod's e-mail addresses and pydantic's decimals begin with, each as a pattern.
@@ -75,23 +76,31 @@ def _adjust_format(schema: Schema, is_lenient: bool) -> None:
 
 def _without_look_ahead(pattern: str) -> list[str]:
     """Give patterns that together say the same. A look-ahead at the very start is a pattern of its own."""
-    pieces = _PIECE.findall(pattern)
-    if pieces[:1] != ["^"]:
+    items = _top_level_items(pattern)
+    if items[:1] != ["^"] or "|" in items:
         return [pattern]
     patterns = []
-    start = 1  # of what is left
+    for item in items[1 : 1 + MAX_LOOK_AHEADS]:
+        content = item[3:-1]
+        if item.startswith("(?="):
+            patterns.append(f"^(?:{content})" if "|" in content else f"^{content}")
+        elif item.startswith("(?!") and content in _NEGATIONS:
+            patterns.append(_NEGATIONS[content])
+        else:
+            break
+    return [*patterns, "^" + "".join(items[1 + len(patterns) :])]
+
+
+def _top_level_items(pattern: str) -> list[str]:
+    """Split a pattern into whole groups, and the pieces between them."""
+    items: list[list[str]] = []
     depth = 0
-    for index, piece in enumerate(pieces):
+    for piece in _PIECE.findall(pattern):
+        if depth == 0:
+            items.append([])
+        items[-1].append(piece)
         depth += {"(": 1, ")": -1}.get(piece, 0)
-        if depth == 0 and piece == "|":
-            return [pattern]
-        if depth == 0 and piece == ")" and pieces[start : start + 2] == ["(", "?"] and index > start + 2:
-            content = "".join(pieces[start + 3 : index]) if pieces[start + 2] in "=!" else None
-            if content is not None and (pieces[start + 2] == "=" or content in _NEGATIONS):
-                anchored = f"^(?:{content})" if "|" in content else f"^{content}"
-                patterns.append(anchored if pieces[start + 2] == "=" else _NEGATIONS[content])
-                start = index + 1
-    return [*patterns, "^" + "".join(pieces[start:])]
+    return list(map("".join, items))
 
 
 def _in_rust(pattern: str) -> str:

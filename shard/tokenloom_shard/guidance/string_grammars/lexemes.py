@@ -17,6 +17,7 @@ from tokenloom_shard.guidance.string_grammars.tree import (
 )
 
 ANYTHING = "/(?s:.*)/"
+MAX_SETS = 1000  # each takes up to a millisecond
 EMPTY = '""'
 BACKSLASH = "\\"
 _CONTROL_ESCAPES = {chr(code): json.dumps(chr(code))[2:-1] for code in range(32)}
@@ -38,7 +39,7 @@ class Lexemes:
         self._written: dict[Node, str] = {}
         self._written_tails: dict[Node, str | None] = {}
         self._may_be_empty: dict[Node, bool] = {}
-        self._sets: dict[str, list[str]] = {}  # the escapes of each set of characters, by its regex
+        self._sets: dict[str, list[str]] = {}  # the special members of each set of characters, by its regex
 
     def write(self, node: Node) -> str:
         if node not in self._written:
@@ -99,7 +100,7 @@ class Lexemes:
             case Characters() if self._escapes:
                 return self._any_of(map(string, self._escapes_of(node)))
             case Characters():
-                return EMPTY if node.has(self.ambiguous) else None
+                return EMPTY if self._special_members(node) else None
             case Choice():
                 return self._any_of(map(self.write_tail, node.parts))
             case Repeat():
@@ -132,12 +133,22 @@ class Lexemes:
         return "".join(BACKSLASH + self._escapes[one] if one in self._escapes else one for one in text)
 
     def _escapes_of(self, node: Characters) -> list[str]:
+        if not self._escapes:
+            return []
+        return [self._escapes[character] for character in self._special_members(node)]
+
+    def _special_members(self, node: Characters) -> list[str]:
+        """Give those in the set that need an escape, or that are `ambiguous`."""
         regex = node.regex()
         if regex not in self._sets:
-            self._sets[regex] = [escape for character, escape in self._escapes.items() if node.has(character)]
+            if len(self._sets) == MAX_SETS:
+                raise ValueError(f"its grammar may have {MAX_SETS} different classes of characters")
+            self._sets[regex] = list(filter(node.has, self._escapes or self.ambiguous))
         return self._sets[regex]
 
     def _repeat(self, part: str, least: int, most: int | None) -> str:
+        if most == 0:
+            return EMPTY
         return self._define(f"{part}{{{least},{'' if most is None else most}}}")
 
     def _any_of(self, options: Iterable[str | None]) -> str | None:

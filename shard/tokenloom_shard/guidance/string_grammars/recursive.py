@@ -23,7 +23,7 @@ from tokenloom_shard.guidance.string_grammars.tree import (
     is_terminal_name,
 )
 
-MAX_SYMBOLS = 20_000
+MAX_SYMBOLS = 10_000  # llguidance recurses along their variants
 
 ReadAhead = Literal["nothing", "character", "closing"]
 Span = tuple[ReadAhead, ReadAhead]  # before a symbol, and after it
