@@ -137,7 +137,7 @@ class Scalars:
         unescaped = _unescaped("'")
         texts = [" & ".join([unescaped, *string_patterns.conditions(shape, self._is_lenient)])]
         with_escape = self._schema("string", [*_string_keywords(shape), {"pattern": r"['\\\n\r\t]"}])
-        if self._is_lenient and _compiles(json.dumps(with_escape)):
+        if self._is_lenient and compiles(with_escape):
             character = self._character("'")
             texts.append(f"/({character})*/ & ~{unescaped}")
         return self._rules.terminal(f'"\'" ({" | ".join(texts)}) "\'"')
