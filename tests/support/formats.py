@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.arguments import EOS, Vocabulary
-from tokenloom_router.prompts.reply_parser import Parser
+from tokenloom_router.prompts.formats.parser import Parser
 from tokenloom_router.reply_format import Layout, framings
 from tokenloom_router.reply_format import tool_formats as formats
 from tokenloom_shard.guidance.grammars import Grammars

@@ -5,7 +5,7 @@
 - `request_limits.py` has the limits that a dialect applies earlier, as it makes its requests.
 - `chat_template.py` renders a conversation, in `jinja_sandbox.py`. `template_limits.py` finds which of `repairs.py`
   a strict template needs first. `tekken_template.py` has templates for Mistral's models that lack one.
-- `formats/` finds how a model writes its replies and makes their grammar, and `reply_parser.py` splits them up.
+- `formats/` finds how a model writes its replies and makes their grammar and their parser.
 - `media.py` has images, video and audio encoded and placed in the prompt. `media_sources.py` fetches their bytes.
 - `tokenizer.py` keeps long texts from holding up short ones.
 """

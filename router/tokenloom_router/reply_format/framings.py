@@ -132,7 +132,7 @@ HUNYUAN = Framing(
     names=("hunyuan_a13b",),
     reasonings=THINK.reasonings,
     answers=(Span("<answer>", "</answer>"), PLAIN),
-    signs=("<think>", "<answer>"),
+    signs=("<answer>", "<|extra_0|>"),
 )
 HY_3 = _simple("hy_v3", "hunyuan", start="<think:opensource>", end="</think:opensource>")
 

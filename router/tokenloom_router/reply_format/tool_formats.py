@@ -257,11 +257,11 @@ NEMOTRON = json_list("nemotron_json", start="<TOOLCALL>", end="</TOOLCALL>")
 
 # OpenAI. The template names the tool before the channel, and the model mostly after it.
 _CHANNEL = either("<|channel|>commentary", "<|channel|>analysis")
-_JSON_TYPE = either(" json", (" <|constrain|>", GAP, "json"), ("<|constrain|>", GAP, "json"), ())
+_JSON_TYPE = either(" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", ())
 HARMONY = ToolFormat(
     names=("harmony", "openai", "gpt_oss"),
     framing=framings.HARMONY,
-    head=(either((" to=functions.", NAME, _CHANNEL), (_CHANNEL, " to=functions.", NAME)), _JSON_TYPE, "<|message|>"),
+    head=(either((" to=functions.", NAME, "<|channel|>commentary"), (_CHANNEL, " to=functions.", NAME)), _JSON_TYPE, "<|message|>"),
     separator=("<|end|>", framings.HARMONY.header),
     closing=(optional("<|call|>"),),
 )

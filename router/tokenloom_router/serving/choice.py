@@ -8,7 +8,7 @@ from typing import Literal
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.reply_parser import Parser, Piece, Section
+from tokenloom_router.prompts.formats.parser import Parser, Piece, Section
 from tokenloom_router.reply_format import Layout
 from tokenloom_router.request import SharedParts, ValidRequest
 from tokenloom_text.detokenizer import Detokenizer

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -59,10 +59,12 @@ class ServedModel:
         self.generation_config = _read_generation_config(folder, settings)
         self.options = RequestOptions.from_settings(settings)
         self.sessions = Sessions()
+        self.found_format: ModelFormat | None = None  # what `reply_format` returns, once that is known
 
         self._addresses = addresses
         self._settings = settings
         self._observer = observer
+        self._format_lock = threading.Lock()
         self._pooling_config: PoolingConfig | None = None
         self._fleet = Fleet()
         self._synchronizer = Synchronizer(self._fleet, _initial_adapters(settings, self._own_names))
@@ -137,11 +139,10 @@ class ServedModel:
 
     def reply_format(self) -> ModelFormat:
         """Returns how the model writes chat replies. The first call renders its template, so make it off the loop."""
-        return self._reply_format
-
-    @functools.cached_property
-    def _reply_format(self) -> ModelFormat:
-        return find_format(self.chat_template, self.folder, self.tokenizer, self._settings)
+        with self._format_lock:
+            if not self.found_format:
+                self.found_format = find_format(self.chat_template, self.folder, self.tokenizer, self._settings)
+            return self.found_format
 
     def max_input_tokens(self) -> int:
         return request_limits.max_input_tokens(self.require_info(), self._settings)

@@ -19,7 +19,7 @@ from tests.support.formats import EVERY_FORMAT, layout_for, parse, write_reply
 from tests.support.models import SMOL
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.reply_parser import Parser
+from tokenloom_router.prompts.formats.parser import Parser
 from tokenloom_router.reply_format import Layout, TextPlace
 from tokenloom_router.reply_format.tool_formats import HERMES
 from tokenloom_router.request import Request, ValidRequest

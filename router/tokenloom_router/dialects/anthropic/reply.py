@@ -10,7 +10,7 @@ from tokenloom_router.dialects.anthropic.blocks import SIGNATURE, TextBlock, Thi
 from tokenloom_router.dialects.anthropic.body import MessagesBody
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.via_chat import Phase, section_events
-from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.submission import Submission
 

@@ -15,7 +15,7 @@ from tokenloom_router.dialects.openai.logprobs import (
 )
 from tokenloom_router.dialects.openai.reply import ChoiceBase, Envelope, choice_base
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_text.tokenizer import Tokenizer
 

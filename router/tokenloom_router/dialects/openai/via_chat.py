@@ -12,7 +12,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import JsonObject, Labels, T
 from tokenloom_router.dialects.common.sampling import SamplingBody
 from tokenloom_router.dialects.openai.chat_body import ChatBody, chat_request
-from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.submission import Submission

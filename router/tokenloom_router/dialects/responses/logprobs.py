@@ -9,7 +9,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.logprobs import token_logprob
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_text.tokenizer import Tokenizer
 

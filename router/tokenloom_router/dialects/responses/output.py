@@ -11,7 +11,7 @@ from tokenloom_router.dialects.responses.built_in_tools import BUILT_INS
 from tokenloom_router.dialects.responses.logprobs import TextLogprobs
 from tokenloom_router.dialects.responses.sealed_reasoning import seal
 from tokenloom_router.dialects.responses.toolbox import Address, Toolbox
-from tokenloom_router.prompts.reply_parser import Section
+from tokenloom_router.prompts.formats.parser import Section
 
 REASONING_PREFIX = "rs_"
 

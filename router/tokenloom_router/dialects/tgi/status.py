@@ -11,7 +11,6 @@ from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.serving.descriptions import ReplicaStatus, load_fields
-from tokenloom_router.workers import off_loop
 
 PIPELINE_TAGS = {
     pb.TASK_GENERATE: "text-generation",
@@ -43,7 +42,7 @@ async def info(exchange: Exchange) -> ASGIApp:
     if pb.TASK_GENERATE in shard.tasks:  # a prompt must leave room for a token
         longest = min(longest, shard.limits.max_total_tokens - 1)
     labels = {"labels": list(shard.labels)} if shard.labels else {}
-    reply_format = await off_loop(model.reply_format)
+    formats = model.found_format.summary() if model.found_format and model.chat_template else {}
     return Json(
         {
             "model_id": model.id,
@@ -52,7 +51,7 @@ async def info(exchange: Exchange) -> ASGIApp:
             "modalities": sorted(shard.modalities),
             "tasks": list(map(task_name, shard.tasks)),
             **labels,
-            **(reply_format.summary() if model.chat_template else {}),
+            **formats,
             **exchange.settings.model_dump(include=_REPORTED_SETTINGS),
             "max_input_tokens": longest,
             "max_input_length": longest,
