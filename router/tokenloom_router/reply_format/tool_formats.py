@@ -261,7 +261,11 @@ _JSON_TYPE = either(" json", " <|constrain|>json", " <|constrain|> json", "<|con
 HARMONY = ToolFormat(
     names=("harmony", "openai", "gpt_oss"),
     framing=framings.HARMONY,
-    head=(either((" to=functions.", NAME, "<|channel|>commentary"), (_CHANNEL, " to=functions.", NAME)), _JSON_TYPE, "<|message|>"),
+    head=(
+        either((" to=functions.", NAME, "<|channel|>commentary"), (_CHANNEL, " to=functions.", NAME)),
+        _JSON_TYPE,
+        "<|message|>",
+    ),
     separator=("<|end|>", framings.HARMONY.header),
     closing=(optional("<|call|>"),),
 )

@@ -37,11 +37,12 @@ class Family:
         self.server = server
         self.markers = markers.split()
         self.last_id = tokenizer.token_id(last)
-        weights = dict.fromkeys(leading, 70) | {"Ġremember": 40, last: 100}
-        self._bias = {str(tokenizer.token_id(token)): weight for token, weight in weights.items()}
+        self._tokenizer = tokenizer
+        self._weights = dict.fromkeys(leading, 70) | {"Ġremember": 40, last: 100}
 
-    def chat(self, stream=False, messages=QUESTION, extra=None, **fields):
-        fields |= {"model": "tgi", "messages": messages, "temperature": 0, "max_tokens": 120, "logit_bias": self._bias}
+    def chat(self, stream=False, messages=QUESTION, extra=None, weights=None, **fields):
+        bias = {str(self._tokenizer.token_id(token)): one for token, one in (weights or self._weights).items()}
+        fields |= {"model": "tgi", "messages": messages, "temperature": 0, "max_tokens": 120, "logit_bias": bias}
         fields["extra_body"] = {"thinking_budget": 4, "return_token_ids": not stream} | (extra or {})
         if not stream:
             return self.server.openai.chat.completions.create(**fields).choices[0]
@@ -90,3 +91,14 @@ def test_a_response_format_leaves_room_for_reasoning(family):
     message = family.chat(response_format={"type": "json_schema", "json_schema": schema}).message
     assert message.reasoning
     assert json.loads(message.content) == {"city": "12", "days": 3}
+
+
+@pytest.mark.parametrize("family", ["gemma"], indirect=True)
+def test_text_before_and_after_a_call_is_all_content(family):
+    # The penalty wears the word down, so that the call comes after a few of it and the end after a few more.
+    weights = {"Ġremember": 100, "<|tool_call>": 93, "<|tool_response>": 83}
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "frequency_penalty": 2, "weights": weights}
+    whole, streamed = (family.chat(stream, **fields) for stream in (False, True))
+    assert whole.message.content == streamed.message.content
+    assert whole.message.content.count("remember") > 7
+    assert (len(whole.message.tool_calls), whole.finish_reason) == (1, "tool_calls")

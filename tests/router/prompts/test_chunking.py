@@ -21,7 +21,7 @@ from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.formats.parser import Parser
 from tokenloom_router.reply_format import Layout, TextPlace
-from tokenloom_router.reply_format.tool_formats import HERMES
+from tokenloom_router.reply_format.tool_formats import FUNCTIONARY_3_2, HERMES
 from tokenloom_router.request import Request, ValidRequest
 from tokenloom_router.serving.choice import Choice
 from tokenloom_text.detokenizer import Detokenizer
@@ -101,7 +101,8 @@ SCHEMAS = {"f": {}, "get.x": {}}
 CALLS = st.lists(st.tuples(st.sampled_from(list(SCHEMAS)), st.dictionaries(WORDS, VALUES, max_size=3)), max_size=3)
 
 
-JSON_FORMATS = [one for one in EVERY_FORMAT if one.notation == JSON]
+# Functionary ends its text with ">>>", which these words can spell.
+JSON_FORMATS = [one for one in EVERY_FORMAT if one.notation == JSON and one is not FUNCTIONARY_3_2]
 REASONINGS = st.sampled_from(["none", "possible", "begun"])
 
 

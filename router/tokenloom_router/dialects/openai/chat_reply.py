@@ -15,7 +15,7 @@ from tokenloom_router.dialects.openai.logprobs import (
 )
 from tokenloom_router.dialects.openai.reply import ChoiceBase, Envelope, choice_base
 from tokenloom_router.http.long_json import long_list
-from tokenloom_router.prompts.formats.parser import Section
+from tokenloom_router.prompts.formats.parser import Kind, Section
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -92,7 +92,7 @@ class ChatRenderer:
         if self._unopened:
             yield from self._opening_chunks(choice)
         # Some clients expect a chunk to hold one kind of thing. The event's token and finish go with the last.
-        deltas = [_delta(choice, section, text) for section, text in event.section_pieces if text or section.name]
+        deltas = [_delta(section, text) for section, text in event.section_pieces if text or section.name]
         for delta in deltas[:-1]:
             yield self._chunk(choice, delta, [])
         if deltas:
@@ -132,10 +132,9 @@ class ChatRenderer:
         return base
 
     def _message(self, choice: Choice) -> Delta:
-        texts = {section.kind: section.text for section in choice.sections}
-        message = Delta(role=self._role, content=self._echo + texts.get("text", ""))
-        if "reasoning" in texts:
-            message.update(_reasoning(texts["reasoning"]))
+        message = Delta(role=self._role, content=self._echo + _all_text(choice, "text"))
+        if reasoning := _all_text(choice, "reasoning"):
+            message.update(_reasoning(reasoning))
         if tool_calls := [
             _tool_call(section, section.text) for section in choice.sections if section.kind == "tool_call"
         ]:
@@ -158,15 +157,19 @@ class ChatRenderer:
         return ChatLogprobs(content=long_list(content) if len(events) > 1 else list(content))
 
 
-def _delta(choice: Choice, section: Section, text: str) -> Delta:
+def _all_text(choice: Choice, kind: Kind) -> str:
+    """Some formats have several sections of one kind, such as text both before and after the calls."""
+    return "".join(section.text for section in choice.sections if section.kind == kind)
+
+
+def _delta(section: Section, text: str) -> Delta:
     """Renders a section's new text. The first piece of a tool call has none, and announces its name."""
     if section.kind == "text":
         return Delta(content=text)
     if section.kind == "reasoning":
         return _reasoning(text)
     tool_call = _more_of_call(section, text) if text else _tool_call(section, "")
-    num_before_tool_calls = sum(one.kind != "tool_call" for one in choice.sections[:2])  # reasoning and text, at most
-    tool_call["index"] = section.index - num_before_tool_calls
+    tool_call["index"] = section.call_index
     return Delta(tool_calls=[tool_call])
 
 

@@ -23,6 +23,7 @@ class Section:
     kind: Kind
     index: int  # among the reply's sections
     name: str = ""  # of the tool
+    call_index: int = 0  # among the reply's tool calls
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
     is_whole_tool_call: bool = False  # it is a tool call whose arguments have ended
@@ -245,6 +246,8 @@ class Parser:
 
     def _begin_section(self, kind: Kind, name: str = "") -> None:
         section = Section(kind, len(self.sections), name, is_custom=name in self._layout.custom_tools)
+        if self.sections and self.sections[-1].kind == kind == "tool_call":  # nothing comes between calls
+            section.call_index = self.sections[-1].call_index + 1
         self._input_reader = InputReader()
         self.sections.append(section)
         self._new_pieces.append((section, ""))
