@@ -10,7 +10,7 @@ from tests.support.models import add_markers, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.dialects.openai.thinking_budget import BudgetBody
-from tokenloom_router.prompts.reply_parser import Parser
+from tokenloom_router.prompts.formats.parser import Parser
 from tokenloom_router.reply_format import Layout
 from tokenloom_router.reply_format.framings import FRAMINGS
 from tokenloom_text.tokenizer import Tokenizer
