@@ -16,6 +16,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.prompts.schema_repair import repaired
+from tokenloom_shard.guidance.tool_failures import compile_with_tools
 from tokenloom_text import notations
 
 TEXT = {"type": "string"}
@@ -185,3 +186,19 @@ def test_no_schema_fails_a_tool_that_is_not_strict(vocabulary):
         grammar = tools_grammar(tool, notation=rng.choice(list(NOTATIONS.values())))
         vocabulary.sample(grammar, rng, ['"', "}", "]", ")", END], max_tokens=10)
         assert parameters == before
+
+
+def test_of_tools_that_are_too_large_together_the_largest_lenient_ones_take_any_object():
+    """A real grammar that is too large takes many seconds, so the limit here is on the number of arguments."""
+
+    def count_arguments(grammar):
+        if grammar.structural_tag.count('"arg') > 12:
+            raise ValueError("too large")
+        tags = json.loads(grammar.structural_tag)["format"].get("elements", [])
+        return [len(tag["content"]["json_schema"].get("properties", {})) for tag in tags]
+
+    def tool(size, **fields):
+        return FunctionTool(name=f"f{size}", parameters=of(**{f"arg{n}": TEXT for n in range(size)}), **fields)
+
+    grammar = tools_grammar(tool(7), tool(2), tool(8, strict=True))
+    assert compile_with_tools(grammar, count_arguments) == [0, 2, 8]
