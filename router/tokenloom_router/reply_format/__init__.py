@@ -2,7 +2,7 @@
 
 - `patterns.py` is the small language in which the text around a tool call is written.
 - `description.py` has the two halves of a format: a `Framing` for reasoning and text, and a `ToolFormat` for calls.
-- `framings.py` and `tool_formats.py` list the known ones, by maker.
+- `framings.py`, `tool_formats.py` and `unmarked_formats.py` list the known ones, by maker. `shapes.py` builds rows.
 - `layout.py` says what one reply may hold, given its request.
 """
 

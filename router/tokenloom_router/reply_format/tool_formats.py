@@ -1,8 +1,7 @@
-"""The ways in which models write tool calls, by maker."""
+"""The ways in which models write tool calls, by maker. Those without a marker are in `unmarked_formats.py`."""
 
 from dataclasses import replace
 
-from tokenloom_router.reply_format import framings
 from tokenloom_router.reply_format.description import ToolFormat
 from tokenloom_router.reply_format.patterns import GAP, ID, INDEX, NAME, NEWLINE, either, optional, spaced
 from tokenloom_router.reply_format.shapes import (
@@ -15,6 +14,7 @@ from tokenloom_router.reply_format.shapes import (
     json_head,
     json_list,
 )
+from tokenloom_router.reply_format.unmarked_formats import FUNCTIONARY_3_2, HARMONY, INKLING, LLAMA, MUSE, PYTHONIC
 from tokenloom_text import notations
 
 _ID_AND_END = (optional(spaced(', "id": "'), ID, '"'), END_OBJECT)
@@ -156,45 +156,9 @@ LFM = ToolFormat(
 FUNCTIONARY_3_1 = ToolFormat(
     names=("functionary",), marker="<function=", head=(NAME, ">"), tail=("</function>",), separator=("<function=",)
 )
-FUNCTIONARY_3_2 = ToolFormat(
-    names=("functionary",), framing=framings.FUNCTIONARY, head=(NAME, "\n"), separator=(">>>",)
-)
 
 # Meituan
 LONGCAT = json_blocks("longcat", start="<longcat_tool_call>", end="</longcat_tool_call>")
-
-# Meta. Llama's JSON has no marker, so each way of spacing its beginning is spelled out.
-_LLAMA_OPENINGS = tuple(
-    f'{tag}{{{indent}{kind}"name"{colon}"'
-    for tag in ("", "<|python_tag|>")
-    for indent in ("", " ", "\n", "\n  ", "\n    ", "\n\t")
-    for colon in (": ", ":")
-    for kind in ("", f'"type"{colon}"function",{indent or colon[1:]}')
-)
-LLAMA = ToolFormat(
-    names=("llama3_json", "llama3", "llama4_json"),
-    bare_openings=_LLAMA_OPENINGS,
-    head=(NAME, spaced('", "parameters": ')),
-    tail=(END_OBJECT,),
-    separator=None,
-)
-PYTHONIC = ToolFormat(
-    names=("pythonic", "llama4_pythonic"),
-    bare_openings=("[", "<|python_start|>["),
-    is_known_by_name=True,
-    head=(NAME,),
-    notation=notations.PYTHON,
-    separator=(spaced(", "),),
-    closing=("]", optional("<|python_end|>")),
-)
-MUSE = ToolFormat(
-    names=("muse",),
-    framing=framings.MUSE,
-    head=(" to=", NAME, "<|message|><atem:function_calls>", NEWLINE, '<atem:invoke name="', NAME, '">'),
-    notation=notations.Tagged('<atem:parameter name="', '">', "</atem:parameter>"),
-    tail=("</atem:invoke>", NEWLINE, "</atem:function_calls>"),
-    separator=("<|eom|>", framings.MUSE.header),
-)
 
 # MiniMax
 MINIMAX_M1 = ToolFormat(
@@ -255,21 +219,6 @@ KIMI_K3 = ToolFormat(
 # NVIDIA: Nemotron 2
 NEMOTRON = json_list("nemotron_json", start="<TOOLCALL>", end="</TOOLCALL>")
 
-# OpenAI. The template names the tool before the channel, and the model mostly after it.
-_CHANNEL = either("<|channel|>commentary", "<|channel|>analysis")
-_JSON_TYPE = either(" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", ())
-HARMONY = ToolFormat(
-    names=("harmony", "openai", "gpt_oss"),
-    framing=framings.HARMONY,
-    head=(
-        either((" to=functions.", NAME, "<|channel|>commentary"), (_CHANNEL, " to=functions.", NAME)),
-        _JSON_TYPE,
-        "<|message|>",
-    ),
-    separator=("<|end|>", framings.HARMONY.header),
-    closing=(optional("<|call|>"),),
-)
-
 # OpenBMB
 MINICPM = ToolFormat(
     names=("minicpm5",),
@@ -309,15 +258,6 @@ HY_3 = ToolFormat(
     tail=("</tool_call:opensource>",),
     separator=(),
     closing=(NEWLINE, "</tool_calls:opensource>"),
-)
-
-# Thinking Machines
-INKLING = ToolFormat(
-    names=("inkling",),
-    framing=framings.INKLING,
-    head=(NAME, "<|content_invoke_tool_json|>", *json_head("name", "args")),
-    tail=(END_OBJECT, "<|end_message|>"),
-    separator=(framings.INKLING.header,),
 )
 
 # Upstage

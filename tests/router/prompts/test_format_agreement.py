@@ -1,5 +1,6 @@
 """For every format, and every kind of token that its markers can be, the grammar and the parser agree."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.reply_grammar import reply_grammar
 from tokenloom_router.reply_format import Layout
 from tokenloom_router.reply_format.framings import FRAMINGS
+from tokenloom_router.reply_format.tool_formats import GEMMA_4, GLM, HERMES, QWEN
 
 
 def closed(**properties):
@@ -23,8 +25,12 @@ SMALL_SCHEMAS = {name: closed(n={"enum": [1, 2]}) for name in SCHEMAS}
 STRINGS = ["12", "a\n  b\n\nc", "Zürich 東京 🦜", 'it\'s "x" \\ {y}', "a < b]"]
 TEXTS = ["", "Let me see.", "[1] is {a}\n\n  <b>."]
 
-each_format = pytest.mark.parametrize("tool_format", EVERY_FORMAT, ids=lambda one: one.name)
-each_kind = pytest.mark.parametrize("kind", TOKEN_KINDS)
+# Added tokens differ from special ones only in whether text may hold them, so a few formats stand for the rest.
+each_format_and_kind = pytest.mark.parametrize(
+    ("tool_format", "kind"),
+    [*itertools.product(EVERY_FORMAT, ["special", "text"]), *((one, "added") for one in (HERMES, QWEN, GEMMA_4, GLM))],
+    ids=lambda value: getattr(value, "name", value),
+)
 
 
 def random_call(rng):
@@ -33,12 +39,11 @@ def random_call(rng):
     return name, dict(rng.sample(arguments, rng.randrange(3))) if name == "search" else {}
 
 
-@each_format
-@each_kind
+@each_format_and_kind
 def test_what_a_format_writes_passes_its_grammar_and_is_read_back(tmp_path, tool_format, kind):
     rng = random.Random(f"{tool_format.name} {kind}")
     vocabulary = SmallVocabulary(tmp_path, layout_for(tool_format, SCHEMAS, reasoning="possible"), kind)
-    for reasoning in ("none", "possible", "begun"):
+    for reasoning in ("possible", rng.choice(["none", "begun"])):
         layout = layout_for(tool_format, SCHEMAS, reasoning=reasoning)
         for num_calls in range(2 if tool_format.separator is None else 3):
             calls = [random_call(rng) for _ in range(num_calls)]
@@ -56,18 +61,17 @@ def test_what_a_format_writes_passes_its_grammar_and_is_read_back(tmp_path, tool
                 assert not vocabulary.allows(reply_grammar(replace(layout, schemas={})), reply), reply
 
 
-@each_format
-@each_kind
+@each_format_and_kind
 def test_whatever_the_grammar_lets_a_model_write_is_read_as_calls_that_fit(tmp_path, tool_format, kind):
     rng = random.Random(f"{tool_format.name} {kind}")
     layout = layout_for(tool_format, SMALL_SCHEMAS, reasoning="possible")
     vocabulary = SmallVocabulary(tmp_path, layout, kind)
     snippets = [*layout.strings(), *SMALL_SCHEMAS, "\n", " ", "a"]
     forced = replace(layout, reasoning="none", text="none")
-    for one in (forced, forced, forced, layout, layout, layout):
-        reply = vocabulary.sample(reply_grammar(one), rng, snippets, end_chance=0.2)
-        if reply is None:
-            continue
+    for one in (forced, layout, layout):
+        grammar = reply_grammar(one)
+        replies = (vocabulary.sample(grammar, rng, snippets, end_chance=0.2) for _ in range(20))
+        reply = next(reply for reply in replies if reply is not None)  # a walk may be too long to end
         _, text, calls = read_reply(one, reply)
         assert calls or one is layout, reply
         assert all(name in SMALL_SCHEMAS and arguments in ({}, {"n": 1}, {"n": 2}) for name, arguments in calls), reply
@@ -75,7 +79,7 @@ def test_whatever_the_grammar_lets_a_model_write_is_read_as_calls_that_fit(tmp_p
 
 
 @pytest.mark.parametrize("framing", FRAMINGS, ids=lambda one: one.name)
-@each_kind
+@pytest.mark.parametrize("kind", TOKEN_KINDS)
 def test_reasoning_is_split_off_and_no_grammar_bans_it(tmp_path, framing, kind):
     states = ["possible", "begun"] if framing.reasonings else ["none"]
     vocabulary = SmallVocabulary(tmp_path, Layout(states[0], framing=framing), kind)

@@ -168,6 +168,11 @@ def test_a_response_template_singles_out_a_known_format(find):
     found = find(LISTS_TOOLS, {"fields": {"tool_calls": calls, "thinking": thinking}})
     assert (found.tool_format, found.framing) == (formats.QWEN, framings.MISTRAL)
 
+    thinking = {"open": "<think>", "close": "</think>"}
+    calls = {"open_pattern": r'\{"name": "(?P<name>\w+)", "parameters": ', "close": "}<|im_end|>", "content": "json"}
+    found = find(TEMPLATES["llama"], {"fields": {"tool_calls": calls, "thinking": thinking}})
+    assert (found.tool_format, found.framing) == (formats.LLAMA, framings.THINK)
+
     for content, expected in [("json", formats.HERMES), ("xml-inline", formats.QWEN)]:
         calls = {"open": "<tool_call>", "close": "</tool_call>", "content": content}
         assert find(LISTS_TOOLS, {"fields": {"tool_calls": calls}}).tool_format is expected

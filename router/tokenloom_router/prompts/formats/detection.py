@@ -62,12 +62,14 @@ def _find_tool_format(
     named = tool_formats_named(wanted)
     if GENERIC in named:
         return GENERIC, Habits()
-    candidates = named or [*TOOL_FORMATS, *declared.own_tool_formats()]
+    known = named or TOOL_FORMATS
+    new = [] if named else declared.own_tool_formats()
+    candidates = [*known, *new]
 
     first_sample = None
     for sample in prober.samples():
         first_sample = first_sample or sample
-        if written := _written_format(sample, candidates, prober):
+        if written := _written_format(sample, known, prober) or _written_format(sample, new, prober):
             return written, sample.habits
     if first_sample:  # it writes calls, but in none of these formats
         if named:
@@ -116,7 +118,7 @@ def _find_framing(
     if named := framing_named(wanted):
         shown.append(named)
     shown += [one for one in _KNOWN_BY_TOKENS if tokenizer.token_id(one.reasonings[0].end) is not None]
-    framing = declared.framing([*shown, *FRAMINGS]) or next(iter(shown), UNMARKED)
+    framing = declared.framing([*shown, THINK, *FRAMINGS]) or next(iter(shown), UNMARKED)
 
     added = reply.removeprefix(prober.prompt())
     if framing.reasonings and added.lstrip().startswith(framing.reasonings[0].start):
