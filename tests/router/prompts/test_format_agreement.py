@@ -68,12 +68,14 @@ def test_whatever_the_grammar_lets_a_model_write_is_read_as_calls_that_fit(tmp_p
     vocabulary = SmallVocabulary(tmp_path, layout, kind)
     snippets = [*layout.strings(), *SMALL_SCHEMAS, "\n", " ", "a"]
     forced = replace(layout, reasoning="none", text="none")
-    for one in (forced, layout, layout):
-        grammar = reply_grammar(one)
+    constrained = forced if tool_format.bare_openings else replace(layout, text="or_calls")
+    for one in (forced, layout, constrained):
+        grammar = reply_grammar(one, pb.Grammar(choices={"texts": ["yes"]}) if one.text == "or_calls" else None)
         replies = (vocabulary.sample(grammar, rng, snippets, end_chance=0.2) for _ in range(20))
         reply = next(reply for reply in replies if reply is not None)  # a walk may be too long to end
         _, text, calls = read_reply(one, reply)
-        assert calls or one is layout, reply
+        assert one is layout or text == ("" if calls else "yes"), reply
+        assert calls or one is not forced, reply
         assert all(name in SMALL_SCHEMAS and arguments in ({}, {"n": 1}, {"n": 2}) for name, arguments in calls), reply
         assert not tool_format.marker or tool_format.marker not in text, reply
 

@@ -107,3 +107,10 @@ def test_harmony_without_a_grammar_may_reason_twice_or_be_cut_within_a_header():
     assert read_reply(layout, ANALYSIS * 2 + "<|channel|>final<|message|>So") == ("HmHm", "So", [])
     assert read_reply(layout, ANALYSIS + "<|channel|>fin") == ("Hm", "", [])
     assert read_reply(layout, "No header") == ("", "No header", [])
+
+
+@pytest.mark.parametrize("tool_format", [formats.GRANITE, formats.GEMMA_4], ids=lambda one: one.name)
+def test_calls_in_place_of_a_constrained_answer_leave_no_text(tool_format):
+    layout = layout_for(tool_format, SCHEMAS, text="or_calls")
+    calls = tool_format.write([{"function": {"name": "f", "arguments": {"a": "1"}}}])
+    assert read_reply(layout, f"{layout.framing.answers[0].start}{calls} ") == ("", "", ONE)

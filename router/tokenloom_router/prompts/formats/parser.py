@@ -115,8 +115,12 @@ class Parser:
         """Reads text, and the end of its span if that comes. Returns whether anything can follow."""
         place = self._layout.text
         stops = [span.end, self._framing.ending]
-        if self._tool_format and place != "or_calls":  # an answer that fits a grammar may quote the marker
-            stops.append(self._tool_format.marker)
+        tool_format = self._tool_format
+        if tool_format and tool_format.marker:
+            if place != "or_calls":  # an answer that fits a grammar may quote the marker, except at its start
+                stops.append(tool_format.marker)
+            elif (yield from self._has_tool_calls_next(tool_format)):
+                return True
         stop = yield from self._read_until(stops, None if place == "none" else "text")
         if stop == span.end:
             self._unread = self._unread.removeprefix(stop)
@@ -152,7 +156,8 @@ class Parser:
             if tool_format.separator is None:
                 break
             name = yield from self._take_name((*tool_format.tail, *tool_format.separator, *tool_format.head))
-        if not tool_format.has_text_after or not (yield from self._take((*tool_format.tail, *tool_format.closing))):
+        may_have_text = tool_format.has_text_after and self._layout.text == "before_calls"
+        if not may_have_text or not (yield from self._take((*tool_format.tail, *tool_format.closing))):
             return False
         yield from self._skip_newlines()
         yield from self._read_until([self._framing.ending, tool_format.marker], "text")
