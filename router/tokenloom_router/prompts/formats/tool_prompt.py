@@ -44,6 +44,7 @@ def with_tools(
 ) -> tuple[Messages, Messages]:
     """Returns the messages and the tools as the template is to get them."""
     if tool_format is GENERIC:
+        messages = fitted_history(messages, Habits(calls="unwritten"), "any", GENERIC)
         return with_generic_tools(messages, tools), []
     if tool_format is None:
         return messages, tools
