@@ -122,8 +122,8 @@ class _Writer:
                 ways.append(self._text(span, [self._marker]))
             elif not self._has_free_text and (span.end or (span.start and self._marker)):
                 # Some models write a span even if it is empty. Only a marker can come before its end.
-                end = _optional(_constant(span.end)) if self._marker else _constant(span.end)
-                ways.append(_sequence(_constant(span.start), end, *self.header(), *first))
+                end = _sequence(_constant(span.end), *self.header())
+                ways.append(_sequence(_constant(span.start), _optional(end) if self._marker else end, *first))
         return _either(*ways)
 
     def _calls(self, tool_format: ToolFormat) -> Node:
