@@ -17,6 +17,9 @@ TABLE_ARITIES = {"switches": Arity.SWITCH, "options": Arity.ONE, "lists": Arity.
 CONFIG = Flag(("--config",), Arity.ONE)
 HELP = Flag(("--help", "-h"), Arity.OPTIONAL)  # vLLM's users type --help=all
 
+# A setting of the router's that `shard` accepts too, as it does other servers' flags that have no effect.
+SHARDS_REASONING_PARSER = NoEffect(("--reasoning-parser",), Arity.ONE, "the router splits reasoning from the answer")
+
 TRANSLATED = [
     Translated(("--disable-custom-kernels",), Arity.SWITCH, "kernels", lambda _: "torch", "to `torch`"),
     Translated(("--disable-radix-cache",), Arity.SWITCH, "prefix_caching", lambda _: False, "to off"),
@@ -106,6 +109,8 @@ def find(typed: str, command: Command) -> Spelling:
         raise BadFlag(f"is the start of several flags: {shown}{more}")
     if matches and belongs_to(matches[0].flag, command):
         return matches[0]
+    if matches and matches[0].name in SHARDS_REASONING_PARSER.names:
+        return Spelling(matches[0].name, SHARDS_REASONING_PARSER, is_on=True)
     near = difflib.get_close_matches("--" + name.lstrip("-").lower(), SPELLINGS, n=1, cutoff=0.8)
     if near and not matches:
         raise BadFlag(f"is not a flag here; did you mean {near[0]}?")

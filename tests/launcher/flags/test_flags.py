@@ -79,6 +79,11 @@ def test_vllms_and_sglangs_names():
     assert (read("--dtype", "half").dtype, read("--no-enable-prefix-caching").prefix_caching) == ("float16", False)
 
 
+def test_a_shard_ignores_the_reasoning_parser(caplog):
+    read("m", "--reasoning-parser", "qwen3", command="shard")
+    assert "--reasoning-parser has no effect here" in caplog.text
+
+
 def test_a_positional_model_is_never_swallowed_or_overruled():
     flags = ["--load-format", "auto", "--pipeline-parallel-size", "1", "--seed", "0"]
     assert read(*flags, "mine", SM_VLLM_MODEL="other", SM_VLLM_ENABLE_LORA="false").model_id == "mine"
