@@ -12,7 +12,14 @@ from tokenloom_router.prompts.jinja_sandbox import compile_template
 from tokenloom_router.prompts.plain_schemas import plain_tool
 from tokenloom_router.prompts.repairs import REASONING_KEYS, Message, Messages
 from tokenloom_router.prompts.tekken_template import tekken_template
-from tokenloom_router.prompts.template_limits import PROBE_TOOL, Repair, needed_repairs, probe_messages
+from tokenloom_router.prompts.template_limits import (
+    PROBE_TOOL,
+    Repair,
+    apply_repairs,
+    needed_repairs,
+    probe_messages,
+    takes_shape,
+)
 from tokenloom_router.workers import giving_way
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
@@ -67,9 +74,8 @@ class ChatTemplate:
         if leave_open:
             *earlier, last = messages
             messages = [*earlier, last | {"content": (last["content"] or "") + _END_MARK}]
-        for repair in self._repairs(has_tools):
-            messages = repair(messages)
         variables = self._with_known_effort(variables)
+        messages = self._in_known_shape(messages, variables)
         try:
             text = self.render_as_is(messages, variables, modalities)
         except TemplateRefused:
@@ -100,16 +106,25 @@ class ChatTemplate:
         except Exception as error:  # a template can fail in any way that Python can
             raise TemplateRefused(f"The chat template refused these messages: {error}") from None
 
+    def _in_known_shape(self, messages: Messages, variables: dict[str, Any]) -> Messages:
+        """Returns the messages, repaired unless the template takes them as they are."""
+        has_tools = bool(variables.get("tools"))
+        repaired = apply_repairs(self._repairs(has_tools), messages)
+        if repaired == messages:  # as most are, which saves trying their shape
+            return messages
+        if has_tools:  # the template may fail on a real one's schema
+            variables = variables | {"tools": [PROBE_TOOL]}
+        return messages if takes_shape(partial(self._probe_conversation, variables), messages) else repaired
+
     def _repairs(self, has_tools: bool) -> list[Repair]:
         if has_tools not in self._probed_repairs:
-            tools = [PROBE_TOOL] if has_tools else None
-            self._probed_repairs[has_tools] = needed_repairs(partial(self._probe_conversation, tools=tools))
+            variables = {"tools": [PROBE_TOOL]} if has_tools else {}
+            self._probed_repairs[has_tools] = needed_repairs(partial(self._probe_conversation, variables))
         return self._probed_repairs[has_tools]
 
     def _in_known_form(self, tool: dict[str, Any]) -> dict[str, Any]:
         """Returns the tool, simplified if the template fails on its schema."""
-        question = [{"role": "user", "content": _PROBE_TEXT}]
-        return tool if self._probe_conversation(question, tools=[tool]) else plain_tool(tool)
+        return tool if self._probe_conversation({"tools": [tool]}, probe_messages("user")) else plain_tool(tool)
 
     def _with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Agents send an effort unasked. One that the template refuses becomes the nearest that it takes."""
@@ -126,15 +141,15 @@ class ChatTemplate:
     @cached_property
     def _efforts(self) -> list[str]:
         """The values of `reasoning_effort` that the template does not refuse."""
-        question = [{"role": "user", "content": _PROBE_TEXT}]
-        if not self._probe_conversation(question):  # then the probe says nothing about efforts
+        question = probe_messages("user")
+        if not self._probe_conversation({}, question):  # then the probe says nothing about efforts
             return list(_EFFORTS)
-        return [effort for effort in _EFFORTS if self._probe_conversation(question, reasoning_effort=effort)]
+        return [effort for effort in _EFFORTS if self._probe_conversation({"reasoning_effort": effort}, question)]
 
-    def _probe_conversation(self, messages: Messages, **variables: Any) -> str:
+    def _probe_conversation(self, variables: dict[str, Any], messages: Messages) -> str:
         """Returns the prompt for a reply to these messages, or nothing if the template refuses them."""
         try:
-            return self.render_as_is(messages, variables | {"add_generation_prompt": True})
+            return self.render_as_is(messages, {"add_generation_prompt": True} | variables)
         except TemplateRefused:
             return ""
 

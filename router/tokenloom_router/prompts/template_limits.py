@@ -1,10 +1,11 @@
 """Finds the shapes of conversation that a chat template refuses or loses text of, and the repair for each.
 
-No template says what it takes, so each is tried once on small probes. A conversation is then repaired by what the
-template is, and not by whether this very conversation fails, so each turn is rewritten as the one before it was.
+No template says what it takes, so each is tried once on small probes. A conversation that needs repairing then gets
+all of the template's repairs, and not only those that it needs so far, so each turn is rewritten as the last one was.
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from tokenloom_router.prompts import repairs
 from tokenloom_router.prompts.repairs import REASONING_KEYS, SYSTEM_ROLES, Message, Messages
 
 Repair = Callable[[Messages], Messages]
+Render = Callable[[Messages], str]  # returns what the template makes of some messages, or nothing if it refuses them
 
 
 class Limit(NamedTuple):
@@ -36,9 +38,12 @@ LIMITS = [
         ["system user call result system assistant user", "user call result developer"],
     ),
     Limit(repairs.fold_system_into_first_user, ["system user"]),
-    Limit(partial(repairs.stray_results_as_user, SYSTEM_ROLES), ["system result user"]),
+    Limit(partial(repairs.stray_results_as_user, SYSTEM_ROLES), ["system result user", "result user"]),
     Limit(partial(repairs.stray_results_as_user, ("user",)), ["user result"]),
-    Limit(partial(repairs.stray_results_as_user, ("assistant",)), ["user assistant result"]),
+    Limit(
+        partial(repairs.stray_results_as_user, ("assistant",)),
+        ["user assistant result", "user assistant result assistant user"],
+    ),
     Limit(partial(repairs.join_neighbours, "assistant"), ["user assistant assistant user"]),
     Limit(repairs.join_calls_to_texts, ["user assistant call result"]),
     Limit(repairs.separate_calls_from_texts, ["user assistant call result assistant user"]),
@@ -51,8 +56,8 @@ LIMITS = [
     Limit(partial(repairs.join_neighbours, "user"), ["user user"]),
     Limit(partial(repairs.fill_empty, "user"), ["empty_user"]),
     Limit(partial(repairs.fill_empty, "assistant"), ["user empty_assistant user"]),
-    Limit(partial(repairs.begin_with_user, False), ["assistant user"]),
-    Limit(partial(repairs.begin_with_user, True), ["system assistant user"]),
+    Limit(partial(repairs.begin_with_user, False), ["assistant user", "call result assistant user"]),
+    Limit(partial(repairs.begin_with_user, True), ["system assistant user", "system call result assistant user"]),
     Limit(repairs.add_missing_user, ["system"]),
     Limit(repairs.fold_system_into_last_user, ["system user assistant"]),
 ]
@@ -65,15 +70,19 @@ PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {"at": {"type": "string", "description": "A thing."}}},
     },
 }
-_SECOND_CALLS_TEXT = "Okapi"
 _CALL_IDS = ("probe0001", "probe0002")  # Mistral's templates insist on nine letters and digits
+_MARK = re.compile(r"Zebra\d+x")  # stands for a text that the template must keep
 
 
-def needed_repairs(render: Callable[[Messages], str]) -> list[Repair]:
-    """`render` returns what the template makes of some messages, or nothing if it refuses them."""
+def needed_repairs(render: Render) -> list[Repair]:
+    """Returns the repairs for the probes that the template fails even after the repairs before them."""
+    needed: list[Repair] = []
+
+    def render_repaired(messages: Messages) -> str:
+        return render(apply_repairs(needed, messages))
 
     def passes(probe: str) -> bool:
-        return any(_keeps_texts(render, probe, arguments_as_text) for arguments_as_text in (False, True))
+        return any(_keeps_texts(render_repaired, probe_messages(probe, arguments)) for arguments in ({}, "{}"))
 
     if not passes("user"):
         return []
@@ -82,52 +91,95 @@ def needed_repairs(render: Callable[[Messages], str]) -> list[Repair]:
     def applies(probe: str) -> bool:
         return takes_calls or "call" not in probe  # any other template gets calls as part of the messages' text
 
-    return [limit.repair for limit in LIMITS if not all(map(passes, filter(applies, limit.probes)))]
+    for limit in LIMITS:
+        if not all(passes(probe) for probe in limit.probes if applies(probe)):
+            needed.append(limit.repair)
+    return needed
 
 
-def probe_messages(probe: str, arguments_as_text: bool = False) -> Messages:
-    return [_message(word, _text(index), arguments_as_text) for index, word in enumerate(probe.split())]
+def apply_repairs(needed: list[Repair], messages: Messages) -> Messages:
+    for repair in needed:
+        messages = repair(messages)
+    return messages
 
 
-def _keeps_texts(render: Callable[[Messages], str], probe: str, arguments_as_text: bool) -> bool:
-    words = probe.split()
-    expected = [_text(index) for index, word in enumerate(words) if not word.startswith("empty_")]
-    if "two_calls" in words:
-        expected.append(_SECOND_CALLS_TEXT)
-    prompt = render(probe_messages(probe, arguments_as_text))
-    return bool(prompt) and all(text in prompt for text in expected)
+def takes_shape(render: Render, messages: Messages) -> bool:
+    """Tells whether the template keeps every text of a conversation of this shape, now and in its next turn.
+
+    A repair that began only with the next turn would change the prompt's prefix then.
+    """
+    if not _keeps_texts(render, messages):
+        return False
+    return messages[-1]["role"] == "assistant" or _keeps_texts(render, messages + probe_messages("assistant user"))
 
 
-def _text(index: int) -> str:
-    return f"Zebra{index}"
+def probe_messages(probe: str, arguments: object = None) -> Messages:
+    """Returns the messages that a probe's words stand for. Its ordinary calls have these arguments, or else none."""
+    return [_message(word, arguments or {}) for word in probe.split()]
 
 
-def _message(word: str, text: str, arguments_as_text: bool) -> Message:
-    """Returns the message that a word of a probe stands for, with `text` where the template must keep it."""
+def _keeps_texts(render: Render, messages: Messages) -> bool:
+    """Renders the messages with a mark in place of each text and of each call's arguments, and looks for the marks."""
+    marks: list[str] = []
 
-    def call(index: int, value: str) -> Message:
-        arguments = json.dumps({"at": value}) if arguments_as_text else {"at": value}
-        return _call(index, arguments)
+    def new_mark() -> str:
+        marks.append(f"Zebra{len(marks)}x")
+        return marks[-1]
 
-    calling = {"role": "assistant", "content": ""}
+    marked = []
+    for message in messages:
+        if message.get("tool_calls"):  # many templates leave out the text beside a call, by design
+            message = message | {"tool_calls": [_marked_call(call, new_mark()) for call in message["tool_calls"]]}
+        elif (message["content"] or "").strip():
+            message = message | {"content": new_mark()}
+        marked.append(message)
+    prompt = render(marked)
+    return bool(prompt) and set(marks) <= set(_MARK.findall(prompt))
+
+
+def _marked_call(call: Message, mark: str) -> Message:
+    """Returns the call with arguments of the same kind, which hold only the mark."""
+    arguments: object
+    match call["function"]["arguments"]:
+        case dict():
+            arguments = {"at": mark}
+        case str(text) if text.endswith("}"):
+            arguments = json.dumps({"at": mark})
+        case str():
+            arguments = '{"at": "' + mark
+        case _:
+            arguments = [mark]
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _message(word: str, arguments: object) -> Message:
     match word:
         case "call":
-            return calling | {"tool_calls": [call(0, text)]}
+            return _calling(arguments)
         case "cut_call":
-            return calling | {"tool_calls": [_call(0, '{"at": "' + text)]}
+            return _calling("{")
         case "list_call":
-            return calling | {"tool_calls": [_call(0, [text])]}
+            return _calling([])
         case "two_calls":
-            return calling | {"tool_calls": [call(0, text), call(1, _SECOND_CALLS_TEXT)]}
+            return _calling(arguments, arguments)
         case "reasoned_call":
-            return calling | {"tool_calls": [call(0, text)], "content": "So"} | dict.fromkeys(REASONING_KEYS, "Hm")
-        case "result" | "second_result":
-            id_ = _CALL_IDS[word == "second_result"]
-            return {"role": "tool", "tool_call_id": id_, "name": "look", "content": text}
+            return _calling(arguments) | {"content": "So"} | dict.fromkeys(REASONING_KEYS, "Hm")
+        case "result":
+            return _result(_CALL_IDS[0])
+        case "second_result":
+            return _result(_CALL_IDS[1])
         case "empty_user" | "empty_assistant":
             return {"role": word.removeprefix("empty_"), "content": ""}
-    return {"role": word, "content": text}
+    return {"role": word, "content": "Hi"}
 
 
-def _call(index: int, arguments: object) -> Message:
-    return {"id": _CALL_IDS[index], "type": "function", "function": {"name": "look", "arguments": arguments}}
+def _calling(*each_calls_arguments: object) -> Message:
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": "look", "arguments": arguments}}
+        for id_, arguments in zip(_CALL_IDS, each_calls_arguments, strict=False)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _result(call_id: str) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "name": "look", "content": "Seen"}

@@ -141,6 +141,38 @@ def test_a_regular_history_is_not_touched(name):
     assert render(name, "SUAUPTTCTAU") == TEMPLATES[name].render_as_is(history("SUAUPTTCTAU")[0], variables)
 
 
+HOISTS_LAST_SYSTEM = "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+ALTERNATES = "(m.role == 'user') != (loop.index is odd)"
+
+
+@pytest.mark.parametrize(
+    ("strict", "letters", "expected"),
+    [
+        (template(drops="m.role == 'system'", start=HOISTS_LAST_SYSTEM), "UASU", "<2>[user]<0>[assistant]<1>[user]<3>"),
+        (template(ALTERNATES), "USU", "[user]<0>[system]<1>[user]<2>"),
+        (template("loop.last and m.role == 'system'"), "SCT", '[system]<0>[assistant] call {"city": "<1>"}[tool]<2>'),
+    ],
+    ids=["a late system", "a system between users", "no user"],
+)
+def test_a_history_that_the_template_takes_is_not_touched_although_one_like_it_fails(strict, letters, expected):
+    assert strict.render(history(letters)[0], {"tools": TOOLS}) == expected
+
+
+def test_a_history_is_repaired_already_if_its_next_turn_would_fail():
+    asked, continued = (template(ALTERNATES).render(history(letters)[0], {}) for letters in ("US", "USAU"))
+    assert asked == f"[user]<0>\n\n{reminder('<1>')}" and continued.startswith(asked)
+
+
+def test_a_first_call_survives_a_template_that_takes_the_first_message_for_the_users():
+    greedy = template(drops="loop.first", start="[user]{{ messages[0].content }}")
+    assert greedy.render(history("CT")[0], {"tools": TOOLS}) == '[user]...[assistant] call {"city": "<0>"}[tool]<1>'
+
+
+def test_a_stray_result_survives_a_template_that_does_not_count_it_as_a_turn():
+    strict = template("m.role == 'assistant' and before.role == 'tool' and not messages[loop.index0 - 2].tool_calls")
+    assert "[user]<tool-result>\n<2>" in strict.render(history("UATAU")[0], {"tools": TOOLS})
+
+
 def test_a_repaired_history_can_be_continued():
     assert render("takes turns", "SSUAA", leave_open=True) == "[system]<0>\n\n<1>[user]<2>[assistant]<3>\n\n<4>"
 
