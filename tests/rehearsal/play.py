@@ -123,6 +123,7 @@ def _with_every_option(prompt, info):
         {"grammar": {"regex": "[ -~]+"}, "stopping": {"max_new_tokens": 4}},
         {"logprobs": {"top": 5, "stage": "LOGPROB_STAGE_SAMPLED", "entropy": True, "token_ids": [7, 8]}},
         {"logprobs": {"top": 5, "stage": "LOGPROB_STAGE_SCALED", "prompt_from": 2}},
+        {"thinking_budget": {"max_tokens": 1, "ends": ["</think>"]}},
         {"hidden_states": True},
         {"embeddings": [{"start": 2, "values": bytes(3 * 4 * info.hidden_size)}]},
     ]

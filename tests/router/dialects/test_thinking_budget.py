@@ -1,4 +1,4 @@
-"""A thinking budget through chat, under each of its names. Each reply's first token comes from a prefill group."""
+"""A thinking budget through chat and completions. Each reply's first token comes from a prefill group."""
 
 import json
 
@@ -39,6 +39,7 @@ def message_of(server, **fields):
         ({"thinking_token_budget": 0}, 0),
         ({"thinking_token_budget": 20, "thinking_budget": 2}, 20),
         ({"thinking_token_budget": -1}, 40),
+        ({"thinking_token_budget": 2**63}, 40),
         ({"thinking_budget": 3}, 3),
         ({"reasoning_budget_tokens": 3}, 3),
         ({"thinking_budget_tokens": 3}, 3),
@@ -75,7 +76,30 @@ def test_a_call_or_a_constrained_answer_follows(thinker):
     assert json.loads(answered["content"])["city"] in CITIES
 
 
+def completed(server, prompt, **fields):
+    fields = {"temperature": 0, "max_tokens": 12, "logit_bias": {"2915": 90}, "skip_special_tokens": False} | fields
+    return [choice["text"] for choice in server.post("/v1/completions", prompt=prompt, **fields).json()["choices"]]
+
+
+def test_a_completion_ends_the_reasoning_that_its_prompt_left_open(thinker):
+    prompts = ["<think>So</think>Hi<think>Well", "<think>So</think>Hi", "Hi"]
+    expected = [WORD * 2 + "</think>" + WORD * 9, WORD * 12, WORD * 12]
+    assert completed(thinker, prompts, thinking_token_budget=2) == expected
+    ids = [thinker.post("/tokenize", prompt=prompt).json()["tokens"] for prompt in prompts]
+    assert completed(thinker, ids, thinking_token_budget=2) == expected
+    assert completed(thinker, prompts[0]) == [WORD * 12]  # the server's default is for chat
+
+
+def test_a_completion_may_open_its_own_reasoning(thinker):
+    fields = {"logit_bias": bias(**{"<think>": 100}), "max_tokens": 4, "thinking_token_budget": 2}
+    assert completed(thinker, "Hi", **fields) == ["<think>" * 3 + "</think>"]
+
+
 def test_a_model_that_does_not_reason_is_not_affected(server):
+    assert completed(server, "<think>", thinking_token_budget=0) == [WORD * 12]
+    assert server.post(
+        "/generate", text="Hi", sampling_params={"max_new_tokens": 1}, thinking_token_budget=0
+    ).is_success
     fields = {"logit_bias": {}, "max_tokens": 6}
     assert message_of(server, **fields, thinking_token_budget=0) == message_of(server, **fields)
 
@@ -83,5 +107,3 @@ def test_a_model_that_does_not_reason_is_not_affected(server):
 def test_a_bad_budget_is_refused_by_name(thinker):
     assert post(thinker, thinking_budget=-2).json()["error"]["param"] == "thinking_budget"
     assert post(thinker, reasoning={"max_tokens": "many"}).json()["error"]["param"] == "reasoning.max_tokens"
-    refused = thinker.post("/v1/completions", prompt="<think>", thinking_token_budget=3)
-    assert refused.json()["error"]["param"] == "thinking_token_budget"

@@ -27,7 +27,6 @@ NEUTRAL: dict[str, list[object]] = {
     **{name: [1] for name in _NEUTRAL_IF_ONE.split()},
     **{name: [True] for name in _NEUTRAL_IF_TRUE.split()},
     **{name: [] for name in _NEVER_NEUTRAL.split()},
-    "thinking_token_budget": [-1],
     "top_n_sigma": [-1, 0],
     "modalities": [[], ["text"]],
     "response_format": [{"type": "text"}],

@@ -12,6 +12,7 @@ from tokenloom_router.dialects.common.submitting import submit
 from tokenloom_router.dialects.openai.body import GenerationBody
 from tokenloom_router.dialects.openai.completions_reply import TextRenderer
 from tokenloom_router.dialects.openai.reply import reply
+from tokenloom_router.dialects.openai.thinking_budget import NO_LIMIT, Budget, completion_budget
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.prompts.infilling import find_infill_format
 from tokenloom_router.prompts.request_limits import check_echo, shrinking
@@ -28,6 +29,7 @@ class CompletionBody(GenerationBody):
     suffix: str | None = None
     add_special_tokens: bool = True
     logprobs: Count | None = None
+    thinking_token_budget: Budget = NO_LIMIT
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -60,7 +62,11 @@ def _requests(body: CompletionBody, model: ServedModel, id_: str) -> list[Reques
     common = shrinking(common)
     if body.suffix is not None:
         common = _with_suffix(common, body.suffix, body, model)
-    return [replace(common, prompt=prompt) for prompt in giving_way(body.prompts)]
+    budget = body.thinking_token_budget if common.suffix is None else NO_LIMIT  # a gap is filled without reasoning
+    return [
+        replace(common, prompt=prompt, thinking_budget=completion_budget(budget, prompt, model))
+        for prompt in giving_way(body.prompts)
+    ]
 
 
 def _with_suffix(request: Request, suffix: str, body: CompletionBody, model: ServedModel) -> Request:

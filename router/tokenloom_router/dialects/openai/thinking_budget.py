@@ -1,5 +1,6 @@
-"""The ways in which a chat body can limit the model's reasoning. A shard enforces the limit."""
+"""The ways in which a body can limit the model's reasoning. A shard enforces the limit."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -10,7 +11,8 @@ from tokenloom_router.reply_format import Layout
 from tokenloom_router.serving.served_model import ServedModel
 
 NO_LIMIT = -1
-Budget = Annotated[int, Field(ge=NO_LIMIT, lt=2**31)]
+MOST_TOKENS = 2**31 - 1  # a larger budget is never spent either, and would not fit the shard's field
+Budget = Annotated[int, Field(ge=NO_LIMIT)]
 
 
 class ReasoningBudget(Body):
@@ -50,14 +52,30 @@ class BudgetBody(Body):
             model.options.default_thinking_budget,
         )
         max_tokens = next((budget for budget in budgets if budget is not None), NO_LIMIT)
-        if max_tokens == NO_LIMIT or layout.reasoning == "none":
-            return None
-        starts, ends = _markers(layout)
-        return pb.ThinkingBudget(max_tokens=max_tokens, starts=starts, ends=ends)
+        return _shard_budget(max_tokens, layout)
 
 
-def _markers(layout: Layout) -> tuple[list[str], list[str]]:
-    """Returns the texts that open the reply's reasoning, and those that end it. The first end is the one to force."""
+def completion_budget(max_tokens: int, prompt: str | list[int], model: ServedModel) -> pb.ThinkingBudget | None:
+    """Returns the budget for continuing a plain prompt, which may have left reasoning open. Run it off the loop."""
+    if max_tokens == NO_LIMIT:
+        return None
+    framing = model.reply_format().framing
+    if not framing.reasonings:
+        return None
+    text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt[-model.max_input_tokens() :])
+    for span in framing.reasonings:
+        if text.rfind(span.start) > text.rfind(span.end):
+            return _shard_budget(max_tokens, Layout("begun", framing=replace(framing, reasonings=(span,))))
+    return _shard_budget(max_tokens, Layout("possible", framing=framing))
+
+
+def _shard_budget(max_tokens: int, layout: Layout) -> pb.ThinkingBudget | None:
+    if max_tokens == NO_LIMIT or layout.reasoning == "none":
+        return None
     span = layout.reasoning_markers
-    starts = [span.start.lstrip(), layout.framing.header + span.start] if layout.framing.header else [span.start]
-    return [] if layout.reasoning == "begun" else starts, [span.end]
+    budget = pb.ThinkingBudget(max_tokens=min(max_tokens, MOST_TOKENS), ends=[span.end])
+    if layout.reasoning == "possible":
+        budget.starts.append(span.start)
+        if layout.framing.header:  # the prompt may have left that to the model
+            budget.starts.append(layout.framing.header + span.start)
+    return budget
