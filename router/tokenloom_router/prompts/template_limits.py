@@ -82,7 +82,7 @@ def needed_repairs(render: Render) -> list[Repair]:
         return render(apply_repairs(needed, messages))
 
     def passes(probe: str) -> bool:
-        return any(_keeps_texts(render_repaired, probe_messages(probe, arguments)) for arguments in ({}, "{}"))
+        return any(_keeps_texts(render_repaired, probe_messages(probe, as_text)) for as_text in (False, True))
 
     if not passes("user"):
         return []
@@ -113,9 +113,9 @@ def takes_shape(render: Render, messages: Messages) -> bool:
     return messages[-1]["role"] == "assistant" or _keeps_texts(render, messages + probe_messages("assistant user"))
 
 
-def probe_messages(probe: str, arguments: object = None) -> Messages:
-    """Returns the messages that a probe's words stand for. Its ordinary calls have these arguments, or else none."""
-    return [_message(word, arguments or {}) for word in probe.split()]
+def probe_messages(probe: str, arguments_as_text: bool = False) -> Messages:
+    """Returns the messages that a probe's words stand for. Some templates take a call's arguments as JSON text."""
+    return [_message(word, "{}" if arguments_as_text else {}) for word in probe.split()]
 
 
 def _keeps_texts(render: Render, messages: Messages) -> bool:
