@@ -62,7 +62,7 @@ def check_without_weights(settings: Settings, folder: Path, module: str) -> None
     _convert_tokenizer(settings, folder)
     if settings.command != "shard":
         # A start whose weights are on disk does not come here, and so is spared these imports.
-        from tokenloom_router.prompts.chat_template import load_chat_template
+        from tokenloom_router.prompts.templates.chat_template import load_chat_template
         from tokenloom_text.tokenizer import Tokenizer
 
         Tokenizer(folder)

@@ -19,9 +19,9 @@ from tokenloom_router.dispatch.supervisor import FleetSupervisor
 from tokenloom_router.dispatch.synchronizer import Synchronizer
 from tokenloom_router.prompts import request_limits
 from tokenloom_router.prompts.capabilities import task_name
-from tokenloom_router.prompts.chat_template import load_chat_template
 from tokenloom_router.prompts.formats.detection import ModelFormat, find_format
 from tokenloom_router.prompts.media import MediaJob, MediaRoom
+from tokenloom_router.prompts.templates.chat_template import load_chat_template
 from tokenloom_router.prompts.tokenizer import PacedTokenizer
 from tokenloom_router.prompts.validation import validate
 from tokenloom_router.request import Media, Request, ValidRequest

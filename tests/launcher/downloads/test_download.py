@@ -24,7 +24,7 @@ from tokenloom_launcher.downloads.models import (
 from tokenloom_launcher.flags.validation import read_settings
 from tokenloom_launcher.preparation import prepare
 from tokenloom_proto.errors import StartupError
-from tokenloom_router.prompts.chat_template import load_chat_template
+from tokenloom_router.prompts.templates.chat_template import load_chat_template
 from tokenloom_shard.checkpoint.config import read_config
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.tools import CITIES, PLACE, QUESTION, TOOLS, WEATHER
 from tokenloom_router.dialects.openai.tools import FunctionTool
-from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, TemplateRefused
 
 NOTE = 'start: line~2\nline: "say \\"" /[a-z]{1,5}/ "\\"" LF\n%import common.LF'
 NOTE_FORMAT = {"type": "grammar", "grammar": {"syntax": "lark", "definition": NOTE}}

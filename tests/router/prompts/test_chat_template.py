@@ -7,7 +7,7 @@ from tests.support.models import save_tiny
 from tests.support.server import Server
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_router.dialects.openai.messages import Message
-from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, load_chat_template
 from tokenloom_text.files import named_tokens
 
 MESSAGES = [{"role": "user", "content": " Hi <b> & é "}, {"role": "assistant", "content": "Well,"}]

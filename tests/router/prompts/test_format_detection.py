@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from tests.support.formats import EVERY_FORMAT, read_reply
 from tests.support.tools import QUESTION, TEMPLATES, TOOLS, template_with
-from tokenloom_router.prompts.chat_template import ChatTemplate, load_chat_template
 from tokenloom_router.prompts.formats.detection import find_format
 from tokenloom_router.prompts.formats.probes import TOOL_CALL
 from tokenloom_router.prompts.formats.tool_prompt import with_tools
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, load_chat_template
 from tokenloom_router.reply_format import Layout, Span, framings, state_after
 from tokenloom_router.reply_format import tool_formats as formats
 from tokenloom_router.settings import RouterSettings

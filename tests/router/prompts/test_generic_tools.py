@@ -5,8 +5,8 @@ import json
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenloom_router.prompts.chat_template import ChatTemplate
 from tokenloom_router.prompts.formats.tool_prompt import Habits, with_tools
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate
 from tokenloom_router.reply_format.tool_formats import GENERIC
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}[assistant]"

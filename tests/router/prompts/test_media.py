@@ -20,8 +20,8 @@ from tests.support import media as m
 from tests.support.server import Server, wait_for
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.chat_template import ChatTemplate, media_mark
 from tokenloom_router.prompts.media_sources import Sources
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, media_mark
 from tokenloom_router.settings import RouterSettings
 
 FILES = [m.image_file(m.picture(seed)) for seed in range(2)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.tools import TOOLS
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused, media_mark
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, TemplateRefused, media_mark
 
 WRITES_CALLS = "{% for c in m.tool_calls %} call {{ c.function.arguments | tojson }}{% endfor %}"
 

@@ -15,7 +15,7 @@ from tests.support.schemas import random_schema
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.openai.tools import FunctionTool
-from tokenloom_router.prompts.schema_repair import repaired
+from tokenloom_router.prompts.tools.schema_repair import repaired
 from tokenloom_shard.guidance.tool_failures import compile_with_tools
 from tokenloom_text import notations
 

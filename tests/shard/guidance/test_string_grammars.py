@@ -10,7 +10,7 @@ import pytest
 from tests.support.arguments import END, NOTATIONS, call_grammar, read
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.openai.tools import CustomTool
-from tokenloom_router.prompts.custom_input import InputReader
+from tokenloom_router.prompts.tools.custom_input import InputReader
 
 EDITS = r"""
 start: "BEGIN" LF edit+ "END" LF?  // no recursion

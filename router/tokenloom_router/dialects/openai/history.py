@@ -14,7 +14,7 @@ from tokenloom_proto.rules import check_modality
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.messages import MEDIA_KINDS, File, Message, Part, ToolCall
-from tokenloom_router.prompts.repairs import REASONING_KEYS, SYSTEM_ROLES
+from tokenloom_router.prompts.templates.repairs import REASONING_KEYS, SYSTEM_ROLES
 from tokenloom_router.workers import giving_way
 
 # Claude Code's first system block. A gateway may join the next one to it, with or without a line break.

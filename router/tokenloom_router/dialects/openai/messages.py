@@ -9,9 +9,9 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.common.guidance import as_text
 from tokenloom_router.http.json_body import read_value
-from tokenloom_router.prompts.chat_template import media_mark
-from tokenloom_router.prompts.custom_input import ARGUMENT
-from tokenloom_router.prompts.repairs import REASONING_KEYS
+from tokenloom_router.prompts.templates.chat_template import media_mark
+from tokenloom_router.prompts.templates.repairs import REASONING_KEYS
+from tokenloom_router.prompts.tools.custom_input import ARGUMENT
 from tokenloom_router.request import Media
 
 LOW_DETAIL_PIXELS = 512

@@ -18,8 +18,8 @@ from pydantic import (
 from tokenloom_router.dialects.common.fields import JsonObject, Many, T
 from tokenloom_router.dialects.common.guidance import as_text
 from tokenloom_router.http.json_body import read_value
-from tokenloom_router.prompts.custom_input import ARGUMENT
-from tokenloom_router.prompts.schema_repair import repaired
+from tokenloom_router.prompts.tools.custom_input import ARGUMENT
+from tokenloom_router.prompts.tools.schema_repair import repaired
 
 MAX_TOOLS = 1024
 LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over the keywords that it lacks

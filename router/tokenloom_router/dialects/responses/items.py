@@ -20,7 +20,7 @@ from tokenloom_router.dialects.responses.parts import Part, Parts, content_of, m
 from tokenloom_router.dialects.responses.sealed_reasoning import unseal
 from tokenloom_router.dialects.responses.toolbox import Address, Toolbox
 from tokenloom_router.dialects.responses.tools import ToolList, ToolUpdate
-from tokenloom_router.prompts.custom_input import ARGUMENT
+from tokenloom_router.prompts.tools.custom_input import ARGUMENT
 
 _COMPACTED = "only its author's server can decrypt it, so send the items that it stands for, or a summary as a message"
 _UNREADABLE_ITEMS = {

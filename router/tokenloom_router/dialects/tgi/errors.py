@@ -9,7 +9,7 @@ from tokenloom_proto.errors import GenerationFailed, InvalidRequest, TokenloomEr
 from tokenloom_router.dialects.tgi.compat import COMPAT
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import ErrorFormat
-from tokenloom_router.prompts.chat_template import TemplateRefused
+from tokenloom_router.prompts.templates.chat_template import TemplateRefused
 
 # For each status, the error's type and what precedes its message.
 _TYPES = {

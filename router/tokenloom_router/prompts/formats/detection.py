@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tokenloom_router.prompts.chat_template import ChatTemplate
 from tokenloom_router.prompts.formats.probes import Prober, Sample, find_call
 from tokenloom_router.prompts.formats.response_template import ResponseTemplate, read_response_template
 from tokenloom_router.prompts.formats.tool_prompt import Habits
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate
 from tokenloom_router.reply_format import Framing, ToolFormat
 from tokenloom_router.reply_format.framings import FRAMINGS, GEMMA_4, MISTRAL, THINK, UNMARKED, framing_named
 from tokenloom_router.reply_format.tool_formats import GENERIC, TOOL_FORMATS, tool_formats_named

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import regex
 
 from tokenloom_router.arguments.readers import Reader
-from tokenloom_router.prompts.custom_input import InputReader
+from tokenloom_router.prompts.tools.custom_input import InputReader
 from tokenloom_router.reply_format import Layout, Span, ToolFormat
 from tokenloom_router.reply_format.patterns import Pattern, Varying, compiled
 from tokenloom_text.stops import first_possible_start

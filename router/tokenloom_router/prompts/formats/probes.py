@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenloom_router.arguments.readers import Reader
-from tokenloom_router.prompts.chat_template import ChatTemplate, TemplateRefused
 from tokenloom_router.prompts.formats.tool_prompt import Habits, fitted_history
+from tokenloom_router.prompts.templates.chat_template import ChatTemplate, TemplateRefused
 from tokenloom_router.reply_format import Messages, ToolFormat
 from tokenloom_router.reply_format.description import IdStyle
 from tokenloom_router.reply_format.patterns import compiled

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenloom_router.prompts.generic_tools import with_generic_tools
+from tokenloom_router.prompts.formats.generic_tools import with_generic_tools
 from tokenloom_router.reply_format import Messages, ToolFormat
 from tokenloom_router.reply_format.description import IdStyle
 from tokenloom_router.reply_format.tool_formats import GENERIC

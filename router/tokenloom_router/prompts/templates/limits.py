@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tokenloom_router.prompts import repairs
-from tokenloom_router.prompts.repairs import REASONING_KEYS, SYSTEM_ROLES, Message, Messages
+from tokenloom_router.prompts.templates import repairs
+from tokenloom_router.prompts.templates.repairs import REASONING_KEYS, SYSTEM_ROLES, Message, Messages
 
 Repair = Callable[[Messages], Messages]
 Render = Callable[[Messages], str]  # returns what the template makes of some messages, or nothing if it refuses them

@@ -7,7 +7,7 @@ import itertools
 import json
 from typing import Any
 
-from tokenloom_router.prompts.repairs import SYSTEM_ROLES, Message
+from tokenloom_router.prompts.templates.repairs import SYSTEM_ROLES, Message
 from tokenloom_router.reply_format import Messages
 from tokenloom_router.reply_format.tool_formats import GENERIC
 

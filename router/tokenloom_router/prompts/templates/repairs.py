@@ -1,7 +1,7 @@
 """Ways to rewrite a conversation into a shape that a strict chat template takes, without losing any of its text.
 
 Each changes only the messages that have the shape it is for, and keeps their texts in order, since media are matched
-with their marks by position. `template_limits.py` says which of them a template needs.
+with their marks by position. `limits.py` says which of them a template needs.
 """
 
 import itertools

@@ -8,11 +8,7 @@ from typing import Any
 
 from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.prompts.jinja_sandbox import compile_template
-from tokenloom_router.prompts.plain_schemas import plain_tool
-from tokenloom_router.prompts.repairs import REASONING_KEYS, Message, Messages
-from tokenloom_router.prompts.tekken_template import tekken_template
-from tokenloom_router.prompts.template_limits import (
+from tokenloom_router.prompts.templates.limits import (
     PROBE_TOOL,
     Repair,
     apply_repairs,
@@ -20,6 +16,10 @@ from tokenloom_router.prompts.template_limits import (
     probe_messages,
     takes_shape,
 )
+from tokenloom_router.prompts.templates.repairs import REASONING_KEYS, Message, Messages
+from tokenloom_router.prompts.templates.sandbox import compile_template
+from tokenloom_router.prompts.templates.tekken import tekken_template
+from tokenloom_router.prompts.tools.plain_schemas import plain_tool
 from tokenloom_router.workers import giving_way
 from tokenloom_text.files import named_tokens, read_json, read_text, tekken_config
 
