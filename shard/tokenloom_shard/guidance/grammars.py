@@ -114,13 +114,20 @@ class Grammars:
 
     def start(self, grammar: pb.Grammar, generated: Sequence[int]) -> Constraint:
         """Give a constraint that has read the tokens generated so far, or raise `InvalidRequest`."""
+        constraint = self._new_constraint(grammar, generated)
+        # The copies of a matcher share its lexer, which stays broken once any sequence has run it out of fuel.
+        if constraint.problem.startswith("lexer error"):
+            self.compiled.cache_clear()
+            constraint = self._new_constraint(grammar, generated)
+        if constraint.problem:
+            raise InvalidRequest(f"do not fit the grammar: {constraint.problem}", "generated_ids")
+        return constraint
+
+    def _new_constraint(self, grammar: pb.Grammar, generated: Sequence[int]) -> Constraint:
         matcher = self.compiled(grammar.SerializeToString())
         with self._lock:  # the library lends a matcher to one thread at a time
             constraint = Constraint(matcher.deep_copy())
-        try:
-            constraint.mask(generated, 0)
-        except ValueError as error:
-            raise InvalidRequest(f"do not fit the grammar: {error}", "generated_ids") from None
+        constraint.advance(generated)
         return constraint
 
     @functools.cached_property

@@ -12,6 +12,9 @@ from tokenloom_shard.guidance.markers import Markers
 
 ANYTHING = "/(?s:.*)/"
 NOTHING = '""'
+# Follows a banned text, so that llguidance sees at once that the lexeme has failed. With ANYTHING, which is only valid
+# UTF-8, it would first try every length that a bound on the lexeme allows, and give up from about 200.
+ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 class Rules:
@@ -78,11 +81,11 @@ class Rules:
     def text_without(self, excludes: Sequence[str], excludes_first: Sequence[str] = ()) -> str:
         """Write a terminal for any text that holds none of `excludes`, and begins with none of `excludes_first`."""
         banned = "|".join(json.dumps(text) for text in dict.fromkeys(excludes) if text)
-        text = self.terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})" if banned else ANYTHING)
+        text = self.terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANY_BYTES})" if banned else ANYTHING)
         if not excludes_first:
             return text
         banned_starts = "|".join(map(json.dumps, excludes_first))
-        return self.terminal(f"{text} & ~(({banned_starts}) {ANYTHING})")
+        return self.terminal(f"{text} & ~(({banned_starts}) {ANY_BYTES})")
 
     def until(self, text: str, ends: Sequence[str]) -> str:
         """Write the terminal `text` and then one of `ends`, whose plain beginning goes into the same lexeme."""

@@ -234,6 +234,16 @@ def test_a_long_string_is_passed_on_as_it_arrives(notation, kind):
     assert json.loads(written + '"}') == {"s": "a line\n" * 50 + "the"}
 
 
+@each_notation
+@pytest.mark.parametrize(
+    "bound", [{"maxLength": 2000}, {"x-grammar": {"syntax": "regex", "definition": "(?s).{0,2000}"}}]
+)
+def test_a_string_with_a_high_bound_may_come_near_its_closing_tag(vocabulary, notation, bound):
+    schema = record({"a": STRING | bound})
+    for text in ["a line\n", "</param", "a\n</parameter", "]<]minimax[>", "<![CDATA"]:
+        assert allows(vocabulary, notation, schema, {"a": text}), text
+
+
 def test_a_strict_tool_is_refused_what_cannot_be_enforced(vocabulary):
     schema = record({"a": {"type": "array", "uniqueItems": True}})
     assert allows(vocabulary, QWEN, schema, {"a": [1]})

@@ -245,6 +245,13 @@ def test_a_grammar_that_is_too_slow_ends_only_its_sequence(engine, monkeypatch):
     assert len(good.tokens) == 8
 
 
+def test_a_sequence_that_breaks_the_lexer_does_not_break_later_ones(vocabulary):
+    grammar = pb.Grammar(ebnf='start: TEXT "!"\nTEXT: /[^!]/{0,900} & ~(/(?s:.*)/ "<stop>" /(?s:.*)/)')
+    with pytest.raises(InvalidRequest, match="lexer error"):
+        vocabulary.grammars.start(grammar, vocabulary.encode("a<stop"))
+    assert vocabulary.allows(grammar, "fine!")
+
+
 def test_whitespace_is_bounded(engine, tokenizer):
     bias = {tokenizer.encode(text, False)[0]: 100 for text in ("\n", "\n\n")}
     output = generate(engine, [constrained(schema(FLAG), logit_bias=bias)])[0]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from tokenloom_shard.guidance.rules import ANY_BYTES, ANYTHING, NOTHING
 from tokenloom_shard.guidance.string_grammars.tree import (
     Characters,
     Choice,
@@ -16,9 +17,7 @@ from tokenloom_shard.guidance.string_grammars.tree import (
     hex_escape,
 )
 
-ANYTHING = "/(?s:.*)/"
 MAX_SETS = 1000  # each takes up to a millisecond
-EMPTY = '""'
 BACKSLASH = "\\"
 _CONTROL_ESCAPES = {chr(code): json.dumps(chr(code))[2:-1] for code in range(32)}
 
@@ -55,7 +54,7 @@ class Lexemes:
     def followed_by(self, content: str, text: str) -> str:
         """Give a whole lexeme: the content, if it has nothing that is banned, and then the text."""
         if self._banned:
-            content = self._define(f"{content} & ~({ANYTHING} ({self._banned}) {ANYTHING})")
+            content = self._define(f"{content} & ~({ANYTHING} ({self._banned}) {ANY_BYTES})")
         return self._define(f"{content} {string(text)}") if text else content
 
     def closed(self, content: str) -> str:
@@ -100,7 +99,7 @@ class Lexemes:
             case Characters() if self._escapes:
                 return self._any_of(map(string, self._escapes_of(node)))
             case Characters():
-                return EMPTY if self._special_members(node) else None
+                return NOTHING if self._special_members(node) else None
             case Choice():
                 return self._any_of(map(self.write_tail, node.parts))
             case Repeat():
@@ -148,7 +147,7 @@ class Lexemes:
 
     def _repeat(self, part: str, least: int, most: int | None) -> str:
         if most == 0:
-            return EMPTY
+            return NOTHING
         return self._define(f"{part}{{{least},{'' if most is None else most}}}")
 
     def _any_of(self, options: Iterable[str | None]) -> str | None:
@@ -156,7 +155,7 @@ class Lexemes:
         return self._join(" | ", present) if present else None
 
     def _join(self, operator: str, parts: Iterable[str]) -> str:
-        listed = list(parts) or [EMPTY]
+        listed = list(parts) or [NOTHING]
         return listed[0] if len(listed) == 1 else self._define(operator.join(listed))
 
     def _define(self, body: str) -> str:

@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from tokenloom_shard.guidance.string_grammars.lexemes import EMPTY, Lexemes
+from tokenloom_shard.guidance.rules import NOTHING
+from tokenloom_shard.guidance.string_grammars.lexemes import Lexemes
 from tokenloom_shard.guidance.string_grammars.tree import (
     Choice,
     Grammar,
@@ -122,7 +123,7 @@ def _terminal_variants(node: Terminal, lexemes: Lexemes) -> Variants:
             variants[before, "character"].append(lexemes.followed_by(content, lexemes.ambiguous))
     if lexemes.may_be_empty(node):
         for read_ahead in _READ_AHEAD:
-            variants[read_ahead, read_ahead].append(EMPTY)
+            variants[read_ahead, read_ahead].append(NOTHING)
     return variants
 
 
@@ -149,7 +150,7 @@ def _add_rule_variants(variants: dict[int, Variants], productions: dict[int, lis
 
 def _production_variants(production: Production, variants: dict[int, Variants]) -> Iterator[tuple[Span, str]]:
     if not production:
-        yield from (((read_ahead, read_ahead), EMPTY) for read_ahead in _READ_AHEAD)
+        yield from (((read_ahead, read_ahead), NOTHING) for read_ahead in _READ_AHEAD)
         return
     for spans in itertools.product(*(variants[part] for part in production)):
         if all(left[1] == right[0] for left, right in itertools.pairwise(spans)):
