@@ -85,6 +85,15 @@ def tools(count: int, num_properties: int) -> list[dict[str, Any]]:
     return [{"function": {"name": name, "parameters": schema(num_properties)}} for name in words(count)]
 
 
+def bounded_tools(count: int) -> list[dict[str, Any]]:
+    """Gives tools whose arguments all have different bounds, and so each need rules of their own."""
+    definitions = []
+    for number, name in enumerate(words(count)):
+        bounded = {f"a{index}": {"type": "integer", "maximum": 25 * number + index} for index in range(25)}
+        definitions.append({"function": {"name": name, "parameters": {"properties": bounded}}})
+    return definitions
+
+
 def nested_values() -> dict[str, Any]:
     return {name: dict.fromkeys(words(32_000), 0) for name in words(30)}
 
@@ -192,6 +201,7 @@ OPENAI = [
     Case("long message", CHAT, lambda: chat("1" * BODY, **_KEPT)),
     Case("parts", CHAT, lambda: chat(messages=chat([{"type": "text", "text": ""}] * 32_000)["messages"] * 4, **_KEPT)),
     Case("tools", CHAT, lambda: chat(tools=tools(1024, 300), **_KEPT), 400),
+    Case("tools, compiled", CHAT, lambda: chat(tools=bounded_tools(300), **_KEPT), is_text=True),
     Case("chat_template_kwargs", CHAT, lambda: chat(chat_template_kwargs=nested_values())),
     Case("documents", CHAT, lambda: chat(documents=[nested_values()])),
     Case(

@@ -1,6 +1,7 @@
 """Reads the keywords of one JSON schema. What is not a valid keyword rules nothing out."""
 
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
@@ -9,16 +10,18 @@ from tokenloom_text.notations import type_of
 
 Schema = dict[str, Any]
 
-_NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+STRING_BOUNDS = ("minLength", "maxLength", "pattern", "format")
+NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 BY_TYPE = {  # that say something about each type
-    "string": ("minLength", "maxLength", "pattern", "format", "x-grammar"),
-    "number": _NUMERIC,
-    "integer": _NUMERIC,
+    "string": (*STRING_BOUNDS, "x-grammar"),
+    "number": NUMBER_BOUNDS,
+    "integer": NUMBER_BOUNDS,
     "boolean": (),
     "null": (),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "object": ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
 }
+_INDEX = re.compile("[0-9]{1,9}")
 
 
 class References:
@@ -36,9 +39,12 @@ class References:
             return self._named.get(reference)
         target: object = self._root
         for step in unquote(pointer).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                return None
         return target
 
     @functools.cached_property

@@ -170,9 +170,9 @@ class Shapes:
 
     def _by_type(self, parts: tuple[Schema, ...]) -> Iterator[Shape]:
         parts = tuple({id(part): part for part in parts}.values())
+        self._spend(sum(len(keywords.sequence(part, "enum")) + len(keywords.sequence(part, "type")) for part in parts))
         types = [name for name in keywords.BY_TYPE if all(keywords.allows_type(part, name) for part in parts)]
         values = keywords.listed_values(parts)
-        self._spend(len(values or ()))
         if "number" in types:
             types.remove("integer")
         for name in types:

@@ -10,6 +10,7 @@ from tokenloom_shard.guidance.rules import Rules
 from tokenloom_shard.guidance.schemas import adjusted
 from tokenloom_shard.guidance.string_grammars import KEYWORD
 from tokenloom_shard.guidance.tags import ElementValues, TaggedValues
+from tokenloom_shard.guidance.time_limit import check_time
 from tokenloom_shard.guidance.values import ANY_OBJECT, KeywordValues, Settings, Values
 from tokenloom_text import notations
 from tokenloom_text.shapes import Shapes
@@ -19,6 +20,7 @@ BASE_STEPS = 5000  # that any schema may take to be taken apart, beside one for 
 
 def write_schema(rules: Rules, node: formats.JsonSchema, whitespace: str) -> str:
     """Give a Lark expression for the node, or raise `ValueError`."""
+    check_time()
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     options: dict[str, Any] = spacing | dict(node.json_schema.get("x-guidance") or {})
     is_lenient = bool(options.get("lenient"))

@@ -16,6 +16,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.lark import translate
 from tokenloom_shard.guidance.markers import Markers
+from tokenloom_shard.guidance.time_limit import time_limit
 from tokenloom_shard.guidance.tool_failures import compile_with_tools
 from tokenloom_text.tokenizer import Tokenizer
 
@@ -142,7 +143,8 @@ class Grammars:
 
     def _compile(self, grammar: bytes) -> LLMatcher:
         try:
-            return compile_with_tools(pb.Grammar.FromString(grammar), self._matcher)
+            with time_limit():
+                return compile_with_tools(pb.Grammar.FromString(grammar), self._matcher)
         except ValueError as error:
             raise InvalidRequest(f"cannot be enforced: {error}", "grammar") from None
 
@@ -153,6 +155,8 @@ class Grammars:
                 tokenizer, markers = self._vocabulary
             matcher = LLMatcher(tokenizer, translate(grammar, markers), log_level=0, limits=LIMITS)
             Constraint(matcher).mask([], 0)  # the first is the slowest, and shows a grammar that allows nothing
+        except InvalidRequest:
+            raise
         except Exception as error:  # the GBNF parser raises nothing narrower
             cause = "it nests too deeply" if isinstance(error, RecursionError) else _cause(str(error))
             raise ValueError(cause) from None

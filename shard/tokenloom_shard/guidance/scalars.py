@@ -12,6 +12,7 @@ from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
 from tokenloom_shard.guidance.rules import ANYTHING, Rules
 from tokenloom_shard.guidance.schemas.parts import compiles
 from tokenloom_shard.guidance.string_grammars import KEYWORD, string_grammar
+from tokenloom_text.schema_keywords import NUMBER_BOUNDS, STRING_BOUNDS
 from tokenloom_text.shapes import Shape
 
 SHORTEST_MARKER = 2  # characters
@@ -25,7 +26,6 @@ _UNICODE_ESCAPE = rf"\\u({_NO_SURROGATE}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{
 _JSON_ESCAPE = rf'\\["\\bfnrt]|{_UNICODE_ESCAPE}'
 _PYTHON_ESCAPE = rf"{_JSON_ESCAPE}|\\['av]|\\x{_HEX}{{2}}|\\U(0000{_NO_SURROGATE}|(000[1-9a-fA-F]|0010){_HEX}{{4}})"
 _UNKNOWN_ESCAPE = r"\\[^xuU]"  # Python keeps its backslash, as in '\d+'
-_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 class Scalars:
@@ -43,8 +43,7 @@ class Scalars:
             return self._string(shape)
         if terminal := self.word(shape):
             return terminal
-        parts = [{key: part[key] for key in _NUMBER_KEYWORDS if key in part} for part in shape.parts]
-        return self._by_llguidance(shape.type, parts)
+        return self._by_llguidance(shape.type, _bounds(shape))
 
     def word(self, shape: Shape) -> str | None:
         """Write a terminal for a null, a boolean, or a number that has no bounds. Give None for any other shape."""
@@ -55,6 +54,8 @@ class Scalars:
         spellings = []
         for value in shape.values or ((None,) if shape.type == "null" else (True, False)):
             spellings.append(json.dumps(value))
+            if isinstance(value, float) and value.is_integer():  # some gateways write every number as a float
+                spellings.append(str(int(value)))
             if self._is_python or self._delimiter:
                 spellings.append(repr(value))
         return self._one_of(spellings)
@@ -127,7 +128,7 @@ class Scalars:
             return None
         if not string_patterns.has_pattern(shape):
             return rules.either(self._quoted(shape, quote) for quote in self._quotes)
-        as_json = self._by_llguidance("string", _string_keywords(shape))
+        as_json = self._by_llguidance("string", _bounds(shape))
         if not as_json or not self._is_python:
             return as_json
         return rules.either([as_json, self._single_quoted_pattern(shape)])
@@ -136,7 +137,7 @@ class Scalars:
         """A pattern can be enforced only on a text without escapes. If lenient, a text that has them is left free."""
         unescaped = _unescaped("'")
         texts = [" & ".join([unescaped, *string_patterns.conditions(shape, self._is_lenient)])]
-        with_escape = self._schema("string", [*_string_keywords(shape), {"pattern": r"['\\\n\r\t]"}])
+        with_escape = self._schema("string", [*_bounds(shape), {"pattern": r"['\\\n\r\t]"}])
         if self._is_lenient and compiles(with_escape):
             character = self._character("'")
             texts.append(f"/({character})*/ & ~{unescaped}")
@@ -147,7 +148,7 @@ class Scalars:
         least, most = shape.bounds("Length")
         if not string_patterns.has_pattern(shape):
             return least <= most
-        return compiles(self._schema("string", _string_keywords(shape)))
+        return compiles(self._schema("string", _bounds(shape)))
 
     def _quoted(self, shape: Shape, quote: str) -> str:
         rules = self._rules
@@ -206,8 +207,9 @@ def may_hold_markers(shape: Shape) -> bool:
     return is_free and least <= SHORTEST_MARKER and most > MAX_REPEATS
 
 
-def _string_keywords(shape: Shape) -> list[dict[str, Any]]:
-    keywords = ("pattern", "format", "minLength", "maxLength")
+def _bounds(shape: Shape) -> list[dict[str, Any]]:
+    """Give what each part of a string's or a number's shape asks of it."""
+    keywords = STRING_BOUNDS if shape.type == "string" else NUMBER_BOUNDS
     return [{key: part[key] for key in keywords if key in part} for part in shape.parts]
 
 

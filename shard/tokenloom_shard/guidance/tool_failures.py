@@ -19,9 +19,10 @@ def compile_with_tools(grammar: pb.Grammar, compile_: Callable[[pb.Grammar], Com
     """Compile a grammar that may hold tools. Both this and `compile_` raise `ValueError`."""
     try:
         return compile_(grammar)
-    except ValueError:
+    except ValueError as error:
         if f'"{NAME}"' not in grammar.structural_tag:
             raise
+        failure = error
     try:
         tag = json.loads(grammar.structural_tag)
     except RecursionError:
@@ -34,24 +35,29 @@ def compile_with_tools(grammar: pb.Grammar, compile_: Callable[[pb.Grammar], Com
         return compile_(changed)
 
     nodes = list(_tool_nodes(tag))
+    has_changed = False
     for node in nodes:
-        _make_compile(node, compile_part)
+        has_changed |= _make_compile(node, compile_part)
     # Each tool now compiles alone, but they may be too large together.
     lenient = sorted(filter(_is_lenient, nodes), key=lambda node: len(json.dumps(node)))
     while True:
-        try:
-            return compile_part(tag)
-        except ValueError:
-            if not lenient:
-                raise
+        if has_changed:
+            try:
+                return compile_part(tag)
+            except ValueError as error:
+                failure = error
+        if not lenient:
+            raise failure
         for node in lenient[len(lenient) // 2 :]:
             node["json_schema"] = _any_object(node["json_schema"])
         del lenient[len(lenient) // 2 :]
+        has_changed = True
 
 
-def _make_compile(node: Node, compile_part: Callable[[Node], object]) -> None:
-    """Loosen one tool's schema no further than it takes to compile."""
+def _make_compile(node: Node, compile_part: Callable[[Node], object]) -> bool:
+    """Loosen one tool's schema no further than it takes to compile, and say whether that was needed."""
     schema = node["json_schema"]
+    is_loosened = False
     for loosen in (_without_costly_keywords, _any_object):
         try:
             compile_part({"format": {"type": "tag", "begin": "", "content": node, "end": ""}})
@@ -59,8 +65,10 @@ def _make_compile(node: Node, compile_part: Callable[[Node], object]) -> None:
             if not _is_lenient(node):
                 raise ValueError(f"in the tool `{str(schema[NAME])[:256]}`: {error}") from None
             node["json_schema"] = loosen(schema)
+            is_loosened = True
         else:
-            return
+            break
+    return is_loosened
 
 
 def _without_costly_keywords(schema: Schema) -> Schema:

@@ -18,6 +18,7 @@ from tokenloom_router.dialects.openai.tools import FunctionTool
 from tokenloom_router.prompts.tools.schema_repair import repaired
 from tokenloom_shard.guidance.tool_failures import compile_with_tools
 from tokenloom_text import notations
+from tokenloom_text.shapes import Shapes, TooComplex
 
 TEXT = {"type": "string"}
 INTEGER = {"type": "integer"}
@@ -72,6 +73,7 @@ ENFORCED = [
     ({"type": "array", "uniqueItems": True, "maxItems": 1}, [[1]], [[1, 2]]),
     (of(a=TEXT) | {"unevaluatedProperties": False}, [{"a": ""}], [{"b": ""}]),
     (of(deprecated=TEXT, nullable=TEXT), [{"deprecated": "", "nullable": ""}], [{"deprecated": 1}, {"nullable": 1}]),
+    ({"$ref": "#/components/schemas/example", "components": {"schemas": {"example": TEXT}}}, ["a"], [1]),
     ({"oneOf": [tagged(1), tagged(2, 3)]}, [{"k": 1}, {"k": 3}], [{"k": 4}]),
     ({"type": "string", "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
     (TEXT | {"format": "starts_with", "pattern": "^a.*"}, ["ab"], ["ba"]),
@@ -129,6 +131,8 @@ SLOPPY = [
     (of(a=TEXT | {"nullable": True}), [{"a": None}], [{"a": 1}]),
     (of(a={"$ref": "#/$defs/Gone"}, b=TEXT), [{"a": [1]}], [{"b": 1}]),
     (of(a={"items": {"$ref": "#/$defs/N"}, "$defs": {"N": INTEGER}}), [{"a": [1]}], [{"a": [""]}]),
+    (of(a={"anyOf": [TEXT, INTEGER]}, b={"$ref": "#/properties/a/anyOf/1"}), [{"b": 1}], [{"b": ""}]),
+    (of(a=INTEGER | {"enum": [1.0, 2.0]}), [{"a": 2}], [{"a": 3}]),
     (of(a={"type": "array", "items": [TEXT, INTEGER]}), [{"a": ["", 1]}], [{"a": [1]}]),
     (of(a=TEXT | {"enum": []}, b=INTEGER | {"minimum": 5, "maximum": "1"}), [{"a": "", "b": 3}], [{"b": ""}]),
     (of(a={"type": "array", "enum": ["x"]}, b=INTEGER | {"enum": ["1"]}), [{"a": ["x"], "b": "1"}], [{"a": ["y"]}]),
@@ -191,7 +195,10 @@ def test_no_schema_fails_a_tool_that_is_not_strict(vocabulary):
 def test_of_tools_that_are_too_large_together_the_largest_lenient_ones_take_any_object():
     """A real grammar that is too large takes many seconds, so the limit here is on the number of arguments."""
 
+    attempts = []
+
     def count_arguments(grammar):
+        attempts.append(json.loads(grammar.structural_tag))
         if grammar.structural_tag.count('"arg') > 12:
             raise ValueError("too large")
         tags = json.loads(grammar.structural_tag)["format"].get("elements", [])
@@ -202,3 +209,21 @@ def test_of_tools_that_are_too_large_together_the_largest_lenient_ones_take_any_
 
     grammar = tools_grammar(tool(7), tool(2), tool(8, strict=True))
     assert compile_with_tools(grammar, count_arguments) == [0, 2, 8]
+    assert attempts.count(attempts[0]) == 1
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_grammar_is_refused_once_its_time_is_up(vocabulary, monkeypatch, is_strict):
+    grammar = tools_grammar(FunctionTool(name="late", parameters=of(a=TEXT), strict=is_strict))
+    with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match=r"^`grammar` takes over"):
+        patch.setattr("tokenloom_shard.guidance.time_limit.MAX_COMPILE_S", -1)
+        vocabulary.grammars.start(grammar, [])
+    assert vocabulary.allows(grammar, "late{}" + END)
+
+
+def test_each_use_of_a_long_enum_counts_even_if_it_keeps_one_value():
+    long = {"enum": list(range(1000))}
+    shapes = Shapes({}, max_steps=5000, is_lenient=False)
+    with pytest.raises(TooComplex):
+        for number in range(10):
+            shapes.of([{"const": number}, long])

@@ -7,7 +7,8 @@ else. So each argument gets just that, and the rest of its schema goes into the 
 import json
 from typing import Any
 
-from tokenloom_router.prompts.tools.schema_repair import Schema, repaired, types_of
+from tokenloom_router.prompts.tools.schema_repair import repaired, types_of
+from tokenloom_text.schema_keywords import Schema
 
 _SCALARS = ("string", "integer", "number", "boolean")
 _PLAIN_ROOT = ("type", "properties", "required", "additionalProperties", "title", "description", "$schema")

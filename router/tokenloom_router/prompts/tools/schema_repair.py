@@ -10,8 +10,7 @@ from urllib.parse import quote, unquote
 
 from tokenloom_router.workers import give_way
 from tokenloom_text.notations import type_of
-
-Schema = dict[str, Any]
+from tokenloom_text.schema_keywords import NUMBER_BOUNDS, References, Schema
 
 _SPELLINGS = {
     "string": "str text char varchar date datetime uuid",
@@ -29,7 +28,6 @@ _DEFINITIONS = ("$defs", "definitions")
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
 _COUNTS = (("minLength", "maxLength"), ("minItems", "maxItems"), ("minProperties", "maxProperties"))
 _COUNT_KEYWORDS = {keyword for pair in _COUNTS for keyword in pair}
-_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _TEXTS = ("description", "title", "pattern", "format", "$ref")
 MAX_POINTER = 500  # characters; references further down stay as they are
 
@@ -109,7 +107,7 @@ def _value(keyword: str, value: Any) -> object:
         return list({name: None for name in _as_list(value) if isinstance(name, str)})
     if keyword == "enum":
         return value if isinstance(value, list) and value else None
-    if keyword in _COUNT_KEYWORDS or keyword in _NUMBERS:
+    if keyword in _COUNT_KEYWORDS or keyword in NUMBER_BOUNDS:
         return _number(keyword, value)
     if keyword in _TEXTS:
         return value if isinstance(value, str) else None
@@ -196,20 +194,12 @@ def _mend_references(root: Schema) -> None:
         *_, container, name = f"/{pointer}".split("/")
         if container in _DEFINITIONS:
             defined.setdefault(name, pointer)
+    references = References(root)
     for part in parts.values():
-        reference = unquote(part.get("$ref", "#"))
-        name = reference.rpartition("/")[2]
-        if name in defined and reference not in parts and not _leads_somewhere(reference, root):
+        reference = part.get("$ref", "#")
+        name = unquote(reference).rpartition("/")[2]
+        if name in defined and references.target(reference) is None:
             part["$ref"] = quote(defined[name], safe="#/$~")
-
-
-def _leads_somewhere(reference: str, root: Schema) -> bool:
-    """A reference may also lead under a key that is no keyword, as with OpenAPI's `components`."""
-    start, *steps = reference.split("/")
-    target: object = root if start == "#" else None
-    for step in steps:
-        target = target.get(step) if isinstance(target, dict) else None
-    return target is not None
 
 
 def _parts(schema: object, pointer: str) -> Iterator[tuple[str, Schema]]:

@@ -10,13 +10,9 @@ from tokenloom_shard.guidance.schemas import numbers, strings
 from tokenloom_shard.guidance.schemas.idle_keywords import drop_idle_keywords
 from tokenloom_shard.guidance.schemas.parts import compiles, subschemas
 from tokenloom_shard.guidance.schemas.rewrites import Rewriter
-from tokenloom_text.schema_keywords import Schema
+from tokenloom_text.schema_keywords import NUMBER_BOUNDS, STRING_BOUNDS, Schema
 
 MAX_LISTED = 2000  # of `properties` and `oneOf`, which compile in quadratic time
-_BOUNDS = {
-    "string": ("pattern", "format", "minLength", "maxLength"),
-    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-}
 
 
 def adjusted(schema: Schema, is_lenient: bool) -> Schema:
@@ -38,7 +34,7 @@ def adjusted(schema: Schema, is_lenient: bool) -> Schema:
 
 def _drop_impossible_bounds(schema: Schema) -> None:
     """Bounds that nothing meets, or that are beyond llguidance together, would keep the model from an argument."""
-    for name, keywords in _BOUNDS.items():
+    for name, keywords in (("string", STRING_BOUNDS), ("number", NUMBER_BOUNDS)):
         bounds = {keyword: schema[keyword] for keyword in keywords if keyword in schema}
         is_integer = name == "number" and schema.get("type") == "integer"
         if bounds and not compiles({"type": "integer" if is_integer else name, **bounds}):

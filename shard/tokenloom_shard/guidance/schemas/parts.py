@@ -5,10 +5,12 @@ import json
 
 from llguidance import LLMatcher
 
+from tokenloom_shard.guidance.time_limit import check_time
 from tokenloom_text.schema_keywords import Schema
 
 _DATA = ("const", "enum", "default", "examples", "x-guidance", "x-grammar")  # their values are not schemas
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+# These map names to schemas. OpenAPI keeps its definitions in `components.schemas`.
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions", "schemas")
 
 
 def subschemas(root: Schema) -> list[Schema]:
@@ -38,6 +40,7 @@ def also_require(schema: Schema, others: list[object]) -> None:
 
 def compiles(schema: Schema) -> bool:
     """Say whether llguidance can enforce a small schema, and some value fits it."""
+    check_time()
     return _is_valid(json.dumps({"grammars": [{"json_schema": schema}]}))
 
 

@@ -11,6 +11,7 @@ from tokenloom_shard.guidance.string_grammars.lexemes import Lexemes
 from tokenloom_shard.guidance.string_grammars.recursive import recursive_rules
 from tokenloom_shard.guidance.string_grammars.regex_reader import read_regex
 from tokenloom_shard.guidance.string_grammars.tree import Grammar
+from tokenloom_shard.guidance.time_limit import check_time
 
 KEYWORD = "x-grammar"  # in the schema of such a string
 MAX_CHARACTERS = 100_000
@@ -22,6 +23,7 @@ def string_grammar(given: Mapping[str, str], quote: str, closing: str, banned: S
     With a `quote`, the content has the escapes that JSON and Python share. Without one it is raw, and has none of
     `banned` within it.
     """
+    check_time()
     grammar = _read(given)
     lexemes = Lexemes(grammar, quote, closing, banned)
     if grammar.is_recursive():
