@@ -152,6 +152,7 @@ Notation = Json | Tagged | Elements | Delimited | Keywords
 
 CDATA = "<![CDATA["
 END_CDATA = "]]>"
+BRACKETS = {"array": "[", "object": "{"}  # with which a value of each of these types begins
 LABELLED_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 JSON = Json()

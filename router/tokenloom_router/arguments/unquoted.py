@@ -4,12 +4,12 @@ import json
 
 from tokenloom_router.arguments.literals import WORD, escaped, read_literal
 from tokenloom_router.arguments.stream import Reading, Sink, Stream
+from tokenloom_text.notations import BRACKETS
 from tokenloom_text.shapes import Shape, Shapes
 
 MAX_STEPS = 20_000  # in taking a schema apart, which happens on the event loop
 MAX_WORD = 100  # characters of a value that may be a number, where it may also be a string
 UNKNOWN = object()  # stands for a value that was passed on without being kept
-_BRACKETS = {"array": "[", "object": "{"}
 
 
 class Candidates:
@@ -45,7 +45,7 @@ class StringOrOther:
         self._shapes = shapes
         self._others = others
         self._has_python_literals = has_python_literals
-        self._openings = tuple(_BRACKETS[shape.type] for shape in others if shape.type in _BRACKETS)
+        self._openings = tuple(BRACKETS[shape.type] for shape in others if shape.type in BRACKETS)
         self._pieces: list[str] = []
         self._beginning = ""
         self._is_held = True

@@ -11,7 +11,7 @@ from tests.support.arguments import END, NOTATIONS, call_grammar, read, read_at_
 from tests.support.schemas import random_schema
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.arguments.readers import Reader
-from tokenloom_shard.guidance.string_patterns import FORMATS
+from tokenloom_shard.guidance.schemas.string_formats import FORMATS
 from tokenloom_text.notations import DSML, GEMMA, GLM, JSON, MINICPM, MINIMAX, MINIMAX_M3, PYTHON, QWEN, Elements
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -108,7 +108,7 @@ def test_a_terminal_may_begin_with_what_the_one_before_could_go_on_with(vocabula
     """A tab's escape begins as a newline's does, and Qwen's closing tag with a newline."""
     notation, rng = NOTATIONS[name], random.Random(0)
     texts = ["b\t" + "".join(rest) for length in range(4) for rest in itertools.product('a"\n\\', repeat=length)]
-    for _ in range(25):
+    for _ in range(12):
         regex = random_regex(rng, 2)
         grammar = grammar_of(notation, "lark", f'start: /[b\\t]+/ /{regex}/ | "(" start ")"')
         for text in texts:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom_shard.guidance.schemas.parts import subschemas
-from tokenloom_shard.guidance.string_patterns import FORMATS
+from tokenloom_shard.guidance.schemas.string_formats import FORMATS
 from tokenloom_text.schema_keywords import Schema
 from tokenloom_text.shapes import Shape, Shapes, TooComplex
 

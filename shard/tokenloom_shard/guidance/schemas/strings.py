@@ -7,7 +7,7 @@ llguidance knows ten formats, and refuses any other. In those it allows the year
 import re
 
 from tokenloom_shard.guidance.schemas.parts import also_require, compiles
-from tokenloom_shard.guidance.string_patterns import FORMATS
+from tokenloom_shard.guidance.schemas.string_formats import FORMATS, OTHER_FORMATS
 from tokenloom_text.schema_keywords import Schema
 
 # Each of these patterns holds beside its format, so it only has to rule out what llguidance wrongly allows.
@@ -17,21 +17,6 @@ _DATE = f"^({_YEAR}-(0[^2]-..|1.-..|02-([01].|2[^9]))|([0-9]{{2}}{_LEAP}|{_LEAP}
 _TIME = "..:..:[0-5]"
 _CORRECTIONS = {"date": _DATE, "date-time": f"{_DATE}.{_TIME}", "time": f"^{_TIME}"}
 
-_HEX = "[0-9a-fA-F]"
-_BASE64 = "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}==|[a-zA-Z0-9+/]{3}=)?"
-_OTHER_FORMATS = {
-    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
-    "base64": _BASE64,
-    "byte": _BASE64,
-    "base64url": _BASE64.replace("+/", "_-"),
-    "fraction": r"-?[0-9]+(/[1-9][0-9]*|\.[0-9]+)?",
-    "json-pointer": "(/([^~/]|~[01])*)*",
-    "name-email": f"{FORMATS['email']}|[a-zA-Z0-9 ]+ <{FORMATS['email']}>",
-    "ipvanyaddress": f"{FORMATS['ipv4']}|{FORMATS['ipv6']}",
-    "ipv4interface": f"{FORMATS['ipv4']}(/([12]?[0-9]|3[0-2]))?",
-    "ipv6interface": f"({FORMATS['ipv6']})(/([1-9]?[0-9]|1[01][0-9]|12[0-8]))?",
-}
-_OTHER_FORMATS["ipvanyinterface"] = f"{_OTHER_FORMATS['ipv4interface']}|{_OTHER_FORMATS['ipv6interface']}"
 _NEAREST_FORMATS = {"iri": "uri", "multi-host-uri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
 # Readers check these, and no pattern does. Any format that is listed nowhere only describes its string.
 _REFUSED_FORMATS = ("regex", "jwt", "ipv4network", "ipv6network", "ipvanynetwork")
@@ -70,8 +55,8 @@ def _adjust_format(schema: Schema, is_lenient: bool) -> None:
         schema["format"] = _NEAREST_FORMATS[name]
     elif name not in _REFUSED_FORMATS:
         del schema["format"]
-        if name in _OTHER_FORMATS:
-            schema["pattern"] = f"^({_OTHER_FORMATS[name]})$"
+        if name in OTHER_FORMATS:
+            schema["pattern"] = f"^({OTHER_FORMATS[name]})$"
 
 
 def _without_look_ahead(pattern: str) -> list[str]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from tokenloom_shard.guidance import string_patterns
-from tokenloom_shard.guidance.members import MAX_REPEATS, repeat
+from tokenloom_shard.guidance.arguments import string_patterns
+from tokenloom_shard.guidance.arguments.members import MAX_REPEATS, repeat
 from tokenloom_shard.guidance.rules import ANYTHING, Rules
 from tokenloom_shard.guidance.schemas.parts import compiles
+from tokenloom_shard.guidance.schemas.string_formats import HEX
 from tokenloom_shard.guidance.string_grammars import KEYWORD, string_grammar
 from tokenloom_text.schema_keywords import NUMBER_BOUNDS, STRING_BOUNDS
 from tokenloom_text.shapes import Shape
@@ -20,11 +21,10 @@ NUMBERS = {
     "integer": "/-?(0|[1-9][0-9]*)/",
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
 }
-_HEX = "[0-9a-fA-F]"
-_NO_SURROGATE = f"([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
-_UNICODE_ESCAPE = rf"\\u({_NO_SURROGATE}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+_NO_SURROGATE = f"([0-9a-ce-fA-CE-F]{HEX}{{3}}|[dD][0-7]{HEX}{{2}})"
+_UNICODE_ESCAPE = rf"\\u({_NO_SURROGATE}|[dD][89abAB]{HEX}{{2}}\\u[dD][c-fC-F]{HEX}{{2}})"
 _JSON_ESCAPE = rf'\\["\\bfnrt]|{_UNICODE_ESCAPE}'
-_PYTHON_ESCAPE = rf"{_JSON_ESCAPE}|\\['av]|\\x{_HEX}{{2}}|\\U(0000{_NO_SURROGATE}|(000[1-9a-fA-F]|0010){_HEX}{{4}})"
+_PYTHON_ESCAPE = rf"{_JSON_ESCAPE}|\\['av]|\\x{HEX}{{2}}|\\U(0000{_NO_SURROGATE}|(000[1-9a-fA-F]|0010){HEX}{{4}})"
 _UNKNOWN_ESCAPE = r"\\[^xuU]"  # Python keeps its backslash, as in '\d+'
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
+from tokenloom_shard.guidance.arguments.scalars import Scalars, may_hold_markers
+from tokenloom_shard.guidance.arguments.values import Pairs, Settings, Values, WritePair
 from tokenloom_shard.guidance.rules import NOTHING, Rules
-from tokenloom_shard.guidance.scalars import Scalars, may_hold_markers
-from tokenloom_shard.guidance.values import Pairs, Settings, Values, WritePair
 from tokenloom_text import notations
 from tokenloom_text.shapes import Shape, Shapes
 
 _GAP = rf"/[ \t\n]{{1,{notations.MAX_GAP}}}/?"
-_BRACKETS = {"array": "[", "object": "{"}
 
 
 class TaggedValues(Values):
@@ -44,7 +43,7 @@ class TaggedValues(Values):
         # The lexer gives up a value that a string could go on from. So short ones share the string's lexeme, and a
         # string may not begin as a long one does.
         words = [word for shape in others if (word := self._scalars.word(shape))]
-        openings = [_BRACKETS[shape.type] for shape in others if shape.type in _BRACKETS]
+        openings = [notations.BRACKETS[shape.type] for shape in others if shape.type in notations.BRACKETS]
         options = [self._string(shape, openings if shape.values is None else [], words) for shape in strings]
         if others:
             options.append(f"{self._value(others)} {self._rules.constant(self._notation.after_value)}")
@@ -96,7 +95,7 @@ class ElementValues(Values):
         for shape in shapes:
             if shape.type == "string":
                 options.append(self._scalars.bare_string(shape, notation.closing, words, excludes=[notation.prefix]))
-            elif shape.type in _BRACKETS:
+            elif shape.type in notations.BRACKETS:
                 options.append(self._value([shape]))
             else:
                 options.append(f"{self._value([shape])} {self._closing_tag}")

@@ -1,4 +1,8 @@
-"""Writes the grammar of a schema: JSON in the schema's order, or a tool call's arguments in any notation."""
+"""Writes the grammar of a schema: JSON in the schema's order, or a tool call's arguments in any notation.
+
+llguidance compiles the first itself. For the second, `values.py` walks the schema, `members.py` says which keys may
+come, and `scalars.py` and `string_patterns.py` write the leaves. `tags.py` has the notations whose strings lack quotes.
+"""
 
 import json
 from typing import Any
@@ -6,12 +10,12 @@ from typing import Any
 from llguidance import LLMatcher
 
 from tokenloom_shard.guidance import formats
+from tokenloom_shard.guidance.arguments.tags import ElementValues, TaggedValues
+from tokenloom_shard.guidance.arguments.values import ANY_OBJECT, KeywordValues, Settings, Values
 from tokenloom_shard.guidance.rules import Rules
 from tokenloom_shard.guidance.schemas import adjusted
 from tokenloom_shard.guidance.string_grammars import KEYWORD
-from tokenloom_shard.guidance.tags import ElementValues, TaggedValues
 from tokenloom_shard.guidance.time_limit import check_time
-from tokenloom_shard.guidance.values import ANY_OBJECT, KeywordValues, Settings, Values
 from tokenloom_text import notations
 from tokenloom_text.shapes import Shapes
 

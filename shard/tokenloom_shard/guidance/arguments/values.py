@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
-from tokenloom_shard.guidance import string_patterns
-from tokenloom_shard.guidance.members import Member, Members
+from tokenloom_shard.guidance.arguments import string_patterns
+from tokenloom_shard.guidance.arguments.members import Member, Members
+from tokenloom_shard.guidance.arguments.scalars import Scalars
 from tokenloom_shard.guidance.rules import NOTHING, Rules
-from tokenloom_shard.guidance.scalars import Scalars
 from tokenloom_text.shapes import Schemas, Shape, Shapes
 
 ANY_OBJECT = {"type": "object"}
