@@ -106,6 +106,7 @@ def test_a_suffix_gives_the_answer_of_the_prompt_with_its_markers(coder):
 def test_an_empty_suffix_continues_the_prompt_on_any_model(coder, server):
     for each in (coder, server):
         assert complete(each, suffix="", echo=True).choices == complete(each, suffix=None, echo=True).choices
+    assert complete(coder, suffix=False).choices == complete(coder, suffix=None).choices
     assert complete(coder, "", "").choices == complete(coder, marked("", ""), None).choices
 
 

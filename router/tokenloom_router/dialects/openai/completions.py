@@ -1,7 +1,7 @@
 """`/v1/completions`"""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from starlette.types import ASGIApp
 
@@ -9,6 +9,7 @@ from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dialects.common.fields import Count, Many, TokenId, is_one_prompt
 from tokenloom_router.dialects.common.submitting import submit
+from tokenloom_router.dialects.common.unsupported import NEUTRAL
 from tokenloom_router.dialects.openai.body import GenerationBody
 from tokenloom_router.dialects.openai.completions_reply import TextRenderer
 from tokenloom_router.dialects.openai.reply import reply
@@ -30,6 +31,13 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
     logprobs: Count | None = None
     thinking_token_budget: Budget = NO_LIMIT
+
+    @classmethod
+    def screened(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().screened(data)
+        if data.get("suffix") != "" and data.get("suffix") in NEUTRAL["suffix"]:  # such as false, for no suffix
+            del data["suffix"]
+        return data
 
     @property
     def prompts(self) -> list[str | list[int]]:

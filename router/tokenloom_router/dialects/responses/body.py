@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from tokenloom_router.dialects.common.body import Fields
 from tokenloom_router.dialects.common.fields import Count, JsonObject, Many, Name, Positive
 from tokenloom_router.dialects.openai.conversation import MAX_MESSAGES
+from tokenloom_router.dialects.openai.thinking_budget import Budget
 from tokenloom_router.dialects.openai.via_chat import TranslatedBody
 from tokenloom_router.dialects.responses.items import Item, with_types
 from tokenloom_router.dialects.responses.options import ReasoningOptions, TextOptions
@@ -59,7 +60,7 @@ class ResponsesBody(TranslatedBody):
     max_tool_calls: Count | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking_token_budget: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    thinking_token_budget: Budget | None = None
     include: Many[Name] = []
     top_logprobs: Count = 0
     truncation: Literal["auto", "disabled"] = "disabled"

@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from tokenloom_router.dialects.common.body import Fields
-from tokenloom_router.dialects.common.fields import Count, JsonObject, Name
+from tokenloom_router.dialects.common.fields import JsonObject, Name
+from tokenloom_router.dialects.openai.thinking_budget import Budget
 
 
 class TextFormat(Fields):
@@ -24,7 +25,7 @@ class ReasoningOptions(BaseModel):
     summary: Name | None = None
     generate_summary: Name | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
-    max_tokens: Count | None = Field(None, exclude=True)
+    max_tokens: Budget | None = Field(None, exclude=True)
 
     @property
     def wants_summary(self) -> bool:

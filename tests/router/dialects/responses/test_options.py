@@ -4,6 +4,7 @@ import pytest
 
 from tests.router.dialects.responses.support import CONTEXT, SAYS, THINKS, count, create, deltas, refusal, stream, user
 from tests.support.tools import QUESTION
+from tokenloom_router.dialects.responses.body import ResponsesBody
 
 
 def test_a_summary_is_the_reasoning_itself(host):
@@ -64,3 +65,8 @@ def test_prewarming_fills_the_cache_and_generates_nothing(host):
 def test_an_overflow_has_the_code_that_agents_look_for(host, num_words, truncation):
     error = refusal(host, input="remember " * num_words, truncation=truncation, stream=True)
     assert error["code"] == "context_length_exceeded"
+
+
+def test_a_thinking_budget_may_be_huge_or_no_limit():
+    body = ResponsesBody.parse({"input": "Hi", "thinking_token_budget": 2**40, "reasoning": {"max_tokens": -1}})
+    assert (body.thinking_token_budget, body.reasoning.max_tokens) == (2**40, -1)
