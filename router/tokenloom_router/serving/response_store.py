@@ -12,8 +12,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pydantic_core
+
 OVERHEAD_BYTES = 400  # what Python spends on a response, an item or a step, beside its JSON
 SWEEP_S = 10  # the longest that an expired response stays in memory
+
+
+def to_stored_json(value: object) -> bytes:
+    """A body's number that is too large for a float was read as infinity, which could not be read back."""
+    return pydantic_core.to_json(value, inf_nan_mode="null")
 
 
 class Item(NamedTuple):

@@ -176,6 +176,9 @@ CUSTOM_CALL = {"id": "a", "type": "custom", "custom": {"name": "patch", "input":
         (assistant({"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}, "Yes"), "(Hm)Yes"),
         (assistant({"type": "reasoning", "text": "Hm"}, {"type": "output_text", "text": "Yes"}), "(Hm)Yes"),
         (assistant({"type": "redacted_thinking", "data": "secret"}, {"type": "refusal", "refusal": "No"}), "\nNo<"),
+        (ANSWER | {"function_call": {}}, "\nYes<|im_end|>"),
+        (ANSWER | {"function_call": {"name": "", "arguments": ""}}, "\nYes<|im_end|>"),
+        (assistant({"type": "text", "text": None}, "Yes"), "assistant \nYes<"),
         ({"role": "assistant", "content": None, "refusal": "No"}, "\nNo<"),
         ({"role": "assistant", "audio": {"id": "a", "transcript": "Said"}}, "\nSaid<"),
         ({"role": "assistant", "audio": {"id": "a"}}, NOTE + "`audio`]"),
@@ -229,8 +232,25 @@ def test_what_cannot_be_read_is_refused_only_in_the_newest_question(host, path, 
     else:
         returned = {"role": "tool", "tool_call_id": "a", "content": [content]}
         histories = [[*QUESTION, called("{}"), returned], [*QUESTION, called("{}"), returned, user(content)]]
-    for messages in [*histories, [user(content), ANSWER, *QUESTION]]:
+    for messages in [*histories, [user(content), ANSWER, *QUESTION], [user(content), *QUESTION]]:
         assert host.post(path, messages=messages, max_tokens=1).status_code == 200
+
+
+def test_a_refused_question_that_codex_keeps_does_not_fail_the_next(host):
+    def status(*messages):
+        return host.post("/v1/responses", input=messages, max_output_tokens=1).status_code
+
+    shown = user({"type": "input_image", "image_url": IMAGE_PART["image_url"]["url"]})
+    assert [status(shown), status(shown, *QUESTION), status(shown, *QUESTION, shown)] == [400, 200, 400]
+
+
+def test_a_block_that_only_chat_knows_is_read_as_there(host):
+    assert TEXT in messages_prompt(host, [user({"type": "input_text", "text": TEXT})])
+
+
+def test_a_server_that_asks_for_no_key_keeps_the_responses_of_each_key_apart(host):
+    path = "/v1/responses/" + host.post("/v1/responses", input="Hi", max_output_tokens=1).json()["id"]
+    assert [host.http.get(path, headers=headers).status_code for headers in ({}, {"x-api-key": "mine"})] == [200, 404]
 
 
 def test_a_compaction_replaces_what_is_before_it_unless_it_failed(host):

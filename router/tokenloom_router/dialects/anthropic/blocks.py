@@ -1,12 +1,12 @@
 """The blocks of an Anthropic message, and the chat content or chat messages that each means."""
 
-import base64
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.common.guidance import as_text
+from tokenloom_router.dialects.openai.encoded_reasoning import decode_reasoning
 from tokenloom_router.dialects.openai.history import file_text
 from tokenloom_router.dialects.openai.via_chat import (
     Content,
@@ -14,37 +14,15 @@ from tokenloom_router.dialects.openai.via_chat import (
     join_contents,
     text_as_parts,
     tool_call_message,
+    union_by_type,
 )
 
 FROM_STRING = BeforeValidator(text_as_parts, json_schema_input_type=str | list[JsonObject])
-SIGNATURE = "tokenloom:"  # clients drop a thinking block that has none
-_OTHER = "other block"
-
-
-class OtherBlock(BaseModel):
-    type: str
-
-    def as_content(self) -> Content:
-        return _unreadable(self.type)
 
 
 def _unreadable(name: str) -> Content:
     """Chat refuses a part of a type that it does not know by that name, or tells the model that it was left out."""
     return [{"type": name}]
-
-
-def by_type(*kinds: type[BaseModel]) -> Any:
-    """Returns the union of these blocks, told apart by their `type`. A block of any other type is an `OtherBlock`."""
-    tags = {name: kind.__name__ for kind in kinds for name in get_args(kind.model_fields["type"].annotation)}
-
-    def tag(block: object) -> str:
-        name = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
-        return tags.get(str(name), _OTHER)
-
-    union: Any = Annotated[OtherBlock, Tag(_OTHER)]
-    for kind in reversed(kinds):
-        union = Annotated[kind, Tag(kind.__name__)] | union
-    return Annotated[union, Discriminator(tag)]
 
 
 class TextBlock(BaseModel):
@@ -137,7 +115,7 @@ class BrowserStateBlock(BaseModel):
 
 
 _CONTENT_BLOCKS = (TextBlock, ImageBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock, BrowserStateBlock)
-ContentBlock = by_type(*_CONTENT_BLOCKS)
+ContentBlock = union_by_type(*_CONTENT_BLOCKS)
 
 
 def _joined(blocks: list[Any]) -> Content:
@@ -150,21 +128,7 @@ class ThinkingBlock(BaseModel):
     signature: str | None = None
 
     def as_chat(self) -> JsonObject:
-        return {"role": "assistant", "reasoning": self.thinking or _reasoning_in(self.signature or "")}
-
-
-def signature_with(reasoning: str) -> str:
-    """Returns a signature that carries reasoning which the client does not want shown, back to us in the next turn."""
-    return SIGNATURE + base64.b64encode(reasoning.encode()).decode()
-
-
-def _reasoning_in(signature: str) -> str:
-    if not signature.startswith(SIGNATURE):
-        return ""
-    try:
-        return base64.b64decode(signature.removeprefix(SIGNATURE)).decode()
-    except ValueError:
-        return ""
+        return {"role": "assistant", "reasoning": self.thinking or decode_reasoning(self.signature)}
 
 
 class ToolUseBlock(BaseModel):
@@ -241,4 +205,4 @@ class PassedOverBlock(BaseModel):
 
 # These stand for a chat message whose role is their own, and not that of the message which they are in.
 SPEAKING_BLOCKS = (ThinkingBlock, ToolUseBlock, ToolResultBlock, HostedResultBlock)
-Block = by_type(*_CONTENT_BLOCKS, *SPEAKING_BLOCKS, ToolChangeBlock, CompactionBlock, PassedOverBlock)
+Block = union_by_type(*_CONTENT_BLOCKS, *SPEAKING_BLOCKS, ToolChangeBlock, CompactionBlock, PassedOverBlock)

@@ -6,9 +6,10 @@ from typing import Literal
 import pydantic_core
 from typing_extensions import TypedDict
 
-from tokenloom_router.dialects.anthropic.blocks import SIGNATURE, TextBlock, ThinkingBlock, ToolUseBlock, signature_with
+from tokenloom_router.dialects.anthropic.blocks import TextBlock, ThinkingBlock, ToolUseBlock
 from tokenloom_router.dialects.anthropic.body import MessagesBody
 from tokenloom_router.dialects.common.fields import JsonObject
+from tokenloom_router.dialects.openai.encoded_reasoning import encode_reasoning
 from tokenloom_router.dialects.openai.via_chat import Phase, section_events
 from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.serving.choice import Choice
@@ -91,7 +92,8 @@ class MessageRenderer:
             yield event("delta", delta={"type": delta_type, key: text})
 
     def _signature(self, section: Section) -> str:
-        return signature_with(section.text) if self._omits_thinking else SIGNATURE
+        """Clients drop a thinking block that has none. It brings reasoning that is not shown back in the next turn."""
+        return encode_reasoning(section.text if self._omits_thinking else "")
 
     def _message(self, content: list[JsonObject]) -> JsonObject:
         return {

@@ -14,6 +14,7 @@ from tokenloom_router.dialects.anthropic.blocks import (
     ToolChangeBlock,
 )
 from tokenloom_router.dialects.common.fields import JsonObject, Many
+from tokenloom_router.dialects.openai.via_chat import as_earlier
 from tokenloom_router.workers import giving_way
 
 SUMMARY_HEADING = "A summary of the conversation so far:"
@@ -53,5 +54,5 @@ def chat_messages(turns: list[Turn]) -> list[JsonObject]:
                 said.append({"role": turn.role, "content": block.as_content()})
         if not said and turn.role != "system":  # the roles still take turns
             said = [{"role": turn.role, "content": ""}]
-        messages += said
+        messages += map(as_earlier, said) if turn.role == "user" and index < last_user else said
     return messages

@@ -17,6 +17,10 @@ from tokenloom_router.dialects.openai.messages import MEDIA_KINDS, File, Message
 from tokenloom_router.prompts.templates.repairs import REASONING_KEYS, SYSTEM_ROLES
 from tokenloom_router.workers import giving_way
 
+# Marks a part that was in an earlier message than the one which now holds it. A client may keep a question that was
+# refused, and put the next one after it.
+EARLIER = "x-earlier"
+
 # Claude Code's first system block. A gateway may join the next one to it, with or without a line break.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?:(?: *\w+=[^;\n]*;?)+|.*)\s*")
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -85,8 +89,12 @@ def _read_content(message: Message, info: pb.InfoResponse, refuses: bool) -> Jso
     for part in [_text_part(given)] if isinstance(given, str) else given:
         if part.type in _REASONING_TYPES:
             thoughts.append(part.model_dump())
-        elif not (part.type in _CALL_TYPES and message.tool_calls):
-            parts.append(_readable_part(part, info, refuses))
+            continue
+        may_refuse = refuses and EARLIER not in (part.model_extra or {})
+        repeats_a_call = part.type in _CALL_TYPES and message.tool_calls
+        is_blank = part.type in _TEXT_TYPES and part.text is None and not may_refuse
+        if not repeats_a_call and not is_blank:
+            parts.append(_readable_part(part, info, may_refuse))
     if message.role in SYSTEM_ROLES:
         parts = _without_billing_parts(parts)
 

@@ -69,6 +69,11 @@ class Function(BaseModel):
     arguments: Any = None
 
 
+def _call_if_named(call: object) -> object:
+    """Clients in typed languages write an empty `function_call` where there is none."""
+    return call if isinstance(call, dict) and call.get("name") else None
+
+
 class ToolCall(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -91,17 +96,14 @@ class Message(BaseModel):
     role: str
     content: str | Many[Part] | None = None
     tool_calls: Many[ToolCall] | None = None
-    function_call: Function | None = None
+    function_call: Annotated[Function | None, BeforeValidator(_call_if_named)] = None
 
     @model_validator(mode="before")
     @classmethod
     def _result_as_text(cls, data: Any) -> Any:
-        """Some clients send what their tool returned as it is, and not as JSON text."""
         if not isinstance(data, dict) or data.get("role") not in ("tool", "function"):
             return data
-        content = data.get("content")
-        is_parts = isinstance(content, list) and all(map(_is_part, content))
-        return data if is_parts or content is None else data | {"content": as_text(content)}
+        return data | {"content": result_content(data.get("content"))}
 
     def for_template(self) -> JsonObject:
         """Returns the message as chat templates expect it. Its content is a string, with a mark for each media part."""
@@ -133,6 +135,12 @@ class Message(BaseModel):
                 raise InvalidRequest(f"has a `{part.type[:50]}` part that is empty or not one of: {known}", field)
             follows_text = part.type == "text"
         return "".join(pieces)
+
+
+def result_content(content: object) -> object:
+    """Returns a result's parts or its text. Some clients send what their tool returned as it is, and not as JSON."""
+    is_parts = isinstance(content, list) and all(map(_is_part, content))
+    return content if is_parts or content is None else as_text(content)
 
 
 def _is_part(item: object) -> bool:

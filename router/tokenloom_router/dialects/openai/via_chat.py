@@ -4,14 +4,15 @@ import itertools
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Tag, model_validator
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import JsonObject, Labels, T
 from tokenloom_router.dialects.common.sampling import SamplingBody
 from tokenloom_router.dialects.openai.chat_body import ChatBody, chat_request
+from tokenloom_router.dialects.openai.history import EARLIER
 from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.request import Request
 from tokenloom_router.serving.served_model import ServedModel
@@ -68,6 +69,35 @@ def _renamed(chat_name: str, names: Mapping[str, str]) -> str:
     return " or ".join(names.get(name, name) for name in chat_name.split(" or "))
 
 
+class OtherPart(BaseModel):
+    # It goes to chat whole. Chat reads the types that gateways add, and decides what becomes of the rest.
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+    def as_content(self) -> Content:
+        return [self.model_dump()]
+
+
+def models_by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """Returns the model for each value that `type` may have."""
+    return {name: model for model in models for name in get_args(model.model_fields["type"].annotation)}
+
+
+def union_by_type(*models: type[BaseModel]) -> Any:
+    """Returns the union of these parts, told apart by their `type`. A part of any other type is an `OtherPart`."""
+    by_type = models_by_type(*models)
+
+    def tag(part: object) -> str:
+        kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+        return by_type.get(str(kind), OtherPart).__name__
+
+    union: Any = Annotated[OtherPart, Tag(OtherPart.__name__)]
+    for model in reversed(models):
+        union = Annotated[model, Tag(model.__name__)] | union
+    return Annotated[union, Discriminator(tag)]
+
+
 def text_as_parts(content: object) -> object:
     """Wherever a list of parts is expected, a string stands for one part of text."""
     return [_text_part(content)] if isinstance(content, str) else content
@@ -80,6 +110,14 @@ def image_content(url: str, detail: str | None = None) -> list[JsonObject]:
 def tool_call_message(id_: str, name: str, arguments: object) -> JsonObject:
     tool_call = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [tool_call]}
+
+
+def as_earlier(message: JsonObject) -> JsonObject:
+    """Marks the parts of a message that comes before the user's newest, since `merge_turns` may join the two."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    return message | {"content": [part | {EARLIER: True} for part in content]}
 
 
 def merge_turns(messages: list[JsonObject]) -> list[JsonObject]:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's form. Those that clients recover from have OpenAI's word for a code, in place of the status."""
+"""Errors in OpenAI's form. Their `code` is the status, as on other routes, but for two that clients recover from."""
 
 from pydantic_core import PydanticCustomError
 
@@ -11,21 +11,21 @@ class PreviousResponseNotFound(InvalidRequest):
     """The client may send the whole conversation instead."""
 
 
-_CODES: dict[type[TokenloomError], str] = {
-    ContextOverflow: "context_length_exceeded",
-    PreviousResponseNotFound: "previous_response_not_found",
-}
-
-
 def refusal(problem: str) -> PydanticCustomError:
     """Returns an error for a validator to raise. Its message follows the field's path, with nothing added."""
     return PydanticCustomError("refused", "{problem}", {"problem": problem})
 
 
-def _render(error: TokenloomError, status: int) -> openai_errors.OpenAiError:
-    body = openai_errors.render(error, status)
-    body["error"]["code"] = _CODES.get(type(error), status)
-    return body
+def _with_codes(codes: dict[type[TokenloomError], str]) -> ErrorFormat:
+    def render(error: TokenloomError, status: int) -> openai_errors.OpenAiError:
+        body = openai_errors.render(error, status)
+        body["error"]["code"] = codes.get(type(error), status)
+        return body
+
+    return ErrorFormat(render, statuses={}, schema=openai_errors.OpenAiError)
 
 
-ERRORS = ErrorFormat(_render, statuses={}, schema=openai_errors.OpenAiError)
+_CODES: dict[type[TokenloomError], str] = {PreviousResponseNotFound: "previous_response_not_found"}
+ERRORS = _with_codes(_CODES)
+# Codex knows an overflow only by this word. Other programs may count on the number that it has always had here.
+CODEX_ERRORS = _with_codes(_CODES | {ContextOverflow: "context_length_exceeded"})

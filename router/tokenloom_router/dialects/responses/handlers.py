@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Sequence
 from typing import Literal
 
-import pydantic_core
 from starlette.types import ASGIApp, Receive, Scope, Send
 from typing_extensions import TypedDict
 
@@ -14,6 +13,7 @@ from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.common.submitting import submit
 from tokenloom_router.dialects.openai.chat_body import ChatBody
 from tokenloom_router.dialects.responses.body import NAMES, ResponsesBody
+from tokenloom_router.dialects.responses.errors import CODEX_ERRORS
 from tokenloom_router.dialects.responses.history import History, gather_history
 from tokenloom_router.dialects.responses.logprobs import TextLogprobs
 from tokenloom_router.dialects.responses.output import OutputOptions
@@ -23,7 +23,7 @@ from tokenloom_router.dialects.responses.truncation import Messages, prompt_limi
 from tokenloom_router.dialects.tokenization import check_length
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import EventStream, Json
-from tokenloom_router.serving.response_store import Item, Record
+from tokenloom_router.serving.response_store import Item, Record, to_stored_json
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import off_loop
 from tokenloom_text.prompts import encode_prompt
@@ -36,6 +36,8 @@ class InputTokens(TypedDict):
 
 async def responses(exchange: Exchange) -> ASGIApp:
     """Continue a conversation, which is a list of items or a stored response."""
+    if "originator" in exchange.http.headers:  # each of Codex's front ends names itself there
+        exchange.errors = CODEX_ERRORS
     exchange.reserve()
     model = exchange.model
     body = await exchange.parse(ResponsesBody)
@@ -53,7 +55,7 @@ async def responses(exchange: Exchange) -> ASGIApp:
     options = OutputOptions(
         toolbox=translation.toolbox,
         has_summary=body.reasoning.wants_summary,
-        has_sealed_reasoning="reasoning.encrypted_content" in body.include,
+        has_encrypted_content="reasoning.encrypted_content" in body.include,
         logprobs=logprobs if body.wants_logprobs else None,
     )
     renderer = ResponseRenderer(submission, settings, head, options, keep)
@@ -106,11 +108,11 @@ async def _kept_messages(body: ResponsesBody, translation: Translation, model: S
 
 def _keeper(exchange: Exchange, history: History, settings: JsonObject) -> Keep:
     """Returns the function that stores the response. What grows with the body is written out now, not at its end."""
-    written_settings = pydantic_core.to_json(settings)
+    written_settings = to_stored_json(settings)
 
     def keep(own_fields: JsonObject, output: Sequence[JsonObject]) -> bool:
-        items = [Item(pydantic_core.to_json(item), item["id"]) for item in output]
-        record = Record(pydantic_core.to_json(own_fields), written_settings, history.for_store, items)
+        items = [Item(to_stored_json(item), item["id"]) for item in output]
+        record = Record(to_stored_json(own_fields), written_settings, history.for_store, items)
         return exchange.server.responses.add(exchange.caller, own_fields["id"], record)
 
     return keep

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import pydantic_core
 from pydantic import TypeAdapter
 
 from tokenloom_proto.errors import InvalidRequest
@@ -15,7 +14,7 @@ from tokenloom_router.dialects.responses.output import REASONING_PREFIX
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.json_body import read_value
 from tokenloom_router.serving import response_store
-from tokenloom_router.serving.response_store import ResponseStore
+from tokenloom_router.serving.response_store import ResponseStore, to_stored_json
 from tokenloom_router.workers import giving_way, off_loop
 
 MAX_RECALLED_PAYLOADS = 4  # what a request takes from the store may be this many times --payload-limit
@@ -46,7 +45,7 @@ async def gather_history(exchange: Exchange, body: ResponsesBody, is_stored: boo
             elif not isinstance(item, ReferenceItem):
                 items.append(item)
                 if is_stored:
-                    for_store.append(response_store.Item(pydantic_core.to_json(sent_items[index])))
+                    for_store.append(response_store.Item(to_stored_json(sent_items[index])))
         return History(items, for_store if is_stored else [])
 
     history = await (off_loop(read) if earlier or referred else exchange.at_body_size(read))

@@ -11,13 +11,13 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_router.dialects.common.fields import JsonObject, Many, Name
 from tokenloom_router.dialects.common.guidance import as_text
+from tokenloom_router.dialects.openai.encoded_reasoning import decode_reasoning
 from tokenloom_router.dialects.openai.messages import ToolCall
-from tokenloom_router.dialects.openai.via_chat import Content, image_content, tool_call_message
+from tokenloom_router.dialects.openai.via_chat import Content, image_content, models_by_type, tool_call_message
 from tokenloom_router.dialects.responses.built_in_tools import BUILT_INS
 from tokenloom_router.dialects.responses.errors import refusal
 from tokenloom_router.dialects.responses.options import ReasoningOptions, TextOptions
-from tokenloom_router.dialects.responses.parts import Part, Parts, content_of, models_by_type
-from tokenloom_router.dialects.responses.sealed_reasoning import unseal
+from tokenloom_router.dialects.responses.parts import Part, Parts, ResultParts, content_of
 from tokenloom_router.dialects.responses.toolbox import Address, Toolbox
 from tokenloom_router.dialects.responses.tools import ToolList, ToolUpdate
 from tokenloom_router.prompts.tools.custom_input import ARGUMENT
@@ -84,7 +84,7 @@ class ReasoningItem(BaseItem):
     summary: Parts = []
 
     def as_chat(self, toolbox: Toolbox) -> list[JsonObject]:
-        reasoning = content_of(self.content) or unseal(self.encrypted_content) or content_of(self.summary)
+        reasoning = content_of(self.content) or decode_reasoning(self.encrypted_content) or content_of(self.summary)
         if not isinstance(reasoning, str):
             raise InvalidRequest("cannot have media in a reasoning item", "input")
         return [{"role": "assistant", "reasoning": reasoning}] if reasoning else []
@@ -118,7 +118,7 @@ class ResultItem(BaseItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     name: str | None = None
-    output: Parts
+    output: ResultParts
 
     def as_chat(self, toolbox: Toolbox) -> list[JsonObject]:
         content = content_of(self.output)

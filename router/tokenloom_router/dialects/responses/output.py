@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from tokenloom_router.dialects.common.fields import JsonObject
+from tokenloom_router.dialects.openai.encoded_reasoning import encode_reasoning
 from tokenloom_router.dialects.responses.built_in_tools import BUILT_INS
 from tokenloom_router.dialects.responses.logprobs import TextLogprobs
-from tokenloom_router.dialects.responses.sealed_reasoning import seal
 from tokenloom_router.dialects.responses.toolbox import Address, Toolbox
 from tokenloom_router.prompts.formats.parser import Section
 
@@ -23,7 +23,7 @@ Status = Literal["incomplete", "completed"]
 class OutputOptions:
     toolbox: Toolbox
     has_summary: bool
-    has_sealed_reasoning: bool
+    has_encrypted_content: bool
     logprobs: TextLogprobs | None
 
 
@@ -115,8 +115,8 @@ class _Reasoning(OutputItem):
         fields["content"] = [{"type": "reasoning_text", "text": text}]
         if self._options.has_summary:
             fields["summary"] = [{"type": "summary_text", "text": text}]
-        if self._options.has_sealed_reasoning:
-            fields["encrypted_content"] = seal(text)
+        if self._options.has_encrypted_content:
+            fields["encrypted_content"] = encode_reasoning(text)
         return fields
 
     def _opening(self) -> Iterator[Event]:

@@ -3,13 +3,14 @@
 Chat decides what becomes of a part that the model cannot read, so such a part is handed on and not refused here.
 """
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Tag
+from pydantic import BaseModel, BeforeValidator
 
-from tokenloom_router.dialects.common.fields import JsonObject, Many, Name
+from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.common.guidance import as_text
-from tokenloom_router.dialects.openai.via_chat import Content, image_content, join_contents, text_as_parts
+from tokenloom_router.dialects.openai.messages import result_content
+from tokenloom_router.dialects.openai.via_chat import Content, image_content, join_contents, union_by_type
 
 
 def _url_within(source: object) -> object:
@@ -80,45 +81,19 @@ class FilePart(BaseModel):
         return _file_content(filename=self.filename or self.file_url, file_data=self.file_data, file_id=self.file_id)
 
 
-class UnknownPart(BaseModel):
-    type: Name
-
-    def as_content(self) -> Content:
-        return [{"type": self.type}]
-
-
-def models_by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    """Returns the model for each value that `type` may have."""
-    return {name: model for model in models for name in get_args(model.model_fields["type"].annotation)}
-
-
-_MODELS = models_by_type(TextPart, RefusalPart, ImagePart, AudioPart, VideoPart, FilePart)
-
-
-def _tag_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
-    return _MODELS.get(str(kind), UnknownPart).__name__
-
-
-def _as_parts(content: object) -> object:
-    """Some clients give a tool's output as the very value that the tool returned."""
+def _as_parts(content: object) -> list[object]:
+    """A string stands for a part of text, among parts too. Any other value that is not a list is read as its JSON."""
     if content is None:
         return []
-    return text_as_parts(content if isinstance(content, str | list) else as_text(content))
+    parts = content if isinstance(content, list) else [as_text(content)]
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
-Part = Annotated[
-    Annotated[TextPart, Tag("TextPart")]
-    | Annotated[RefusalPart, Tag("RefusalPart")]
-    | Annotated[ImagePart, Tag("ImagePart")]
-    | Annotated[AudioPart, Tag("AudioPart")]
-    | Annotated[VideoPart, Tag("VideoPart")]
-    | Annotated[FilePart, Tag("FilePart")]
-    | Annotated[UnknownPart, Tag("UnknownPart")],
-    Discriminator(_tag_of),
-]
-Parts = Annotated[Many[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+Part = union_by_type(TextPart, RefusalPart, ImagePart, AudioPart, VideoPart, FilePart)
+_PartList = Many[Part]  # type: ignore[valid-type]
+Parts = Annotated[_PartList, BeforeValidator(_as_parts, json_schema_input_type=str | _PartList)]
+ResultParts = Annotated[Parts, BeforeValidator(result_content)]
 
 
-def content_of(parts: list[Part]) -> Content:
+def content_of(parts: list[Any]) -> Content:
     return join_contents((part.as_content() for part in parts), gap="\n")

@@ -20,7 +20,7 @@ class Offer(BaseModel):
     allowed_callers: Many[str] | None = None
 
 
-class FunctionOffer(FunctionTool, Offer):
+class FunctionOffer(FunctionTool, Offer, Fields):
     type: Literal["function"] = "function"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenloom_router.dialects.common.fields import JsonObject
-from tokenloom_router.dialects.openai.via_chat import merge_turns
+from tokenloom_router.dialects.openai.via_chat import as_earlier, merge_turns
 from tokenloom_router.dialects.responses.body import ResponsesBody
 from tokenloom_router.dialects.responses.items import ConfigurationItem, Item, ToolsItem
 from tokenloom_router.dialects.responses.toolbox import Toolbox
@@ -24,9 +24,13 @@ class Translation:
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
         for item in giving_way(items):
             messages += item.as_chat(self.toolbox)
+        for index, message in enumerate(messages[: _newest_question(messages)]):
+            if message["role"] == "user":
+                messages[index] = as_earlier(message)
         self.messages = merge_turns(messages)
         if body.reasoning.context == "current_turn":
-            _drop_earlier_reasoning(self.messages)
+            for message in self.messages[: _newest_question(self.messages)]:
+                message.pop("reasoning", None)
 
     def chat_fields(self, messages: list[JsonObject]) -> JsonObject:
         """`messages` are its own, or those of them that fit."""
@@ -50,7 +54,6 @@ class Translation:
             self.toolbox.update(item.tools)
 
 
-def _drop_earlier_reasoning(messages: list[JsonObject]) -> None:
-    last_question = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-    for message in messages[:last_question]:
-        message.pop("reasoning", None)
+def _newest_question(messages: list[JsonObject]) -> int:
+    """Returns the place of the user's last message."""
+    return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)

@@ -115,8 +115,8 @@ def _cuts(messages: Messages, groups: Sequence[Group], distance: int) -> list[in
 def _size(message: JsonObject) -> int:
     """Reasoning does not count, since most templates leave out that of earlier turns."""
     content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [{"text": content}]
-    content_bytes = sum(len(part["text"].encode()) if "text" in part else MEDIA_BYTES for part in parts)
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    content_bytes = sum(len(part["text"].encode()) if part["type"] == "text" else MEDIA_BYTES for part in parts)
     return MESSAGE_BYTES + content_bytes + len(as_text(message.get("tool_calls", [])))
 
 

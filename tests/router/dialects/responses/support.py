@@ -6,6 +6,7 @@ from tests.support.tools import PLACE, bias
 
 ADMIN_KEY = "second"
 CONTEXT = 1024
+STORE_BYTES = 150_000
 WORD = "2915"  # " remember"
 WEATHER = {"type": "function", "name": "weather", "parameters": PLACE}
 SAYS = {"temperature": 0, "logit_bias": {WORD: 100}, "max_output_tokens": 4}

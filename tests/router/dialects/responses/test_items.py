@@ -139,6 +139,23 @@ def test_the_spellings_of_gateways_and_codex_mean_the_same(host, items):
     assert count(host, input=[user("Hi"), *items]) == count(host, input=[user("Hi"), CALL, RESULT])
 
 
+@pytest.mark.parametrize(("output", "text"), [([{"a": 1}], '[{"a": 1}]'), ([1, 2], "[1, 2]"), (["a", "b"], "a\nb")])
+def test_a_tool_may_return_a_list(host, output, text):
+    assert count(host, input=[CALL, RESULT | {"output": output}]) == count(
+        host, input=[CALL, RESULT | {"output": text}]
+    )
+
+
+def test_a_part_that_only_chat_knows_is_read_as_there(host):
+    said = {"role": "assistant", "content": [{"type": "thinking", "thinking": TEXT}]}
+    thought = {"type": "reasoning", "content": TEXT}
+    assert count(host, input=[user("Hi"), said, user("So?")]) == count(host, input=[user("Hi"), thought, user("So?")])
+
+
+def test_a_tool_whose_type_is_null_is_a_function(host):
+    assert count(host, input="Hi", tools=[WEATHER | {"type": None}]) == count(host, input="Hi", tools=[WEATHER])
+
+
 def test_codex_items_that_have_content(host):
     plain = count(host, input=TEXT)
     message = {"type": "agent_message", "author": "a", "content": [{"type": "input_text", "text": TEXT}]}

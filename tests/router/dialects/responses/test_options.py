@@ -31,7 +31,7 @@ def test_a_thinking_budget(host, fields):
     def spent(**fields):
         return create(host, **THINKS, **fields)["usage"]["output_tokens_details"]["reasoning_tokens"]
 
-    assert spent(**fields) < spent()
+    assert spent(**fields) < spent(reasoning={"max_tokens": -1})
 
 
 def test_an_update_in_the_input_beats_the_body(host):
@@ -62,8 +62,10 @@ def test_prewarming_fills_the_cache_and_generates_nothing(host):
 
 @pytest.mark.parametrize("num_words", [CONTEXT, 20 * CONTEXT])
 @pytest.mark.parametrize("truncation", ["disabled", "auto"])
-def test_an_overflow_has_the_code_that_agents_look_for(host, num_words, truncation):
-    error = refusal(host, input="remember " * num_words, truncation=truncation, stream=True)
+def test_an_overflow_has_a_word_for_its_code_only_for_codex(host, num_words, truncation):
+    body = {"input": "remember " * num_words, "truncation": truncation, "stream": True}
+    assert refusal(host, **body)["code"] == 400
+    error = host.http.post("/v1/responses", json=body, headers={"originator": "codex_exec"}).json()["error"]
     assert error["code"] == "context_length_exceeded"
 
 

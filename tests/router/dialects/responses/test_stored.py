@@ -1,11 +1,14 @@
 """Stored responses, through HTTP and OpenAI's client."""
 
+import re
+
 import openai
 import pytest
 
 from tests.router.dialects.responses.support import (
     ADMIN_KEY,
     SAYS,
+    STORE_BYTES,
     THINKS,
     WEATHER,
     count,
@@ -14,7 +17,7 @@ from tests.router.dialects.responses.support import (
     stream,
     user,
 )
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
 
 LONG = "Tell me about rivers. " * 30
 
@@ -121,15 +124,20 @@ def test_a_small_body_cannot_name_a_huge_conversation(host):
     assert "bytes from stored responses" in refusal(host, input=references(made) * 1000)["message"]
 
 
-def test_a_small_store_evicts_and_says_so(tool_model):
-    with Server(tool_model, "--max-response-store-memory", "12k") as small:
-        ids = [create(small, input=f"Number {number}")["id"] for number in range(8)]
-        statuses = [small.http.get(f"/v1/responses/{id_}").status_code for id_ in ids]
-        assert statuses[0] == 404 and statuses[-1] == 200
-        metrics = small.http.get("/metrics").text
-        assert f"tokenloom_stored_responses {statuses.count(200)}.0" in metrics
-        assert f"tokenloom_evicted_responses_total {statuses.count(404)}.0" in metrics
-        assert create(small, metadata={"note": "x" * 20_000})["store"] is False
-        assert small.http.get(f"/v1/responses/{ids[-1]}").status_code == 200
-        # A server that asks for no key still keeps apart those that are sent.
-        assert small.http.get(f"/v1/responses/{ids[-1]}", headers={"x-api-key": "mine"}).status_code == 404
+def test_a_number_too_large_for_a_float_does_not_spoil_what_is_stored(host):
+    body = '{"input": [{"role": "user", "content": "Hi", "x": 1e999}], "tools": [{"type": "mcp", "x": 1e999}], '
+    id_ = host.http.post("/v1/responses", content=body + '"max_output_tokens": 1}').json()["id"]
+    assert host.openai.responses.retrieve(id_).id == id_
+    assert count(host, previous_response_id=id_) > count(host, input="Hi")
+
+
+def test_a_full_store_evicts_and_says_so(host):
+    def metric(name):
+        return float(re.search(rf"^tokenloom_{name} (.*)", host.http.get("/metrics").text, re.MULTILINE)[1])
+
+    num_before = metric("stored_responses") + metric("evicted_responses_total")
+    ids = [create(host, metadata={"note": "x" * (STORE_BYTES // 3)})["id"] for _ in range(4)]
+    assert [host.http.get(f"/v1/responses/{id_}").status_code for id_ in ids] == [404, 404, 200, 200]
+    assert (metric("stored_responses"), metric("evicted_responses_total")) == (2, num_before + 2)
+    assert create(host, metadata={"note": "x" * STORE_BYTES})["store"] is False
+    assert host.http.get(f"/v1/responses/{ids[-1]}").status_code == 200
