@@ -38,7 +38,8 @@ TEMPLATES = {
     + template_with(
         "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | items %}{{ ',' if not loop.first }}"
         "{{ key }}:{{ '<|\"|>' + value + '<|\"|>' if value is string else value }}{% endfor %}}<tool_call|>"
-    ),
+    )
+    + "{% if messages[-1].role == 'tool' and messages[-2].content %}<turn|>\n{% endif %}",
     "harmony": template_with(
         " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
     ).replace("{{ m.content }}", "{{ '<|channel|>final<|message|>' + m.content if m.content }}"),

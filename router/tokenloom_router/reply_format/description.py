@@ -22,6 +22,7 @@ class Span:
 
     start: str = ""
     end: str = ""
+    odd_start: Pattern = ()  # other starts, which no grammar allows but a model without one may write
 
 
 PLAIN = Span()
@@ -38,6 +39,8 @@ class Framing:
     header: str = ""  # where each span or call is a message, what begins one; the prompt may hold the first
     ending: str = ""  # may close the reply; often it is an end-of-sequence token
     lead: str = ""  # whitespace that the template writes between the prompt and the reasoning
+    has_stray_reasoning: bool = False  # without a grammar, reasoning may come anywhere, even if it is turned off
+    turn: Span | None = None  # around the model's turn, if its template may close that and fail to open the next
     signs: tuple[str, ...] = ()  # a template that has all of these texts has this framing
 
     @property
@@ -47,6 +50,11 @@ class Framing:
     @property
     def texts(self) -> tuple[Span, ...]:
         return (*self.answers, self.preamble) if self.preamble else self.answers
+
+    @property
+    def stray_markers(self) -> tuple[str, ...]:
+        """The markers of reasoning that may turn up within text."""
+        return (self.reasonings[0].start, self.reasonings[0].end) if self.has_stray_reasoning else ()
 
     @property
     def bare_text(self) -> Span | None:
@@ -74,12 +82,15 @@ class ToolFormat:
 
     opening: Pattern = ()
     head: Pattern  # holds NAME
+    budgeted_head: Pattern | None = None  # its spellings that do not begin as reasoning does, if some do
     notation: Notation = JSON
     tail: Pattern = ()
     separator: Pattern | None  # None: a reply has one call at most
     closing: Pattern = ()
 
     no_calls: Pattern | None = None  # may follow the marker, to say that no tool fits; text may follow it
+    short_marker: str = ""  # the end of the opening, which a model may write with nothing before it
+    ends_reasoning: bool = False  # whether the marker does; other models quote it while they reason
     has_text_after: bool = False  # whether text may follow the calls
     ids: IdStyle = "any"  # which ids the template needs in a history
     signs: tuple[str, ...] = ()  # all of these show the format in a template that lists tools but writes no calls

@@ -1,6 +1,7 @@
 """The ways in which models set off their reasoning and their text, by maker."""
 
 from tokenloom_router.reply_format.description import PLAIN, Framing, Span
+from tokenloom_router.reply_format.patterns import Pattern, Varying, optional
 
 
 def _simple(*names: str, start: str, end: str) -> Framing:
@@ -57,6 +58,8 @@ GEMMA_4 = Framing(
     names=("gemma4",),
     reasonings=(Span("<|channel>thought", "<channel|>"),),
     ending="<|tool_response>",
+    has_stray_reasoning=True,
+    turn=Span("<|turn>model\n", "<turn|>\n"),
     signs=("<channel|>",),
 )
 
@@ -101,12 +104,22 @@ KIMI_K3 = Framing(
     signs=("<|open|>response<|sep|>",),
 )
 
+
 # OpenAI
+def _any_header(channel: str) -> Pattern:
+    """Returns a header with any recipient or content type. The model sometimes names a channel too many."""
+    words = Varying("", "[^<]{0,100}")
+    recipient = optional(" to=", words)
+    other_channel = optional("<|channel|>", words)
+    content_type = optional("<|constrain|>", words)
+    return (recipient, other_channel, f"<|channel|>{channel}", words, content_type, "<|message|>")
+
+
 HARMONY = Framing(
     names=("harmony", "openai_gptoss", "gpt_oss"),
-    reasonings=(Span("<|channel|>analysis<|message|>", "<|end|>"),),
+    reasonings=(Span("<|channel|>analysis<|message|>", "<|end|>", _any_header("analysis")),),
     answers=(
-        Span("<|channel|>final<|message|>", "<|end|>"),
+        Span("<|channel|>final<|message|>", "<|end|>", _any_header("")),
         Span("<|channel|>final <|constrain|>json<|message|>", "<|end|>"),
         Span("<|channel|>final <|constrain|>JSON<|message|>", "<|end|>"),
     ),

@@ -27,6 +27,7 @@ class Layout:
 
     reasoning: Reasoning = "none"
     hides_reasoning: bool = False
+    has_budget: bool = False  # a thinking budget, which counts only the reply's first reasoning
     framing: Framing = THINK  # as the prompt leaves it
     tool_format: ToolFormat | None = None  # None: the request has no tools
     schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # of the tools that may be called, by name
@@ -40,15 +41,37 @@ class Layout:
         return self.framing.reasonings[0]
 
     @property
+    def reasoning_ends(self) -> list[str]:
+        """The texts that end reasoning. A model may go on to a call without closing it."""
+        ends = [self.reasoning_markers.end]
+        if self.tool_format and self.schemas and self.tool_format.ends_reasoning:
+            ends.append(self.tool_format.marker)
+        return ends
+
+    @property
+    def call_markers(self) -> list[str]:
+        """The texts with which calls may begin. The short one may do so only where text is free."""
+        if not self.tool_format or not self.schemas or not self.tool_format.marker:
+            return []
+        markers = [self.tool_format.marker]
+        if self.tool_format.short_marker and self.text == "before_calls":
+            markers.append(self.tool_format.short_marker)
+        return markers
+
+    @property
     def is_plain(self) -> bool:
         """Whether the reply is its answer and nothing else, apart from tool calls."""
-        return self.reasoning == "none" and self.framing.texts == (PLAIN,)
+        return not self._may_hold_reasoning and self.framing.texts == (PLAIN,)
+
+    @property
+    def _may_hold_reasoning(self) -> bool:
+        return self.reasoning != "none" or bool(self.framing.header) or self.framing.has_stray_reasoning
 
     def strings(self) -> list[str]:
         """Returns the fixed texts that the parser must see, even if they hold special tokens."""
         framing = self.framing
         spans = list(framing.texts)
-        if self.reasoning != "none" or framing.header:
+        if self._may_hold_reasoning:
             spans += framing.reasonings
         texts = [framing.header, framing.ending, *(text for span in spans for text in (span.start, span.end))]
         if self.tool_format and self.schemas:

@@ -45,10 +45,11 @@ def function_blocks(*names: str, start: str, end: str, notation: Notation) -> To
     return ToolFormat(
         names=names,
         marker=start,
-        head=(NEWLINE, "<function=", NAME, ">"),
+        opening=(NEWLINE, "<function="),
+        head=(NAME, ">"),
         notation=notation,
         tail=("</function>", NEWLINE, end),
-        separator=(NEWLINE, start),
+        separator=(NEWLINE, start, NEWLINE, "<function="),
     )
 
 
@@ -62,4 +63,5 @@ def invoke_list(*names: str, outer: str, inner: str, notation: Notation) -> Tool
         tail=(f"</{inner}>",),
         separator=(),
         closing=(NEWLINE, f"</{outer}>"),
+        ends_reasoning=True,
     )

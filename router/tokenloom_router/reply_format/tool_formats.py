@@ -56,8 +56,12 @@ OLMO = ToolFormat(
 )
 
 # Alibaba: Qwen3-Coder, and Qwen 3.5 and later. Nemotron 3, Step 3.5, MiMo and LFM3 write the same.
-QWEN = function_blocks(
-    "qwen3_coder", "qwen3_xml", "mimo", "step3p5", start="<tool_call>", end="</tool_call>", notation=notations.QWEN
+QWEN = replace(
+    function_blocks(
+        "qwen3_coder", "qwen3_xml", "mimo", "step3p5", start="<tool_call>", end="</tool_call>", notation=notations.QWEN
+    ),
+    short_marker="<function=",
+    ends_reasoning=True,
 )
 
 # ByteDance
@@ -113,6 +117,7 @@ GEMMA_4 = ToolFormat(
     notation=notations.GEMMA,
     tail=("<tool_call|>",),
     separator=("<|tool_call>",),
+    ends_reasoning=True,
     has_text_after=True,
 )
 FUNCTION_GEMMA = ToolFormat(
@@ -203,6 +208,7 @@ KIMI_K2 = ToolFormat(
     tail=(GAP, "<|tool_call_end|>"),
     separator=(),
     closing=(GAP, "<|tool_calls_section_end|>"),
+    ends_reasoning=True,
     ids="name_and_index",
     signs=("<|tool_calls_section_begin|>",),
 )
@@ -278,6 +284,7 @@ GLM = ToolFormat(
     notation=notations.GLM,
     tail=("</tool_call>",),
     separator=(GAP, "<tool_call>"),
+    ends_reasoning=True,
 )
 
 # Of those that share a name, the flag means the first unless the template writes another.

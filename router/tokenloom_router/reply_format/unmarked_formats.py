@@ -46,15 +46,13 @@ MUSE = ToolFormat(
 
 # OpenAI. The template names the tool before the channel, and the model mostly after it.
 _CHANNEL = either("<|channel|>commentary", "<|channel|>analysis")
-_JSON_TYPE = either(" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", ())
+_NAME_FIRST = (" to=functions.", NAME, _CHANNEL)
+_JSON_TYPE = either(" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", " code", ())
 HARMONY = ToolFormat(
     names=("harmony", "openai", "gpt_oss"),
     framing=framings.HARMONY,
-    head=(
-        either((" to=functions.", NAME, "<|channel|>commentary"), (_CHANNEL, " to=functions.", NAME)),
-        _JSON_TYPE,
-        "<|message|>",
-    ),
+    head=(either(_NAME_FIRST, (_CHANNEL, " to=functions.", NAME)), _JSON_TYPE, "<|message|>"),
+    budgeted_head=(either(_NAME_FIRST, ("<|channel|>commentary to=functions.", NAME)), _JSON_TYPE, "<|message|>"),
     separator=("<|end|>", framings.HARMONY.header),
     closing=(optional("<|call|>"),),
 )

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.prompts.formats.parser import Parser, Piece, Section
-from tokenloom_router.reply_format import Layout
 from tokenloom_router.request import SharedParts, ValidRequest
 from tokenloom_text.detokenizer import Detokenizer
 from tokenloom_text.stops import StoppedText
@@ -179,7 +178,8 @@ class Choice:
     def _text(self) -> StoppedText:
         """It is made at the first token, so that a submission of thousands of choices starts quickly."""
         request = self.request
-        markers = _special_tokens(request.reply_layout, self._tokenizer) if request.reply_layout else []
+        layout = request.reply_layout
+        markers = _special_tokens(tuple(layout.strings()), self._tokenizer) if layout else ()
         context = None if self._valid.is_new_text else self.prompt_ids
         detokenizer = Detokenizer(self._tokenizer, context, request.skip_special_tokens, markers)
         return StoppedText(detokenizer, request.stop, request.keep_stop, self._valid.shared.stop_patterns)
@@ -208,11 +208,11 @@ class Choice:
             event.section_pieces = self._parser.add(text, reason is not None)
 
 
-def _special_tokens(layout: Layout, tokenizer: Tokenizer) -> list[str]:
-    """Returns the special tokens within the layout's markers, which the parser must see."""
-    texts = layout.strings()
-    ids = tokenizer.encode("\n".join(texts), add_special_tokens=False) if texts else []
-    return [tokenizer.spelling(id_) for id_ in tokenizer.special_ids.intersection(ids)]
+@lru_cache(maxsize=32)  # a model has only a few layouts, and tokenizing them would hold up the event loop each time
+def _special_tokens(markers: tuple[str, ...], tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Returns the special tokens within a layout's markers, which the parser must see."""
+    ids = tokenizer.encode("\n".join(markers), add_special_tokens=False)
+    return tuple(tokenizer.spelling(id_) for id_ in tokenizer.special_ids.intersection(ids))
 
 
 def make_choices(valid_requests: Iterable[ValidRequest], tokenizer: Tokenizer) -> list[Choice]:

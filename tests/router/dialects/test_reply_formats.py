@@ -102,3 +102,13 @@ def test_text_before_and_after_a_call_is_all_content(family):
     assert whole.message.content == streamed.message.content
     assert whole.message.content.count("remember") > 7
     assert (len(whole.message.tool_calls), whole.finish_reason) == (1, "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["gemma"], indirect=True)
+def test_a_turn_that_the_template_closes_after_a_result_is_opened_again(family):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Rain"}
+    for text, end in [("", "assistant\n"), ("Wait.", "<turn|>\n<|turn>model\n")]:
+        messages = [*QUESTION, {"role": "assistant", "content": text, "tool_calls": [call]}, result]
+        reply = family.server.http.post("/chat_tokenize", json={"messages": messages, "tools": TOOLS})
+        assert reply.json()["templated_text"].endswith(end)

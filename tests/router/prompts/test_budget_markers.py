@@ -13,6 +13,7 @@ from tokenloom_router.dialects.openai.thinking_budget import BudgetBody
 from tokenloom_router.prompts.formats.parser import Parser
 from tokenloom_router.reply_format import Layout
 from tokenloom_router.reply_format.framings import FRAMINGS
+from tokenloom_router.reply_format.tool_formats import QWEN
 from tokenloom_text.tokenizer import Tokenizer
 
 REASONERS = [framing for framing in FRAMINGS if framing.reasonings]
@@ -32,7 +33,7 @@ def model(request, tmp_path_factory, smol):
 @pytest.mark.parametrize("reasoning", ["begun", "possible"])
 def test_the_answer_follows_the_budget(model, reasoning):
     engine, tokenizer = model
-    layouts = [Layout(reasoning, framing=framing, text="or_calls") for framing in REASONERS]
+    layouts = [Layout(reasoning, framing=framing, text="or_calls", has_budget=True) for framing in REASONERS]
     requests = []
     for layout in layouts:
         request = sequence([5], new=60, top=0, logit_bias={WORD_ID: 100, 2: 50})
@@ -50,3 +51,8 @@ def test_the_answer_follows_the_budget(model, reasoning):
         parser.add(reply, is_last=True)
         sections = [(section.kind, section.text.split()) for section in parser.sections]
         assert sections == [("reasoning", ["remember"] * 3), ("text", ["42"])], reply
+
+
+def test_a_call_that_ends_reasoning_ends_its_budget():
+    layout = Layout("begun", tool_format=QWEN, schemas={"f": {}})
+    assert BudgetBody().wanted_budget(MODEL, layout).ends == ["</think>", "<tool_call>"]

@@ -45,6 +45,8 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
         raise InvalidRequest("needs `logprobs` to be true", "top_logprobs")
     prompt = body.render(model)
     layout = _layout(body, prompt, model)
+    budget = body.wanted_budget(model, layout)
+    layout = replace(layout, has_budget=budget is not None)
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     base = body.base_request(model, id_, max_tokens)
     request = replace(
@@ -52,7 +54,7 @@ def chat_request(body: ChatBody, model: ServedModel, id_: str | None = None) -> 
         prompt=prompt,
         media=body.media(),
         reply_layout=layout,
-        thinking_budget=body.wanted_budget(model, layout),
+        thinking_budget=budget,
         names={**base.names, **NAMES},
         add_special_tokens=body.add_special_tokens,
         default_max_new_tokens=model.generation_config.get("max_new_tokens"),
@@ -88,7 +90,7 @@ def _layout(body: ChatBody, prompt: str, model: ServedModel) -> Layout:
 def _with_reply_grammar(request: Request, layout: Layout) -> Request:
     """Replaces the grammar that the client gave for the answer, if any, by one for reasoning, answer and tool calls."""
     answer = request.grammar
-    could_reason_again = request.thinking_budget and layout.framing.header  # and so escape the budget
+    could_reason_again = layout.has_budget and layout.framing.header  # and so escape the budget
     if not (layout.tool_format or could_reason_again or (answer and not layout.is_plain)):
         return request
     answer_field = request.names["grammar"]

@@ -10,7 +10,7 @@ from tokenloom_router.dialects.common.fields import JsonObject, Many
 from tokenloom_router.dialects.openai.history import readable_history
 from tokenloom_router.dialects.openai.messages import Message, Part
 from tokenloom_router.dialects.openai.tools import AnyChatTool, Tools
-from tokenloom_router.prompts.formats.tool_prompt import with_tools
+from tokenloom_router.prompts.formats.tool_prompt import with_open_turn, with_tools
 from tokenloom_router.request import Media
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.workers import giving_way, off_loop
@@ -64,6 +64,8 @@ class Conversation(Body):
             variables["tools"] = tools or None
         variables = model.options.default_chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)
+        if self.has_generation_prompt and self.messages[-1].role == "tool":
+            prompt = with_open_turn(prompt, model.reply_format().framing)
         if control_tokens:
             prompt = control_tokens.disarm(prompt)
 

@@ -73,7 +73,7 @@ def _shard_budget(max_tokens: int, layout: Layout) -> pb.ThinkingBudget | None:
     if max_tokens == NO_LIMIT or layout.reasoning == "none":
         return None
     span = layout.reasoning_markers
-    budget = pb.ThinkingBudget(max_tokens=min(max_tokens, MOST_TOKENS), ends=[span.end])
+    budget = pb.ThinkingBudget(max_tokens=min(max_tokens, MOST_TOKENS), ends=layout.reasoning_ends)
     if layout.reasoning == "possible":
         budget.starts.append(span.start)
         if layout.framing.header:  # the prompt may have left that to the model

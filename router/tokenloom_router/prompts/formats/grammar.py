@@ -22,8 +22,7 @@ _NEWLINES = Varying("", r"\n{0,3}")  # before an answer that must fit a grammar;
 
 def reply_node(layout: Layout, answer: Node | None) -> Node:
     """Returns the grammar of a whole reply. `answer` is what the client asked of its text, if anything."""
-    writer = _Writer(layout, answer)
-    return _sequence(*writer.reasoning(), *writer.header(), writer.body())
+    return _Writer(layout, answer).reply()
 
 
 class _Writer:
@@ -37,38 +36,70 @@ class _Writer:
         self._marker = self._format.marker if self._format else ""
         self._has_free_text = answer is None and layout.text == "before_calls"
 
-    def reasoning(self) -> list[Node]:
-        if self._layout.reasoning == "none":
-            return []
-        span = self._layout.reasoning_markers
-        rest = _sequence(_tag("", _any_text(), [span.end]), *_nodes((_NEWLINES,)))
-        if self._layout.reasoning == "begun":
-            return [rest]
-        # Whitespace that only reasoning may follow would force it on a model, so there it is only the template's own.
-        lead = _nodes((GAP,)) if self._answer is None else [_optional(_constant(self._framing.lead))]
-        return [_optional(_sequence(*self.header(), *lead, _constant(span.start), rest))]
-
-    def header(self) -> list[Node]:
-        return [_optional(_constant(self._framing.header))] if self._framing.header else []
-
-    def body(self) -> Node:
-        """Returns all that follows the reasoning."""
+    def reply(self) -> Node:
+        """Returns the replies that have calls, and those that have none."""
+        start = [*self._closed_reasoning(), *self._next_message(), *self._closed_text()]
         options = []
         if self._format and self._layout.schemas:
-            options.append(_sequence(self._way_to_calls(self._format), self._calls(self._format)))
-        if self._has_free_text:
-            options += [self._last_text(span) for span in self._framing.texts]
-            return _sequence(*self._closed_text(), _either(*options, self._ending()))
-        if self._answer and self._layout.text != "none":
-            options += [self._constrained_answer(span, self._answer) for span in self._framing.answers]
+            options.append(_sequence(self._way_to_calls(self._format, start), self._calls(self._format)))
+        if endings := self._endings_without_calls():
+            options.append(_sequence(*start, _either(*endings)))
         return _either(*options)
+
+    def _header(self) -> list[Node]:
+        return [_optional(_constant(self._framing.header))] if self._framing.header else []
+
+    # Reasoning
+
+    def _closed_reasoning(self) -> list[Node]:
+        if self._layout.reasoning == "none":
+            return []
+        reasoning = _sequence(*self._reasoning_start(), self._rest_of_reasoning())
+        return [reasoning if self._layout.reasoning == "begun" else _optional(reasoning)]
+
+    def _reasoning_start(self) -> list[Node]:
+        if self._layout.reasoning == "begun":
+            return []
+        # Whitespace that only reasoning may follow would force it on a model, so there it is only the template's own.
+        lead = _nodes((GAP,)) if self._answer is None else [_optional(_constant(self._framing.lead))]
+        return [*self._header(), *lead, _constant(self._layout.reasoning_markers.start)]
+
+    def _rest_of_reasoning(self) -> Node:
+        return _sequence(self._reasoning_until(self._layout.reasoning_markers.end), *_nodes((_NEWLINES,)))
+
+    def _reasoning_until(self, end: str) -> Node:
+        banned = [self._layout.reasoning_markers.end]
+        if self._format and self._format.ends_reasoning:
+            banned.append(self._marker)
+        return _tag("", _any_text(banned), [end])
+
+    def _next_message(self) -> list[Node]:
+        """Returns the header, if each span is a message. Any message may be more reasoning, unless it has a budget."""
+        header = self._header()
+        if not header or self._layout.reasoning == "none" or self._layout.has_budget:
+            return header
+        reasoning = _sequence(_constant(self._layout.reasoning_markers.start), self._rest_of_reasoning(), *header)
+        return [*header, {"type": "star", "content": reasoning}]
 
     # Text
 
+    def _endings_without_calls(self) -> list[Node]:
+        if not self._has_free_text:
+            if self._answer is None or self._layout.text == "none":
+                return []
+            return [self._constrained_answer(span, self._answer) for span in self._framing.answers]
+        endings = [*map(self._last_text, self._framing.texts), self._ending()]
+        if self._format and self._layout.schemas and self._format.no_calls:
+            text = self._text(Span(), self._last_ends())
+            endings.append(_sequence(self._way_to_marker(self._format), *_nodes(self._format.no_calls), text))
+        return endings
+
     def _closed_text(self) -> list[Node]:
-        """Returns the optional text whose span is closed, so that calls or another message may follow it."""
+        """Returns the optional free text whose span is closed, so that calls or another message may follow it."""
         spans = [self._text(span, [span.end]) for span in self._framing.texts if span.end]
-        return [_optional(_sequence(_either(*spans), *_nodes((GAP,)), *self.header()))] if spans else []
+        if not spans or not self._has_free_text:
+            return []
+        return [_optional(_sequence(_either(*spans), *_nodes((GAP,)), *self._next_message()))]
 
     def _last_text(self, span: Span) -> Node:
         """Returns text that runs to the end of the reply, and cannot be taken for a call."""
@@ -91,10 +122,10 @@ class _Writer:
 
     def _banned(self, span: Span) -> list[str]:
         """Returns the markers that the parser would act on in this text. Reasoning comes first, or not at all."""
-        banned = [self._marker, self._framing.ending, span.end]
+        banned = [self._marker, *self._layout.call_markers, self._framing.ending, span.end]
         if self._layout.reasoning == "possible":
             banned.append(self._layout.reasoning_markers.start)
-        return [text for text in banned if text]
+        return [text for text in dict.fromkeys([*banned, *self._framing.stray_markers]) if text]
 
     def _constrained_answer(self, span: Span, answer: Node) -> Node:
         start = _nodes((span.start, _NEWLINES)) if span.start else []
@@ -111,7 +142,18 @@ class _Writer:
 
     # Tool calls
 
-    def _way_to_calls(self, tool_format: ToolFormat) -> Node:
+    def _way_to_calls(self, tool_format: ToolFormat, start: list[Node]) -> Node:
+        """Returns all that comes before the first call's head. `start` is the reasoning and any closed text."""
+        opening = _nodes(tool_format.opening)
+        after_start = [_sequence(self._way_to_marker(tool_format), *opening)]
+        if self._has_free_text and tool_format.short_marker:
+            after_start += [self._text(span, [tool_format.short_marker]) for span in self._framing.texts]
+        ways = [_sequence(*start, _either(*after_start))]
+        if tool_format.ends_reasoning and self._layout.reasoning != "none":
+            ways.append(_sequence(*self._reasoning_start(), self._reasoning_until(self._marker), *opening))
+        return _either(*ways)
+
+    def _way_to_marker(self, tool_format: ToolFormat) -> Node:
         """Returns any text before the calls, and their marker."""
         beginning = tool_format.beginning[:1]
         # Whitespace that an answer may not begin with would force a call on a model that meant to answer.
@@ -122,13 +164,16 @@ class _Writer:
                 ways.append(self._text(span, [self._marker]))
             elif not self._has_free_text and (span.end or (span.start and self._marker)):
                 # Some models write a span even if it is empty. Only a marker can come before its end.
-                end = _sequence(_constant(span.end), *self.header())
+                end = _sequence(_constant(span.end), *self._header())
                 ways.append(_sequence(_constant(span.start), _optional(end) if self._marker else end, *first))
         return _either(*ways)
 
     def _calls(self, tool_format: ToolFormat) -> Node:
-        """Returns all that follows the marker."""
-        shared, own = _split_before_name(tool_format.head)
+        """Returns the rest of the reply, from the first call's head on."""
+        head = tool_format.head
+        if self._layout.has_budget and tool_format.budgeted_head:
+            head = tool_format.budgeted_head  # or a model that set out to reason again would be left with only a call
+        shared, own = _split_before_name(head)
         each_tool = []
         for name, schema in giving_way(self._layout.schemas.items()):
             arguments = arguments_node(tool_format.notation, schema, name in self._layout.strict_tools)
@@ -140,10 +185,7 @@ class _Writer:
         text = self._text(Span(), self._last_ends())
         is_text_after = self._has_free_text and tool_format.has_text_after
         after = text if is_text_after else _sequence(*_nodes((GAP,)), self._ending())
-        calls = _sequence(*_nodes(tool_format.opening), call, *_nodes(tool_format.closing), after)
-        if self._has_free_text and tool_format.no_calls:
-            return _either(calls, _sequence(*_nodes(tool_format.no_calls), text))
-        return calls
+        return _sequence(call, *_nodes(tool_format.closing), after)
 
 
 def _split_before_name(head: Pattern) -> tuple[Pattern, Pattern]:

@@ -10,7 +10,7 @@ import regex
 from tokenloom_router.arguments.readers import Reader
 from tokenloom_router.prompts.tools.custom_input import InputReader
 from tokenloom_router.reply_format import Layout, Span, ToolFormat
-from tokenloom_router.reply_format.patterns import Pattern, Varying, compiled
+from tokenloom_router.reply_format.patterns import Pattern, Varying, compiled, either
 from tokenloom_text.stops import first_possible_start
 
 Kind = Literal["reasoning", "text", "tool_call"]
@@ -39,7 +39,8 @@ Piece = tuple[Section, str]  # the text is empty in the first piece of a section
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields to wait for more text
 
-_BLANKS = Varying("", r"[ \n]*")
+MAX_HELD_BLANKS = 32  # before a marker; a model may write them without end, and each token would look at them all
+_BLANKS = Varying("", rf"[ \n]{{0,{MAX_HELD_BLANKS}}}")
 
 
 class Parser:
@@ -58,6 +59,7 @@ class Parser:
         self._unread = ""
         self._is_over = False
         self._may_be_cut_marker = False  # the reply has ended, and what is unread begins a marker
+        self._is_new_message = False  # a message has begun, and none of it has been passed on
         self._new_pieces: list[Piece] = []
         self._input_reader = InputReader()  # of the latest section, if that is a custom tool's call
         self._reader = self._read_reply()
@@ -84,8 +86,9 @@ class Parser:
         """Reads reasoning, one span of text, or the tool calls. Returns whether anything can follow."""
         framing = self._framing
         self._may_be_cut_marker = False
+        self._is_new_message = bool(framing.header)
         yield from self._take_marker(framing.header)
-        if may_reason or framing.header:  # any message may be more reasoning
+        if may_reason or framing.header or framing.has_stray_reasoning:  # any message may be more reasoning
             for span in framing.reasonings[:1]:
                 if (yield from self._take_marker(span.start)):
                     yield from self._read_reasoning()
@@ -98,6 +101,12 @@ class Parser:
             return (yield from self._read_tool_calls(self._tool_format))
         if (yield from self._take_marker(framing.ending)):
             return False
+        for span in (*framing.reasonings[:1], *framing.texts):
+            if span.odd_start and (yield from self._take(span.odd_start)):
+                if span in framing.texts:
+                    return (yield from self._read_text(span))
+                yield from self._read_reasoning()
+                return True
         if self._may_be_cut_marker and not framing.bare_text:
             return False
         return (yield from self._read_text(framing.bare_text or Span(end=framing.answers[0].end)))
@@ -106,7 +115,7 @@ class Parser:
         self.is_reasoning = True
         yield from self._skip_newlines()
         end = self._layout.reasoning_markers.end
-        yield from self._read_until([end], None if self._layout.hides_reasoning else "reasoning")
+        yield from self._read_until(self._layout.reasoning_ends, None if self._layout.hides_reasoning else "reasoning")
         self._unread = self._unread.removeprefix(end)
         self.is_reasoning = False
         yield from self._skip_newlines()
@@ -115,14 +124,15 @@ class Parser:
         """Reads text, and the end of its span if that comes. Returns whether anything can follow."""
         place = self._layout.text
         stops = [span.end, self._framing.ending]
+        closings = [span.end, *(reasoning.end for reasoning in self._framing.reasonings)]  # which are dropped
         tool_format = self._tool_format
-        if tool_format and tool_format.marker:
-            if place != "or_calls":  # an answer that fits a grammar may quote the marker, except at its start
-                stops.append(tool_format.marker)
-            elif (yield from self._has_tool_calls_next(tool_format)):
-                return True
+        if place != "or_calls":  # an answer that fits a grammar may quote a marker, except at its start
+            stops += self._framing.stray_markers
+            stops += self._layout.call_markers if tool_format else ()
+        elif tool_format and tool_format.marker and (yield from self._has_tool_calls_next(tool_format)):
+            return True
         stop = yield from self._read_until(stops, None if place == "none" else "text")
-        if stop == span.end:
+        if stop and stop in closings:
             self._unread = self._unread.removeprefix(stop)
             yield from self._skip_newlines()
         return stop is not None
@@ -131,9 +141,9 @@ class Parser:
         """Looks ahead, and reads nothing."""
         if tool_format.framing:
             return (yield from self._match((_BLANKS, *tool_format.head))) is not None
-        starts = (tool_format.marker,) if tool_format.marker else tuple(tool_format.bare_starts(self._layout.schemas))
+        starts = tuple(self._layout.call_markers or tool_format.bare_starts(self._layout.schemas))
         while True:
-            text = self._unread.lstrip(" \n")
+            text = self._unread[:MAX_HELD_BLANKS].lstrip(" \n") + self._unread[MAX_HELD_BLANKS:]
             if text.startswith(starts):
                 return True
             if not any(start.startswith(text) for start in starts):
@@ -149,7 +159,10 @@ class Parser:
         if tool_format.no_calls and (yield from self._take((_BLANKS, tool_format.marker, *tool_format.no_calls))):
             yield from self._skip_newlines()
             return True
-        name = yield from self._take_name((_BLANKS, *tool_format.beginning, *tool_format.head))
+        beginning = tool_format.beginning
+        if tool_format.short_marker:
+            beginning = (either(beginning, tool_format.short_marker),)
+        name = yield from self._take_name((_BLANKS, *beginning, *tool_format.head))
         while name:
             if not (yield from self._read_arguments(tool_format, name)):
                 return False
@@ -216,15 +229,19 @@ class Parser:
         Without a `kind` the text is dropped. Empty markers are passed over.
         """
         markers = [marker for marker in markers if marker]
+        first_characters = {"\n", *(marker[0] for marker in markers)}
         while True:
+            while first_characters.isdisjoint(self._unread) and not self._is_over:  # as with most tokens
+                self._pass_on(kind, self._unread, len(self._unread))
+                yield
             text = self._unread
             if found := [(text.index(marker) + len(marker), marker) for marker in markers if marker in text]:
                 end, marker = min(found)
                 start = end - len(marker)
-                self._pass_on(kind, text[:start].rstrip("\n"), start)
+                self._pass_on(kind, _without_last_newlines(text[:start]), start)
                 return marker
             if markers and not self._is_over:
-                text = text[: min(first_possible_start(text, marker) for marker in markers)].rstrip("\n")
+                text = _without_last_newlines(text[: min(first_possible_start(text, marker) for marker in markers)])
             self._pass_on(kind, text, len(text))
             if self._is_over:
                 return None
@@ -240,6 +257,10 @@ class Parser:
         self._unread = self._unread[num_read:]
         if not kind or not text:
             return
+        if self._is_new_message:
+            self._is_new_message = False
+            if kind != "tool_call" and any(section.kind == kind for section in self.sections):
+                text = "\n" + text  # clients join the messages of one kind
         if not self.sections or self.sections[-1].kind != kind:
             self._begin_section(kind)
         section = self.sections[-1]
@@ -256,3 +277,7 @@ class Parser:
         self._input_reader = InputReader()
         self.sections.append(section)
         self._new_pieces.append((section, ""))
+
+
+def _without_last_newlines(text: str) -> str:
+    return text[:-MAX_HELD_BLANKS] + text[-MAX_HELD_BLANKS:].rstrip("\n")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenloom_router.prompts.formats.generic_tools import with_generic_tools
-from tokenloom_router.reply_format import Messages, ToolFormat
+from tokenloom_router.reply_format import Framing, Messages, ToolFormat
 from tokenloom_router.reply_format.description import IdStyle
 from tokenloom_router.reply_format.tool_formats import GENERIC
 from tokenloom_router.workers import giving_way
@@ -52,6 +52,12 @@ def with_tools(
     if tools and not habits.lists_tools:
         return _with_instructions(messages, tools, tool_format), []
     return messages, tools
+
+
+def with_open_turn(prompt: str, framing: Framing) -> str:
+    """Gemma 4's template writes a calling message's text after the results, closes the turn, and opens no other."""
+    turn = framing.turn
+    return prompt + turn.start if turn and prompt.endswith(turn.end) else prompt
 
 
 def fitted_history(messages: Messages, habits: Habits, ids: IdStyle, tool_format: ToolFormat | None) -> Messages:
