@@ -122,9 +122,10 @@ def test_what_a_template_leaves_undone_is_done_for_a_second_turn(find, source, e
     assert [text for text in expected if text not in prompt] == []
 
 
-def test_reasoning_markers_come_from_the_template_then_the_flag_then_the_tokenizer(find):
+def test_reasoning_markers_come_from_the_template_then_the_flag_then_the_tokenizer(find, caplog):
     assert find(NO_TOOLS).framing is framings.UNMARKED
     assert find(NO_TOOLS, reasoning_parser="unheard_of").framing is framings.UNMARKED
+    assert caplog.text.count("is not known here, and has no effect") == 1
     assert find(NO_TOOLS, tokens=["[/THINK]"]).framing is framings.MISTRAL
     assert find(NO_TOOLS, tokens=["</think>"], reasoning_parser="seed_oss").framing is framings.SEED
     assert find("{# <channel|> #}" + NO_TOOLS, reasoning_parser="deepseek-r1").framing is framings.GEMMA_4

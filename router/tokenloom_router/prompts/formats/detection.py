@@ -117,6 +117,8 @@ def _find_framing(
     shown = [one for one in FRAMINGS if _has_all(evidence, one.signs)]
     if named := framing_named(wanted):
         shown.append(named)
+    elif wanted != "auto":
+        logger.warning("--reasoning-parser %s is not known here, and has no effect", wanted)
     shown += [one for one in _KNOWN_BY_TOKENS if tokenizer.token_id(one.reasonings[0].end) is not None]
     framing = declared.framing([*shown, THINK, *FRAMINGS]) or next(iter(shown), UNMARKED)
 
