@@ -15,7 +15,7 @@ from tests.support import agents
 from tests.support.models import save_tiny
 from tests.support.server import Server, sse_events
 
-CAP = 60
+CAP = 150  # enough for a call that is written a character at a time
 CONTEXT = 4096
 QUESTIONS = ["What is the weather in Paris?", "And in Rome?"]
 RESULT = "It is 31 degrees and sunny."
