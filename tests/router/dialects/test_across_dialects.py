@@ -71,16 +71,16 @@ def test_bos_is_added_once_and_a_templates_refusal_is_a_4xx(smol, tmp_path):
     specials = {"bos": {"id": "bos", "ids": [1], "tokens": ["<|im_start|>"]}}
     processor = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": specials}
     edit_json(folder / "tokenizer.json", post_processor=processor)
-    template = "{{ bos_token }}{{ messages[0].content.strip() or raise_exception('Say something') }}"
+    template = "{{ bos_token }}{{ messages[0].content.strip(' ?') or raise_exception('Say something') }}"
     with Server(folder, "--chat-template", template) as server:
         chat = {"messages": [{"role": "user", "content": " Hi "}], "return_token_ids": True, "max_tokens": 1}
         assert server.post("/v1/chat/completions", **chat).json()["prompt_token_ids"] == [1, 26843]
         assert server.post("/tokenize", messages=chat["messages"]).json()["tokens"] == [1, 26843]
         assert [span["id"] for span in server.post("/chat_tokenize", **chat).json()["tokenize_response"]] == [1, 26843]
         assert server.post("/tokenize", prompt="Hi").json()["tokens"] == [1, 26843]
-        empty = [{"role": "user", "content": None}]
-        assert server.post("/v1/chat/completions", messages=empty).status_code == 400
-        assert server.post("/chat_tokenize", messages=empty).json()["error_type"] == "template_error"
+        wordless = [{"role": "user", "content": "?"}]
+        assert server.post("/v1/chat/completions", messages=wordless).status_code == 400
+        assert server.post("/chat_tokenize", messages=wordless).json()["error_type"] == "template_error"
 
 
 @pytest.mark.slow
