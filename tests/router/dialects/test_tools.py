@@ -111,9 +111,10 @@ def test_two_turns_of_messages(server, stream):
     assert (first.stop_reason, call.name, call.input) == ("tool_use", "weather", PARIS)
     result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
     history = [*QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
-    second = message(server, stream, messages=history, tools=[CLAUDE_TOOL], tool_choice={"type": "none"})
+    asked = {"messages": history, "tools": [CLAUDE_TOOL], "tool_choice": {"type": "none"}}
+    second = message(server, stream, **asked)
     assert "31" in second.content[0].text
-    count = claude(server).messages.count_tokens(model="tgi", messages=history, tools=[CLAUDE_TOOL]).input_tokens
+    count = claude(server).messages.count_tokens(model="tgi", **asked).input_tokens
     assert count == second.usage.input_tokens + second.usage.cache_read_input_tokens
 
 

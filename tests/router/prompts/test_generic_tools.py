@@ -48,8 +48,8 @@ STEPS = [
 ]
 
 
-def render(messages, source=PLAIN, tools=TOOLS):
-    messages, left = with_tools(GENERIC, Habits(), messages, tools)
+def render(messages, source=PLAIN, tools=TOOLS, forbids_calls=False):
+    messages, left = with_tools(GENERIC, Habits(), messages, tools, forbids_calls)
     return ChatTemplate(source, {}).render(messages, {"tools": left or None})
 
 
@@ -84,6 +84,13 @@ def test_the_model_is_told_what_follows_results_unless_the_user_says_it():
     assert render(STEPS[0] + STEPS[1]).count("Now answer") == 1
     assert "Now answer" not in render(STEPS[0] + STEPS[2])
     assert "Call a tool" not in render(STEPS[0] + STEPS[1], tools=[])
+
+
+@pytest.mark.parametrize("messages", [STEPS[0], STEPS[0] + STEPS[1] + STEPS[1]], ids=["question", "results"])
+def test_forbidding_calls_changes_only_the_last_words(messages):
+    start, _, last_words = render(messages, forbids_calls=True).rpartition("\n\n")
+    assert render(messages).startswith(start)
+    assert last_words == "Reply in plain words.[end][assistant]"
 
 
 def test_a_tool_is_listed_without_what_says_nothing():

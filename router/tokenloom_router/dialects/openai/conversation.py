@@ -35,6 +35,11 @@ class Conversation(Body):
     def has_generation_prompt(self) -> bool:
         return self.add_generation_prompt is not False and not self.continue_final_message
 
+    @property
+    def forbids_calls(self) -> bool:
+        """Whether the reply must do without the tools. Only a body with a `tool_choice` can say so."""
+        return False
+
     def media(self) -> list[Media]:
         parts = (part for message in self.messages if isinstance(message.content, list) for part in message.content)
         return list(filter(None, map(Part.media, parts)))
@@ -60,7 +65,7 @@ class Conversation(Body):
             tools, variables = control_tokens.mark([tools, variables])
         if self.tools or any(message.tool_calls for message in self.messages):
             found = model.reply_format()
-            messages, tools = with_tools(found.tool_format, found.habits, messages, tools)
+            messages, tools = with_tools(found.tool_format, found.habits, messages, tools, self.forbids_calls)
             variables["tools"] = tools or None
         variables = model.options.default_chat_template_kwargs | variables
         prompt = model.chat_template.render(messages, variables, self.continue_final_message, info.modalities)

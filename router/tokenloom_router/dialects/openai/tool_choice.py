@@ -67,6 +67,10 @@ class ToolChoice(Conversation):
         return self.tool_choice not in ("auto", "none")
 
     @property
+    def forbids_calls(self) -> bool:
+        return self.tool_choice == "none" and self.has_generation_prompt
+
+    @property
     def allows_parallel_calls(self) -> bool:
         return self.parallel_tool_calls and self.named_tool is None
 

@@ -22,19 +22,24 @@ _RULES = f"""Reply in one of two ways.
 
 # A small model echoes a result that is in tags, and repeats its call unless it is told what comes next.
 _RESULT = "The tool {name}has run, and returned:\n{content}"
-_USE_RESULT = "Now answer in plain words, using this result."
-_MAY_CALL_AGAIN = " Call a tool only if something else is still needed."
+_AFTER_RESULTS = "Now answer in plain words, using this result. Call a tool only if something else is still needed."
+# The grammar alone would not do: a model that wants to call and may not writes something close to a call.
+_NO_CALLS = "Reply in plain words."
 
 _GAP = "\n\n"
 
 
-def with_generic_tools(messages: Messages, tools: Messages) -> Messages:
+def with_generic_tools(messages: Messages, tools: Messages, forbids_calls: bool) -> Messages:
     """Returns messages that hold the tools and their results as text. Calls must be in their messages' text already.
 
     A turn's text does not depend on later turns, so each prompt begins with the one before it, and finds it cached.
+    `forbids_calls` changes only the end of the last turn.
     """
-    next_step = _USE_RESULT + _MAY_CALL_AGAIN if tools else _USE_RESULT
-    turns = [_turn(role, list(run), next_step) for role, run in itertools.groupby(messages, _speaker)]
+    runs = [list(run) for _, run in itertools.groupby(messages, _speaker)]
+    after_results = _AFTER_RESULTS if tools else _NO_CALLS
+    turns = [_turn(run, after_results if run[-1]["role"] == "tool" else "") for run in runs]
+    if tools and forbids_calls and turns[-1]["role"] == "user":
+        turns[-1] = _turn(runs[-1], _NO_CALLS)
     return _with_instructions(turns, tools) if tools else turns
 
 
@@ -44,12 +49,10 @@ def _speaker(message: Message) -> str:
     return "user" if message["role"] == "tool" else str(message["role"])
 
 
-def _turn(role: str, messages: Messages, next_step: str) -> Message:
+def _turn(messages: Messages, last_words: str) -> Message:
     """Joins one speaker's messages, since many templates insist on alternation."""
-    texts = [_text(message) for message in messages]
-    if messages[-1]["role"] == "tool":  # otherwise the user says what comes next
-        texts.append(next_step)
-    return {"role": role, "content": _GAP.join(filter(None, texts))}
+    texts = [*map(_text, messages), last_words]
+    return {"role": _speaker(messages[0]), "content": _GAP.join(filter(None, texts))}
 
 
 def _text(message: Message) -> str:

@@ -40,12 +40,12 @@ class Habits:
 
 
 def with_tools(
-    tool_format: ToolFormat | None, habits: Habits, messages: Messages, tools: Messages
+    tool_format: ToolFormat | None, habits: Habits, messages: Messages, tools: Messages, forbids_calls: bool = False
 ) -> tuple[Messages, Messages]:
     """Returns the messages and the tools as the template is to get them."""
     if tool_format is GENERIC:
         messages = fitted_history(messages, Habits(calls="unwritten"), "any", GENERIC)
-        return with_generic_tools(messages, tools), []
+        return with_generic_tools(messages, tools, forbids_calls), []
     if tool_format is None:
         return messages, tools
     messages = fitted_history(messages, habits, tool_format.ids, tool_format)
