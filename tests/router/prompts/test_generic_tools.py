@@ -90,7 +90,8 @@ def test_the_model_is_told_what_follows_results_unless_the_user_says_it():
 def test_forbidding_calls_changes_only_the_last_words(messages):
     start, _, last_words = render(messages, forbids_calls=True).rpartition("\n\n")
     assert render(messages).startswith(start)
-    assert last_words == "Reply in plain words.[end][assistant]"
+    assert "in plain words" in last_words
+    assert "Call a tool" not in last_words
 
 
 def test_a_tool_is_listed_without_what_says_nothing():

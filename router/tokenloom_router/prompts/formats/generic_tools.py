@@ -24,7 +24,8 @@ _RULES = f"""Reply in one of two ways.
 _RESULT = "The tool {name}has run, and returned:\n{content}"
 _AFTER_RESULTS = "Now answer in plain words, using this result. Call a tool only if something else is still needed."
 # The grammar alone would not do: a model that wants to call and may not writes something close to a call.
-_NO_CALLS = "Reply in plain words."
+_NO_MORE_CALLS = "Reply in plain words."
+_NO_CALLS = "No tool is available now. Answer in plain words, from what you know."
 
 _GAP = "\n\n"
 
@@ -36,10 +37,10 @@ def with_generic_tools(messages: Messages, tools: Messages, forbids_calls: bool)
     `forbids_calls` changes only the end of the last turn.
     """
     runs = [list(run) for _, run in itertools.groupby(messages, _speaker)]
-    after_results = _AFTER_RESULTS if tools else _NO_CALLS
+    after_results = _AFTER_RESULTS if tools else _NO_MORE_CALLS
     turns = [_turn(run, after_results if run[-1]["role"] == "tool" else "") for run in runs]
     if tools and forbids_calls and turns[-1]["role"] == "user":
-        turns[-1] = _turn(runs[-1], _NO_CALLS)
+        turns[-1] = _turn(runs[-1], _NO_MORE_CALLS if messages[-1]["role"] == "tool" else _NO_CALLS)
     return _with_instructions(turns, tools) if tools else turns
 
 
