@@ -244,7 +244,7 @@ def test_bad_requests_are_400_and_name_the_cause(server, fields, named, stream):
         ({"messages": []}, "`messages`"),
         ({"messages": [{"content": "Hi"}]}, "`messages.0.role`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]}, "only text"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "`tools.0`.*type custom"),
+        ({"tools": [{"type": "telepathy"}]}, "`tools.0`.*type telepathy"),
         ({"top_logprobs": 2}, "`top_logprobs`"),
     ],
 )
