@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenloom_shard.kernels import codes, tiles
 from tokenloom_shard.kernels.codes import Coded, CodeFormat
+from tokenloom_shard.kernels.codes.gguf_encoding import FILE_BLOCKS
 from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 
@@ -43,6 +44,18 @@ SIZES = {
         window=math.inf,  # a window is a constant of the binary
         companions=300,
     ),
+}
+
+# The root mean square of the weights that random bytes stand for, where their float16 scale is 1.
+GGUF_MAGNITUDES = {
+    CodeFormat.Q4_0: 4.6,
+    CodeFormat.Q5_0: 9.2,
+    CodeFormat.Q8_0: 74,
+    CodeFormat.IQ4_NL: 68,
+    CodeFormat.Q4_K: 260,
+    CodeFormat.Q5_K: 530,
+    CodeFormat.Q6_K: 1370,
+    CodeFormat.IQ4_XS: 1260,
 }
 
 
@@ -105,6 +118,8 @@ class Inputs:
                 return self._fp4(rows, inputs, like.format)
             case CodeFormat.FP8:
                 return self._fp8(rows, inputs, like.block)
+            case _:
+                return self._gguf(rows, inputs, like.format, like.block)
 
     def _bytes(self, low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=self._generator, dtype=torch.uint8)
@@ -123,6 +138,16 @@ class Inputs:
         values = self._bytes(0, 127, rows, inputs) | self._bytes(0, 2, rows, inputs) << 7  # all but NaN
         scales = torch.rand(rows, math.ceil(inputs / block), generator=self._generator) / 75 * inputs**-0.5
         return codes.encode_fp8(values.view(torch.float8_e4m3fn), scales, block, range(inputs))
+
+    def _gguf(self, rows: int, inputs: int, code_format: CodeFormat, block: int) -> Coded:
+        file_block = FILE_BLOCKS[code_format]
+        data = self._bytes(0, 256, rows, math.ceil(inputs / block) * file_block.itemsize)
+        blocks = data.numpy().view(file_block)
+        scales = torch.rand(blocks.shape, generator=self._generator).numpy() * 3 - 1.5
+        blocks["scale"] = scales / GGUF_MAGNITUDES[code_format] * inputs**-0.5
+        if code_format in (CodeFormat.Q4_K, CodeFormat.Q5_K):
+            blocks["minimum"] = blocks["scale"] * 2 ** (code_format.bits - 1)  # which centres the weights
+        return codes.encode_gguf(data, code_format, range(inputs))
 
     def _integers(self, rows: int, inputs: int, bits: int, block: int) -> Coded:
         levels = 2**bits

@@ -42,8 +42,8 @@ class Mixture(Case):
     def prepare(self, inputs: Inputs) -> Run:
         is_gated = self.activation.is_gated
         halves = 2 if is_gated else 1
-        width = shrink(self.down.outputs, inputs.sizes.experts)
-        inner = shrink(self.up.outputs, inputs.sizes.expert_inner)
+        width = shrink(self.down.outputs, max(inputs.sizes.experts, self.up.block))
+        inner = shrink(self.up.outputs, max(inputs.sizes.expert_inner, self.down.block))
         row_counts = inputs.row_counts(halves * self.up.outputs, self.count / self.routing.num_chosen)
         x = inputs.random(row_counts[0], width)
         up = inputs.weight(halves * inner, width, self.up)
