@@ -38,6 +38,22 @@ def test_sequences_that_arrive_together_compute_their_prefix_once(tiny):
     assert engine.planner.load().computed_tokens == 320 + 8 * 5
 
 
+@pytest.mark.parametrize("own_tokens", [0, 32])  # the first is as with `n`
+def test_sequences_that_arrive_together_decode_on_the_same_frames(tiny, monkeypatch, own_tokens):
+    engine = engine_for(tiny, max_batch_prefill_tokens=200)
+    commit = engine.planner.commit
+    steps = []
+
+    def note_frames(plan, results):
+        steps.append([tuple(each.allocation.tables[0].frames[:10]) for each in plan if each.allocation])
+        return commit(plan, results)
+
+    monkeypatch.setattr(engine.planner, "commit", note_frames)
+    generate(engine, [sequence(random_ids(325) + random_ids(own_tokens, i + 1), 6) for i in range(8)])
+    fullest = max(steps, key=len)
+    assert (len(fullest), len(set(fullest))) == (8, 1)
+
+
 def test_salts_keep_prefixes_apart(tiny):
     engine, requests = engine_for(tiny), [sequence(random_ids(40)) for _ in range(3)]
     requests[1].cache_salt = requests[2].cache_salt = b"tenant"

@@ -80,5 +80,6 @@ typedef struct {
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.
 typedef void task(const void *context, int64_t i);
 void parallel_for(task *run, const void *context, int64_t count);
+int64_t count_threads(void);
 
 extern const kernel_set portable_kernels, avx2_kernels, avx512f_kernels, avx512_kernels;

@@ -1,7 +1,7 @@
-// Attention over the paged KV cache.
+// Attention's arithmetic: taking a few queries through one block of the paged KV cache.
 //
 // A query meets its keys in blocks fixed by absolute position, and always as the cache stores them. So it gets the same
-// bits whether it is part of a prompt chunk or decoded alone.
+// bits whether it is part of a prompt chunk, decoded alone, or in a tile with the queries of other sequences.
 #pragma once
 #include "activations.h"
 #include "kv_cache.h"
@@ -10,34 +10,31 @@
 enum {
     BLOCK_KEYS = 256,
     BLOCK_PAGES = BLOCK_KEYS / PAGE_SIZE_TOKENS,
-    SPAN_ROWS = 48,  // queries that use a block of keys while it is in the CPU's cache
 };
 
-// Consecutive tokens of one sequence, which one task attends.
+// A block of one sequence's and one head's keys and values.
 typedef struct {
-    int32_t sequence, first_token, num_tokens;
-} span;
-
-typedef struct {
-    const op *o;
-    const span *spans;
-    int64_t num_spans;
-} attention_job;
+    int64_t sequence, start;
+    int64_t skipped;  // leading keys, in whole pages, that lie behind the window and may no longer exist
+    int64_t page_offsets[BLOCK_PAGES];
+    const char *key_panels[BLOCK_KEYS / PANEL];
+    const char *const *value_panels;  // of the cache's first frame, to which `page_offsets` are added
+} key_block;
 
 // One query head of one token, part way through its keys.
 typedef struct {
     vec total;  // of the weights so far, by key position modulo LANES
     float peak;
     int32_t first_key, end_key;
-    const float *bias;  // by key position, or NULL
+    const float *bias;       // by key position, or NULL
+    const key_block *block;  // that it has reached, which all the queries of its sequence point to
 } query_state;
 
 // Turns a block's scores into weights in place, and rescales what the query has gathered so far to the new peak.
 // The query sees keys [first, end) of the block. Whatever lies outside, such as junk past a page's end, is overwritten.
 INLINE void weigh_scores(int format, query_state *q, float *scores, int64_t first, int64_t end, float *gathered,
                          int64_t width) {
-    for (int64_t i = 0; i < min(first, end); i++) scores[i] = first < end ? -INFINITY : 0;
-    if (first >= end) return;
+    for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
     for (int64_t i = end; i % LANES; i++) scores[i] = -INFINITY;
     vec peaks = splat(q->peak);
     for (int64_t i = 0; i < end; i += LANES) peaks = MAXIMUM(peaks, load(scores + i));
@@ -58,56 +55,106 @@ INLINE void weigh_scores(int format, query_state *q, float *scores, int64_t firs
     q->total = total;
 }
 
-// A block of one head's keys and values.
+// Gives the end of the keys that a query sees in its block, or 0 if it sees none.
+INLINE int64_t visible_end(const query_state *q) {
+    const int64_t start = q->block->start;
+    return q->first_key < start + BLOCK_KEYS ? max(0, min(BLOCK_KEYS, q->end_key - start)) : 0;
+}
+
+// Gives the end of the keys that two queries both see in their blocks, and find in the same frames. It may be 0.
+INLINE int64_t common_end(const query_state *a, const query_state *b) {
+    const int64_t end = min(visible_end(a), visible_end(b));
+    if (!end || a->block == b->block) return end;
+    if (a->block->skipped != b->block->skipped) return 0;
+    int64_t key = a->block->skipped;
+    for (int64_t page = key / PAGE_SIZE_TOKENS; key < end; page++, key += PAGE_SIZE_TOKENS)
+        if (a->block->page_offsets[page] != b->block->page_offsets[page]) break;
+    return key > a->block->skipped ? min(key, end) : 0;
+}
+
+// Consecutive rows of a tile, and keys that are read once for all of them.
 typedef struct {
-    int64_t start;
-    int64_t skipped;  // leading keys, in whole pages, that lie behind the window and may no longer exist
-    int64_t page_offsets[BLOCK_PAGES];
-    const char *key_panels[BLOCK_KEYS / PANEL];
-    const char *const *value_panels;  // of the cache's first frame, to which `page_offsets` are added
-} key_block;
+    int64_t first_row, rows, begin, end;
+} patch;
 
-// Takes up to TILE_ROWS queries, in order of position, through one block.
-INLINE void attend_tile(const paged_attention *c, const key_block *block, int64_t rows, const float *queries,
-                        query_state *states, float *gathered, float cap) {
-    const int64_t width = padded_dim(c);
-    const int64_t skipped = block->skipped;
-    int64_t ends[TILE_ROWS];  // of the keys that each row sees
-    for (int64_t r = 0; r < rows; r++) ends[r] = max(0, min(BLOCK_KEYS, states[r].end_key - block->start));
-    if (!ends[rows - 1]) return;
+// Covers the keys that each row sees, in their order, and no others: a later value must not be touched even with
+// weight 0. Returns the number of patches, which is less than twice that of the rows.
+INLINE int64_t cut_into_patches(patch *patches, const query_state *states, int64_t rows) {
+    int64_t covered[TILE_ROWS], common[TILE_ROWS];  // the second is with the next row
+    for (int64_t r = 0; r < rows; r++) {
+        covered[r] = states[r].block->skipped;
+        common[r] = r + 1 < rows ? common_end(&states[r], &states[r + 1]) : 0;
+    }
+    int64_t count = 0;
+    for (int64_t r = 0; r < rows; r++)
+        while (covered[r] < visible_end(&states[r])) {
+            patch p = {.first_row = r, .rows = 1, .begin = covered[r], .end = visible_end(&states[r])};
+            for (; common[r + p.rows - 1] > p.begin; p.rows++) p.end = min(p.end, common[r + p.rows - 1]);
+            for (int64_t i = 0; i < p.rows; i++) covered[r + i] = p.end;
+            patches[count++] = p;
+        }
+    return count;
+}
 
-    _Alignas(CACHE_LINE) float scores[TILE_ROWS][BLOCK_KEYS];
-    const matmul keys = {.x = queries, .x_stride = width, .rows = rows,
-                         .y = scores[0] + skipped, .y_stride = BLOCK_KEYS,
-                         .panels = block->key_panels + skipped / PANEL,
-                         .num_panels = ceil_div(ends[rows - 1] - skipped, PANEL),
+// Scores the panels of keys that begin within a patch. The rows of `queries` and `scores` are the patch's.
+INLINE void score_patch(const paged_attention *c, patch p, const key_block *block, const float *queries, float *scores) {
+    const int64_t first_panel = ceil_div(p.begin, PANEL);
+    const matmul keys = {.x = queries, .x_stride = padded_dim(c), .rows = p.rows,
+                         .y = scores + first_panel * PANEL, .y_stride = BLOCK_KEYS,
+                         .panels = block->key_panels + first_panel, .num_panels = ceil_div(p.end, PANEL) - first_panel,
                          .end = steps(c->format, c->head_dim)};
     multiply(c->format, keys);
-    for (int64_t r = 0; r < rows; r++) {
-        const int64_t first = states[r].first_key - block->start;
-        if (cap)
-            for (int64_t i = skipped; i < ends[r]; i += LANES)
-                store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
-        if (c->bias)
-            for (int64_t i = skipped; i < ends[r]; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
-        weigh_scores(c->format, &states[r], scores[r], first, ends[r], gathered + r * width, width);
-        ends[r] = steps(c->format, ends[r]);
+}
+
+// Adds a patch's values, by their weights, to what its rows have gathered.
+INLINE void gather_patch(const paged_attention *c, patch p, const key_block *block, const float *weights,
+                         float *gathered) {
+    const int64_t width = padded_dim(c);
+    const matmul values = {.x = weights, .x_stride = BLOCK_KEYS, .rows = p.rows,
+                           .y = gathered, .y_stride = width, .accumulate = true,
+                           .panels = block->value_panels, .num_panels = width / PANEL,
+                           .page_offsets = block->page_offsets,
+                           .begin = steps(c->format, p.begin), .end = steps(c->format, p.end)};
+    if (values.begin < values.end) multiply(c->format, values);
+}
+
+// Takes up to TILE_ROWS queries through their blocks, of which each sees something. Returns how many keys it read.
+INLINE int64_t attend_tile(const paged_attention *c, int64_t rows, const float *queries, query_state *states,
+                           float *gathered) {
+    const int64_t width = padded_dim(c);
+    const float cap = c->cap * LOG2_E;
+    patch patches[2 * TILE_ROWS];
+    const int64_t num_patches = cut_into_patches(patches, states, rows);
+
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][BLOCK_KEYS];
+    for (int64_t i = 0; i < num_patches; i++) {
+        const int64_t r = patches[i].first_row;
+        score_patch(c, patches[i], states[r].block, queries + r * width, scores[r]);
     }
 
-    // First the keys that all rows see, then each row's own: a later value must not be touched even with weight 0.
-    matmul values = {.x = scores[0], .x_stride = BLOCK_KEYS, .rows = rows,
-                     .y = gathered, .y_stride = width, .accumulate = true,
-                     .panels = block->value_panels, .num_panels = width / PANEL, .page_offsets = block->page_offsets,
-                     .begin = steps(c->format, skipped), .end = ends[0]};
-    multiply(c->format, values);
-    for (int64_t r = 1; r < rows; r++) {
-        values.x = scores[r];
-        values.y = gathered + r * width;
-        values.rows = 1;
-        values.begin = ends[0];
-        values.end = ends[r];
-        if (values.begin < values.end) multiply(c->format, values);
+    for (int64_t r = 0; r < rows; r++) {
+        const key_block *block = states[r].block;
+        const int64_t first = states[r].first_key - block->start;
+        const int64_t end = visible_end(&states[r]);
+        if (cap)
+            for (int64_t i = block->skipped; i < end; i += LANES)
+                store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
+        if (c->bias)
+            for (int64_t i = block->skipped; i < end; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
+        weigh_scores(c->format, &states[r], scores[r], first, end, gathered + r * width, width);
     }
+
+    int64_t keys_read = 0;
+    for (int64_t i = 0; i < num_patches; i++) {
+        const int64_t r = patches[i].first_row;
+        gather_patch(c, patches[i], states[r].block, scores[r], gathered + r * width);
+        keys_read += patches[i].end - patches[i].begin;
+    }
+    return keys_read;
+}
+
+INLINE int64_t first_visible(const paged_attention *c, int64_t token) {
+    return c->window ? max(0, c->positions[token] + 1 - c->window) : 0;
 }
 
 // Writes one query head of one token to `query`, scaled for scores in base 2, and gives its state before any key.
@@ -123,7 +170,7 @@ INLINE query_state start_query(const op *o, int64_t token, int64_t head, float *
     query_state state = {
         .total = splat(0),
         .peak = -INFINITY,
-        .first_key = c->window ? max(0, position + 1 - c->window) : 0,
+        .first_key = first_visible(c, token),
         .end_key = c->last_visible[token] + 1,
         .bias = c->bias ? c->bias + (2 * head + 1) * c->context - position : NULL,
     };
@@ -149,62 +196,12 @@ INLINE void finish_query(const op *o, int64_t token, int64_t head, const query_s
 }
 
 // Looks up those of a block's pages that hold any of the keys from `first_key` to `end_key`.
-INLINE void find_pages(const paged_attention *c, key_block *block, int64_t sequence, int64_t kv_head, int64_t first_key,
-                       int64_t end_key) {
+INLINE void find_pages(const paged_attention *c, key_block *block, int64_t kv_head, int64_t first_key, int64_t end_key) {
     const int64_t panel_bytes = steps(c->format, c->head_dim) * step_bytes(c->format);
     block->skipped = max(0, first_key / PAGE_SIZE_TOKENS * PAGE_SIZE_TOKENS - block->start);
     for (int64_t key = block->skipped; key < min(BLOCK_KEYS, end_key - block->start); key += PANEL) {
-        const int64_t offset = page_offset(c, sequence, block->start + key, kv_head);
+        const int64_t offset = page_offset(c, block->sequence, block->start + key, kv_head);
         block->page_offsets[key / PAGE_SIZE_TOKENS] = offset;
         block->key_panels[key / PANEL] = c->data + offset + key % PAGE_SIZE_TOKENS / PANEL * panel_bytes;
     }
 }
-
-// Attends one span of tokens, for the query heads that share one key/value head. A row is one such head of one token.
-FUNCTION void attend_span(const void *context, int64_t item) {
-    const attention_job *job = context;
-    const op *o = job->o;
-    const paged_attention *c = o->arguments;
-    const span s = job->spans[item % job->num_spans];
-    const int64_t kv_head = item / job->num_spans;
-    const int64_t group = c->heads / c->kv_heads;
-    const int64_t rows = s.num_tokens * group;
-    const int64_t width = padded_dim(c);
-
-    _Alignas(CACHE_LINE) float queries[rows][width], gathered[rows][width];
-    query_state states[rows];
-    memset(gathered, 0, sizeof gathered);
-    for (int64_t r = 0; r < rows; r++)
-        states[r] = start_query(o, s.first_token + r / group, kv_head * group + r % group, queries[r]);
-
-    const int64_t value_panel_bytes = steps(c->format, PAGE_SIZE_TOKENS) * step_bytes(c->format);
-    const char *value_panels[width / PANEL];
-    for (int64_t p = 0; p < width / PANEL; p++) value_panels[p] = c->data + half_page_bytes(c) + p * value_panel_bytes;
-
-    const int64_t first_key = states[0].first_key;
-    const int64_t end_key = states[rows - 1].end_key;
-    key_block block = {.start = first_key / BLOCK_KEYS * BLOCK_KEYS, .value_panels = value_panels};
-    for (; block.start < end_key; block.start += BLOCK_KEYS) {
-        find_pages(c, &block, s.sequence, kv_head, first_key, end_key);
-        for (int64_t r = 0; r < rows; r += TILE_ROWS)
-            attend_tile(c, &block, min(TILE_ROWS, rows - r), queries[r], states + r, gathered[r], c->cap * LOG2_E);
-    }
-
-    for (int64_t r = 0; r < rows; r++)
-        finish_query(o, s.first_token + r / group, kv_head * group + r % group, &states[r], gathered[r]);
-}
-
-// y = attention of the queries in x over the cache. The arguments are a `paged_attention`.
-// Needs scratch for a span per row.
-FUNCTION void attend(const op *o) {
-    const paged_attention *c = o->arguments;
-    const int64_t span_tokens = max(1, SPAN_ROWS / (c->heads / c->kv_heads));
-    span *spans = o->scratch;
-    attention_job job = {.o = o, .spans = spans};
-    for (int32_t s = 0; s < *c->num_sequences; s++)
-        for (int32_t token = c->query_starts[s]; token < c->query_starts[s + 1]; token += span_tokens)
-            spans[job.num_spans++] = (span){s, token, min(span_tokens, c->query_starts[s + 1] - token)};
-    parallel_for(attend_span, &job, job.num_spans * c->kv_heads);
-}
-
-#define ATTENTION_KERNELS KERNEL(rotate_and_store) KERNEL(attend)

@@ -2,7 +2,7 @@
 //
 // One rule holds throughout: the order in which an output is summed never depends on the other rows of the batch or
 // on the threads. A vector's lanes are separate outputs, and work is split between outputs, never within one.
-#include "attention.h"
+#include "attention_teams.h"
 #include "experts.h"
 #include "latent.h"
 #include "linear.h"

@@ -107,6 +107,8 @@ void parallel_for(task *run, const void *context, int64_t count) {
     for (uint64_t spins = 1; job.unfinished; spins++) relax(spins);
 }
 
+int64_t count_threads(void) { return pool_size; }
+
 // Grows the pool to `count` threads, the caller included, or as near as the system allows. Not during a job.
 void tl_start_threads(int64_t count) {
     pthread_attr_t attributes;

@@ -11,7 +11,7 @@ from tokenloom_shard.kernels.cpu.base import CpuBase
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.attention import Attention
 
-SPAN_FLOATS = 3  # the size of a `span` in attention.h, of which attention needs one for each row
+SCRATCH_FLOATS = 8  # for each row: a `table_view` and two int32, as attention_teams.h asks
 
 
 class PagedAttention(Structure):
@@ -29,18 +29,24 @@ class PagedAttention(Structure):
 
 
 class CpuAttention(CpuBase):
-    """Calls the kernels of `c/kv_cache.h` and `c/attention.h`."""
+    """Calls the kernels of `c/kv_cache.h` and `c/attention_teams.h`."""
 
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
 
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+    def attend(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention, keys_read: Tensor | None = None
+    ) -> Tensor:
+        """If `keys_read` is given, as zeros [tokens, kv heads], its sum becomes the number of keys that tiles read."""
         paged = paged_attention(cache, batch, attention, self._format)
         y = self._new(qkv, attention.heads * attention.head_dim)
-        spans = self._new(qkv, SPAN_FLOATS)
+        scratch = self._new(qkv, SCRATCH_FLOATS)
         x = matrix(qkv)
         self._run(y, Op(self._kernel("rotate_and_store"), x=x), paged)
-        self._run(y, Op(self._kernel("attend"), x=x, y=matrix(y), scratch=spans.data_ptr()), paged)
+        op = Op(self._kernel("attend"), x=x, y=matrix(y), scratch=scratch.data_ptr())
+        if keys_read is not None:
+            op.z = matrix(keys_read)
+        self._run(y, op, paged)
         return y
 
 
