@@ -23,7 +23,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.check import check_kernels
-from tokenloom_shard.kernels.codes import CodeFormat
+from tokenloom_shard.kernels.codes import GGUF_LAYOUTS, CodeFormat
+from tokenloom_shard.kernels.operands.experts import Routing
 from tokenloom_shard.kernels.operands.weights import Activation
 from tokenloom_shard.kernels.selection import choose_kernels
 
@@ -69,6 +70,17 @@ def test_compressed_floats_are_right_and_do_not_vary_with_the_batch(dtype, name,
     shape = cases.WeightShape(2880, 2880, has_bias=True, format=CodeFormat(name), block=block)
     gate = Activation("clamped_silu", is_gated=True, limit=7, alpha=1.702)
     assert check_kernels(kernels, [cases.Matmul(shape, gate)], most_rows=4096)
+
+
+@needs_gpu
+@pytest.mark.parametrize("code_format", GGUF_LAYOUTS, ids=lambda code_format: code_format.name)
+def test_gguf_formats_are_right_and_do_not_vary_with_the_batch(code_format):
+    kernels = choose_kernels("triton", torch.bfloat16, Gpu(0, 1))
+    shape = cases.WeightShape(2048, 2048, format=code_format, block=code_format.block)
+    gate = Activation("silu", is_gated=True)
+    mixture = cases.Mixture(8, shape, shape, gate, Routing(2))
+    assert check_kernels(kernels, [cases.Matmul(shape, gate)], most_rows=256)  # more tiles would take long to compile
+    assert check_kernels(kernels, [mixture], most_rows=16)
 
 
 @needs_gpu

@@ -75,7 +75,10 @@ def test_variants_compile_within_a_cards_shared_memory(card, tmp_path):
     if not os.environ.get("ALL_VARIANTS"):
         heaviest = {kind_of(variant): variant for variant in variants}
         variants = list(heaviest.values())
+    check_binaries(card, variants)
 
+
+def check_binaries(card, variants):
     most_shared = 0
     problems = []
     for variant in variants:

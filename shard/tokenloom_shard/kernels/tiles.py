@@ -9,7 +9,7 @@ WIDE_TILE_ROWS = 129  # from which other weights get those tiles too
 FILLING_PROGRAMS = 128  # about one for each multiprocessor of a large card
 LEAST_PART_INPUTS = 2048  # a shorter part would save less than the launch that sums the parts
 ALIKE_FROM = 4096  # a longer side of a weight needs no other kernels, though a wide one needs some with fewer rows
-PART_MULTIPLE = 128  # of every depth and of every block of codes
+PART_MULTIPLE = 128  # of every depth, and of every block of codes but a super-block, which a part may cut
 
 
 class Tile(NamedTuple):

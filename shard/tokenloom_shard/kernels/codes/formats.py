@@ -87,7 +87,8 @@ class Coding:
     format: CodeFormat
     block: int  # codes that share a float scale
     inputs: int
-    # int32: the input that each code is for, unless that is its index. -1 is no input, as if x were 0 there.
+    # int32: the input that each code is for, unless that is its index.
+    # In `GGUF_LAYOUTS`, -1 is a code with no input, as if x were 0 there.
     order: Tensor | None = field(compare=False)
 
     @property

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from triton import cdiv
 
 from tokenloom_shard.kernels import tiles
+from tokenloom_shard.kernels.codes import GGUF_LAYOUTS
 from tokenloom_shard.kernels.gpu.base import TritonBase, row_shape
 from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, LowRank, Weight
 from tokenloom_shard.kernels.triton import matmul, rows
@@ -128,5 +130,9 @@ def activation_constants(activation: Activation) -> dict[str, object]:
 
 def in_stored_order(x: Tensor, weight: Weight) -> Tensor:
     """Reorder the inputs for a quantised weight that keeps them in another order."""
-    order = weight.coding.order if weight.coding else None
-    return x if order is None else x.index_select(1, order)
+    coding = weight.coding
+    if coding is None or coding.order is None:
+        return x
+    if coding.format in GGUF_LAYOUTS:  # only these have an order of -1, which here picks the zero at the end
+        return functional.pad(x, (0, 1))[:, coding.order].contiguous()
+    return x.index_select(1, coding.order)

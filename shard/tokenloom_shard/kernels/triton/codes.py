@@ -1,10 +1,12 @@
-"""Decodes quantised weights, whose layouts `codes.py` gives. FORMAT is the value of a `CodeFormat`.
+"""Decodes quantised weights, whose layouts `kernels/codes/` gives. FORMAT is the value of a `CodeFormat`.
 
 FP8 and FP4 become float16 by moving their bits, which needs no instruction that only some cards have.
 """
 
 import triton
 import triton.language as tl
+
+from tokenloom_shard.kernels.triton.gguf_codes import decode_gguf, gguf_words
 
 # A number, over the float16 that has the same sign, exponent and mantissa.
 FP8_UNIT = tl.constexpr(2.0**8)
@@ -18,8 +20,10 @@ def row_words(depth: tl.tensor, FORMAT: tl.constexpr, BLOCK: tl.constexpr) -> tl
         words = 1 + tl.cdiv(depth, 4 * BLOCK) + depth // 8
     elif FORMAT == "int4":
         words = depth // BLOCK * (1 + BLOCK // 8)
-    else:
+    elif FORMAT == "int8" or FORMAT == "fp8":
         words = depth // BLOCK * (1 + BLOCK // 4)
+    else:
+        words = gguf_words(depth, FORMAT)
     return words
 
 
@@ -34,8 +38,10 @@ def decode(
         values = _decode_integers(rows, start, depth, DEPTH, 8, BLOCK)
     elif FORMAT == "fp8":
         values = _decode_fp8(rows, start, depth, DEPTH, BLOCK)
-    else:
+    elif FORMAT == "mxfp4" or FORMAT == "nvfp4":
         values = _decode_fp4(rows, start, depth, DEPTH, FORMAT, BLOCK)
+    else:
+        values = decode_gguf(rows, start, DEPTH, FORMAT, BLOCK)
     return tl.reshape(values, (rows.shape[0], DEPTH))
 
 
