@@ -24,6 +24,7 @@ from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 from tokenloom_shard.startup.environment import keep_out_hub_code, open_device
 from tokenloom_shard.startup.loading import load_engine
+from tokenloom_shard.startup.pinning import pin_rank
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ def main(
     keep_out_hub_code(settings)
     if placement.rank == 0:
         check_ports(grpc)
+    settings = pin_rank(settings, placement, open_device(settings, placement))
     # Before the engine, whose cache takes what memory is left.
     media = None
     if placement.rank == 0 and has_media_encoder(folder):

@@ -39,6 +39,7 @@ class ShardSettings(BaseModel):
     num_threads: PositiveInt | None = Field(
         None, description="CPU threads, over all shards. Default: the cores that affinity and quota allow."
     )
+    numa_bind: bool = Field(True, description="With several memory nodes, pin each rank and its memory to its own.")
     max_total_tokens: int | None = Field(
         None, ge=2, description="Most prompt plus new tokens in a sequence. Default: what the model and cache hold."
     )

@@ -21,6 +21,7 @@ CUDA_SUCCESS = 0
 class GroupLayout:
     """One shard group's share of the host, as the settings and variables that its ranks start with."""
 
+    index: int
     label: str  # follows a process's name; empty for an only group
     socket: Path
     settings: Settings
@@ -62,7 +63,7 @@ def lay_out(settings: Settings, run_folder: Path) -> list[GroupLayout]:
     count = settings.num_groups
     sockets = [run_folder / f"shard-{index}" for index in range(count)]
     if count == 1:
-        return [GroupLayout(label="", socket=sockets[0], settings=settings, variables={}, memory_bytes=None)]
+        return [GroupLayout(index=0, label="", socket=sockets[0], settings=settings, variables={}, memory_bytes=None)]
     gpus_by_group = _deal_out_gpus(settings)
     groups_by_gpu = Counter(gpu for gpus in gpus_by_group for gpu in set(gpus))
     memory_bytes = machine.free_bytes() // count  # now, since later it depends on who has loaded first
@@ -74,6 +75,7 @@ def lay_out(settings: Settings, run_folder: Path) -> list[GroupLayout]:
         changes["cuda_memory_fraction"] = settings.cuda_memory_fraction / most_sharers
         changes |= _role_settings(settings, index, sockets)
         layout = GroupLayout(
+            index=index,
             label=f" in replica {index}",
             socket=sockets[index],
             settings=settings.model_copy(update=changes),

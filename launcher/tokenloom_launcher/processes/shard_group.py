@@ -80,10 +80,14 @@ class ShardGroup:
         if self.settings.torchrun:
             return [{"rendezvous": "env://" if size > 1 else "", **self.settings.torchrun.model_dump()}]
         rendezvous = f"{self._layout.socket}-ranks-{attempt}" if size > 1 else ""
-        return [
-            {"rank": rank, "rendezvous": rendezvous, "size": size, "memory_bytes": self._layout.memory_bytes}
-            for rank in range(size)
-        ]
+        shared = {
+            "rendezvous": rendezvous,
+            "size": size,
+            "memory_bytes": self._layout.memory_bytes,
+            "group_index": self._layout.index,
+            "num_groups": self.settings.num_groups,
+        }
+        return [{"rank": rank, **shared} for rank in range(size)]
 
     async def _keep_running(self) -> NoReturn:
         settings = self.settings

@@ -92,6 +92,11 @@ class Gpu(Device):
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] // self.num_sharers
 
+    def pci_address(self) -> str:
+        """Give the card's address, as Linux names its folder."""
+        card = torch.cuda.get_device_properties(self.torch)
+        return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
     def spare_bytes(self, fraction: float) -> int:
         """Give what may still be taken of this fraction of the card.
 

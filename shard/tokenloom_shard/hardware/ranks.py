@@ -38,6 +38,8 @@ class Placement:
     local_rank: int = 0
     local_size: int = 0  # the ranks on this host; 0 if that is all
     memory_bytes: int | None = None  # the group's share of the host's, if there are other groups
+    group_index: int = 0  # among the groups that our launcher runs
+    num_groups: int = 1
 
     @property
     def neighbours(self) -> range:
@@ -46,6 +48,16 @@ class Placement:
             return range(self.size)
         first = self.rank - self.local_rank
         return range(first, first + self.local_size)
+
+    @property
+    def num_host_ranks(self) -> int:
+        """The number of ranks on this host, in all groups."""
+        return self.num_groups * len(self.neighbours)
+
+    @property
+    def host_index(self) -> int:
+        """This rank's place among those. A group's ranks are in a row."""
+        return self.group_index * len(self.neighbours) + self.neighbours.index(self.rank)
 
 
 class TensorParallelGroup:

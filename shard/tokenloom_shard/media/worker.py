@@ -60,7 +60,8 @@ class MediaWorker:
         self._prepared = LRUCache[bytes, PreparedItem](CACHE_BYTES, PreparedItem.num_bytes)
         # Each kind of media has a thread to be decoded on, so that an image does not wait for a video.
         self._decoder_threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
-        num_threads = settings.num_threads or machine.usable_cores()
+        cores = machine.usable_cores()  # a pinned rank has fewer than its group
+        num_threads = min(settings.num_threads or cores, cores)
         self._encoder_thread = ThreadPoolExecutor(1, "media encoder", _set_up_thread, (num_threads,))
         self._encoding = asyncio.Lock()
         self._encoder: MediaEncoder | None = None
