@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_text.cache_root import cache_folder
 
+GGUF_INDEX = "gguf.json"  # says where the tensors lie, in a folder that was made from a GGUF file
 TEKKEN = "tekken.json"  # Mistral's format
 TIKTOKEN = "tiktoken.model"
 # What checkpoints have in place of tokenizer.json.
@@ -29,6 +30,14 @@ TOKENIZER_SOURCES = [
 LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_SPLIT = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 
@@ -77,6 +86,8 @@ def describe_problem(error: ValidationError) -> str:
 
 def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) -> list[Path]:
     """Give the files that hold a model's weights. Before a download, `exists` says which files the Hub has."""
+    if (folder / GGUF_INDEX).is_file():
+        return list(map(Path, gguf_index(folder)["files"]))
     paths = _expected_weight_files(folder, exists)
     for path in paths:
         if not exists(path):
@@ -84,6 +95,23 @@ def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) ->
             raise StartupError(f"{folder} has no {name}; weights are read from safetensors files only")
         refuse_lfs_pointer(path)
     return paths
+
+
+def file_stamp(path: Path) -> list[int]:
+    """Give a file's size and the time at which it was written."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def gguf_index(folder: Path) -> dict[str, Any]:
+    """Read where a GGUF model's tensors lie. That holds only for the very files from which the folder was made."""
+    index = read_json(folder / GGUF_INDEX)
+    paths = list(map(Path, index.get("files", [])))
+    stamps = [file_stamp(path) if path.is_file() else None for path in paths]
+    if not paths or stamps != index.get("stamps"):
+        what = paths[0] if paths else "The model's file"
+        raise StartupError(f"{what} has been changed or removed since its header was read; start again")
+    return index
 
 
 def _expected_weight_files(folder: Path, exists: Callable[[Path], bool]) -> list[Path]:
@@ -134,8 +162,7 @@ def tokenizer_file(folder: Path) -> Path:
         return folder / "tokenizer.json"
     names = [*TOKENIZER_SOURCES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
     digest = hashlib.sha256(b"".join((folder / name).read_bytes() for name in names if (folder / name).is_file()))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "tokenloom" / f"tokenizer-{digest.hexdigest()[:32]}.json"
+    return cache_folder() / f"tokenizer-{digest.hexdigest()[:32]}.json"
 
 
 def tokenizer_json(folder: Path) -> str:

@@ -4,13 +4,12 @@ import contextlib
 import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import psutil
 
 from tokenloom_launcher.commands.remote import printable
 from tokenloom_launcher.downloads.hub import NoHeaders
-from tokenloom_launcher.downloads.models import find_model, find_model_without_weights
+from tokenloom_launcher.downloads.models import find_model, find_model_without_weights, is_local
 from tokenloom_launcher.preparation import ask_shard, check_without_weights, find, new_run_folder
 from tokenloom_launcher.processes.layout import settle_devices
 from tokenloom_launcher.settings import Settings
@@ -46,8 +45,7 @@ def _describe_machine() -> None:
 def _check_model(settings: Settings) -> None:
     _say("Model", settings.model_id)
     try:
-        is_local = Path(settings.model_id).expanduser().is_dir()
-        folder = find(settings, find_model if is_local else find_model_without_weights)
+        folder = find(settings, find_model if is_local(settings.model_id) else find_model_without_weights)
         check_without_weights(settings, folder, SHARD_PART)
     except NoHeaders as error:
         raise StartupError(f"Only a start can tell whether it would serve. {error}") from None

@@ -1,5 +1,6 @@
 """One repository on the Hub and its copy in the cache. Its client library does the transfers."""
 
+import contextlib
 import glob
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,8 @@ RETRY_DELAYS_S = (1, 2, 4, 8, 16)
 MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 LENGTH_BYTES = 8  # a safetensors file begins with the length of its header
 HEADER_THREADS = 8
+LOOK_UP_S = 10
+PROGRESS_BYTES = 10**7  # a larger file gets a progress bar
 
 Selection = tuple[list[str], list[str]]  # patterns of the files to take, and of the exceptions
 _T = TypeVar("_T")
@@ -64,11 +67,36 @@ class Repository:
         self.id = hub_id
         self._revision = revision
         self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
+        self._storage = self._cache / f"models--{hub_id.replace('/', '--')}"
 
     def cached_folder(self, name: str) -> Path | None:
         """Give the cache's folder for the revision, if that has this file."""
         path = huggingface_hub.try_to_load_from_cache(self.id, name, self._cache, self._revision)
         return Path(path).parent if isinstance(path, str) else None
+
+    def cached_snapshot(self) -> Path | None:
+        """Give the cache's folder for the revision, whichever files that has."""
+        revision = self._revision or "main"
+        reference = self._storage / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        folder = self._storage / "snapshots" / commit
+        return folder if folder.is_dir() else None
+
+    def look_up(self, is_patient: bool = True) -> tuple[Path, list[Path]]:
+        """Ask the Hub for the revision's commit. Give its folder in the cache, and the paths that its files get."""
+        ask = partial(huggingface_hub.model_info, self.id, revision=self._revision, timeout=LOOK_UP_S)
+        about = _retried(ask) if is_patient else ask()
+        folder = self._storage / "snapshots" / Path(str(about.sha)).name
+        return folder, [folder / file.rfilename for file in about.siblings or []]
+
+    def is_known_to_lack(self, name: str, folder: Path) -> bool:
+        return self.has_asked_for(name, folder) and not (folder / name).is_file()
+
+    def note_whether_it_has(self, name: str, folder: Path) -> None:
+        """Fetch a file, or have the cache note that there is none. A mirror's plain 404 raises the second error."""
+        if not self.has_asked_for(name, folder):
+            with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
+                self.fetch(name, folder)
 
     def has_asked_for(self, name: str, folder: Path) -> bool:
         """Tell whether the cache has the file, or knows that there is none."""
@@ -95,6 +123,10 @@ class Repository:
     def fetch_matching(self, selections: list[Selection], folder: Path, **options: Any) -> None:
         for wanted, unwanted in selections:
             self._snapshot(folder, allow_patterns=wanted, ignore_patterns=unwanted, **options)
+
+    def fetch_range(self, name: str, folder: Path, span: range) -> bytes:
+        url = huggingface_hub.hf_hub_url(self.id, name, revision=folder.name)
+        return _retried(partial(_fetch_range, url, span, name))
 
     def list_files(self, folder: Path) -> dict[Path, int]:
         """Give the size of each file, under the path that it has in the folder once it is fetched."""
@@ -141,6 +173,17 @@ class Repository:
         return _retried(lambda: huggingface_hub.snapshot_download(self.id, **options))
 
 
+@contextlib.contextmanager
+def explained(what: str, revision: str | None) -> Iterator[None]:
+    """Turn any failure of a download into one line that says what to do."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
+        raise StartupError(f"Cannot get {what}: {explain(error, revision)}") from None
+
+
 def explain(error: Exception, revision: str | None) -> str:
     """Say why a download has failed, and what to do about it."""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
@@ -162,6 +205,13 @@ def explain(error: Exception, revision: str | None) -> str:
     return str(error)
 
 
+def is_unreachable(error: Exception) -> bool:
+    """Tell whether the Hub is out of reach or out of order, as opposed to refusing what was asked."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code >= 500
+    return not isinstance(error, errors.HFValidationError)
+
+
 def summarize(error: Exception) -> str:
     """Give the first line of an error. The client's go on with advice."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
@@ -180,18 +230,23 @@ def _retried(call: Callable[[], _T]) -> _T:
     return call()
 
 
+def _fetch_range(url: str, span: range, name: str) -> bytes:
+    headers = build_hf_headers() | {"range": f"bytes={span.start}-{span.stop - 1}", "accept-encoding": "identity"}
+    with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=60) as reply:
+        hf_raise_for_status(reply)
+        if reply.status_code != 206:
+            raise ValueError(f"the Hub sends only the whole of {name}")
+        data: bytes = reply.read()
+    return data
+
+
 def _write_hollow(path: Path, size: int, url: str) -> None:
     """Fetch the header, and the tensors in which compressed-tensors keeps shapes, unless those lie far apart."""
 
     def fetch(start: int, stop: int) -> bytes:
         if not 0 < stop - start <= MAX_HEADER_BYTES or stop > size:
             raise ValueError(f"that of {path.name} is damaged or too large")
-        headers = build_hf_headers() | {"range": f"bytes={start}-{stop - 1}", "accept-encoding": "identity"}
-        with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=60) as reply:
-            hf_raise_for_status(reply)
-            if reply.status_code != 206:
-                raise ValueError(f"the Hub sends only the whole of {path.name}")
-            data: bytes = reply.read()
+        data = _fetch_range(url, range(start, stop), path.name)
         file.seek(start)
         file.write(data)
         return data

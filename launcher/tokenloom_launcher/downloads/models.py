@@ -9,10 +9,12 @@ from pathlib import Path
 
 from huggingface_hub import errors
 
-from tokenloom_launcher.downloads.hub import Repository, Selection, explain, summarize
+from tokenloom_launcher.downloads import gguf
+from tokenloom_launcher.downloads.hub import PROGRESS_BYTES, Repository, Selection, explained, summarize
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_config
 from tokenloom_text.files import TOKENIZER_SOURCES, refuse_lfs_pointer, tokenizer_source, weight_files
+from tokenloom_text.gguf.folder import converted_folder
 from tokenloom_text.pooling_config import Task
 from tokenloom_text.storage import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
@@ -23,8 +25,7 @@ TEMPLATES = ["*.jinja", "chat_template.json"]
 SMALL_FILES = [*CONFIGS, "*.safetensors.index.json", "*token*.json", *TOKENIZER_SOURCES, *TEMPLATES]
 SUBFOLDERS = ["[!0-9]*/*"]  # other than those of sentence-transformers, which numbers them
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
-MODEL_HINT = "give the one that holds config.json, or a Hub id"
-PROGRESS_BYTES = 10**7  # a larger file gets a progress bar
+MODEL_HINT = "give the one that holds config.json, a GGUF file, or a Hub id"
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,18 @@ def find_model(
     If weights must be downloaded, `before_weights` first gets the folder with all the other files, and may refuse it.
     """
     needs = _Needs(task, trusts_code, impl)
-    if folder := _as_folder(model_id, "model", MODEL_HINT):
+    if folder := _local_model(model_id):
         _check(folder, needs)
         return folder
-    repository = Repository(model_id, revision, cache)
-    with _explained(model_id, revision):
-        if copy := _complete_copy(repository, needs):
+    hub_id, tag = gguf.split_tag(model_id)
+    repository = Repository(hub_id, revision, cache)
+    with explained(model_id, revision):
+        if not tag and (copy := _complete_copy(repository, needs)):
             return copy
+        if choice := gguf.choose(repository, tag):
+            folder = gguf.download(repository, choice, before_weights)
+            _check(folder, needs)
+            return folder
         try:
             folder = _fetch_small_files(repository, needs)
             _fetch_weights(repository, folder, needs, before_weights)
@@ -88,18 +94,17 @@ def find_model_without_weights(
     Only weights show that a copy on disk is complete, so without them the Hub is asked.
     """
     needs = _Needs(task, trusts_code, impl)
-    folder = _as_folder(model_id, "model", MODEL_HINT)
+    folder = _local_model(model_id)
     if not folder:
-        repository = Repository(model_id, revision, cache)
-        with _explained(model_id, revision):
-            try:
-                folder = _complete_copy(repository, needs) or _fetch_small_files(repository, needs)
-            except errors.LocalEntryNotFoundError:
-                folder = repository.cached_folder("config.json")
-                if not folder:
-                    raise
+        hub_id, tag = gguf.split_tag(model_id)
+        with explained(model_id, revision):
+            folder = _small_files_from_hub(Repository(hub_id, revision, cache), tag, needs)
     _check_small_files(folder, needs)
     return folder
+
+
+def is_local(model_id: str) -> bool:
+    return Path(model_id).expanduser().is_dir() or bool(gguf.local_file(model_id))
 
 
 @contextlib.contextmanager
@@ -112,7 +117,7 @@ def with_hollow_weights(
         return
     repository = Repository(model_id, None, cache)
     hollow = scratch / "model"
-    with _explained(model_id, folder.name):
+    with explained(model_id, folder.name):
         sizes = repository.list_files(folder)
         paths = _all_weight_files(folder, config, sizes.__contains__)
     repository.make_hollow_copy({path: sizes[path] for path in paths}, folder, hollow)
@@ -128,7 +133,7 @@ def find_adapter(source: str, cache: str | None) -> Path:
         return folder
     hub_id, _, revision = source.partition("@")
     repository = Repository(hub_id, revision or None, cache)
-    with _explained(f"the adapter {source}", revision):
+    with explained(f"the adapter {source}", revision):
         copy = repository.cached_folder(ADAPTER_CONFIG)
         if copy and (copy / ADAPTER_WEIGHTS).is_file():
             return copy
@@ -139,6 +144,26 @@ def find_adapter(source: str, cache: str | None) -> Path:
             raise StartupError(f"The adapter {source} must have {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}") from None
 
 
+def _local_model(model_id: str) -> Path | None:
+    """Give the folder of a model that is on this machine, or None if `model_id` is to be taken for a Hub id."""
+    if file := gguf.local_file(model_id):
+        return converted_folder(file)
+    return _as_folder(model_id, "model", MODEL_HINT)
+
+
+def _small_files_from_hub(repository: Repository, tag: str | None, needs: _Needs) -> Path:
+    if not tag and (copy := _complete_copy(repository, needs)):
+        return copy
+    if choice := gguf.choose(repository, tag):
+        return gguf.without_weights(repository, choice)
+    try:
+        return _fetch_small_files(repository, needs)
+    except errors.LocalEntryNotFoundError:
+        if copy := repository.cached_folder("config.json"):
+            return copy
+        raise
+
+
 def _as_folder(source: str, kind: str, hint: str) -> Path | None:
     """Give the local folder that `source` names, or None if it is to be taken for a Hub id."""
     folder = Path(source).expanduser()
@@ -147,17 +172,6 @@ def _as_folder(source: str, kind: str, hint: str) -> Path | None:
     if folder.exists() or source.startswith(("/", ".", "~")):
         raise StartupError(f"The {kind} {source} is not a folder; {hint}")
     return None
-
-
-@contextlib.contextmanager
-def _explained(what: str, revision: str | None) -> Iterator[None]:
-    """Turn any failure of a download into one line that says what to do."""
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:  # the Hub's client raises its own, its HTTP library's and its transfer library's
-        raise StartupError(f"Cannot get {what}: {explain(error, revision)}") from None
 
 
 def _complete_copy(repository: Repository, needs: _Needs) -> Path | None:
@@ -202,10 +216,7 @@ def _blame_copy(model_id: str, copy: Path, needs: _Needs) -> None:
 
 def _fetch_small_files(repository: Repository, needs: _Needs, copy: Path | None = None) -> Path:
     folder = copy or repository.fetch("config.json").parent
-    if not repository.has_asked_for("modules.json", folder):
-        # If there is none, the cache notes that. A mirror's plain 404 raises the second error instead.
-        with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
-            repository.fetch("modules.json", folder)
+    repository.note_whether_it_has("modules.json", folder)
     repository.fetch_matching(needs.small_files, folder)
     return folder
 

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_text.files import LLAMA3_SPLIT, TEKKEN, TIKTOKEN, read_json, tokenizer_file, tokenizer_source
+from tokenloom_text.files import KIMI_SPLIT, LLAMA3_SPLIT, TEKKEN, TIKTOKEN, read_json, tokenizer_file, tokenizer_source
 
 # A tekken.json that lists no special tokens, such as that of Devstral Small 2505, has these.
 FIRST_TEKKEN_TOKENS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"]
@@ -21,14 +21,6 @@ FIRST_TEKKEN_TOKENS += ["[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTE
 FIRST_TEKKEN_TOKENS += ["[TOOL_CONTENT]"]
 
 # A tiktoken.model does not say how text is split into words. The code that comes with it does.
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-KIMI_SPLIT = (
-    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 SPLIT_BY_CODE = {
     "tokenization_kimi.TikTokenTokenizer": KIMI_SPLIT,
     "tokenization_moonshot.TikTokenTokenizer": KIMI_SPLIT,
