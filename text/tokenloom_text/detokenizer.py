@@ -37,10 +37,14 @@ class Detokenizer:
         text = self._utf8.decode(self.tokenizer.token_bytes(id_))
         if self._is_at_start:
             self._is_at_start = False
-            keeps_first_space = self.tokenizer.decode([id_]).startswith(" ")
+            keeps_first_space = _leading_spaces(self.tokenizer.decode([id_])) >= _leading_spaces(text)
             if not keeps_first_space:
                 return text.removeprefix(" ")
         return text
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+
+def _leading_spaces(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.gguf.architectures import config_of
+from tokenloom_text.gguf.architectures.pooling import pooling_files
 from tokenloom_text.gguf.header import GgufError, Header
 from tokenloom_text.gguf.reader import read_header
 from tokenloom_text.gguf.tokenizer import first_token_id, tokenizer_of
@@ -28,9 +29,9 @@ def convert(paths: list[Path]) -> tuple[dict[str, str], dict[str, Any]]:
     """Give the text of each small file by its name, and the index of the tensors."""
     header = read_header(*paths)
     try:
-        _check_is_model(header)
         config = config_of(header)
         files = text_files(header, config)
+        files |= {name: json.dumps(content) for name, content in pooling_files(header).items()}
     except GgufError as error:
         raise StartupError(f"Cannot serve {paths[0]}: {error}") from None
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:  # any key may hold any value
@@ -60,16 +61,6 @@ def text_files(header: Header, config: dict[str, Any]) -> dict[str, str]:
     files = {name: json.dumps(content, indent=2, allow_nan=False) for name, content in configs.items()}
     files["tokenizer.json"] = json.dumps(tokenizer, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return files | _templates(header, vocabulary)
-
-
-def _check_is_model(header: Header) -> None:
-    kind = header.metadata.get("general.type")
-    if kind == "mmproj" or header.architecture == "clip":
-        raise GgufError("it holds only an encoder of images or sounds; give the language model's own file")
-    if kind == "adapter":
-        raise GgufError("it holds only an adapter, and adapters are read from safetensors")
-    if not header.tensors:
-        raise GgufError("it has no tensors")
 
 
 def _sampling_defaults(header: Header) -> dict[str, float]:

@@ -106,7 +106,7 @@ def _byte_level(header: Header, vocabulary: Vocabulary) -> Json:
     if name not in WORD_SPLITS:
         raise GgufError(f"`{KEY}pre` is {name!r:.50}, and it is not known how that cuts text into words")
     split = WORD_SPLITS[name]
-    is_nfc = header.metadata.get(KEY + "normalizer.nfc", split.is_nfc)
+    is_nfc = header.value(KEY + "normalizer.nfc", bool)
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns

@@ -9,7 +9,6 @@ class WordSplit(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before has left
     takes_whole_words: bool = False  # a word that is a token is taken as one, whatever the merges would make of it
     adds_bos: bool = False  # unless the file says
-    is_nfc: bool = False  # texts are normalised first
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -45,17 +44,15 @@ _DEEPSEEK_LLM = (
 
 _BY_NAMES = {
     "gpt-2 phi-2 gigachat mellum a.x-4.0 exaone4 trillion granite-docling": WordSplit((_GPT2,)),
-    "roberta-bpe jina-v2-code jina-v2-de jina-v2-es": WordSplit((_GPT2,)),
-    "olmo mpt modern-bert": WordSplit((_GPT2,), is_nfc=True),
+    "roberta-bpe jina-v2-code jina-v2-de jina-v2-es olmo mpt modern-bert": WordSplit((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": WordSplit((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": WordSplit(
         (LLAMA3_SPLIT,), takes_whole_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": WordSplit((LLAMA3_SPLIT,)),
     "glm4 glm5": WordSplit((LLAMA3_SPLIT,), takes_whole_words=True),
-    "qwen2 deepseek-r1-qwen": WordSplit((_QWEN2,), is_nfc=True),
-    "stablelm2 megrez kormo f2llmv2 hunyuan solar-open": WordSplit((_QWEN2,)),
-    "qwen35": WordSplit((_QWEN35,), is_nfc=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open": WordSplit((_QWEN2,)),
+    "qwen35": WordSplit((_QWEN35,)),
     "gpt-4o llama4 kanana2 minimax-m2": WordSplit((_O200K,)),
     "tekken pixtral": WordSplit((_TEKKEN,), takes_whole_words=True, adds_bos=True),
     "kimi-k2": WordSplit((KIMI_SPLIT,), takes_whole_words=True),
