@@ -5,12 +5,12 @@ import functools
 import re
 
 import torch
-import xxhash
 
 from tokenloom_shard.checkpoint.config import read_config
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
-from tokenloom_shard.checkpoint.quantized_tensors import Packing
 from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.checkpoint.safetensors_source import SafetensorsSource
+from tokenloom_shard.checkpoint.tensor_source import Packing
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.codes import CodeFormat
 from tokenloom_text.files import read_json
@@ -23,23 +23,32 @@ MODELOPT = {"FP8": Packing(CodeFormat.FP8, WHOLE_ROW), "NVFP4": NVFP4, "W4A16_NV
 NEVER_QUANTIZED = re.compile(r"embed|\.(gate|router|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba)$|^mtp\.")
 
 
+class NoFiles(SafetensorsSource):
+    def __init__(self):
+        self.files, self._headers, self._views, self._quantized, self._zero_biases = [], {}, {}, {}, set()
+
+
 class HollowCheckpoint(Checkpoint):
     """Gives whatever is asked for, on the host. Each tensor is one zero or one row, repeated by its strides."""
 
     dtype = torch.bfloat16
 
     def __init__(self, folder, *, bits):
-        self.folder = folder
-        self.bits = bits
-        self.digest = xxhash.xxh3_128()
-        self._headers = {}
-        self._views = {}
-        self._quantized = {}
         self._config = read_config(folder)
         self._packing = shipped_packing(folder)
+        super().__init__(folder, bits=bits)
         self.unread = {f"{self._config.family.names.embedding}.weight"}  # so tied tables have only this one
         if projection := self._config.family.prediction.projection:
             self.unread.add(f"{projection.format(after_last=self._config.num_hidden_layers)}.weight")
+
+    def _open(self, files):
+        return NoFiles()
+
+    def _packings(self, name):
+        return {self._packing(name)}
+
+    def _runs(self, pieces):
+        return [(piece, self._packing(piece.name)) for piece in pieces]
 
     def check_all_read(self, may_stay_unread):
         pass

@@ -1,7 +1,7 @@
 """One quantised layer. Every format is unpacked to codes, scales and zero points, to be repacked or expanded."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from tokenloom_shard.checkpoint.quantization_config import MX_BLOCK, Block, Quan
 from tokenloom_shard.checkpoint.scale_grid import Grid
 from tokenloom_shard.checkpoint.stacked_experts import expert_shape
 from tokenloom_shard.checkpoint.tensor_files import Header, as_slice, map_tensor
+from tokenloom_shard.checkpoint.tensor_source import Packing
 from tokenloom_shard.kernels.codes import (
     CHUNK_WEIGHTS,
     FP4_BLOCKS,
@@ -53,14 +54,6 @@ Headers = dict[str, Header]  # by role
 Load = Callable[[str], Tensor]  # reads the tensor that has a role
 Shape = tuple[int, int]  # a layer's outputs and inputs
 _T = TypeVar("_T")
-
-
-class Packing(NamedTuple):
-    """How a layer's codes will be laid out for the kernels. Layers with equal packings can run as one matmul."""
-
-    format: CodeFormat
-    group_size: int
-    input_groups: bytes = b""  # `Grid.groups`, or empty if that is None
 
 
 class QuantizedLayer:

@@ -51,8 +51,8 @@ class Header(NamedTuple):
 
 
 def read_headers(paths: Iterable[Path]) -> dict[str, Header]:
-    """Give every tensor's header, under a name that does not depend on how the model was wrapped when it was saved."""
-    return {_our_name(header.stored_name): header for path in paths for header in _headers_in(path)}
+    """Give every tensor's header, under `our_name` for it."""
+    return {our_name(header.stored_name): header for path in paths for header in _headers_in(path)}
 
 
 def map_tensor(header: Header) -> Tensor:
@@ -77,6 +77,11 @@ def as_slice(indices: range) -> slice:
     return slice(indices.start, indices.stop, indices.step)
 
 
+def our_name(stored: str) -> str:
+    """Give a name that does not depend on how the model was wrapped when it was saved."""
+    return _WRAPPERS.sub("", stored).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
 def _headers_in(path: Path) -> list[Header]:
     try:
         safe_open(path, "pt")  # checks that the table is sound, and agrees with the file's size
@@ -91,7 +96,3 @@ def _headers_in(path: Path) -> list[Header]:
         Header(path, entry["shape"], entry["dtype"], name, data_start + entry["data_offsets"][0])
         for name, entry in sorted(table.items())
     ]
-
-
-def _our_name(stored: str) -> str:
-    return _WRAPPERS.sub("", stored).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

@@ -91,5 +91,4 @@ class NativeNetwork(Network):
         return Piece(table, (self.config.vocab_size, hidden_size), self.blueprint.vocabulary, range(hidden_size))
 
     def _load_embedding(self, table: str, checkpoint: Checkpoint) -> Weight:
-        # Repacking could change the order of its columns.
-        return self.kernels.pack(checkpoint.read_linear([self._our_rows(table)], may_repack=False))
+        return self.kernels.pack(checkpoint.read_table(self._our_rows(table)))

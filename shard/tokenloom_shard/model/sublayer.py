@@ -68,7 +68,7 @@ class Sublayer(ABC):
         return sum(linear.num_parameters for linear in self.linears)
 
     def adapter_sites(self) -> list[Site]:
-        return [linear.site for linear in self.linears]
+        return [part.site for linear in self.linears for part in linear.parts]
 
     def load(self, loader: WeightLoader) -> None:
         for linear in self.linears:
@@ -82,4 +82,5 @@ class Sublayer(ABC):
     def tensors(self) -> Iterator[Tensor]:
         """Give all that `load` took from the checkpoint, in a fixed order. New weights are copied over these."""
         for linear in self.linears:
-            yield from tensors_of(linear.weight)
+            for part in linear.parts:
+                yield from tensors_of(part.weight)

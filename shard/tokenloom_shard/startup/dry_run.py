@@ -14,6 +14,8 @@ from tokenloom_shard.checkpoint.config import ModelConfig, NetworkConfig
 from tokenloom_shard.checkpoint.quantization_config import Quantization
 from tokenloom_shard.checkpoint.quantized_tensors import Headers, Load, QuantizedLayer
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
+from tokenloom_shard.checkpoint.safetensors_source import SafetensorsSource
+from tokenloom_shard.checkpoint.tensor_source import TensorSource
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.hardware.ranks import Placement, TensorParallelGroup
@@ -37,9 +39,14 @@ class WeightlessCheckpoint(Checkpoint):
 
     def _read(self, name: str, part: Sequence[range]) -> torch.Tensor:
         self.unread.discard(name)
-        shape = [*map(len, part), *self._headers[name].shape[len(part) :]]
+        shape = [*map(len, part), *self._source.shape(name)[len(part) :]]
         return torch.zeros((), dtype=self.given_dtype).expand(shape)
 
+    def _open_safetensors(self, files: list[Path] | None) -> TensorSource:
+        return _HollowSafetensors(self.folder, files)
+
+
+class _HollowSafetensors(SafetensorsSource):
     def _quantized_layer(self, name: str, quantization: Quantization, headers: Headers, load: Load) -> QuantizedLayer:
         def load_layout(role: str) -> torch.Tensor:
             """In a hollow file the group of each input reads as 0, which looks reordered. -1 says that it is not."""

@@ -26,9 +26,7 @@ def weight_bytes(
         num_others = blueprint.num_parameters
         in_linears = 0.0
         for linear in _linears(blueprint):
-            inputs = linear.site.inputs
-            input_parts = 1 if inputs.size == inputs.total else num_ranks
-            in_linears += linear.num_parameters * checkpoint.bytes_per_weight(_weights(linear), dtype, input_parts)
+            in_linears += linear.num_bytes(checkpoint, dtype)
             num_others -= linear.num_parameters
         sizes.append(round(in_linears + num_others * usual))
     return sizes

@@ -265,8 +265,9 @@ def test_new_weights_are_quantised_too_and_must_be_stored_alike(plain, folder):
 def test_the_padding_of_reordered_groups_is_counted(tmp_path, ranks):
     tensors = gptq(torch.randn(32, 4096), group=128, reorder=True)[0]
     checkpoint = one_layer(tmp_path, gptq_config(group=128, desc_act=True), tensors, "down_proj")
-    coded = checkpoint.read_linear([Piece("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))])
-    estimate = checkpoint.bytes_per_weight(["down_proj.weight"], torch.float32, ranks)
+    piece = Piece("down_proj.weight", (32, 4096), range(32), range(4096 // ranks))
+    coded = checkpoint.read_linear([piece])
+    estimate = checkpoint.linear_bytes([piece], torch.float32) / (32 * len(piece.columns))
     assert estimate == pytest.approx(coded.words.nbytes * ranks / 2**17, 0.15)
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -99,7 +101,22 @@ class CpuMatmuls(CpuBase):
     def linear(
         self, x: Tensor, weight: Weight, low_rank: LowRank | None = None, activation: Activation = IDENTITY
     ) -> Tensor:
-        op, y, rounded_x = self._prepare_matmul(x, weight, activation)
+        return self._linear_into(None, x, weight, low_rank, activation)
+
+    def joined_linear(
+        self, x: Tensor, parts: Sequence[tuple[Weight, LowRank | None]], activation: Activation = IDENTITY
+    ) -> Tensor:
+        """Each part writes whole panels. So they run from left to right, each over what the one before spilled."""
+        *starts, width = itertools.accumulate((weight.outputs for weight, _ in parts), initial=0)
+        y = self._new(x, width + (self._panel_columns if any(start % self._panel_columns for start in starts) else 0))
+        for start, (weight, low_rank) in zip(starts, parts, strict=True):
+            self._linear_into(y[:, start : start + weight.outputs], x, weight, low_rank, activation)
+        return y[:, :width]
+
+    def _linear_into(
+        self, y: Tensor | None, x: Tensor, weight: Weight, low_rank: LowRank | None, activation: Activation
+    ) -> Tensor:
+        op, y, rounded_x = self._prepare_matmul(x, weight, activation, y)
         if low_rank:
             narrow = self._new(x, low_rank.max_rank)
             # An adapter shares the weight's rounded x, if that is in pairs.
@@ -110,9 +127,12 @@ class CpuMatmuls(CpuBase):
         self._run(y, op)
         return y
 
-    def _prepare_matmul(self, x: Tensor, weight: Weight, activation: Activation = IDENTITY) -> _PreparedMatmul:
+    def _prepare_matmul(
+        self, x: Tensor, weight: Weight, activation: Activation = IDENTITY, y: Tensor | None = None
+    ) -> _PreparedMatmul:
         assert x.shape[1] == weight.inputs
-        y = self._new(x, weight.outputs)
+        if y is None:
+            y = self._new(x, weight.outputs)
         op = Op(self._kernel("linear"), x=matrix(x), y=matrix(y), weight=self._describe(weight))
         op.arguments = ctypes.addressof(_describe_activation(activation))
         rounded_width = self._rounded_width(weight)

@@ -49,6 +49,10 @@ class Activation:
         """Give the soft cap that a config asks for, in which 0 means none."""
         return cls("soft_cap", limit=cap) if cap else cls()
 
+    def of_gate(self) -> "Activation | None":
+        """Give the f for which this gated one is f(gate) * up, or None if it changes the up projection too."""
+        return None if self.function == "clamped_silu" else replace(self, is_gated=False)
+
 
 IDENTITY = Activation()
 

@@ -1,7 +1,7 @@
 """The operations that read packed weights, and the packing, in plain torch."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -102,6 +102,12 @@ class MatmulKernels(BaseKernels):
         if low_rank:
             _add_adapters(y, x, low_rank)
         return _activate(y, activation)
+
+    def joined_linear(
+        self, x: Tensor, parts: Sequence[tuple[Weight, LowRank | None]], activation: Activation = IDENTITY
+    ) -> Tensor:
+        """Give what `linear` does for each of some weights, side by side. Their formats may differ."""
+        return torch.cat([self.linear(x, weight, low_rank, activation) for weight, low_rank in parts], 1)
 
     def logits(self, x: Tensor, weight: Weight, cap: float = 0) -> Tensor:
         """Do what `linear` does, but always give float32, and apply a soft cap unless it is 0."""

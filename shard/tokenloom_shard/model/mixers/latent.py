@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.adapters.site import Site
+from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.checkpoint.rope import Rope
 from tokenloom_shard.checkpoint.split import RankSlice
 from tokenloom_shard.kernels import cases
@@ -53,6 +54,9 @@ class HeadLinear(Linear):
         self._heads = heads
         self._rows = rows
         self._x_width = x_width
+
+    def num_bytes(self, checkpoint: Checkpoint, dtype: torch.dtype) -> float:
+        return self.num_parameters * dtype.itemsize
 
     def load(self, loader: WeightLoader) -> None:
         ((module, outputs),) = self.site.modules.items()
