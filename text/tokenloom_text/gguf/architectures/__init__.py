@@ -51,6 +51,9 @@ _OTHER_FILES = {
     "imatrix": "an importance matrix for quantising, not a model",
 }
 
+# Only Ollama's own converter writes keys that begin so. Its files leave out others, such as Gemma 3's rope scaling.
+_OLLAMAS_KEYS = ("vision.", "mm.", "rope.global.", "rope.local.", "rope.mrope_", "rope.scaling_beta", "ssm.v_head_")
+
 # These keys repeat what others or the tensors say, or matter only to images.
 _HARMLESS = (
     "vocab_size",
@@ -110,6 +113,9 @@ def _check_is_known_model(header: Header) -> None:
         raise GgufError(f"it is {_OTHER_FILES[kind]}")
     if header.architecture not in ARCHITECTURES:
         raise GgufError(f"its architecture {header.architecture[:60]!r} is not one of {', '.join(ARCHITECTURES)}")
+    prefixes = tuple(f"{header.architecture}.{key}" for key in _OLLAMAS_KEYS)
+    if ollamas := [key for key in header.metadata if key.startswith(prefixes)]:
+        raise GgufError(f"it has Ollama's own layout (`{ollamas[0][:60]}`); serve a file that llama.cpp has converted")
     if any(key.startswith("prism.hadamard.") for key in header.metadata):
         raise GgufError("its weights are rotated (`prism.hadamard`), which is not supported")
 

@@ -123,5 +123,4 @@ def _lfm(metadata: Metadata, model_type: str) -> Values:
     return config | {
         "layer_types": ["conv" if layer in convolved else "full_attention" for layer in metadata.layers],
         "conv_L_cache": metadata.count("shortconv.l_cache"),
-        "conv_bias": metadata.any_layer_has("shortconv.conv.bias"),
     }

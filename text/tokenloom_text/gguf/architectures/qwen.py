@@ -39,10 +39,7 @@ def _shared_mixture(metadata: Metadata) -> Values:
 
 
 def _routing(metadata: Metadata) -> Values:
-    return {
-        "norm_topk_prob": metadata.flag("expert_weights_norm", True),
-        "mlp_only_layers": metadata.layers_with("ffn_down.weight"),
-    }
+    return {"norm_topk_prob": metadata.flag("expert_weights_norm", True)}
 
 
 def _hybrid(metadata: Metadata, model_type: str) -> Values:
