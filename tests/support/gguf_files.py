@@ -64,7 +64,8 @@ def write_gguf(path, architecture, metadata, tensors):
     """`metadata` has whole keys. A tensor is an array, or its bytes and the name of its type."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        is_count = type(value) is int and value >= 0  # which llama.cpp reads only as unsigned
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, type_name = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=Type[type_name] if type_name else None)
