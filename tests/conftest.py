@@ -8,6 +8,7 @@ from tests.support.server import Server
 from tokenloom_launcher.downloads.models import find_model
 
 os.environ |= {"DEVICE": "cpu", "TRITON_INTERPRET": "1"}  # `make gpu-check` skips this file, and uses the GPU
+os.environ["WEIGHT_CACHE_GB"] = "0"  # or every tiny model would leave an entry in the user's cache
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 

@@ -16,6 +16,7 @@ from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.engine.follower import follow
+from tokenloom_shard.hardware.memory import return_freed_memory
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.media.worker import MediaWorker, has_media_encoder
 from tokenloom_shard.rpc.ports import check_ports
@@ -25,6 +26,7 @@ from tokenloom_shard.settings import GrpcSettings, ShardSettings
 from tokenloom_shard.startup.environment import keep_out_hub_code, open_device
 from tokenloom_shard.startup.loading import load_engine
 from tokenloom_shard.startup.pinning import pin_rank
+from tokenloom_shard.startup.weights import open_weight_cache
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +72,15 @@ def main(
     if placement.rank == 0 and has_media_encoder(folder):
         media = MediaWorker(folder, settings, open_device(settings, placement))
     media_bytes = media.working_bytes() if media else 0
+    checkpoint = Checkpoint(folder, bits=settings.bits)
     try:
-        engine = load_engine(model_id, Checkpoint(folder, bits=settings.bits), settings, placement, media_bytes)
+        engine = load_engine(model_id, checkpoint, settings, placement, media_bytes, open_weight_cache(settings))
     except torch.OutOfMemoryError:
         raise StartupError(
             "Not enough GPU memory for the largest step: lower --max-batch-prefill-tokens, --max-batch-size or "
             "--cuda-memory-fraction, or use more shards"
         ) from None
+    return_freed_memory()
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()

@@ -1,5 +1,6 @@
 """What an operator can set on a shard. The launcher makes a flag and a variable of each field, so no torch here."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
@@ -40,6 +41,12 @@ class ShardSettings(BaseModel):
         None, description="CPU threads, over all shards. Default: the cores that affinity and quota allow."
     )
     numa_bind: bool = Field(True, description="With several memory nodes, pin each rank and its memory to its own.")
+    weight_cache_gb: float = Field(
+        50, ge=0, le=10**6, description="Most disk space for packed weights, which speed up a CPU's start; 0 for none."
+    )
+    weight_cache_dir: Path | None = Field(
+        None, description="Where to keep packed weights. Default: ~/.cache/tokenloom/weights."
+    )
     max_total_tokens: int | None = Field(
         None, ge=2, description="Most prompt plus new tokens in a sequence. Default: what the model and cache hold."
     )

@@ -7,6 +7,7 @@ sends `{"accepting": true}`. When the socket closes the launcher is gone, and so
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -17,6 +18,7 @@ import signal
 import socket
 import sys
 import threading
+from types import ModuleType
 
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_proto import tracing
@@ -48,7 +50,7 @@ def run(module: str, control: socket.socket) -> int:
         arguments = start["arguments"]
         if "listener" in arguments:
             arguments["on_accepting"] = lambda: report(accepting=True)
-        importlib.import_module(module).main(**arguments, on_ready=lambda: report(ready=True))
+        _import_quickly(module).main(**arguments, on_ready=lambda: report(ready=True))
     except (TokenloomError, OSError) as error:
         report(error=str(error)[:MAX_ERROR_CHARACTERS])
     except MemoryError:
@@ -61,6 +63,16 @@ def run(module: str, control: socket.socket) -> int:
     finally:
         tracing.flush()
     return 1
+
+
+def _import_quickly(module: str) -> ModuleType:
+    """What imports make stays alive, so looking for garbage in it would only add a tenth to their time."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _start_tracing(process: str) -> None:

@@ -22,6 +22,7 @@ def replace_weights(network: Network, folder: Path, on_opened: Callable[[Checkpo
     if not isinstance(network, NativeNetwork):
         raise InvalidRequest("The weights of a model that transformers runs cannot be replaced while it serves")
     staged = network.group.all_or_none(lambda: _stage(network, folder, on_opened), "The weights are unchanged.")
+    network.is_updated = True
     for old, new in zip(network.tensors(), staged.tensors(), strict=True):
         old.copy_(new)
     network.digest = staged.digest
@@ -63,6 +64,8 @@ def _check_memory(network: NativeNetwork) -> None:
     if isinstance(device, Gpu):  # it refuses by itself
         return
     own_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
+    if network.is_from_cache and not network.is_updated:  # a mapping counts as free, and is copied once it is written
+        own_bytes *= 2
     needed = own_bytes * len(network.group.neighbours)
     if needed > device.free_bytes():
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")

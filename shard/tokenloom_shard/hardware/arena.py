@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -19,18 +20,28 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest = memoryview(b"")
+        self._lock = threading.Lock()  # layers are packed side by side
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Give a tensor of zeros."""
         size = math.prod(shape) * dtype.itemsize
         if not size:  # torch makes no tensor of an empty buffer
             return torch.zeros(shape, dtype=dtype)
-        if size > len(self._rest):
-            region = mmap.mmap(-1, max(size, REGION_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = memoryview(region)
-        taken = self._rest[:size]
         padding = -size % ALIGNMENT_BYTES
-        self._rest = self._rest[size + padding :]
+        with self._lock:
+            if size > len(self._rest):
+                self._rest = memoryview(new_region(max(size, REGION_BYTES)))
+            taken = self._rest[:size]
+            self._rest = self._rest[size + padding :]
         return torch.frombuffer(taken, dtype=dtype).view(*shape)
+
+
+def new_region(size: int) -> mmap.mmap:
+    region = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    ask_for_huge_pages(region)
+    return region
+
+
+def ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE)

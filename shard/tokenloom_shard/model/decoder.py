@@ -100,26 +100,30 @@ class Decoder(NativeNetwork):
 
     def _load(self, loader: WeightLoader) -> None:
         config = self.config
-        self._load_tables(loader.checkpoint)  # first, since packing one takes twice its size in temporaries
+        self._load_tables(loader)  # first, since packing one takes twice its size in temporaries
         self.stack = Stack(self.blueprint.layers, config.family.names.final_norm, loader)
         if self.blueprint.prediction_head:
             self.blueprint.prediction_head.load(loader)
         num_ranks = self.group.size
         self._vocabulary_widths = [split_evenly(config.vocab_size, rank, num_ranks).size for rank in range(num_ranks)]
-        loader.checkpoint.check_all_read(self._may_stay_unread)
+        loader.check_all_read(self._may_stay_unread)
 
-    def _load_tables(self, checkpoint: Checkpoint) -> None:
+    def _load_tables(self, loader: WeightLoader) -> None:
         """As in transformers, tied tables may be stored under either name, and are not tied if both are and differ."""
         config = self.config
+        checkpoint = loader.checkpoint
         names = [self._embedding_name] if config.pooling else [self._embedding_name, LM_HEAD]
         # With media encoders, either of two levels of the config may say that they are tied.
         if config.tie_word_embeddings or config.has_media_encoders:
             names = [name for name in names if name in checkpoint.unread] or names
-        self.embedding = self._load_embedding(names[0], checkpoint)
+        self.embedding = loader.table(self._our_rows(names[0]))
         if len(names) == 1 or (config.tie_word_embeddings and self._has_equal_tables(checkpoint)):
             self.lm_head = self.embedding
         else:
-            self.lm_head = self.kernels.pack(checkpoint.read_linear([self._our_rows(LM_HEAD)]))
+            self.lm_head = loader.packed(self._load_lm_head)
+
+    def _load_lm_head(self, loader: WeightLoader) -> Weight:
+        return self.kernels.pack(loader.checkpoint.read_linear([self._our_rows(LM_HEAD)]))
 
     def _has_equal_tables(self, checkpoint: Checkpoint) -> bool:
         lm_head = checkpoint.read(*self._our_rows(LM_HEAD))

@@ -13,6 +13,7 @@ from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.model.forward_context import ForwardContext
+from tokenloom_shard.model.layer import Layer
 from tokenloom_shard.model.layouts import encoder_layout
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.mixers.base import Mixer
@@ -83,16 +84,17 @@ class Encoder(NativeNetwork):
         yield from tensors_of(self.position_embedding)
 
     def _load(self, loader: WeightLoader) -> None:
-        halves = zip(self.blueprint.mixers, self.blueprint.mlps, strict=True)
-        self.layers = [self._load_layer(mixer, mlp, loader) for mixer, mlp in halves]
-        self.embedding = self._load_embedding("embeddings.word_embeddings.weight", loader.checkpoint)
+        self.layers = loader.each(self._load_layer, self.blueprint.layers)
+        self.embedding = loader.table(self._our_rows("embeddings.word_embeddings.weight"))
         self.first_norm = self._load_norm("embeddings.LayerNorm", loader)
         self.position_embedding = self._load_position_embedding(loader.checkpoint)
-        loader.checkpoint.check_all_read(_may_stay_unread)
+        loader.check_all_read(_may_stay_unread)
 
-    def _load_layer(self, mixer: Mixer, mlp: Mlp, loader: WeightLoader) -> EncoderLayer:
+    def _load_layer(self, layer: Layer, loader: WeightLoader) -> EncoderLayer:
         names = self.config.family.names
-        assert names.mixer_norm and names.mlp_norm
+        mixer = layer.mixer
+        mlp = layer.mlp
+        assert mixer and mlp and names.mixer_norm and names.mlp_norm
         mixer.load(loader)
         mixer_norm = self._load_norm(mixer.layer.name(names.mixer_norm), loader)
         mlp.load(loader)

@@ -51,7 +51,7 @@ class Linear:
     def load(self, loader: WeightLoader) -> None:
         self._groups = self._cut(loader.checkpoint)
         for part in self.parts:
-            part.weight = part._load_weight(loader)
+            part.weight = loader.packed(part._load_weight)
 
     def _load_weight(self, loader: WeightLoader) -> Weight:
         weight = self.read_weight(loader.checkpoint)

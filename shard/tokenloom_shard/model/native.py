@@ -11,13 +11,13 @@ from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels import cases
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
-from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.blueprint import Blueprint
 from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.network import Forward, Network
 from tokenloom_shard.scheduler.cache_specs import LayerSpec
+from tokenloom_shard.weight_cache.packed import PackedWeights
 
 
 class NativeNetwork(Network):
@@ -37,7 +37,13 @@ class NativeNetwork(Network):
         kernels: Kernels,
         group: TensorParallelGroup,
         context_length: int,
+        weights: PackedWeights | None = None,
+        num_threads: int = 1,
     ):
+        """`weights` has those that need no packing, and gets the others. So many threads load layers."""
+        weights = weights or PackedWeights()
+        self.is_from_cache = weights.is_from_cache
+        self.is_updated = False  # whether other weights have been written over those that it loaded
         self.config = config
         self.kernels = kernels
         self.group = group
@@ -46,7 +52,7 @@ class NativeNetwork(Network):
         self.blueprint = Blueprint(config, group.rank, group.size)
         self.cache_specs = self.blueprint.cache_specs(kernels, context_length)
         self.pooling_head = load_head(config, checkpoint, kernels)
-        self._load(WeightLoader(config, checkpoint, kernels, group.rank, context_length))
+        self._load(WeightLoader(config, checkpoint, kernels, group.rank, context_length, weights, num_threads))
         self.digest = checkpoint.digest.hexdigest()
 
     def cache_specs_by_rank(self) -> list[list[LayerSpec]]:
@@ -89,6 +95,3 @@ class NativeNetwork(Network):
         """Describe this rank's part of a table that has a row for each token."""
         hidden_size = self.config.hidden_size
         return Piece(table, (self.config.vocab_size, hidden_size), self.blueprint.vocabulary, range(hidden_size))
-
-    def _load_embedding(self, table: str, checkpoint: Checkpoint) -> Weight:
-        return self.kernels.pack(checkpoint.read_table(self._our_rows(table)))

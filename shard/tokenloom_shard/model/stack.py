@@ -36,7 +36,7 @@ class Stack:
 
     def __init__(self, layers: list[Layer], final_norm: str, loader: WeightLoader) -> None:
         self._config = layers[0].config.model
-        self._layers = [_load_layer(layer, loader) for layer in layers]
+        self._layers = loader.each(_load_layer, layers)
         self.final_norm = loader.gains(final_norm, self._config.hidden_size)
         self._blocks = [block for layer in self._layers for block in layer.blocks]
         self._narrowing_block = self._find_narrowing_block()

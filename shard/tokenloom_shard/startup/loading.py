@@ -32,7 +32,9 @@ from tokenloom_shard.speculation.ngrams import NgramDrafter
 from tokenloom_shard.speculation.speculator import Drafter, Speculator
 from tokenloom_shard.startup import sizing
 from tokenloom_shard.startup.environment import open_device, warn_of_old_card
-from tokenloom_shard.startup.plan import LoadPlan, check_features, network_class, plan_draft, plan_load, task_of
+from tokenloom_shard.startup.plan import LoadPlan, check_features, plan_draft, plan_load, task_of
+from tokenloom_shard.startup.weights import load_weights
+from tokenloom_shard.weight_cache.folder import WeightCache
 from tokenloom_text.tokenizer import eos_token_ids
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,12 @@ TASKS = {
 
 
 def load_engine(
-    model_id: str, checkpoint: Checkpoint, settings: ShardSettings, placement: Placement, media_bytes: int = 0
+    model_id: str,
+    checkpoint: Checkpoint,
+    settings: ShardSettings,
+    placement: Placement,
+    media_bytes: int = 0,
+    cache: WeightCache | None = None,
 ) -> Engine:
     """Every rank of the group calls this at once. `media_bytes` of a GPU are to stay free for the media encoder."""
     plan = plan_load(checkpoint, settings, placement, open_device(settings, placement))
@@ -68,9 +75,9 @@ def load_engine(
     spare_bytes = plan.check_weights_fit(draft_plan)
 
     group = _join_group(plan)
-    network = _load_network(plan, group)
+    network = _load_network(plan, group, cache)
     check_features(plan, network.config, network.kernels, has_paged_cache=bool(network.cache_specs))
-    draft = _load_draft(draft_plan, plan, network) if draft_plan else None
+    draft = _load_draft(draft_plan, plan, network, cache) if draft_plan else None
 
     for each in filter(None, (network, draft)):
         each.most_drafts = settings.most_drafts
@@ -96,10 +103,10 @@ def _join_group(plan: LoadPlan) -> TensorParallelGroup:
     return group
 
 
-def _load_network(plan: LoadPlan, group: TensorParallelGroup) -> Network:
+def _load_network(plan: LoadPlan, group: TensorParallelGroup, cache: WeightCache | None) -> Network:
     torch.set_num_threads(plan.num_threads)  # for packing the weights
     if isinstance(plan.config, ModelConfig):
-        network = _load_native(plan, plan.config, group)
+        network = _load_native(plan, plan.config, group, cache)
         network.kernels.use_threads(plan.num_threads)
         return network
 
@@ -109,33 +116,37 @@ def _load_network(plan: LoadPlan, group: TensorParallelGroup) -> Network:
     return load_fallback(plan, group)
 
 
-def _load_draft(plan: LoadPlan, target_plan: LoadPlan, target: Network) -> NativeNetwork:
+def _load_draft(plan: LoadPlan, target_plan: LoadPlan, target: Network, cache: WeightCache | None) -> NativeNetwork:
     """Load the draft model, which takes no adapters and needs no longer a context than its target has."""
     config = plan.config
     assert isinstance(config, ModelConfig)
     check_vocabulary(plan.checkpoint.folder, config, target_plan.checkpoint.folder, target.config)
     context = min(sizing.context_length(target.config, plan.settings), config.max_position_embeddings)
     settings = plan.settings.model_copy(update={"max_total_tokens": context, "max_loras": 0})
-    return _load_native(replace(plan, settings=settings), config, TensorParallelGroup(plan.placement, plan.device))
+    alone = TensorParallelGroup(plan.placement, plan.device)
+    return _load_native(replace(plan, settings=settings), config, alone, cache)
 
 
-def _load_native(plan: LoadPlan, config: ModelConfig, group: TensorParallelGroup) -> NativeNetwork:
+def _load_native(
+    plan: LoadPlan, config: ModelConfig, group: TensorParallelGroup, cache: WeightCache | None
+) -> NativeNetwork:
     """Load the weights, and then check the kernels, since the weights' shapes and codes decide which will run."""
-    context = sizing.context_length(config, plan.settings)
     # On a CPU the weights get an arena of their own, which is freed if they must be packed again for torch.
     kernels = choose_kernels(plan.settings.kernels, plan.dtype, plan.device.scratch())
     if isinstance(plan.device, Gpu):  # a missing compiler should not cost minutes of loading
         pass_check(kernels, [cases.Norm(config.hidden_size)], 1, group)
     if group.rank == 0:
         _log_native(config)
-    network = network_class(config)(config, plan.checkpoint, kernels, group, context)
+    network, start_saving = load_weights(plan, config, kernels, group, cache)
     if _kernels_pass_check(network, plan):
+        start_saving()
         return network
 
     # Only a CPU gets here. The weights are packed for the kernels that failed, so they are freed and read again.
-    del network, kernels
+    del network, kernels, start_saving
     unread = Checkpoint(plan.checkpoint.folder, bits=plan.checkpoint.bits)
-    return network_class(config)(config, unread, Kernels(plan.dtype, plan.device), group, context)
+    network, _ = load_weights(replace(plan, checkpoint=unread), config, Kernels(plan.dtype, plan.device), group, None)
+    return network
 
 
 def _kernels_pass_check(network: NativeNetwork, plan: LoadPlan) -> bool:

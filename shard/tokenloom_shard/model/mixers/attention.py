@@ -192,7 +192,7 @@ class AttentionMixer(Mixer):
 
     def _load_rotary(self, loader: WeightLoader) -> Tensor:
         if self._rope is None:  # the kernels still take the context from the table's length
-            return loader.shared("no rotary", lambda: torch.empty(loader.context_length, 0))
+            return loader.shared("no rotary", lambda _: torch.empty(loader.context_length, 0))
         return loader.rotary_table(self.layer.layer_type, self.attention.head_dim)
 
 

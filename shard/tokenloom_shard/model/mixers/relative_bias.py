@@ -23,7 +23,7 @@ class RelativeBiasAttention(AttentionMixer):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        bias = loader.shared(TABLE, lambda: self._read_bias(loader))
+        bias = loader.shared(TABLE, self._read_bias)
         self.attention = replace(self.attention, bias=bias)
 
     def tensors(self) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 """A mixture of experts: small MLPs, of which a router picks a few for each row, and perhaps one that all rows take."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -48,8 +49,8 @@ class ExpertsMlp(Mlp):
         self._router.load(loader)
         experts = [self._expert(index) for index in range(config.num_local_experts)]
         self.experts = Experts(
-            up=_load_stacked([expert.up for expert in experts], loader),
-            down=_load_stacked([expert.down for expert in experts], loader),
+            up=loader.packed(partial(_load_stacked, [expert.up for expert in experts])),
+            down=loader.packed(partial(_load_stacked, [expert.down for expert in experts])),
             activation=activation_of(config),
             routing=self._router.routing,
             correction_bias=self._router.correction_bias,

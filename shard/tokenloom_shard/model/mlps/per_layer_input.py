@@ -95,4 +95,4 @@ class PerLayerInput(Mlp):
     def _load_rows(self, rows: range, loader: WeightLoader) -> Weight:
         shape = (self.layer.model.vocab_size_per_layer_input, self._columns.total)
         piece = Piece(TABLE, shape, rows, self._columns.only_range)
-        return loader.kernels.pack(loader.checkpoint.read_table(piece))
+        return loader.table(piece)

@@ -1,0 +1,153 @@
+"""Engines that start with the cache of packed weights."""
+
+import os
+import re
+import shutil
+import threading
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.engines import DEFAULTS, answer, engine_for, generate, pool, random_ids, sequence
+from tests.support.models import edit_json, save_case, save_tiny
+from tests.support.server import Server, wait_for
+from tokenloom_proto.errors import StartupError
+from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.hardware.ranks import Placement
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.loading import load_engine
+from tokenloom_shard.weight_cache import key
+from tokenloom_shard.weight_cache.folder import WeightCache
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return WeightCache(tmp_path / "cache", 10**9)
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def start(folder, cache, waits=True, **settings):
+    settings = ShardSettings(**DEFAULTS | {"num_threads": 2} | settings)
+    engine = load_engine("test", Checkpoint(folder, bits=settings.bits), settings, Placement(), cache=cache)
+    if waits:
+        wait_for_writers()
+    return engine
+
+
+def wait_for_writers():
+    for thread in threading.enumerate():
+        if thread.name == "weight cache":
+            thread.join()
+
+
+def is_hit(engine):
+    return engine.runner.network.is_from_cache
+
+
+def results(engine):
+    if engine.runner.pooler:
+        return engine.info.fingerprint, pool(engine, [random_ids(20)])[0].tobytes()
+    return engine.info.fingerprint, answer(generate(engine, [sequence(random_ids(20), new=3)])[0])
+
+
+def retrain(folder):
+    path = folder / "model.safetensors"
+    flipped = {name: tensor.flip(-1) for name, tensor in load_file(path).items()}
+    save_file(flipped, folder / "flipped", metadata={"format": "pt"})
+    before = path.stat()
+    path.write_bytes((folder / "flipped").read_bytes())  # the same inode, the same size, and then the same mtime
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("llama3 in bfloat16", {}),
+        ("llama biased in float16", {"kernels": "torch"}),
+        ("llama tied in shards", {"quantize": "int4"}),
+        ("deepseek_v3", {"quantize": "int8"}),
+        ("gemma4 unified", {}),
+        ("mpnet", {}),  # whose layers share a tensor of the checkpoint
+    ],
+)
+def test_a_miss_a_hit_and_one_thread_without_a_cache_give_the_same_bits(case, settings, tmp_path, cache, monkeypatch):
+    folder = save_tiny(tmp_path / "m", case, head="") if case == "mpnet" else save_case(tmp_path / "m", case)
+    expected = results(engine_for(folder, num_threads=1, **settings))
+    miss = start(folder, cache, **settings)
+    monkeypatch.delattr(Checkpoint, "read_linear")  # a hit has no use for it
+    hit = start(folder, cache, **settings)
+    assert (is_hit(miss), is_hit(hit)) == (False, True)
+    assert results(miss) == results(hit) == expected
+
+
+@pytest.mark.parametrize("change", ["weights", "config", "code", "dtype", "quantize", "kernels"])
+def test_whatever_decides_the_bytes_makes_an_entry_stale(change, model, cache, monkeypatch):
+    start(model, cache)
+    settings = {"dtype": {"dtype": "bfloat16"}, "quantize": {"quantize": "int8"}, "kernels": {"kernels": "torch"}}
+    if change == "weights":
+        retrain(model)
+    if change == "config":
+        edit_json(model / "config.json", rms_norm_eps=0.1)
+    if change == "code":
+        monkeypatch.setattr(key, "CODE_SUFFIXES", (".py",))  # as if the C library were another
+        monkeypatch.setattr(key, "_describe_code", key._describe_code.__wrapped__)
+    engine = start(model, cache, **settings.get(change, {}))
+    assert not is_hit(engine)
+    assert results(engine) == results(engine_for(model, **settings.get(change, {})))
+
+
+def test_a_damaged_entry_is_rebuilt(tiny, cache, caplog):
+    expected = results(start(tiny, cache))
+    (entry,) = cache.folder.glob("*.packed")
+    damaged = bytearray(entry.read_bytes())
+    damaged[1000] ^= 1
+    entry.write_bytes(damaged)
+    engine = start(tiny, cache)
+    assert (is_hit(engine), results(engine)) == (False, expected)
+    assert "is damaged" in caplog.text
+    assert is_hit(start(tiny, cache))
+
+
+def test_new_weights_reach_neither_the_entry_nor_another_replica(tiny, model, cache):
+    expected = results(start(tiny, cache))
+    updated, other = start(tiny, cache), start(tiny, cache)
+    updated.update_weights(str(retrain(model)))
+    assert results(updated)[1] == results(engine_for(model))[1] != expected[1]
+    later = start(tiny, cache)
+    assert is_hit(updated) and is_hit(later)
+    assert results(other) == results(later) == expected
+
+
+def test_weights_that_are_replaced_before_they_are_saved_leave_no_entry(tiny, model, cache):
+    with cache._turn_to_write():
+        start(tiny, cache, waits=False).update_weights(str(retrain(model)))
+    wait_for_writers()
+    assert not list(cache.folder.glob("*.packed"))
+
+
+def test_a_checkpoint_that_is_refused_is_refused_again(model, cache):
+    tensors = load_file(model / "model.safetensors")
+    save_file(tensors | {"model.layers.0.extra": tensors["model.norm.weight"].clone()}, model / "model.safetensors")
+    for _ in range(2):
+        with pytest.raises(StartupError, match="no place"):
+            start(model, cache)
+
+
+@pytest.mark.slow
+def test_each_rank_maps_its_own_entry_at_the_next_start(tiny_chat, tmp_path):
+    flags = [tiny_chat, "--num-shard", 2, "--weight-cache-gb", 1, "--weight-cache-dir", tmp_path]
+    body = {"prompt": "Hello", "max_tokens": 4, "temperature": 0, "logprobs": 2}
+    replies = []
+    for outcome in ("saved", "(mapped|copied)"):
+        with Server(*flags) as server:
+            wait_for(lambda pattern=f"packed weights are {outcome}": len(re.findall(pattern, server.log)) == 2)
+            reply = server.http.post("/v1/completions", json=body).json()
+            replies.append((reply["system_fingerprint"], reply["choices"]))
+    assert replies[0] == replies[1]
+    assert len(list(tmp_path.glob("*.packed"))) == 2
