@@ -10,8 +10,9 @@ import mmap
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import xxhash
 
@@ -29,7 +30,8 @@ class DamagedEntry(Exception):
     """The file is not what was written under its key."""
 
 
-class Contents(NamedTuple):
+@dataclass(frozen=True)
+class Contents:
     data: memoryview  # writable, though no write reaches the file
     index: bytes
     is_mapped: bool  # if not, it is a copy
