@@ -16,6 +16,7 @@ ALIASES = {
     "max_batch_size": ["--max-num-seqs", "--max-running-requests"],
     "max_batch_prefill_tokens": ["--max-num-batched-tokens", "--chunked-prefill-size"],
     "cuda_memory_fraction": ["--gpu-memory-utilization", "--device-memory-utilization", "--mem-fraction-static"],
+    "kv_cache_dtype": ["--cache-type-k", "-ctk", "--cache-type-v", "-ctv"],  # llama.cpp's
     "prefix_caching": ["--enable-prefix-caching"],
     "huggingface_hub_cache": ["--download-dir"],
     "chat_template": ["--tokenizer-config-path"],
@@ -51,8 +52,12 @@ VARIABLE_ALIASES = {
     "quantize": ["HF_MODEL_QUANTIZE"],
     "trust_remote_code": ["HF_MODEL_TRUST_REMOTE_CODE"],
 }
+SIXTEEN_BIT_CACHES = ("bfloat16", "bf16", "float16", "fp16", "f16")  # here, --dtype decides among these
 VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": dict.fromkeys(["q8_0", "int8_per_token_head"], "int8")
+    | dict.fromkeys(["fp8_e4m3", "fp8_e4m3fn", "fp8_per_token_head"], "fp8")
+    | dict.fromkeys(SIXTEEN_BIT_CACHES, "auto"),
     "task": {"embedding": "embed", "score": "auto", "none": "auto"},
     # These parsers have no format of their name here, so the template decides.
     "tool_call_parser": dict.fromkeys(["granite-20b-fc", "solar_open2", "step3", "xlam"], "auto"),
@@ -69,11 +74,12 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
 VALUE_REMEDIES = {
     "tool_call_parser": "Without the flag, the format is found from the chat template",
     "quantize": "Without the flag, a checkpoint's own quantisation is recognised",
+    "kv_cache_dtype": "Here fp8 is E4M3; int8 is as small, and more precise",
     "generation_config": "Give other defaults as --override-generation-config",
 }
 # TGI reads these as well as its flags of the same names, which are not settings here.
 TGI_VARIABLES = """
     ATTENTION COMPUTE_TYPE CUDA_GRAPHS DISABLE_CUSTOM_KERNELS DISABLE_GRAMMAR_SUPPORT ENABLE_PREFILL_LOGPROBS
-    KV_CACHE_DTYPE LOG_LEVEL MASTER_ADDR MASTER_PORT MAX_WAITING_TOKENS NGROK NGROK_AUTHTOKEN NGROK_EDGE PROMETHEUS_PORT
+    LOG_LEVEL MASTER_ADDR MASTER_PORT MAX_WAITING_TOKENS NGROK NGROK_AUTHTOKEN NGROK_EDGE PROMETHEUS_PORT
     ROPE_FACTOR ROPE_SCALING SHARD_UDS_PATH USAGE_STATS VALIDATION_WORKERS WAITING_SERVED_RATIO WEIGHTS_CACHE_OVERRIDE
 """

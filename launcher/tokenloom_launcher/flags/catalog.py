@@ -17,8 +17,14 @@ TABLE_ARITIES = {"switches": Arity.SWITCH, "options": Arity.ONE, "lists": Arity.
 CONFIG = Flag(("--config",), Arity.ONE)
 HELP = Flag(("--help", "-h"), Arity.OPTIONAL)  # vLLM's users type --help=all
 
-# A setting of the router's that `shard` accepts too, as it does other servers' flags that have no effect.
-SHARDS_REASONING_PARSER = NoEffect(("--reasoning-parser",), Arity.ONE, "the router splits reasoning from the answer")
+# Settings of `router` or of `shard` that the other accepts too, as it does other servers' flags that have no effect.
+OF_THE_OTHER_HALF = {
+    name: NoEffect((name,), Arity.ONE, reason)
+    for name, reason in [
+        ("--reasoning-parser", "the router splits reasoning from the answer"),
+        ("--kv-cache-dtype", "the shards keep the cache"),
+    ]
+}
 
 TRANSLATED = [
     Translated(("--disable-custom-kernels",), Arity.SWITCH, "kernels", lambda _: "torch", "to `torch`"),
@@ -109,8 +115,8 @@ def find(typed: str, command: Command) -> Spelling:
         raise BadFlag(f"is the start of several flags: {shown}{more}")
     if matches and belongs_to(matches[0].flag, command):
         return matches[0]
-    if matches and matches[0].name in SHARDS_REASONING_PARSER.names:
-        return Spelling(matches[0].name, SHARDS_REASONING_PARSER, is_on=True)
+    if matches and matches[0].name in OF_THE_OTHER_HALF:
+        return Spelling(matches[0].name, OF_THE_OTHER_HALF[matches[0].name], is_on=True)
     near = difflib.get_close_matches("--" + name.lstrip("-").lower(), SPELLINGS, n=1, cutoff=0.8)
     if near and not matches:
         raise BadFlag(f"is not a flag here; did you mean {near[0]}?")

@@ -15,7 +15,7 @@ GROUPS = {
     "hf_token trust_remote_code http_root_path",
     "Access": "api_key admin_key cors_allow_origin",
     "Context, batches and memory": "max_total_tokens max_input_tokens max_reply_tokens max_batch_size "
-    "max_batch_prefill_tokens max_batch_total_tokens cuda_memory_fraction prefix_caching",
+    "max_batch_prefill_tokens max_batch_total_tokens kv_cache_dtype cuda_memory_fraction prefix_caching",
     "Shards and replicas": " ".join([*GroupSettings.model_fields, "role prefill_peers transfer_timeout"]),
     "Chat and sampling": "chat_template default_chat_template_kwargs tool_call_parser reasoning_parser "
     "generation_config "

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenloom_launcher.flags.aliases import TGI_VARIABLES
+from tokenloom_launcher.flags.aliases import SIXTEEN_BIT_CACHES, TGI_VARIABLES
 from tokenloom_launcher.flags.catalog import CONFIG, HELP, SPELLINGS, belongs_to
 from tokenloom_launcher.flags.command_line import CommandLine
 from tokenloom_launcher.flags.config_file import ConfigFile
@@ -44,7 +44,7 @@ class Flags:
         self._problems: list[str] = []
         self._notes: list[str] = []
         uses = self._gather(words)
-        self._notes += _warn_of_sglangs_cache_size(uses)
+        self._notes += _warn_of_sglangs_cache_size(uses) + _warn_of_cache_types(uses)
         uses = with_our_drafts(uses, command)
         self._given = _last_uses(uses)
         self.wants_help = any(given.flag is HELP for given in self._given)
@@ -175,6 +175,23 @@ def _warn_of_sglangs_cache_size(uses: list[Given]) -> list[str]:
             "--max-total-tokens and --context-length are one setting here, and the last counts; "
             "the size of the whole cache is --max-batch-total-tokens"
         ]
+    return []
+
+
+def _warn_of_cache_types(uses: list[Given]) -> list[str]:
+    """Other servers can choose among 16-bit types for the cache, and llama.cpp a type for keys and one for values."""
+    own = [given for given in uses if given.flag is SPELLINGS["--kv-cache-dtype"].flag]
+    if not own:
+        return []
+    last = own[-1]
+    for_keys = {given.text for given in own if given.name in ("--cache-type-k", "-ctk")}
+    for_values = {given.text for given in own if given.name in ("--cache-type-v", "-ctv")}
+    is_in_sixteen_bits = last.text.lower() in SIXTEEN_BIT_CACHES
+    if for_keys != for_values:
+        chosen = "that of --dtype" if is_in_sixteen_bits else last.text
+        return [f"Keys and values have one type here, and the last flag counts: {last.source} makes it {chosen}"]
+    if is_in_sixteen_bits:
+        return [_no_effect(last, "unless it is int8 or fp8, the cache has the type of --dtype")]
     return []
 
 

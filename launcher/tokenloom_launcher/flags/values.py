@@ -8,6 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from tokenloom_launcher.flags.aliases import VALUE_ALIASES
+from tokenloom_launcher.flags.kinds import NEUTRAL_VALUES
 
 KEY_SETTINGS = ("api_key", "admin_key")  # left empty by mistake, these would leave the server open
 SIZE_SETTINGS = re.compile(r".*_(tokens|bytes|memory|pixels)|payload_limit")  # not times, where 5m would be minutes
@@ -24,6 +25,8 @@ def read_value(name: str, field: FieldInfo, value: Any) -> Any:
         return value
     if not value and field.default is None and name not in KEY_SETTINGS:
         return None
+    if name == "kv_cache_dtype":
+        value = "auto" if value.lower() in (*NEUTRAL_VALUES, "0") else value.lower()
     if value in VALUE_ALIASES.get(name, {}):
         return VALUE_ALIASES[name][value]
     if SIZE_SETTINGS.fullmatch(name):

@@ -31,6 +31,7 @@ from tokenloom_shard.checkpoint.mechanisms.recurrent import RecurrentConfig
 from tokenloom_shard.checkpoint.mechanisms.scan import ScanConfig
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.checkpoint.rope import Rope
+from tokenloom_shard.settings import CacheDtype
 from tokenloom_text.files import describe_problem, read_json
 from tokenloom_text.pooling_config import Mode, PoolingConfig, Task, read_pooling_config
 
@@ -62,6 +63,8 @@ class NetworkConfig(BaseModel):
     pad_token_id: int | None = None
     num_deepstack_layers: int = 0  # the first layers, after each of which an image's tokens gain more of its features
     bidirectional_image_tokens: int = 0  # of a usual image, if they all see each other and so must fit in one step
+    # The operator sets this, and no file does. It says nothing of the weights, so their fingerprint leaves it out.
+    kv_cache_dtype: Annotated[CacheDtype, Field(repr=False)] = "auto"
 
     @property
     def embedding_size(self) -> int:

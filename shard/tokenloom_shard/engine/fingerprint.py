@@ -35,6 +35,8 @@ def _describe_arithmetic(network: Network) -> list[object]:
         facts += [_version("torch"), torch.backends.cpu.get_cpu_capability()]
     if not is_native:
         facts.append(_version("transformers"))
+    if network.config.kv_cache_dtype != "auto":
+        facts.append(network.config.kv_cache_dtype)
     layout = network.cache_layout()
     cache_groups = layout.groups
     if len(cache_groups) > 1 or cache_groups[0].retention != FullContext():  # they decide what a transfer carries

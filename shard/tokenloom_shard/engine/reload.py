@@ -53,6 +53,7 @@ def _read_same_config(network: NativeNetwork, folder: Path) -> ModelConfig:
     if isinstance(config, FallbackConfig):
         raise StartupError(f"In the new config.json, {config.reason}")
     config.runs_prediction_head = network.config.runs_prediction_head
+    config.kv_cache_dtype = network.config.kv_cache_dtype
     changed = [name for name, value in config if value != getattr(network.config, name) and name != "unused_keys"]
     if changed:
         raise StartupError(f"The new config.json differs in {', '.join(changed)}")

@@ -19,6 +19,7 @@ class LayerCache:
     negative. No kernel may look those pages up or use their frames, which by then belong to others.
 
     Other layers' parts may lie between two rows, so a kernel steps from frame to frame by `frames.stride(0)`.
+    `frames` has the kernels' type even if it holds 8-bit codes and their scales, which kernels then view as bytes.
     """
 
     frames: Tensor  # [frames, *Kernels.page_shape]

@@ -41,7 +41,8 @@ def main(folder: Path | None, settings: ShardSettings, placement: Placement, on_
             _report_fallback(plan, plan.config)
     else:
         dtype = choose_dtype(settings.dtype, torch.bfloat16, device)
-        _report_kernels(settings, dtype, device, [cases.Attend(heads=4, kv_heads=2, head_dim=64)])
+        attend = cases.Attend(heads=4, kv_heads=2, head_dim=64, cache_dtype=settings.kv_cache_dtype)
+        _report_kernels(settings, dtype, device, [attend])
     on_ready()
 
 
@@ -106,7 +107,8 @@ def _report_weights(plan: LoadPlan) -> None:
 
 def _report_cache(plan: LoadPlan, config: NetworkConfig, needs: dry_run.CacheNeeds, spare_bytes: int) -> None:
     limits, fitting_pages = dry_run.estimate_limits(plan, config, needs, spare_bytes)
-    say("Cache", f"{limits.num_pages * PAGE_SIZE:,} tokens; there is room for about {fitting_pages * PAGE_SIZE:,}")
+    tokens = "tokens" if config.kv_cache_dtype == "auto" else f"tokens in {config.kv_cache_dtype}"
+    say("Cache", f"{limits.num_pages * PAGE_SIZE:,} {tokens}; there is room for about {fitting_pages * PAGE_SIZE:,}")
     if limits.state_pages:
         state_tokens = limits.state_pages * PAGE_SIZE
         say("State", f"{state_tokens:,} of those for each running sequence; up to {limits.max_batch_size} in a step")

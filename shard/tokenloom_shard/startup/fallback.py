@@ -69,7 +69,7 @@ def load_fallback(plan: LoadPlan, group: TensorParallelGroup) -> Fallback:
             log.info(f"It cannot run {way}: {str(error).strip()[:200]}")
         else:
             log.info(f"transformers runs the model, {way}. The last bits of an answer can vary with the batch")
-            return network
+            return _with_cache_dtype(network, plan.settings)
     raise StartupError("transformers gives no steady answers from this model; the log says what was tried")
 
 
@@ -83,7 +83,7 @@ def guess_fallback(plan: LoadPlan) -> tuple[str, Fallback]:
         padded = Padded(model, network_config_of(model), Kernels(plan.dtype, cpu), alone, "")
     for way, make in _ways(padded, plan.settings, cpu):
         with contextlib.suppress(Exception):
-            return way, make()
+            return way, _with_cache_dtype(make(), plan.settings)
     raise AssertionError("a padded network can always be made")
 
 
@@ -131,6 +131,14 @@ def _ways(padded: Padded, settings: ShardSettings, device: Device) -> Iterator[t
     yield "in batches of equal length", lambda: padded
     padded.keeps_cache = False
     yield "without a cache, which is slow", lambda: padded
+
+
+def _with_cache_dtype(network: Fallback, settings: ShardSettings) -> Fallback:
+    """This follows the trial, which could not tell the rounding of 8 bits from a way that is wrong."""
+    if isinstance(network, Paged) and settings.kv_cache_dtype != "auto":
+        network.use_cache_dtype(settings.kv_cache_dtype)
+        network.attend_with(checked_kernels(network.kernels, network.kernel_cases(), network.group))
+    return network
 
 
 def _trial_text(length: int, vocab_size: int) -> list[int]:

@@ -46,6 +46,7 @@ SAME_ON_ALL_RANKS = [
     "max_lora_rank",
     "max_total_tokens",
     "quantize",
+    "kv_cache_dtype",
     "prediction_head",
     "max_batch_size",
     "max_batch_prefill_tokens",
@@ -255,9 +256,10 @@ def _log_loaded(plan: LoadPlan, network: Network, info: pb.InfoResponse) -> None
     num_pages = info.limits.num_pages
     state_tokens = info.limits.state_pages * PAGE_SIZE
     states = f", of which each running sequence's recurrent state takes {state_tokens}" if state_tokens else ""
+    cache = "cache" if network.config.kv_cache_dtype == "auto" else f"{network.config.kv_cache_dtype} cache"
     log.info(
         f"Rank {group.rank} of {group.size} is loaded: {gigabytes(plan.weight_bytes[group.rank])} of weights on "
         f"{plan.device.torch}, {info.dtype}, {info.kernels} kernels, {threads}, context of "
-        f"{info.limits.max_total_tokens} tokens, cache of up to {num_pages * PAGE_SIZE} "
+        f"{info.limits.max_total_tokens} tokens, {cache} of up to {num_pages * PAGE_SIZE} "
         f"({gigabytes(num_pages * network.page_bytes)}){states}"
     )

@@ -54,6 +54,8 @@ def plan_load(checkpoint: Checkpoint, settings: ShardSettings, placement: Placem
     settings, config, warning = settle_head(settings, config, checkpoint)
     if warning and placement.rank == 0:
         log.warning(warning)
+    if isinstance(config, ModelConfig):
+        config = _with_cache_dtype(config, settings, placement)
     dtype = choose_dtype(settings.dtype, checkpoint.dtype, device)
     cores = settings.num_threads or machine.usable_cores()
     return LoadPlan(
@@ -68,13 +70,22 @@ def plan_load(checkpoint: Checkpoint, settings: ShardSettings, placement: Placem
     )
 
 
+def _with_cache_dtype(config: ModelConfig, settings: ShardSettings, placement: Placement) -> ModelConfig:
+    """A model that reads its input both ways keeps nothing between steps, so 8 bits would only cost it precision."""
+    if config.is_causal:
+        return config.model_copy(update={"kv_cache_dtype": settings.kv_cache_dtype})
+    if settings.kv_cache_dtype != "auto" and placement.rank == 0:
+        log.warning("--kv-cache-dtype has no effect here: this model keeps no keys or values between steps")
+    return config
+
+
 def plan_draft(target: LoadPlan) -> LoadPlan | None:
-    """Plan the draft model, if this rank is to have one. Rank 0 runs it alone, in the target model's dtype."""
+    """Plan the draft model, if this rank is to have one. Rank 0 runs it alone, in the target model's types."""
     settings = target.settings
     if not settings.most_drafts or not settings.draft_model or target.placement.rank != 0:
         return None
     folder = Path(settings.draft_model)
-    config = draft_config(folder)
+    config = _with_cache_dtype(draft_config(folder), settings, target.placement)
     checkpoint = Checkpoint(folder, bits=settings.bits)
     weight_bytes = weight_sizes.weight_bytes(config, checkpoint, target.dtype, num_ranks=1)
     return replace(target, placement=Placement(), checkpoint=checkpoint, config=config, weight_bytes=weight_bytes)
@@ -97,6 +108,10 @@ def check_features(plan: LoadPlan, config: NetworkConfig, kernels: Kernels, has_
     settings = plan.settings
     if settings.role != "both" and (config.pooling or not has_paged_cache):
         raise StartupError(f"--role {settings.role} needs a model that generates with the paged cache")
+    if settings.kv_cache_dtype != "auto" and not has_paged_cache:
+        raise StartupError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} needs the paged cache, and this model keeps its own"
+        )
     if not settings.most_drafts:
         return
     if config.pooling:

@@ -243,6 +243,8 @@ def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -
         remedies += ["a lower --max-loras", "a lower --max-lora-rank"]
     if is_gpu:
         remedies += ["a lower --max-batch-prefill-tokens", "a lower --max-batch-size"]
+    if settings.kv_cache_dtype == "auto":
+        remedies.append("--kv-cache-dtype int8")
     remedies.append("--quantize")
     if is_gpu:
         remedies += ["more shards", "a higher --cuda-memory-fraction"]

@@ -70,7 +70,7 @@ def test_a_later_file_beats_an_earlier_one(config):
 
 
 def test_all_that_is_wrong_is_named_with_its_line(config):
-    config.write_text("prot: 1\nkv-cache-dtype: fp8\nmax_model_len: lots\napi-key: [a, b]\nconfig: c.yaml")
+    config.write_text("prot: 1\nkv-cache-dtype: fp4\nmax_model_len: lots\napi-key: [a, b]\nconfig: c.yaml")
     assert sorted(problem.partition(")")[0] for problem in problems("--config c.yaml")) == [
         "api-key (c.yaml, line 4",
         "config (c.yaml, line 5",

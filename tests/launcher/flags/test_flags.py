@@ -37,6 +37,7 @@ VALUES = {
     "cuda-memory-fraction": "0.3",
     "hostname": "::1",
     "quantize": "awq",
+    "kv-cache-dtype": "fp8_e4m3fn",
     "trust-remote-code": "true",
     "json-output": "true",
 }
@@ -111,6 +112,26 @@ def test_a_key_or_a_collector_that_cannot_work_is_refused():
         read(API_KEY="sésame")
     with pytest.raises(StartupError, match="--otlp-traces-endpoint is 'http://c:4318/v1/traces'"):
         read("--otlp-traces-endpoint", "http://c:4318/v1/traces")
+
+
+@pytest.mark.parametrize("value", ["AUTO", "None", "null", "false", "0", "", "BF16", "float16"])
+def test_cache_types_that_ask_for_nothing_are_let_through(value):
+    assert read(f"--kv-cache-dtype={value}") == read(KV_CACHE_DTYPE=value) == read()
+    assert read(f"--kv-cache-dtype={value}", "--shards", "a:1", command="router").kv_cache_dtype == "auto"
+
+
+@pytest.mark.parametrize(
+    ("line", "warnings"),
+    [
+        ("--kv-cache-dtype float16", ["--kv-cache-dtype has no effect here"]),
+        ("-ctk q8_0", ["Keys and values have one type here, and the last flag counts"]),
+        ("-ctk q8_0 -ctv f16", ["Keys and values have one type here, and the last flag counts"]),
+        ("-ctk q8_0 --cache-type-v q8_0", []),
+    ],
+)
+def test_a_cache_type_that_is_not_followed_to_the_letter_is_logged(line, warnings, caplog):
+    read_line(line)
+    assert [message.partition(":")[0] for message in caplog.messages] == warnings
 
 
 def test_a_flag_beats_tgis_variable():
@@ -189,6 +210,8 @@ def test_common_variables_are_not_taken_for_flags(caplog):
         ("--tokenizer_mode mistral --config_format mistral --load_format mistral", ""),
         ("--nnodes 1 --node-rank 0 --hf-overrides {} --no-enable-sleep-mode --kv-cache-dtype bfloat16", ""),
         ("--structured-outputs-config.backend guidance", ""),
+        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8"),
+        ("-ctk q8_0 -ctv q8_0", "--kv-cache-dtype int8"),
     ],
 )
 def test_spellings_that_mean_the_same(theirs, ours):
@@ -236,7 +259,8 @@ def test_each_flag_without_effect_is_logged_once_as_it_was_typed(caplog):
         ("--step-timeout 5m", "--step-timeout is '5m': "),
         ("--dtype bflaot16", "did you mean bfloat16?"),
         ("--tool-call-parser qwen9", "--tool-call-parser is 'qwen9': "),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype cannot be 'fp8': "),
+        ("--kv-cache-dtype fp8_e5m2", "Here fp8 is E4M3"),
+        ("-ctk q4_0", "-ctk is 'q4_0': "),
         ("m --tokenizer other", "--tokenizer cannot be 'other': "),
         ("--masked-token-ids 0", "--masked-token-ids cannot be used: "),
         ("--device-ids 0", "set CUDA_VISIBLE_DEVICES"),
@@ -286,7 +310,7 @@ def test_a_key_that_yaml_cannot_read_is_not_shown(key, tmp_path):
 
 def test_one_start_names_all_that_is_wrong():
     flags = shlex.split(
-        "m --warp-speed=4 --kv_cache_dtype fp8 --max-model-len lots --block-size 16 -tp 0 --ssl-keyfile k"
+        "m --warp-speed=4 --kv_cache_dtype fp4 --max-model-len lots --block-size 16 -tp 0 --ssl-keyfile k"
     )
     result = subprocess.run([*SERVE, *flags], capture_output=True, text=True)
     named = sorted(line.split()[1] for line in result.stderr.splitlines())

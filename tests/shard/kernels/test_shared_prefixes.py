@@ -100,7 +100,7 @@ def plain_attention(heads, kv_heads, head_dim):
     return Attention(heads, kv_heads, head_dim, 0.3, 0, torch.cat([angles.cos(), angles.sin()], 1))
 
 
-def random_attention(rng):
+def random_attention(rng, cache_dtype):
     kv_heads = rng.choice([1, 2])
     heads = kv_heads * rng.choice([1, 1, 2, 3])
     return replace(
@@ -109,6 +109,7 @@ def random_attention(rng):
         sinks=rng.choice([None, torch.randn(heads)]),
         bias=rng.choice([None, None, torch.randn(heads, 2 * CONTEXT)]),
         cap=rng.choice([0, 0, 5]),
+        cache_dtype=cache_dtype,
     )
 
 
@@ -126,13 +127,15 @@ def random_tree(cache, rng):
     return sequences
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_query_in_a_tree_of_prefixes_gets_the_bits_that_it_has_alone(with_threads, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"), [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.bfloat16, "int8")]
+)
+def test_every_query_in_a_tree_of_prefixes_gets_the_bits_that_it_has_alone(with_threads, dtype, cache_dtype):
     num_sharing = 0
     for seed in range(8):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        cache = Cache(with_threads(1 if seed < 4 else 2, dtype), random_attention(rng), rng)
+        cache = Cache(with_threads(1 if seed < 4 else 2, dtype), random_attention(rng, cache_dtype), rng)
         sequences = random_tree(cache, rng)
         results, read_together = cache.step(sequences)
         read_alone = 0

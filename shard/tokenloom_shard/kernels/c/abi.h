@@ -6,8 +6,8 @@ enum { PAGE_SIZE_TOKENS = 32, CACHE_LINE = 64 };
 
 // How weights and cached keys and values are stored. Activations are always float32.
 // BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
-// The rest are for weights only: see `codes.h` and `fold.h`.
-enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED, MXFP4, NVFP4, FP8 };
+// The last two are for the cache only: see `cache_codes.h`. The rest are for weights only: see `codes.h` and `fold.h`.
+enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED, MXFP4, NVFP4, FP8, CACHE_INT8, CACHE_FP8 };
 
 typedef struct {
     float *data;

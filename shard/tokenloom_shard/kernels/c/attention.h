@@ -136,12 +136,14 @@ INLINE int64_t attend_tile(const paged_attention *c, int64_t rows, const float *
         const key_block *block = states[r].block;
         const int64_t first = states[r].first_key - block->start;
         const int64_t end = visible_end(&states[r]);
+        scale_by_token(c, KEYS, scores[r], block->page_offsets, block->skipped, end);
         if (cap)
             for (int64_t i = block->skipped; i < end; i += LANES)
                 store(scores[r] + i, soft_cap(load(scores[r] + i), cap));
         if (c->bias)
             for (int64_t i = block->skipped; i < end; i++) scores[r][i] += states[r].bias[block->start + i] * LOG2_E;
         weigh_scores(c->format, &states[r], scores[r], first, end, gathered + r * width, width);
+        scale_by_token(c, VALUES, scores[r], block->page_offsets, block->skipped, end);
     }
 
     int64_t keys_read = 0;

@@ -12,6 +12,8 @@
 #define MAXIMUM _mm256_max_ps
 #define REACHES(v, least) _mm256_movemask_ps((__m256)((v) >= (least)))
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
+#define BYTES_TO_INTS(p) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))
+#define BYTES_TO_SHORTS(p) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
 #define DOT_SHORTS(a, b, c) ((c) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 #define PINNED(v) ({ __auto_type held_ = v; __asm__ volatile("" : "+x"(held_)); held_; })
 #define HAS_QUICK_SUBNORMALS __builtin_cpu_is("amd")

@@ -2,7 +2,9 @@
 //
 // A frame holds one head's keys as panels of tokens, [panel][dimension][token], and then its values as panels of
 // dimensions, [panel][token][dimension], so that both of attention's matmuls are the one in matmul.h.
+// In 8 bits, the keys are followed by a scale for each token, and so are the values.
 #pragma once
+#include "cache_codes.h"
 #include "rows.h"
 
 // One layer's attention, its KV cache as [frame][kv head][keys, values], and the step's view of it.
@@ -27,9 +29,29 @@ typedef struct {
 
 INLINE int64_t padded_dim(const paged_attention *c) { return ceil_div(c->head_dim, PANEL) * PANEL; }
 
+enum half_page { KEYS, VALUES };
+
 // The size of one head's keys in a frame, and so of its values.
 INLINE int64_t half_page_bytes(const paged_attention *c) {
-    return PAGE_SIZE_TOKENS * padded_dim(c) * element_bytes(c->format);
+    const int64_t scale_bytes = is_cache_codes(c->format) ? sizeof(float) : 0;
+    return PAGE_SIZE_TOKENS * (padded_dim(c) * element_bytes(c->format) + scale_bytes);
+}
+
+// Gives the scales of the 8-bit keys or values that start at `codes`.
+INLINE float *scales_after(const paged_attention *c, const char *codes) {
+    return (float *)(codes + PAGE_SIZE_TOKENS * padded_dim(c));
+}
+
+// Multiplies a row's scores by the scales of their keys, or its weights by those of their values, if there are any.
+// `begin` is the start of a page. The row's last vector may be left with junk past `end`.
+INLINE void scale_by_token(const paged_attention *c, enum half_page half, float *row, const int64_t *page_offsets,
+                           int64_t begin, int64_t end) {
+    if (!is_cache_codes(c->format)) return;
+    const char *scales = (const char *)scales_after(c, c->data + half * half_page_bytes(c));
+    for (uint64_t i = begin; (int64_t)i < end; i += LANES) {
+        const char *own = scales + page_offsets[i / PAGE_SIZE_TOKENS] + i % PAGE_SIZE_TOKENS * sizeof(float);
+        store(row + i, load(row + i) * load(own));
+    }
 }
 
 // Where one head's part of the page that holds a sequence's position lies, in bytes from the start of the cache.
@@ -66,6 +88,25 @@ INLINE void store_head_in_pairs(int64_t dim, int64_t token, char *keys, char *va
     }
 }
 
+// Writes one token's codes to panels of dimensions, as values lie. `codes` is padded to whole panels.
+INLINE void store_value_codes(const paged_attention *c, int64_t token, char *values, const uint8_t *codes) {
+    for (int64_t d = 0; d < padded_dim(c); d += PANEL)
+        memcpy(values + packed_index(c->format, PAGE_SIZE_TOKENS, token, d), codes + d, PANEL);
+}
+
+// The same as `store_head` for 8 bits.
+INLINE void store_head_in_codes(const paged_attention *c, int64_t token, char *keys, char *values, const float *key,
+                                const float *value) {
+    const int64_t dim = c->head_dim;
+    uint8_t codes[padded_dim(c)];
+    memset(codes, 0, sizeof codes);
+    scales_after(c, keys)[token] = to_cache_codes(c->format, codes, key, dim);
+    char *column = keys + packed_index(c->format, dim, 0, token);
+    for (int64_t d = 0; d < dim; d++) column[d * PANEL] = codes[d];
+    scales_after(c, values)[token] = to_cache_codes(c->format, codes, value, dim);
+    store_value_codes(c, token, values, codes);
+}
+
 // Gives a token's cosines, followed by its sines. If they come from several rows of the table, they are put in `mixed`.
 INLINE const float *find_angles(const paged_attention *c, int64_t row, float *mixed) {
     if (!c->axes) return c->rotary + c->position_ids[0][row] * c->rotary_dim;
@@ -90,6 +131,7 @@ INLINE void norm_and_rotate(const paged_attention *c, float *head, bool is_key, 
         low[i] = a * cos[i] - b * sin[i];
         high[i] = b * cos[i] + a * sin[i];
     }
+    if (is_cache_codes(c->format)) spread_outliers(head, dim);
 }
 
 // Copies one head's value, through its norm if it has one.
@@ -118,7 +160,8 @@ INLINE void store_row(const paged_attention *c, int64_t row, float *heads, const
 
         char *keys = c->data + page_offset(c, sequence, position, head);
         char *values = keys + half_page_bytes(c);
-        if (c->format == BF16_PAIRS) store_head_in_pairs(dim, token, keys, values, key, value);
+        if (is_cache_codes(c->format)) store_head_in_codes(c, token, keys, values, key, value);
+        else if (c->format == BF16_PAIRS) store_head_in_pairs(dim, token, keys, values, key, value);
         else if (c->format == BF16) store_head(BF16, dim, token, keys, values, key, value);  // a constant is faster
         else if (c->format == F32) store_head(F32, dim, token, keys, values, key, value);
         else store_head(F16, dim, token, keys, values, key, value);

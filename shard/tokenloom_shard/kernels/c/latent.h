@@ -1,7 +1,8 @@
 // Attention over a cache of latents. See `LatentAttention` in `operands/latent.py`.
 //
 // A frame holds each entry once, as attention's values lie: [panel of dimensions][token][dimension]. So for the scores
-// the roles are swapped: entries are the matmul's rows, and the queries are its panels.
+// the roles are swapped: entries are the matmul's rows, and the queries are its panels. In 8 bits, the entries are
+// followed by the scales of their latents, and then by those of their rotary keys.
 //
 // All heads read the same entries, so one decoding sequence would be one task. Instead a task takes some queries
 // through one block of keys, from a fresh state, and a query's blocks are then merged in order. Blocks are fixed by
@@ -88,6 +89,30 @@ INLINE void read_entry(int format, const char *frame, int64_t token, float *entr
         }
 }
 
+// The same as `write_entry` for 8 bits.
+INLINE void write_entry_codes(const latent_attention *a, char *frame, int64_t token, const float *entry) {
+    const paged_attention *c = &a->multi_query;
+    uint8_t codes[padded_dim(c) + LANES];
+    memset(codes, 0, sizeof codes);
+    float *scales = scales_after(c, frame) + token;
+    scales[0] = to_cache_codes(c->format, codes, entry, a->latent_dim);
+    scales[PAGE_SIZE_TOKENS] = to_cache_codes(c->format, codes + a->latent_dim, entry + a->latent_dim, c->rotary_dim);
+    store_value_codes(c, token, frame, codes);
+}
+
+// The same as `read_entry` for 8 bits.
+INLINE void read_entry_codes(const latent_attention *a, const char *frame, int64_t token, float *entry) {
+    const paged_attention *c = &a->multi_query;
+    const char *at = frame + token * PANEL;
+    for (int64_t d = 0; d < c->head_dim; d += PANEL, at += entry_panel_bytes(c->format))
+        UNROLL for (int half = 0; half < 2; half++)
+            store(entry + d + half * LANES, widen_cache_codes(c->format, at, half));
+    const float latent_scale = scales_after(c, frame)[token];
+    const float key_scale = scales_after(c, frame)[PAGE_SIZE_TOKENS + token];
+    for (int64_t d = 0; d < a->latent_dim; d++) entry[d] *= latent_scale;
+    for (int64_t d = a->latent_dim; d < c->head_dim; d++) entry[d] *= key_scale;
+}
+
 // The rows of one page share the CPU's cache lines, and even words, so the task of the first takes them all.
 FUNCTION void store_latent_page(const void *context, int64_t row) {
     const op *o = context;
@@ -102,7 +127,9 @@ FUNCTION void store_latent_page(const void *context, int64_t row) {
         const float *given = a->entries.data + row * a->entries.stride;
         rms_norm(entry, given, a->gains, a->latent_dim, c->epsilon);
         rotate_pairs(a, row, entry + a->latent_dim, given + a->latent_dim);
-        write_entry(c->format, frame, c->positions[row] % PAGE_SIZE_TOKENS, entry, width);
+        const int64_t token = c->positions[row] % PAGE_SIZE_TOKENS;
+        if (is_cache_codes(c->format)) write_entry_codes(a, frame, token, entry);
+        else write_entry(c->format, frame, token, entry, width);
         row++;
     } while (row < *o->rows && continues_page(c, row));
 }
@@ -144,7 +171,9 @@ INLINE void score_entries(const op *o, const latent_task *task, const int64_t *p
                           .num_panels = ceil_div(task->num_rows, PANEL), .end = depth};
         for (int64_t i = 0; i < t.rows; i++) {
             const char *frame = c->data + page_offsets[(first + i) / PAGE_SIZE_TOKENS];
-            read_entry(c->format, frame, (first + i) % PAGE_SIZE_TOKENS, entries[i], width);
+            const int64_t token = (first + i) % PAGE_SIZE_TOKENS;
+            if (is_cache_codes(c->format)) read_entry_codes(o->arguments, frame, token, entries[i]);
+            else read_entry(c->format, frame, token, entries[i], width);
         }
         multiply_from(query_format, t, (const char *)queries, depth * step_bytes(query_format));
         for (int64_t r = 0; r < task->num_rows; r++)
@@ -177,6 +206,7 @@ FUNCTION void attend_latent_block(const void *context, int64_t index) {
         for (int64_t r = first; r < first + rows; r++) {
             query_state state = {.total = splat(0), .peak = -INFINITY};
             weigh_scores(c->format, &state, scores[r], 0, end, NULL, 0);
+            scale_by_token(c, KEYS, scores[r], page_offsets, 0, end);  // the latents' scales lie where keys' do
             *(partial_weights *)(find_partial(a, index, r) + width) =
                 (partial_weights){state.peak, sum_lanes(state.total)};
         }

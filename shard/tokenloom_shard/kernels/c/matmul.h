@@ -2,6 +2,7 @@
 // k counts the inputs. A vector's lane is an output column and sums over k in order, so every tile shape gives the
 // same bits.
 #pragma once
+#include "cache_codes.h"
 #include "codes.h"
 #include "fold.h"
 
@@ -59,6 +60,7 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
             const char *at = panels[(first + c) / 2] + offset;
             if (format == BF16) w[c] = c % 2 ? high_bf16(load(at)) : low_bf16(load(at));
             else if (format == F16) w[c] = (vec)WIDEN_F16(at + c % 2 * 2 * LANES);
+            else if (is_cache_codes(format)) w[c] = widen_cache_codes(format, at, c % 2);
             else w[c] = load(at + c % 2 * sizeof(vec));
         }
         UNROLL for (int r = 0; r < R; r++) {
@@ -335,7 +337,8 @@ INLINE void any_tile(int format, int R, int P, const matmul *t) {
 #endif
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
 #define FOR_CODES(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8) FOR_ROWS(DO, MXFP4) FOR_ROWS(DO, NVFP4) FOR_ROWS(DO, FP8)
-#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_CODES(DO)
+#define FOR_CACHE_CODES(DO) FOR_ROWS(DO, CACHE_INT8) FOR_ROWS(DO, CACHE_FP8)
+#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_CODES(DO) FOR_CACHE_CODES(DO)
 #define DEFINE_TILES(F, R)                                                     \
     FUNCTION void narrow_##F##_##R(const matmul *t) { any_tile(F, R, 1, t); } \
     FUNCTION void wide_##F##_##R(const matmul *t) { any_tile(F, R, tile_panels(R), t); }

@@ -162,14 +162,19 @@ INLINE vec WIDEN_F16(const void *from) {
 }
 #endif
 
-INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : 2; }
+INLINE bool is_cache_codes(int format) { return format == CACHE_INT8 || format == CACHE_FP8; }
+
+INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : is_cache_codes(format) ? 1 : 2; }
 
 // Steps of k that `count` inputs take.
 INLINE int64_t steps(int format, int64_t count) { return format == BF16_PAIRS ? (count + 1) >> 1 : count; }
 
 // Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
 // With codes a step is a word.
-INLINE int64_t step_bytes(int format) { return PANEL * (format == BF16 || format == F16 ? 2 : 4); }
+INLINE int64_t step_bytes(int format) {
+    if (is_cache_codes(format)) return PANEL;
+    return PANEL * (format == BF16 || format == F16 ? 2 : 4);
+}
 
 // Where an element lies in panels of this depth. In BF16, columns c and c + LANES share a 32-bit lane, so that a shift
 // and a mask widen a whole row of the panel.

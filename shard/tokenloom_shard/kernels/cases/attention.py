@@ -15,6 +15,10 @@ from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.attention import Attention, Projections
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.scheduler.pages import pages_for
+from tokenloom_shard.settings import CacheDtype
+
+# Both sides round the cache alike. But a last bit can tip a number to the next code, and an early query sees few keys.
+CACHE_TOLERANCES = {"auto": 0, "int8": 0.02, "fp8": 0.1}
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Attend(Case):
     has_sinks: bool = False
     is_gated: bool = False
     is_strictly_causal: bool = False
+    cache_dtype: CacheDtype = "auto"
 
     @classmethod
     def of(cls, attention: Attention, is_causal: bool = True) -> "Attend":
@@ -57,7 +62,11 @@ class Attend(Case):
             has_sinks=attention.sinks is not None,
             is_gated=attention.is_gated,
             is_strictly_causal=attention.is_strictly_causal,
+            cache_dtype=attention.cache_dtype,
         )
+
+    def tolerance(self, usual: float) -> float:
+        return max(usual, CACHE_TOLERANCES[self.cache_dtype])
 
     def prepare(self, inputs: Inputs) -> Run:
         context = inputs.sizes.context
@@ -82,6 +91,7 @@ class Attend(Case):
             sinks=4 + inputs.random(self.heads) if self.has_sinks else None,  # high enough to count among many keys
             is_gated=self.is_gated,
             is_strictly_causal=self.is_strictly_causal,
+            cache_dtype=self.cache_dtype,
         )
         qkv = inputs.random(context, _storing(attention).row_width)
         bidirectional = range(20, 90) if self.is_causal else range(context)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenloom_shard.kernels.cases.attention import chunk_steps
+from tokenloom_shard.kernels.cases.attention import CACHE_TOLERANCES, chunk_steps
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run, last_rows
 from tokenloom_shard.kernels.cases.matmuls import low_rank_of
 from tokenloom_shard.kernels.operands.attention import Attention
 from tokenloom_shard.kernels.operands.latent import LatentAttention
 from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.settings import CacheDtype
 
 MATMUL_HEADS = 3  # their number chooses no other kernel
 
@@ -55,6 +56,10 @@ class AttendLatents(Case):
     row_width: int  # of the matrix whose first columns are the entries
     is_interleaved: bool = True
     has_query_scales: bool = False
+    cache_dtype: CacheDtype = "auto"
+
+    def tolerance(self, usual: float) -> float:
+        return max(usual, CACHE_TOLERANCES[self.cache_dtype])
 
     def prepare(self, inputs: Inputs) -> Run:
         context = inputs.sizes.context
@@ -83,6 +88,7 @@ class AttendLatents(Case):
             rotary=torch.cat([angles.cos(), angles.sin()], 1),
             epsilon=1e-6,
             query_scales=1 + inputs.random(context, scale=0.1) if self.has_query_scales else None,
+            cache_dtype=self.cache_dtype,
         )
         gains = 1 + inputs.random(self.latent_dim, scale=0.1)
         rows = inputs.random(context, self.heads * (entry_dim + self.plain_dim) + self.row_width)

@@ -15,6 +15,7 @@ FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BF16_PAIRS = 3
 CODES = {CodeFormat.INT4: 4, CodeFormat.INT8: 5, CodeFormat.MXFP4: 7, CodeFormat.NVFP4: 8, CodeFormat.FP8: 9}
 FOLDED = 6
+CACHE_CODES = {"int8": 10, "fp8": 11}
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.kernels.batch import Batch
-from tokenloom_shard.kernels.cpu.abi import Op, address_of, fields, matrix
+from tokenloom_shard.kernels.cpu.abi import CACHE_CODES, Op, address_of, fields, matrix
 from tokenloom_shard.kernels.cpu.base import CpuBase
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.attention import Attention
+from tokenloom_shard.kernels.reference.cache_codes import part_bytes
 
 SCRATCH_FLOATS = 8  # for each row: a `table_view` and two int32, as attention_teams.h asks
 
@@ -32,7 +33,9 @@ class CpuAttention(CpuBase):
     """Calls the kernels of `c/kv_cache.h` and `c/attention_teams.h`."""
 
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
-        return (attention.kv_heads, 2, PAGE_SIZE * self._padded(attention.head_dim))
+        width = self._padded(attention.head_dim)
+        size = part_bytes(width) // self.dtype.itemsize if attention.has_codes else PAGE_SIZE * width
+        return (attention.kv_heads, 2, size)
 
     def attend(
         self, qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention, keys_read: Tensor | None = None
@@ -50,11 +53,11 @@ class CpuAttention(CpuBase):
         return y
 
 
-def paged_attention(cache: LayerCache, batch: Batch, attention: Attention, cache_format: int) -> PagedAttention:
+def paged_attention(cache: LayerCache, batch: Batch, attention: Attention, float_format: int) -> PagedAttention:
     context, rotary_dim = attention.rotary.shape
     return PagedAttention(
         data=cache.frames.data_ptr(),
-        format=cache_format,
+        format=CACHE_CODES.get(attention.cache_dtype, float_format),
         frame_bytes=cache.frames.stride(0) * cache.frames.itemsize,
         frames_per_page=cache.frames_per_page,
         frame_offset=cache.frame_offset,

@@ -14,6 +14,8 @@ from tokenloom_shard.kernels.cpu.matmuls import CpuMatmuls
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.latent import HeadWeights, LatentAttention
 from tokenloom_shard.kernels.operands.weights import LowRank
+from tokenloom_shard.kernels.reference.cache_codes import part_bytes
+from tokenloom_shard.kernels.reference.latent import SCALES_PER_ENTRY
 
 # As in latent.h.
 LATENT_ROWS = 64
@@ -38,7 +40,10 @@ class CpuLatent(CpuMatmuls):
     """Calls the kernels of `c/heads.h` and `c/latent.h`."""
 
     def latent_page_shape(self, attention: LatentAttention) -> tuple[int, ...]:
-        return (PAGE_SIZE * self._padded(attention.multi_query.head_dim),)
+        width = self._padded(attention.multi_query.head_dim)
+        if attention.multi_query.has_codes:
+            return (part_bytes(width, SCALES_PER_ENTRY) // self.dtype.itemsize,)
+        return (PAGE_SIZE * width,)
 
     def multiply_heads(self, x: Tensor, weights: HeadWeights, low_rank: LowRank | None = None) -> Tensor:
         y = self._new(x, weights.heads * weights.outputs)

@@ -42,7 +42,7 @@ def rotate_and_store(launch: Launch, qkv: Tensor, cache: LayerCache, batch: Batc
         kv_cache.rotate_and_store,
         (len(qkv), attention.kv_heads),
         qkv=qkv,
-        **paging(cache, batch),
+        **paging(cache, batch, attention),
         head_norm=attention.head_norm,
         epsilon=float(attention.epsilon),
         rotary=attention.rotary if attention.rotary.numel() else None,
@@ -68,7 +68,7 @@ def attend(
 ) -> Tensor:
     """Attend the queries that `rotate_and_store` has readied. `shared_bytes` is the most that a program may have."""
     padded_dim = dot_side(attention.head_dim)
-    head_bytes = padded_dim * cache.frames.itemsize
+    head_bytes = padded_dim * qkv.itemsize  # as a tile holds them, even if the cache has 8 bits
     usual_rows = tiles.attention_rows(head_bytes, shared_bytes) if padded_dim <= WIDE_HEAD else LEAST_DOT_SIDE
     tile_rows = max(usual_rows, next_power_of_2(attention.heads // attention.kv_heads))
     has_room_for_stages = head_bytes <= (512 if padded_dim <= WIDE_HEAD else 1024)  # fewer rows leave more for keys
@@ -76,7 +76,7 @@ def attend(
     launch(
         paged.attend,
         grid,
-        **paging(cache, batch),
+        **paging(cache, batch, attention),
         bias=attention.bias,
         context=len(attention.rotary),
         scale=attention.scale * LOG2_E,
@@ -126,9 +126,10 @@ def plan_tiles(
     return (num_tiles, attention.kv_heads, num_workers), for_both
 
 
-def paging(cache: LayerCache, batch: Batch) -> dict[str, object]:
+def paging(cache: LayerCache, batch: Batch, attention: Attention) -> dict[str, object]:
     return {
-        **strided(cache=cache.frames),
+        **strided(cache=cache.frames.view(torch.uint8) if attention.has_codes else cache.frames),
+        "CACHE": attention.cache_dtype,
         "page_tables": batch.page_tables,
         "table_starts": batch.table_starts[cache.group],
         "frames_per_page": cache.frames_per_page,

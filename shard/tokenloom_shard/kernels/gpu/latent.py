@@ -80,7 +80,7 @@ class TritonLatent(TritonBase):
     ) -> Tensor:
         multi_query = attention.multi_query
         for_both = {
-            **paging(cache, batch),
+            **paging(cache, batch, multi_query),
             "rotary": multi_query.rotary,
             "position_ids": batch.position_ids,
             "positions": batch.positions,

@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from tokenloom_shard.kernels.batch import Batch
+from tokenloom_shard.settings import CacheDtype
 
 # What a layer computes for each token. With "qk", the keys also serve as values, as they are before their norm and
 # rotation. With "q", the layer stores nothing, and attends over what another layer has stored in the same step.
@@ -39,6 +40,12 @@ class Attention:
     sinks: Tensor | None = None
     is_gated: bool = False  # whether each query is followed by as many gates, whose sigmoids multiply its result
     is_strictly_causal: bool = False  # whether it sees no later key, even in a span that is read both ways
+    cache_dtype: CacheDtype = "auto"  # "auto" is the kernels' own type; for the others, see `reference/cache_codes.py`
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether the cache holds 8-bit codes and their scales."""
+        return self.cache_dtype != "auto"
 
     @property
     def pair_distance(self) -> int:

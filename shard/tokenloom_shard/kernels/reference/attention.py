@@ -12,6 +12,7 @@ from tokenloom_shard.kernels.batch import Batch
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.attention import Attention
 from tokenloom_shard.kernels.reference.base import BaseKernels
+from tokenloom_shard.kernels.reference.cache_codes import from_codes, part_bytes, split_part, spread_outliers, to_codes
 from tokenloom_shard.scheduler.pages import pages_for
 
 MAX_SCORES = 2**24  # that are held at once
@@ -22,6 +23,8 @@ class AttentionKernels(BaseKernels):
 
     def page_shape(self, attention: Attention) -> tuple[int, ...]:
         """Give the shape of a frame: one layer's keys and values for one page of tokens."""
+        if attention.has_codes:
+            return (attention.kv_heads, 2, part_bytes(attention.head_dim) // self.dtype.itemsize)
         return (attention.kv_heads, 2, PAGE_SIZE, attention.head_dim)
 
     def new_cache(self, attention: Attention, num_pages: int) -> Tensor:
@@ -43,7 +46,7 @@ class AttentionKernels(BaseKernels):
         for sequence, (start, end) in enumerate(itertools.pairwise(batch.query_starts.tolist())):
             length = int(batch.positions[end - 1]) + 1
             first_key = max(0, int(batch.positions[start]) + 1 - attention.window) if attention.window else 0
-            keys, values = _load(cache, batch, sequence, first_key // PAGE_SIZE, length)
+            keys, values = _load(cache, batch, sequence, first_key // PAGE_SIZE, length, attention)
             rows_at_once = max(1, MAX_SCORES // (length * attention.heads))
             for first in range(start, end, rows_at_once):
                 rows = slice(first, min(first + rows_at_once, end))
@@ -59,7 +62,7 @@ def _norm_and_rotate(heads: Tensor, row_of_gains: int, batch: Batch, attention: 
         heads = functional.rms_norm(heads, [attention.head_dim], attention.head_norm[row_of_gains], attention.epsilon)
     if attention.rotary.numel():
         heads = rotate(heads, _rotary_rows(batch, attention)[:, None], attention.pair_distance)
-    return heads
+    return spread_outliers(heads) if attention.has_codes else heads
 
 
 def _rotary_rows(batch: Batch, attention: Attention) -> Tensor:
@@ -90,13 +93,23 @@ def _store(qkv: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -
     if attention.norms_values:
         values = functional.rms_norm(values, [attention.head_dim], None, attention.epsilon)
     frames = find_frames(cache, batch, batch.sequence_indices, batch.positions // PAGE_SIZE)
-    cache.frames[frames, :, :, batch.positions % PAGE_SIZE] = torch.stack([keys, values], 2).to(cache.frames.dtype)
+    places = (frames, slice(None), slice(None), batch.positions % PAGE_SIZE)
+    heads = torch.stack([keys, values], 2)
+    if attention.has_codes:
+        codes, scales = split_part(cache.frames, attention.head_dim)
+        codes[places], scales[places] = to_codes(heads, attention.cache_dtype)
+    else:
+        cache.frames[places] = heads.to(cache.frames.dtype)
 
 
-def _load(cache: LayerCache, batch: Batch, sequence: int, first_page: int, length: int) -> tuple[Tensor, Tensor]:
+def _load(
+    cache: LayerCache, batch: Batch, sequence: int, first_page: int, length: int, attention: Attention
+) -> tuple[Tensor, Tensor]:
     """Give a sequence's keys and values, each [kv heads, 1, length, head_dim]. Before `first_page` they are zeros."""
     held = torch.arange(first_page, pages_for(length), device=cache.frames.device)
     pages = cache.frames[find_frames(cache, batch, sequence, held)]
+    if attention.has_codes:
+        pages = from_codes(*split_part(pages, attention.head_dim), attention.cache_dtype)
     if first_page:
         pages = torch.cat([pages.new_zeros(first_page, *pages.shape[1:]), pages])
     keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :length].float()

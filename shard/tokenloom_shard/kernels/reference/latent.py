@@ -12,8 +12,11 @@ from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.kernels.operands.latent import HeadWeights, LatentAttention
 from tokenloom_shard.kernels.operands.weights import LowRank
 from tokenloom_shard.kernels.reference.attention import MAX_SCORES, find_frames, rotate, weigh_keys
+from tokenloom_shard.kernels.reference.cache_codes import from_codes, part_bytes, split_part, to_codes
 from tokenloom_shard.kernels.reference.matmuls import MatmulKernels
 from tokenloom_shard.scheduler.pages import pages_for
+
+SCALES_PER_ENTRY = 2  # in 8 bits: one for its latent, and one for its rotary key, whose size is unrelated
 
 
 class LatentKernels(MatmulKernels):
@@ -21,7 +24,10 @@ class LatentKernels(MatmulKernels):
 
     def latent_page_shape(self, attention: LatentAttention) -> tuple[int, ...]:
         """Give the shape of a frame: one layer's entries for one page of tokens."""
-        return (PAGE_SIZE, attention.multi_query.head_dim)
+        width = attention.multi_query.head_dim
+        if attention.multi_query.has_codes:
+            return (part_bytes(width, SCALES_PER_ENTRY) // self.dtype.itemsize,)
+        return (PAGE_SIZE, width)
 
     def pack_heads(self, matrices: Tensor, is_transposed: bool) -> HeadWeights:
         """Put matrices of [heads, outputs, inputs] on the device, or of [heads, inputs, outputs] if `is_transposed`."""
@@ -59,8 +65,7 @@ class LatentKernels(MatmulKernels):
         rotary = multi_query.rotary[batch.position_ids]
         latents = functional.rms_norm(entries[:, :latent_dim], [latent_dim], attention.gains, multi_query.epsilon)
         keys = _rotate(entries[:, latent_dim : multi_query.head_dim], rotary, attention)
-        frames = find_frames(cache, batch, batch.sequence_indices, batch.positions // PAGE_SIZE)
-        cache.frames[frames, batch.positions % PAGE_SIZE] = torch.cat([latents, keys], 1).to(cache.frames.dtype)
+        _store(latents, keys, cache, batch, attention)
 
         absorbed = absorbed.unflatten(1, (attention.heads, -1))
         unrotated = queries.unflatten(1, (attention.heads, -1))[:, :, attention.plain_dim :]
@@ -71,8 +76,7 @@ class LatentKernels(MatmulKernels):
         attended = torch.empty_like(absorbed)
         for sequence, (start, end) in enumerate(itertools.pairwise(batch.query_starts.tolist())):
             length = int(batch.positions[end - 1]) + 1
-            pages = torch.arange(pages_for(length), device=cache.frames.device)
-            cached = cache.frames[find_frames(cache, batch, sequence, pages)].flatten(0, 1)[:length].float()
+            cached = _load(cache, batch, sequence, length, attention)
             rows_at_once = max(1, MAX_SCORES // (length * attention.heads))
             for first in range(start, end, rows_at_once):
                 rows = slice(first, min(first + rows_at_once, end))
@@ -80,6 +84,32 @@ class LatentKernels(MatmulKernels):
                 (weights,) = weigh_keys(queries[rows], cached[None, None], batch.positions[rows], visible, multi_query)
                 attended[rows] = (weights @ cached[:, :latent_dim]).transpose(0, 1)
         return attended.flatten(1)
+
+
+def _store(latents: Tensor, keys: Tensor, cache: LayerCache, batch: Batch, attention: LatentAttention) -> None:
+    multi_query = attention.multi_query
+    frames = find_frames(cache, batch, batch.sequence_indices, batch.positions // PAGE_SIZE)
+    places = (frames, batch.positions % PAGE_SIZE)
+    if not multi_query.has_codes:
+        cache.frames[places] = torch.cat([latents, keys], 1).to(cache.frames.dtype)
+        return
+    latent_codes, latent_scales = to_codes(latents, multi_query.cache_dtype)
+    key_codes, key_scales = to_codes(keys, multi_query.cache_dtype)
+    codes, scales = split_part(cache.frames, multi_query.head_dim)
+    codes[places] = torch.cat([latent_codes, key_codes], 1)
+    scales[places] = torch.cat([latent_scales, key_scales], 1)
+
+
+def _load(cache: LayerCache, batch: Batch, sequence: int, length: int, attention: LatentAttention) -> Tensor:
+    """Give a sequence's entries, as [length, dimensions]."""
+    multi_query = attention.multi_query
+    held = torch.arange(pages_for(length), device=cache.frames.device)
+    pages = cache.frames[find_frames(cache, batch, sequence, held)]
+    if multi_query.has_codes:
+        codes, scales = split_part(pages, multi_query.head_dim)
+        is_key = torch.arange(multi_query.head_dim, device=pages.device) >= attention.latent_dim
+        pages = from_codes(codes, scales[..., is_key.long()], multi_query.cache_dtype)
+    return pages.flatten(0, 1)[:length].float()
 
 
 def _rotate(x: Tensor, rotary: Tensor, attention: LatentAttention) -> Tensor:

@@ -13,6 +13,7 @@ import math
 import triton
 import triton.language as tl
 
+from tokenloom_shard.kernels.triton.cache_codes import SCALE_BYTES, load_rows, load_scales, widen
 from tokenloom_shard.kernels.triton.kv_cache import PAGE
 from tokenloom_shard.kernels.triton.matmul import soft_cap
 
@@ -148,6 +149,7 @@ def attend(
     num_sequences: tl.tensor,
     spare_rows: tl.tensor,
     num_segments: tl.tensor,
+    CACHE: tl.constexpr,
     CAP: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -165,6 +167,7 @@ def attend(
     segments, and leave each one's result in `partials`, and its peak and total weight in `totals`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    HALF_PAGE: tl.constexpr = PAGE * (DIM if CACHE == "auto" else DIM + SCALE_BYTES)
     kv_head = tl.program_id(1)
     worker = tl.program_id(2)
     sequence, start, count, partial_row = find_tile(query_starts, num_sequences, spare_rows, ROWS // GROUP)
@@ -203,9 +206,16 @@ def attend(
             if WINDOW > 0:
                 is_cached &= key >= first_key // PAGE * PAGE
             frame = tl.load(page_table + key // PAGE * frames_per_page, is_cached, 0).to(tl.int64)
-            at = cache + (frame * cache_stride + (kv_head * 2 * PAGE + key % PAGE) * DIM)[:, None] + d[None, :]
-            is_written = is_cached[:, None] & (d < DIM)[None, :]
-            scores = tl.dot(queries, tl.trans(tl.load(at, is_written, 0.0)), input_precision="ieee") * scale
+            page = frame * cache_stride + kv_head * 2 * HALF_PAGE
+            at = cache + (page + key % PAGE * DIM)[:, None] + d[None, :]
+            scales_at = cache + page + PAGE * DIM + key % PAGE * SCALE_BYTES
+            is_dim = (d < DIM)[None, :]
+            keys = tl.load(at, is_cached[:, None] & is_dim, 0)
+            if CACHE == "auto":
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+            else:
+                scores = tl.dot(queries, tl.trans(widen(keys, CACHE).to(queries.dtype)), input_precision="ieee")
+                scores *= (load_scales(scales_at, is_cached, CACHE) * scale)[None, :]
             if CAP > 0:
                 scores = soft_cap(scores, CAP)
             is_visible = key[None, :] <= last_seen[:, None]
@@ -216,7 +226,7 @@ def attend(
                 is_visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_visible, scores, -float("inf"))
             weights, shrink, own_peak, own_total = weigh_scores(scores, own_peak, own_total)
-            values = tl.load(at + PAGE * DIM, is_written, 0.0)
+            values = load_rows(at + HALF_PAGE, scales_at + HALF_PAGE, is_cached, is_dim, queries, CACHE)
             own = tl.dot(weights.to(values.dtype), values, own * shrink[:, None], input_precision="ieee")
 
         if is_split:

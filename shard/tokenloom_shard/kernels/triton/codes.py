@@ -64,7 +64,7 @@ def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _from_e4m3(data: tl.tensor) -> tl.tensor:
+def from_e4m3(data: tl.tensor) -> tl.tensor:
     """Give the numbers in the lowest byte of each integer, in units of FP8_UNIT."""
     return _from_float16_bits((data & 0x80) << 8 | (data & 0x7F) << 7)
 
@@ -83,7 +83,7 @@ def _decode_fp8(
     blocks = rows[:, None, None, None] + firsts // BLOCK * (1 + BLOCK // 4)
     scales = tl.load(blocks, firsts < depth, 0).to(tl.float32, bitcast=True) * FP8_UNIT
     words = tl.load(blocks + 1 + firsts % BLOCK // 4 + tl.arange(0, 8)[None, None, :, None], firsts < depth, 0)
-    return _from_e4m3(words >> 8 * tl.arange(0, 4)[None, None, None, :]) * scales
+    return from_e4m3(words >> 8 * tl.arange(0, 4)[None, None, None, :]) * scales
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _decode_fp4(
     factors = tl.load(rows[:, None, None, None]).to(tl.float32, bitcast=True)
     bundles = rows[:, None, None, None] + 1 + firsts // BUNDLE * (1 + BUNDLE // 8)
     heads = tl.load(bundles, firsts < depth, 0) >> firsts % BUNDLE // BLOCK * 8
-    scales = _from_e8m0(heads) if FORMAT == "mxfp4" else _from_e4m3(heads) * FP8_UNIT
+    scales = _from_e8m0(heads) if FORMAT == "mxfp4" else from_e4m3(heads) * FP8_UNIT
     places = 1 + firsts % BUNDLE // 8 + tl.arange(0, BLOCK // 8)[None, None, :, None]
     codes = tl.load(bundles + places, firsts < depth, 0) >> 4 * tl.arange(0, 8)[None, None, None, :]
     return _from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * (scales * factors * FP4_UNIT)

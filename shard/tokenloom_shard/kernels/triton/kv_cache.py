@@ -1,9 +1,13 @@
-"""Readies queries and keys, and writes to the KV cache: [frame, key/value head, keys or values, token, dimension]."""
+"""Readies queries and keys, and writes to the KV cache: [frame, key/value head, keys or values, token, dimension].
+
+In 8 bits, one head's keys in a frame are followed by a scale for each token, and so are its values.
+"""
 
 import triton
 import triton.language as tl
 
 from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_shard.kernels.triton.cache_codes import SCALE_BYTES, spread_outliers, store_row
 
 PAGE = tl.constexpr(PAGE_SIZE)
 
@@ -20,6 +24,7 @@ def _norm_and_rotate(
     DIM: tl.constexpr,
     HALF: tl.constexpr,
     DISTANCE: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> tl.tensor:
     """Give the normed and rotated values of some heads. HALF pairs are rotated, whose dimensions are DISTANCE apart."""
     is_low = d < HALF
@@ -29,12 +34,14 @@ def _norm_and_rotate(
     other = tl.load(heads + partner, inside, 0.0).to(tl.float32)
     if HAS_NORM:
         scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + epsilon)[:, None]
-        own = own * scale * tl.load(gains + d, d < DIM)
-        other = other * scale * tl.load(gains + partner, d < DIM)
+        own = own * scale * tl.load(gains + d, d < DIM, 0.0)
+        other = other * scale * tl.load(gains + partner, d < DIM, 0.0)
     if HALF > 0:
         cos = tl.load(angles, is_low | is_high, 1.0)
         sin = tl.load(angles + HALF, is_low | is_high, 0.0)
         own = own * cos + other * tl.where(is_low, -sin, sin)
+    if CACHE != "auto":
+        own = spread_outliers(own, DIM)
     return own
 
 
@@ -70,6 +77,7 @@ def rotate_and_store(
     positions: tl.tensor,
     HALF: tl.constexpr,
     DISTANCE: tl.constexpr,
+    CACHE: tl.constexpr,
     STORES: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
     VALUES_START: tl.constexpr,
@@ -104,10 +112,10 @@ def rotate_and_store(
             position_id = tl.where(axis == 0, position_id, height_or_width)
         angles = rotary + position_id.to(tl.int64) * 2 * HALF + pair
     IS_SCALED: tl.constexpr = query_scales is not None
-    if (HAS_NORM or IS_SCALED) or HALF > 0:
+    if (HAS_NORM or IS_SCALED) or (HALF > 0 or CACHE != "auto"):
         queries = qkv + (kv_head * (HEADS // KV_HEADS) + member) * QUERY_STEP
         is_query = (d < DIM) & (member < HEADS // KV_HEADS)
-        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE)
+        ready = _norm_and_rotate(queries, is_query, gains, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE, CACHE)
         if IS_SCALED:
             ready *= tl.load(query_scales + position)
         tl.debug_barrier()  # every warp must have loaded an element before one overwrites it
@@ -115,11 +123,16 @@ def rotate_and_store(
     if STORES:
         page_table = page_tables + tl.load(table_starts + sequence) + frame_offset
         frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
-        cache += frame * cache_stride + (kv_head * 2 * PAGE + position % PAGE) * DIM + d
+        HALF_PAGE: tl.constexpr = PAGE * (DIM if CACHE == "auto" else DIM + SCALE_BYTES)
+        keys = cache + frame * cache_stride + kv_head * 2 * HALF_PAGE
+        at = keys + position % PAGE * DIM + d
+        scale_at = keys + PAGE * DIM + position % PAGE * SCALE_BYTES
         key = qkv + HEADS * QUERY_STEP + kv_head * DIM
-        ready_key = _norm_and_rotate(key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE)
-        tl.store(cache, ready_key, d < DIM)
+        ready_key = _norm_and_rotate(
+            key, d < DIM, gains + DIM, epsilon, angles, d, HAS_NORM, DIM, HALF, DISTANCE, CACHE
+        )
+        store_row(at, scale_at, ready_key, d < DIM, CACHE)
         value = tl.load(qkv + VALUES_START + kv_head * DIM + d, d < DIM, 0.0).to(tl.float32)
         if NORMS_VALUES:
             value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + epsilon)[:, None]
-        tl.store(cache + PAGE * DIM, value, d < DIM)
+        store_row(at + HALF_PAGE, scale_at + HALF_PAGE, value, d < DIM, CACHE)

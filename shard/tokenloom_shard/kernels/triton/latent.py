@@ -1,7 +1,8 @@
 """Attention over a cache of latents, whose frames are [token, the latent and then the rotary key].
 
 The work is shared as in attention.py, whose `merge_segments` finishes the chunks that are split. A block of latents is
-loaded once, and serves as both keys and values.
+loaded once, and serves as both keys and values. In 8 bits, a frame's entries are followed by the scales of their
+latents, and then by those of their rotary keys.
 """
 
 import triton
@@ -15,6 +16,7 @@ from tokenloom_shard.kernels.triton.attention import (
     segment_start,
     weigh_scores,
 )
+from tokenloom_shard.kernels.triton.cache_codes import SCALE_BYTES, load_rows, store_row
 from tokenloom_shard.kernels.triton.kv_cache import PAGE
 
 
@@ -63,6 +65,7 @@ def store_latents(
     position_ids: tl.tensor,
     sequence_indices: tl.tensor,
     positions: tl.tensor,
+    CACHE: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     ROTARY: tl.constexpr,
@@ -79,15 +82,17 @@ def store_latents(
     frame = tl.load(page_table + position // PAGE * frames_per_page).to(tl.int64)
     given = entries + token * row_width
     stored = cache + frame * cache_stride + position % PAGE * (DIM + ROTARY)
+    scale_at = cache + frame * cache_stride + PAGE * (DIM + ROTARY) + position % PAGE * SCALE_BYTES
 
     d = tl.arange(0, PADDED_DIM)
     latent = tl.load(given + d, d < DIM, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(latent * latent) / DIM + epsilon)
-    tl.store(stored + d, latent * scale * tl.load(gains + d, d < DIM, 0.0), d < DIM)
+    store_row(stored + d, scale_at, latent * scale * tl.load(gains + d, d < DIM, 0.0), d < DIM, CACHE)
 
     r = tl.arange(0, PADDED_ROTARY)
     angles = rotary + tl.load(position_ids + token).to(tl.int64) * ROTARY
-    tl.store(stored + DIM + r, _rotate(given + DIM, r < ROTARY, angles, r, ROTARY, IS_INTERLEAVED), r < ROTARY)
+    key = _rotate(given + DIM, r < ROTARY, angles, r, ROTARY, IS_INTERLEAVED)
+    store_row(stored + DIM + r, scale_at + PAGE * SCALE_BYTES, key, r < ROTARY, CACHE)
 
 
 @triton.jit(
@@ -123,6 +128,7 @@ def attend_latents(
     num_sequences: tl.tensor,
     spare_rows: tl.tensor,
     num_segments: tl.tensor,
+    CACHE: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -176,11 +182,12 @@ def attend_latents(
         own = tl.zeros((ROWS, PADDED_DIM), tl.float32)
         for block in range(segment_start(segment), tl.minimum(segment_start(segment + 1), end_key), KEYS):
             key = block + tl.arange(0, KEYS)
-            is_cached = (key < end_key)[:, None]  # past the end lies junk, which a weight of 0 does not hide
+            is_cached = key < end_key  # past the end lies junk, which a weight of 0 does not hide
             frame = tl.load(page_table + block // PAGE * frames_per_page).to(tl.int64)
             entries = cache + frame * cache_stride + (key % PAGE * (DIM + ROTARY))[:, None]
-            latents = tl.load(entries + d, is_cached & (d < DIM), 0.0)
-            keys = tl.load(entries + DIM + r, is_cached & (r < ROTARY), 0.0)
+            scales_at = cache + frame * cache_stride + PAGE * (DIM + ROTARY) + key % PAGE * SCALE_BYTES
+            latents = load_rows(entries + d, scales_at, is_cached, d < DIM, for_keys, CACHE)
+            keys = load_rows(entries + DIM + r, scales_at + PAGE * SCALE_BYTES, is_cached, r < ROTARY, for_keys, CACHE)
             scores = tl.dot(for_keys, tl.trans(keys), input_precision="ieee")
             scores = tl.dot(for_latents, tl.trans(latents), scores, input_precision="ieee") * scales[:, None]
             scores = tl.where(key[None, :] <= last_seen[:, None], scores, -float("inf"))

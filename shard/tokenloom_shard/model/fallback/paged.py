@@ -1,6 +1,7 @@
 """A decoder of transformers on our flat batch, with our attention and paged KV cache in place of its own."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.mixers.attention import attention_cache_spec
 from tokenloom_shard.model.network import Forward
+from tokenloom_shard.settings import CacheDtype
 
 # The names under which transformers knows our two attention functions.
 SERVING = "tokenloom"
@@ -55,6 +57,11 @@ class Paged(Fallback):
         self._attentions = probe.attentions
         self._context_length = context_length
         self._use_attention(SERVING)  # no mask function has this name, so no mask is made
+
+    def use_cache_dtype(self, cache_dtype: CacheDtype) -> None:
+        """Have every layer's cache in this type. Call `attend_with` again afterwards."""
+        self.config.kv_cache_dtype = cache_dtype
+        self._attentions = [replace(attention, cache_dtype=cache_dtype) for attention in self._attentions]
 
     def kernel_cases(self) -> list[cases.Case]:
         """Give the uses of our attention that `plug_in` found, for the start-up check."""

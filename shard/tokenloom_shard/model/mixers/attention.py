@@ -160,6 +160,7 @@ class AttentionMixer(Mixer):
             sinks=torch.empty(0) if style.has_sinks else None,
             is_gated=style.has_output_gate,
             is_strictly_causal=style.has_causal_full_layers and not has_window,
+            cache_dtype=config.kv_cache_dtype,
         )
 
     def _describe_all_heads_norm(self) -> SplitRmsNorm:

@@ -127,6 +127,7 @@ class LatentAttentionMixer(Mixer):
             row_width=attention.multi_query.head_dim + self.layer.model.q_lora_rank,
             is_interleaved=attention.is_interleaved,
             has_query_scales=attention.multi_query.query_scales is not None,
+            cache_dtype=attention.multi_query.cache_dtype,
         )
 
     def kernel_cases(self, has_adapters: bool) -> Iterator[cases.Case]:
@@ -178,6 +179,7 @@ class LatentAttentionMixer(Mixer):
             rotary=torch.empty(0, config.head_dim),
             epsilon=config.family.latent.norm_epsilon,
             query_scales=torch.empty(0) if self._rope.llama_4_scaling_beta else None,
+            cache_dtype=config.kv_cache_dtype,
         )
         return LatentAttention(multi_query, torch.empty(0), config.qk_nope_head_dim, config.rope_interleave)
 
