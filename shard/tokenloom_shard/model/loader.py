@@ -4,7 +4,6 @@ import copy
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from tokenloom_shard.checkpoint.config import ModelConfig
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
+from tokenloom_shard.hardware.threads import map_on_threads
 from tokenloom_shard.kernels.operands.weights import Weight
 from tokenloom_shard.kernels.reference import Kernels
 from tokenloom_shard.model import rotary
@@ -55,21 +55,9 @@ class WeightLoader:
         return weight
 
     def each(self, load: Callable[[Item, "WeightLoader"], Loaded], items: Sequence[Item]) -> list[Loaded]:
-        """Load the items side by side, each on one thread.
-
-        Torch's own threads would meet after every small operation, and many steps of packing cannot use them.
-        """
+        """Load the items side by side."""
         parts = [self._next_part() for _ in items]
-        if min(self.num_threads, len(items)) <= 1:
-            loaded = list(map(load, items, parts))
-        else:
-            torch_threads = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
-                with ThreadPoolExecutor(self.num_threads) as pool:
-                    loaded = list(pool.map(load, items, parts))
-            finally:
-                torch.set_num_threads(torch_threads)
+        loaded = map_on_threads(lambda index: load(items[index], parts[index]), range(len(items)), self.num_threads)
         for part in parts:
             self.checkpoint.digest.update(part.checkpoint.digest.digest())
         return loaded

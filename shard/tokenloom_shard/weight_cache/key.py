@@ -12,14 +12,15 @@ import xxhash
 import tokenloom_shard
 import tokenloom_text
 
-CODE_SUFFIXES = (".py", ".so")
+CODE_FILES = ("*.py", "*.so")
 LIBRARIES = ("torch", "numpy", "gguf")  # they compute some of the packed numbers
 
 
 def entry_key(folder: Path, weight_files: Iterable[Path], choices: object) -> str:
     """Give the key for a model's files as they are now. The `repr` of `choices` says how they are to be packed."""
     configs = [(path.name, _hash_file(path)) for path in sorted(folder.glob("*.json")) if path.is_file()]
-    facts = [[_identify(path) for path in weight_files], configs, choices, _describe_code()]
+    weights = [_identify(path) for path in weight_files if path.suffix != ".json"]
+    facts = [weights, configs, choices, _describe_code()]
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
@@ -33,8 +34,7 @@ def _identify(path: Path) -> tuple[int, ...]:
 def _describe_code() -> list[object]:
     """Hash whole packages, so that nobody has to know which of their lines the packed bytes depend on."""
     folders = [Path(package.__path__[0]) for package in (tokenloom_shard, tokenloom_text)]
-    files = [path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix in CODE_SUFFIXES]
-    hashes = [_hash_file(path) for path in files]
+    hashes = sorted(_hash_file(path) for folder in folders for name in CODE_FILES for path in folder.rglob(name))
     return [hashes, [version(name) for name in LIBRARIES], torch.backends.cpu.get_cpu_capability(), sys.byteorder]
 
 

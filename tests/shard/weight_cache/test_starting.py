@@ -95,7 +95,7 @@ def test_whatever_decides_the_bytes_makes_an_entry_stale(change, model, cache, m
     if change == "config":
         edit_json(model / "config.json", rms_norm_eps=0.1)
     if change == "code":
-        monkeypatch.setattr(key, "CODE_SUFFIXES", (".py",))  # as if the C library were another
+        monkeypatch.setattr(key, "CODE_FILES", ("*.py",))  # as if the C library were another
         monkeypatch.setattr(key, "_describe_code", key._describe_code.__wrapped__)
     engine = start(model, cache, **settings.get(change, {}))
     assert not is_hit(engine)

@@ -1,12 +1,10 @@
 """Quantises weights that are stored as floats, for `--quantize`."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom_shard.hardware.threads import map_on_threads
 from tokenloom_shard.kernels.codes.formats import Coded
 from tokenloom_shard.kernels.codes.integers import encode
 
@@ -15,21 +13,12 @@ CHUNK_WEIGHTS = 2**18  # converted at a time, so that the float32 intermediates 
 
 
 def quantize(weight: Tensor, bits: int) -> Coded:
-    """Quantise a weight of [outputs, inputs], with each thread on rows of its own.
-
-    Torch's own threads would meet after each small operation, which is many times slower if a core is busy.
-    """
+    """Quantise a weight of [outputs, inputs], with each thread on rows of its own."""
     num_inputs = weight.shape[1]
     chunks = weight.split(max(1, CHUNK_WEIGHTS // max(1, num_inputs)))
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(num_threads) as pool:
-            parts = list(pool.map(partial(_round, bits=bits), chunks))
-        codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
-        return encode(codes, scales, zeros, torch.arange(num_inputs) // OWN_BLOCKS[bits], bits)
-    finally:
-        torch.set_num_threads(num_threads)
+    groups = torch.arange(num_inputs) // OWN_BLOCKS[bits]
+    parts = map_on_threads(lambda chunk: encode(*_round(chunk, bits), groups, bits), chunks, torch.get_num_threads())
+    return Coded(torch.cat([part.words for part in parts]), parts[0].coding)
 
 
 def _round(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,7 +31,7 @@ def _round(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     high = values.amax(2, keepdim=True).clamp(min=0)
     spacing = ((high - low) / highest_code).clamp(min=1e-30)
     zeros = (-low / spacing).round()
-    steps = (values / spacing).round_().clamp_(-zeros, highest_code - zeros)
-    scales = (steps * values).sum(2) / steps.square().sum(2).clamp(min=1)
-    codes = steps.add_(zeros).to(torch.uint8).flatten(1)[:, :num_inputs]
+    steps = (values / spacing).round_().clamp_min_(-zeros).clamp_max_(highest_code - zeros)  # `clamp_` is slower
+    scales = (steps * values).sum(2) / (steps * steps).sum(2).clamp(min=1)
+    codes = steps.add_(zeros).int().to(torch.uint8).flatten(1)[:, :num_inputs]  # quicker than in one step
     return codes, scales, zeros[..., 0]
