@@ -49,12 +49,12 @@ def decode(
 def _decode_integers(
     rows: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    firsts = (start + 32 * tl.arange(0, DEPTH // 32))[None, :, None, None, None]  # [row, run, half, word, field]
-    blocks = rows[:, None, None, None, None] + firsts // BLOCK * (1 + BLOCK * BITS // 32)
+    firsts = (start + 32 * tl.arange(0, DEPTH // 32))[None, :, None, None]  # [row, run, word, field]
+    blocks = rows[:, None, None, None] + firsts // BLOCK * (1 + BLOCK * BITS // 32)
     heads = tl.load(blocks, firsts < depth, 0)
-    places = 1 + firsts % BLOCK // 32 * BITS + tl.arange(0, BITS)[None, None, None, :, None]
-    shifts = 16 * tl.arange(0, 2)[:, None, None] + BITS * tl.arange(0, 16 // BITS)[None, None, :]
-    codes = tl.load(blocks + places, firsts < depth, 0) >> shifts[None, None, :, :, :] & ((1 << BITS) - 1)
+    places = 1 + firsts % BLOCK // 32 * BITS + tl.arange(0, BITS)[None, None, :, None]
+    shifts = BITS * tl.arange(0, 32 // BITS)[None, None, None, :]
+    codes = tl.load(blocks + places, firsts < depth, 0) >> shifts & ((1 << BITS) - 1)
     return (codes - (heads & 255)).to(tl.float32) * (heads & -256).to(tl.float32, bitcast=True)
 
 
