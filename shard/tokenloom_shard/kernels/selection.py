@@ -19,7 +19,7 @@ from tokenloom_shard.kernels.reference import Kernels
 log = logging.getLogger(__name__)
 
 FEW_ROWS = 257  # the largest batch in a check that has no step's limits to go by
-C_SETS = ("avx512", "avx512f", "avx2", "portable")
+C_SETS = ("avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "dotprod", "portable")
 ON_TORCH = "the model runs on plain torch: several times slower, and with answers that can vary with the batch"
 TRITON_NEEDS = "Triton needs a C compiler, Python's headers (Python.h), and a TRITON_CACHE_DIR that it can write to"
 TORCH_OFFER = "--kernels torch serves without them, but many times slower"

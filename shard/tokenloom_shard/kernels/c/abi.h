@@ -2,12 +2,27 @@
 #pragma once
 #include <stdint.h>
 
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)  // GCC has it from version 11, and Clang from 12
+#define HAS_AVXVNNI 1
+#else
+#define HAS_AVXVNNI 0
+#endif
+
 enum { PAGE_SIZE_TOKENS = 32, CACHE_LINE = 64 };
 
 // How weights and cached keys and values are stored. Activations are always float32.
 // BF16_PAIRS interleaves two steps of k for a dot-product instruction, whose other operand is rounded to bf16.
-// The last two are for the cache only: see `cache_codes.h`. The rest are for weights only: see `codes.h` and `fold.h`.
-enum format { F32, BF16, F16, BF16_PAIRS, CODES4, CODES8, FOLDED, MXFP4, NVFP4, FP8, CACHE_INT8, CACHE_FP8 };
+// The next two are for the cache only: see `cache_codes.h`.
+// The rest are for weights only: see `fold.h`, `fp8.h` and `integer_formats.h`.
+enum format {
+    F32, BF16, F16, BF16_PAIRS, CACHE_INT8, CACHE_FP8, FOLDED, FP8,
+    INT4, INT8, MXFP4, NVFP4, Q4_0, Q5_0, Q8_0, IQ4_NL, IQ4_XS, Q4_K, Q5_K, Q6_K,
+};
+
+// The integer matmul takes its inputs in runs, and those in chunks.
+enum { RUN = 32, CHUNK = 256, ROUNDED_CHUNK_BYTES = 448 };
+
+typedef struct integer_kernels integer_kernels;
 
 typedef struct {
     float *data;
@@ -20,7 +35,25 @@ typedef struct {
     const float *bias;     // or NULL
     const int32_t *order;  // this and `block` are as in `Coding`
     int64_t format, columns, depth, block, panel_bytes;
+    const integer_kernels *integers;  // which multiply by it, or NULL unless its format is theirs
 } packed_weight;
+
+// Some rows of x, as `round` wrote them, by some neighbouring panels of a weight.
+typedef struct {
+    const packed_weight *weight;
+    const char *x, *panels;
+    float *y;
+    int64_t x_stride, y_stride;  // the first is in bytes
+    int64_t rows, num_panels;
+} integer_matmul;
+
+// The integer matmul of one instruction set. It is compiled apart, since CPUs with the same float instructions differ
+// in their dot products. Each function runs on its caller's thread.
+struct integer_kernels {
+    void (*round)(void *to, const float *x, const packed_weight *w);  // one row
+    void (*multiply)(const integer_matmul *m);
+    void (*read)(float *y, int64_t width, const packed_weight *w, int64_t column);
+};
 
 // Where one adapter's A and B start in the pool, in elements, and LoRA's rank.
 typedef struct {
@@ -75,6 +108,7 @@ typedef struct {
     int64_t has_bf16_pairs;
     int64_t folds;                // whether its `fold` may be used
     const named_kernel *kernels;  // up to one without a name
+    const integer_kernels *integers;
 } kernel_set;
 
 // Calls task(context, i) for each i in [0, count), spread over the threads, and returns when all have ended.
@@ -82,4 +116,7 @@ typedef void task(const void *context, int64_t i);
 void parallel_for(task *run, const void *context, int64_t count);
 int64_t count_threads(void);
 
-extern const kernel_set portable_kernels, avx2_kernels, avx512f_kernels, avx512_kernels;
+extern const kernel_set portable_kernels, dotprod_kernels, avx2_kernels, avxvnni_kernels, avx512f_kernels,
+    avx512vnni_kernels, avx512_kernels;
+extern const integer_kernels portable_integers, dotprod_integers, avx2_integers, avxvnni_integers, avx512f_integers,
+    avx512vnni_integers;

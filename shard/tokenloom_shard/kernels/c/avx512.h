@@ -1,4 +1,6 @@
 // What all AVX-512 CPUs have.
+#include <immintrin.h>
+
 #define FMA _mm512_fmadd_ps
 #define TILE_FMA(a, b, c) IN_ORDER("vfmadd231ps", a, b, c)
 #define MAXIMUM _mm512_max_ps
@@ -7,4 +9,4 @@
 #define BYTES_TO_INTS(p) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p)))
 #define BYTES_TO_SHORTS(p) _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(p)))
 #define LOOK_UP(table, indices) _mm512_shuffle_epi8((__m512i)(table), (__m512i)(indices))
-#define LOW_BYTES(v) _mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)(v))
+#define PINNED(v) ({ __auto_type held_ = v; __asm__ volatile("" : "+v"(held_)); held_; })

@@ -27,9 +27,9 @@ static const named_kernel all_kernels[] = {
     {NULL, NULL},
 };
 
-const kernel_set KERNEL_SET = {
-    .lanes = LANES,
-    .has_bf16_pairs = HAS_BF16_PAIRS,
-    .folds = FOLDS,
-    .kernels = all_kernels,
-};
+// Gives a `kernel_set` of these kernels, with one of the integer matmuls that have as many lanes.
+#define KERNELS_WITH(dot_products)                                                             \
+    {                                                                                          \
+        .lanes = LANES, .has_bf16_pairs = HAS_BF16_PAIRS, .folds = FOLDS,                      \
+        .kernels = all_kernels, .integers = &dot_products,                                     \
+    }

@@ -12,6 +12,9 @@ enum {
     GROUP_PANELS = STREAMS > 2 ? STREAMS : 2,  // that one task takes
     NARROW_ROWS = 4 * TILE_ROWS,               // that one task multiplies by an adapter's A
     LEAST_BLOCK_TILES = 4,
+    INTEGER_ROW_MULTIPLE = 8,                  // which is whole tiles of the integer matmul
+    INTEGER_BLOCK_ROWS = 128,                  // for which it unpacks a weight once
+    INTEGER_GROUP_PANELS = 2,
 };
 
 typedef struct {
@@ -82,8 +85,7 @@ INLINE void add_adapters(const op *o, const matmul *tile, int64_t first, int64_t
 }
 
 // Multiplies one block of rows by one group of panels.
-FUNCTION void linear_task(const void *context, int64_t item) {
-    const linear_job *job = context;
+INLINE void float_task(const linear_job *job, int64_t item) {
     const packed_weight *w = &job->o->weight;
     const int64_t rows = *job->o->rows;
     const int64_t block = item / job->num_groups;
@@ -98,7 +100,7 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     _Alignas(CACHE_LINE) float sums[TALL_ROWS][TILE_PANELS * PANEL];
     matmul t = {.x_stride = job->x.stride, .y = sums[0], .y_stride = TILE_PANELS * PANEL, .panels = panels,
                 .num_panels = min(job->group_panels, job->num_panels - panel), .block = w->block,
-                .is_streamed = count == 1, .end = is_coded(format) ? w->panel_bytes / bytes : job->x.width};
+                .is_streamed = count == 1, .end = format == FP8 ? w->panel_bytes / bytes : job->x.width};
     const char *stored = find_panel(w, panel);
     const char *next = find_panel(w, panel + t.num_panels);
     const int64_t stored_bytes = w->format == FOLDED ? bytes * 25 / 32 : bytes;  // of a step, about
@@ -124,13 +126,41 @@ FUNCTION void linear_task(const void *context, int64_t item) {
     }
 }
 
+// The same for the integer matmul, which cuts a block into tiles by itself.
+INLINE void integer_task(const linear_job *job, int64_t item) {
+    const packed_weight *w = &job->o->weight;
+    const int64_t block = item / job->num_groups;
+    const int64_t panel = item % job->num_groups * job->group_panels;
+    const int64_t first = job->num_tiles * block / job->num_blocks * INTEGER_ROW_MULTIPLE;
+    const int64_t end = min(*job->o->rows, job->num_tiles * (block + 1) / job->num_blocks * INTEGER_ROW_MULTIPLE);
+    _Alignas(CACHE_LINE) float sums[end - first][job->group_panels * PANEL];
+    const integer_matmul m = {.weight = w, .panels = find_panel(w, panel),
+                              .x = (const char *)(job->x.data + first * job->x.stride),
+                              .x_stride = job->x.stride * sizeof(float),
+                              .y = sums[0], .y_stride = job->group_panels * PANEL,
+                              .rows = end - first, .num_panels = min(job->group_panels, job->num_panels - panel)};
+    w->integers->multiply(&m);
+    for (int64_t row = first; row < end; row += TILE_ROWS) {
+        const matmul t = {.y = sums[row - first], .y_stride = m.y_stride,
+                          .rows = min(TILE_ROWS, end - row), .num_panels = m.num_panels};
+        if (job->is_adapted) add_adapters(job->o, &t, row, panel);
+        finish_tile(job, &t, row, panel);
+    }
+}
+
+FUNCTION void linear_task(const void *context, int64_t item) {
+    const linear_job *job = context;
+    if (job->o->weight.integers) integer_task(job, item);
+    else float_task(job, item);
+}
+
 // Writes a row of x to z, as the weight's format takes it.
 FUNCTION void round_row(const void *context, int64_t row) {
     const op *o = context;
     float *z = o->z.data + row * o->z.stride;
     const float *x = o->x.data + row * o->x.stride;
     if (o->weight.format == FP8) scale_for_fp8(z, x, &o->weight);
-    else if (is_coded(o->weight.format)) to_shorts(z, x, &o->weight);
+    else if (o->weight.integers) o->weight.integers->round(z, x, &o->weight);
     else to_pairs(z, x, o->x.width);
 }
 
@@ -146,7 +176,7 @@ FUNCTION void narrow_task(const void *context, int64_t first) {
 
     const bool is_paired = a->format == BF16_PAIRS;
     const matrix x = is_paired ? a->pairs : o->x;
-    if (is_paired && is_coded(o->weight.format))  // otherwise z holds the pairs already
+    if (is_paired && o->weight.block)  // otherwise z holds the pairs already
         for (int64_t row = first; row < end; row++)
             to_pairs(x.data + row * x.stride, o->x.data + row * o->x.stride, o->x.width);
     const lora_factors factors = a->table[a->slots[first]];
@@ -171,6 +201,13 @@ FUNCTION linear_job plan_linear(const op *o) {
     linear_job job = {.o = o, .x = o->z.data ? o->z : o->x};
     job.num_panels = ceil_div(o->weight.columns, PANEL);
     job.is_adapted = o->adapters.count && *o->adapters.count;
+    if (o->weight.integers) {
+        job.num_tiles = ceil_div(rows, INTEGER_ROW_MULTIPLE);
+        job.num_blocks = ceil_div(rows, INTEGER_BLOCK_ROWS);
+        job.group_panels = INTEGER_GROUP_PANELS;
+        job.num_groups = ceil_div(job.num_panels, job.group_panels);
+        return job;
+    }
     const bool is_tall = o->weight.format == FOLDED && rows <= 2 * TALL_ROWS;
     job.num_tiles = ceil_div(rows, is_tall ? TALL_ROWS : TILE_ROWS);
     const int64_t tile_bytes = TILE_ROWS * job.x.width * sizeof(float);

@@ -1,10 +1,10 @@
-// The one matmul, y = x * panels, behind linear layers, attention scores and attention values alike.
+// The one float matmul, y = x * panels, behind linear layers, attention scores and attention values alike.
 // k counts the inputs. A vector's lane is an output column and sums over k in order, so every tile shape gives the
 // same bits.
 #pragma once
 #include "cache_codes.h"
-#include "codes.h"
 #include "fold.h"
+#include "fp8.h"
 
 enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, LOOP_STEPS = 4 };
 
@@ -30,13 +30,9 @@ typedef struct {
     const char *ahead;            // where to prefetch from, in order,
     int64_t ahead_step;           // and how many bytes per panel and step of k
     bool is_streamed;             // each weight is used once, so memory sets the pace
-    int64_t block;                // of codes
+    int64_t block;                // of FP8
     vec *unfolded;                // if set, receives folded panels
 } matmul;
-
-// Prefetches into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of
-// memory's bandwidth.
-INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 // Where unpacking fills the CPU's window of instructions, its own fetching does not run far enough ahead.
 INLINE void fetch_stream(const char *at, int64_t bytes) {
@@ -113,59 +109,6 @@ INLINE void tile(int format, int R, int P, const matmul *t) {
         UNROLL for (int c = 0; c < 2 * P; c++) store(y + r * y_stride + c * LANES, sums[r][c]);
 }
 
-// The same for integer codes: each block is summed exactly, in integers, and the blocks are added in order.
-INLINE void integer_tile(int format, int R, int P, const matmul *t) {
-    const int64_t size = code_bits(format);
-    const int64_t bytes = step_bytes(format);
-    const int64_t words = t->block * size / 32;  // of a block, after its first
-    const int64_t x_stride = t->x_stride;
-    const int64_t ahead_step = P * t->ahead_step;
-    const char *ahead = t->ahead, *goal = ahead;
-    const char *panels[TILE_PANELS];
-    const float *x = t->x;
-    vec totals[TILE_ROWS][2 * TILE_PANELS];
-    UNROLL for (int p = 0; p < P; p++) panels[p] = t->panels[p];
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2 * P; c++) totals[r][c] = splat(0);
-
-    for (int64_t head = 0; head < t->end * bytes; head += (1 + words) * bytes) {
-        const float *x_scales = x++;
-        bits zeros[2 * TILE_PANELS];
-        ints sums[TILE_ROWS][2 * TILE_PANELS];
-        UNROLL for (int c = 0; c < 2 * P; c++) {
-            zeros[c] = (bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ZERO_POINT_MASK;
-            zeros[c] |= zeros[c] << 16;
-            UNROLL for (int r = 0; r < R; r++) sums[r][c] = (ints){0};
-        }
-        goal += ahead_step;
-        for (int64_t offset = head + bytes; offset <= head + words * bytes; offset += bytes) {
-            if (t->is_streamed) {
-                UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, bytes);
-            } else {
-                for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-            }
-            UNROLL for (int shift = 0; shift < 16; shift += size, x++)
-                UNROLL for (int c = 0; c < 2 * P; c++) {
-                    shorts w = (shorts)load(panels[c / 2] + offset + c % 2 * sizeof(vec)) >> shift;
-                    w = (w & (uint16_t)((1 << size) - 1)) - (shorts)zeros[c];
-                    UNROLL for (int r = 0; r < R; r++) {
-                        sums[r][c] = DOT_SHORTS((ints)splat(x[r * x_stride]), (ints)w, sums[r][c]);
-                        if (format == CODES4 || R < TILE_ROWS) sums[r][c] = PINNED(sums[r][c]);  // else it is slower
-                    }
-                }
-        }
-        UNROLL for (int c = 0; c < 2 * P; c++) {
-            const vec scales = (vec)((bits)load(panels[c / 2] + head + c % 2 * sizeof(vec)) & ~ZERO_POINT_MASK);
-            UNROLL for (int r = 0; r < R; r++) {
-                const vec sum = __builtin_convertvector(sums[r][c], vec);
-                totals[r][c] = FMA(sum, scales * x_scales[r * x_stride], totals[r][c]);
-            }
-        }
-    }
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2 * P; c++) store(t->y + r * t->y_stride + c * LANES, totals[r][c]);
-}
-
 // Prefetches for the words at `offset` in each of P panels. Returns where `ahead` then is.
 INLINE const char *fetch_words(int P, int64_t count, const matmul *t, int64_t offset, const char *ahead) {
     const int64_t bytes = step_bytes(F32);
@@ -176,62 +119,6 @@ INLINE const char *fetch_words(int P, int64_t count, const matmul *t, int64_t of
         for (; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
     }
     return ahead;
-}
-
-// Adds a word of FP4 codes to the sums of R rows by P panels.
-INLINE void fp4_step(int R, int P, ints sums[][2 * TILE_PANELS], const float *x, int64_t x_stride,
-                     const char *const *panels, int64_t offset) {
-    UNROLL for (int nibble = 0; nibble < 2; nibble++)
-        UNROLL for (int p = 0; p < P; p++) {
-            signed_shorts values[2];
-            UNROLL for (int c = 0; c < 2; c++)
-                values[c] = look_up_fp4(load(panels[p] + offset + c * sizeof(vec)), nibble);
-            UNROLL for (int byte = 0; byte < 2; byte++) {
-                const ints w[2] = {widen_fp4(values[0], byte), widen_fp4(values[1], byte)};
-                UNROLL for (int r = 0; r < R; r++) {
-                    const ints input = (ints)splat(x[r * x_stride + 2 * byte + nibble]);
-                    ints *sum = sums[r] + 2 * p;
-                    UNROLL for (int c = 0; c < 2; c++) sum[c] = PINNED(DOT_SHORTS(input, w[c], sum[c]));
-                }
-            }
-        }
-}
-
-// The same as `integer_tile` for FP4, whose values are small integers once they are doubled.
-INLINE void fp4_tile(int format, int R, int P, const matmul *given) {
-    const matmul t = *given;
-    const int64_t bytes = step_bytes(format);
-    const int block_words = fp4_block(format) / WORD_NIBBLES;
-    const char *ahead = t.ahead;
-    const float *x = t.x, *x_scales = x;
-    vec totals[TILE_ROWS][2 * TILE_PANELS];
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2 * P; c++) totals[r][c] = splat(0);
-
-    for (int64_t head = bytes, offset; head < t.end * bytes; head = offset) {
-        offset = head + bytes;
-        ahead = fetch_words(P, 1, &t, head, ahead);
-        for (int block = 0; block < BUNDLE_BLOCKS && offset < t.end * bytes; block++) {
-            if (block * fp4_block(format) % RUN == 0) x_scales = x++;
-            ahead = fetch_words(P, block_words, &t, offset, ahead);
-            ints sums[TILE_ROWS][2 * TILE_PANELS];
-            UNROLL for (int r = 0; r < R; r++)
-                UNROLL for (int c = 0; c < 2 * P; c++) sums[r][c] = (ints){0};
-            _Pragma("GCC unroll 1") for (int word = 0; word < block_words; word++, offset += bytes, x += 4)
-                fp4_step(R, P, sums, x, t.x_stride, t.panels, offset);
-            UNROLL for (int c = 0; c < 2 * P; c++) {
-                const vec scales = fp4_scales(format, load(t.panels[c / 2] + head + c % 2 * sizeof(vec)), block);
-                UNROLL for (int r = 0; r < R; r++) {
-                    const vec sum = __builtin_convertvector(sums[r][c], vec);
-                    totals[r][c] = FMA(sum, scales * x_scales[r * t.x_stride], totals[r][c]);
-                }
-            }
-        }
-    }
-    UNROLL for (int c = 0; c < 2 * P; c++) {
-        const vec factors = load(t.panels[c / 2] + c % 2 * sizeof(vec)) * FP4_UNIT;
-        UNROLL for (int r = 0; r < R; r++) store(t.y + r * t.y_stride + c * LANES, totals[r][c] * factors);
-    }
 }
 
 // Stores a panel's columns from two vectors, which hold either its halves or its even and its odd columns.
@@ -317,8 +204,6 @@ INLINE void folded_tile(int R, int P, const matmul *t) {
 
 INLINE void any_tile(int format, int R, int P, const matmul *t) {
     if (format == FOLDED) folded_tile(R, P, t);
-    else if (is_integers(format)) integer_tile(format, R, P, t);
-    else if (is_fp4(format)) fp4_tile(format, R, P, t);
     else if (format == FP8 && HAS_QUICK_SUBNORMALS) fp8_tile(BF16, R, P, t);
     else if (format == FP8) fp8_tile(F16, R, P, t);
     else tile(format, R, P, t);
@@ -336,9 +221,8 @@ INLINE void any_tile(int format, int R, int P, const matmul *t) {
 #define FOR_TALL(DO)
 #endif
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
-#define FOR_CODES(DO) FOR_ROWS(DO, CODES4) FOR_ROWS(DO, CODES8) FOR_ROWS(DO, MXFP4) FOR_ROWS(DO, NVFP4) FOR_ROWS(DO, FP8)
-#define FOR_CACHE_CODES(DO) FOR_ROWS(DO, CACHE_INT8) FOR_ROWS(DO, CACHE_FP8)
-#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_CODES(DO) FOR_CACHE_CODES(DO)
+#define FOR_BYTES(DO) FOR_ROWS(DO, FP8) FOR_ROWS(DO, CACHE_INT8) FOR_ROWS(DO, CACHE_FP8)
+#define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_BYTES(DO)
 #define DEFINE_TILES(F, R)                                                     \
     FUNCTION void narrow_##F##_##R(const matmul *t) { any_tile(F, R, 1, t); } \
     FUNCTION void wide_##F##_##R(const matmul *t) { any_tile(F, R, tile_panels(R), t); }

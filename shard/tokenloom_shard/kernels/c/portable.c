@@ -1,15 +1,8 @@
-// 128-bit vectors as the compiler provides them: NEON on Arm, SSE2 on older x86.
-#define KERNEL_SET portable_kernels
-#define LANES 4
-
-#ifdef __aarch64__
-#include <arm_neon.h>
-#define REGISTERS 32
-#define FMA(a, b, c) vfmaq_f32(c, a, b)
-#define WIDEN_F16(p) vcvt_f32_f16(({ float16x4_t h_; memcpy(&h_, p, sizeof h_); h_; }))
-#define LOOK_UP(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
-#else
-#define REGISTERS 16
-#endif
-
+// For Arm, and for x86 without AVX2.
+#include "portable.h"
 #include "kernels.h"
+
+const kernel_set portable_kernels = KERNELS_WITH(portable_integers);
+#ifdef __aarch64__
+const kernel_set dotprod_kernels = KERNELS_WITH(dotprod_integers);
+#endif

@@ -1,7 +1,7 @@
 // Operations that treat each row by itself.
 #pragma once
 #include "activations.h"
-#include "codes.h"
+#include "fp8.h"
 #include "fold.h"
 
 FUNCTION void embed_row(const void *context, int64_t row) {
@@ -14,6 +14,12 @@ FUNCTION void embed_row(const void *context, int64_t row) {
         return;
     }
 
+    if (w->integers) {
+        w->integers->read(y, o->y.width, w, id);
+        for (int64_t k = 0; k < o->y.width; k++) y[k] *= (float)o->scale;
+        return;
+    }
+
     const char *panel = find_panel(w, id / PANEL);
     const int64_t format = w->format == FOLDED ? PLAIN_BF16 : w->format;
     const int64_t num_groups = w->format == FOLDED ? count_groups(steps(format, w->depth)) : 0;
@@ -23,7 +29,7 @@ FUNCTION void embed_row(const void *context, int64_t row) {
         panel = (const char *)plain;
     }
     for (int64_t k = 0; k < o->y.width; k++) {
-        if (is_coded(format)) y[k] = read_code(w, panel, id % PANEL, k);
+        if (format == FP8) y[k] = read_fp8(w, (const uint16_t *)panel + id % PANEL, k);
         else y[k] = read_element(format, panel, packed_index(format, w->depth, k, id % PANEL));
         y[k] *= (float)o->scale;
     }

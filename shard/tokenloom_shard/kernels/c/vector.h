@@ -14,6 +14,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 #define LOG2_E 1.4426950408889634f
+#define E4M3_OVER_F16 0x1p8f  // an E4M3 number, over the float16 that has the same sign, exponent and mantissa
 #define SIGN_BIT 0x80000000
 enum { PANEL = 2 * LANES };  // the columns of a weight that lie together in memory
 
@@ -42,6 +43,10 @@ INLINE vec load(const void *from) {
     memcpy(&v, from, sizeof v);
     return v;
 }
+
+// Prefetches into L2 only. L1 can wait for so few lines at once that fetching into it gives about half of
+// memory's bandwidth.
+INLINE void fetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 // The vector at x[i] of an array of `count` floats, with `fill` past its end.
 INLINE vec load_or(const float *x, int64_t i, int64_t count, float fill) {
@@ -170,7 +175,7 @@ INLINE int64_t element_bytes(int format) { return format == F32 ? 4 : is_cache_c
 INLINE int64_t steps(int format, int64_t count) { return format == BF16_PAIRS ? (count + 1) >> 1 : count; }
 
 // Bytes of one panel per step of k. In BF16_PAIRS a step covers two inputs, and x holds them in one float's bits.
-// With codes a step is a word.
+// With FP8 a step is a word.
 INLINE int64_t step_bytes(int format) {
     if (is_cache_codes(format)) return PANEL;
     return PANEL * (format == BF16 || format == F16 ? 2 : 4);

@@ -13,9 +13,12 @@ from tokenloom_shard.kernels.codes import CodeFormat
 # `enum format`
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BF16_PAIRS = 3
-CODES = {CodeFormat.INT4: 4, CodeFormat.INT8: 5, CodeFormat.MXFP4: 7, CodeFormat.NVFP4: 8, CodeFormat.FP8: 9}
+CACHE_CODES = {"int8": 4, "fp8": 5}
 FOLDED = 6
-CACHE_CODES = {"int8": 10, "fp8": 11}
+_CODE_NAMES = "FP8 INT4 INT8 MXFP4 NVFP4 Q4_0 Q5_0 Q8_0 IQ4_NL IQ4_XS Q4_K Q5_K Q6_K"
+CODES = {CodeFormat[name]: number for number, name in enumerate(_CODE_NAMES.split(), FOLDED + 1)}
+CHUNK = 256
+ROUNDED_CHUNK_BYTES = 448
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -33,6 +36,7 @@ class PackedWeight(Structure):
     _fields_ = (
         *fields(c_void_p, "data bias order"),
         *fields(c_int64, "format columns depth block panel_bytes"),
+        ("integers", c_void_p),
     )
 
 
@@ -69,7 +73,7 @@ class Op(Structure):
 class KernelSet(Structure):
     _fields_ = (
         *fields(c_int64, "lanes has_bf16_pairs folds"),
-        ("kernels", c_void_p),
+        *fields(c_void_p, "kernels integers"),
     )
 
 

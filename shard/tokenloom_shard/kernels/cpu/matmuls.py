@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_shard.kernels.codes import RUN, CodeFormat, Coding
+from tokenloom_shard.kernels.codes import CodeFormat, Coding
 from tokenloom_shard.kernels.cpu.abi import (
     BF16_PAIRS,
+    CHUNK,
     CODES,
     FOLDED,
+    ROUNDED_CHUNK_BYTES,
     Op,
     PackedAdapters,
     PackedWeight,
@@ -149,7 +151,8 @@ class CpuMatmuls(CpuBase):
             return math.ceil(weight.inputs / 2) if self._format == BF16_PAIRS else 0
         if coding.format is CodeFormat.FP8:
             return coding.depth
-        return coding.depth // 2 + coding.depth // max(RUN, coding.block)  # 16 bits for each input, and the scales
+        # One more line keeps the rows from competing for the same few sets of the CPU's cache.
+        return math.ceil(coding.depth / CHUNK) * ROUNDED_CHUNK_BYTES // 4 + LINE_FLOATS
 
     def _describe(self, weight: Weight) -> PackedWeight:
         data = weight.data
@@ -161,6 +164,7 @@ class CpuMatmuls(CpuBase):
             packed.order = address_of(coding.order)
             packed.depth = coding.depth
             packed.block = coding.block
+            packed.integers = None if coding.format is CodeFormat.FP8 else self._set.integers
         elif data.dtype == torch.int16:
             packed.format = FOLDED
         return packed
