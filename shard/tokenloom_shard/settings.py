@@ -38,9 +38,9 @@ class ShardSettings(BaseModel):
     quantize: Quantize | None = Field(
         None, description="int8 or int4: quantise the weights at load. The others insist on such a checkpoint."
     )
-    kernels: Literal["auto", "avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "dotprod", "portable", "triton", "torch"] = Field(
-        "auto", description="Which kernels to run. auto: the fastest that this machine has."
-    )
+    kernels: Literal[
+        "auto", "avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "dotprod", "portable", "triton", "torch"
+    ] = Field("auto", description="Which kernels to run. auto: the fastest that this machine has.")
     num_threads: PositiveInt | None = Field(
         None, description="CPU threads, over all shards. Default: the cores that affinity and quota allow."
     )

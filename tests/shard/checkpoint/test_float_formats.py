@@ -149,7 +149,7 @@ def test_a_model_stays_compressed_and_answers_as_its_expanded_twin(make, two_ran
     folder, expanded = make(kind)
     torch.testing.assert_close(read_whole(Checkpoint(folder)), read_whole(Checkpoint(expanded)), rtol=1e-6, atol=0)
     expected = pytest.approx(logprobs(reply(engine_for(expanded))), abs=1e-3)
-    engine = engine_for(folder)
+    engine = engine_for(folder, kernels="torch")  # which do not round their inputs
     assert logprobs(reply(engine)) == expected
     assert logprobs(reply(two_ranks(folder))) == expected
 

@@ -29,8 +29,7 @@ def make(request, tmp_path_factory):
         sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
         flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
         flags += ["-DEMULATE_AVX512"]
-        flags += [f"-D{other}_kernels=avx512_kernels" for other in ("avx2", "portable")]  # rather than compile them
-        files = [sources / f"{name}.c" for name in ("avx512", "library", "threads")]
+        files = [sources / f"{name}.c" for name in ("avx512", "integer_avx512vnni", "library", "threads")]
         subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
         library = open_library(str(path))
     library.tl_start_threads(2)

@@ -77,11 +77,11 @@ def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operat
 
 
 @pytest.mark.parametrize("name", C_KERNELS)
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("block", codes.BLOCKS)
-def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, bits, block):
-    monkeypatch.setattr(cases.matmuls, "CODED_TOLERANCE", cases.matmuls.CODED_TOLERANCE / 2)
-    shapes = [WeightShape(width, width, format=CodeFormat.integers(bits), block=block) for width in (128, 160, 224)]
+@pytest.mark.parametrize("code_format", [each for each in CodeFormat if each is not CodeFormat.FP8], ids=str)
+def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, code_format):
+    monkeypatch.setattr(check, "ROUNDED_TOLERANCE", check.ROUNDED_TOLERANCE / 2)
+    block = 128 if code_format in (CodeFormat.INT4, CodeFormat.INT8) else code_format.block
+    shapes = [WeightShape(width, width, format=code_format, block=block) for width in (128, 160, 224)]
     used = [cases.Matmul(shape, SILU_GATE) for shape in shapes] + [cases.Mixture(8, *shapes[:2], SILU_GATE, Routing(2))]
     assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)
 

@@ -8,6 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.support.rounding import assert_close_for
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import cases, check, codes, tiles
 from tokenloom_shard.kernels.cases.matmuls import low_rank_of
@@ -64,8 +65,8 @@ def random_weight(kind, outputs, inputs):
     return Stored(pairs, random_e4m3(*grid), group, torch.rand(outputs) / 200 / inputs**0.5)
 
 
-def close(ours, theirs, tolerance=3e-4):
-    torch.testing.assert_close(ours.float(), theirs, atol=tolerance, rtol=tolerance)
+def close(kernels, kind, ours, theirs, tolerance=3e-4):
+    assert_close_for(kernels, ours, theirs, tolerance, CodeFormat(kind.split()[0]))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,7 +96,7 @@ def test_matmuls_match_their_expanded_twins_and_ignore_other_rows(make, kind, ro
     activation = SILU_GATE if rows % 2 else IDENTITY
     packed = kernels.pack(coded, bias, activation.is_gated)
     ours = kernels.linear(x, packed, None, activation)
-    close(ours, EXACT.linear(x, EXACT.pack(twin, bias, activation.is_gated), None, activation))
+    close(kernels, kind, ours, EXACT.linear(x, EXACT.pack(twin, bias, activation.is_gated), None, activation))
     assert torch.equal(kernels.linear(x[-1:], packed, None, activation), ours[-1:])
 
 
@@ -125,7 +126,7 @@ def test_the_ranks_terms_add_up_though_their_inputs_cut_through_blocks(make, kin
     x = torch.randn(3, 288)
     parts = [range(start, start + 72) for start in range(0, 288, 72)]
     terms = [kernels.linear(x[:, part], kernels.pack(stored.encoded(part))) for part in parts]
-    close(sum(terms), x @ stored.expanded().T)
+    close(kernels, kind, sum(terms), x @ stored.expanded().T)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -153,7 +154,13 @@ def test_fused_and_stacked_weights_keep_their_own_scales_beside_an_adapter(make,
         twin = EXACT.pack(torch.cat([half.expanded() for half in expert]), is_gated=True)
         low_rank = low_rank_of(kernels, [adapter], slots)
         ours = kernels.linear(x.to(kernels.activation_dtype), stacked.of_expert(index), low_rank, SILU_GATE)
-        close(ours, EXACT.linear(x, twin, low_rank_of(EXACT, [adapter], slots), SILU_GATE), check.TOLERANCE[dtype])
+        close(
+            kernels,
+            kind,
+            ours,
+            EXACT.linear(x, twin, low_rank_of(EXACT, [adapter], slots), SILU_GATE),
+            check.TOLERANCE[dtype],
+        )
 
 
 @pytest.mark.parametrize(("name", "block"), [("mxfp4", 32), ("nvfp4", 16), ("fp8", 128), ("fp8", 32)])
@@ -208,5 +215,5 @@ def test_biased_experts_match_their_expanded_twins_and_ignore_other_rows(make, n
         return kernels.experts(x[rows], scores[rows].clone(), Experts(up, down, gate, Routing(2, True)))
 
     ours = run(kernels, lambda coded: coded, slice(None))
-    close(ours, run(EXACT, lambda coded: codes.decode(coded.words, coded.coding), slice(None)))
+    close(kernels, name, ours, run(EXACT, lambda coded: codes.decode(coded.words, coded.coding), slice(None)))
     assert torch.equal(run(kernels, lambda coded: coded, slice(6, 7)), ours[6:])

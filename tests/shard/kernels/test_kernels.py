@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.engines import C_KERNELS
+from tests.support.rounding import assert_close_for
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.cases.attention import attend_in_chunks
@@ -98,7 +99,9 @@ def test_quantised_matmuls_match_their_meaning_and_ignore_other_rows(make, rows,
         is_gated = activation.is_gated
         packed = kernels.pack(coded, scales[:, 0], is_gated)
         ours = kernels.linear(x, packed, None, activation)
-        close(ours, EXACT.linear(x, EXACT.pack(meant, scales[:, 0], is_gated), None, activation), 1e-4)
+        assert_close_for(
+            kernels, ours, EXACT.linear(x, EXACT.pack(meant, scales[:, 0], is_gated), None, activation), 1e-4
+        )
         assert torch.equal(kernels.linear(x[-1:], packed, None, activation), ours[-1:])
 
 
@@ -131,7 +134,7 @@ def test_adapters_and_experts_on_quantised_weights(make, dtype):
         adapted = k.linear(rows, k.pack(ups[0]), low_rank_of(k, [adapter], slots))
         return torch.cat([adapted, k.experts(rows, x[:, :3].float().contiguous(), experts)], 1)
 
-    close(run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
+    assert_close_for(make(dtype), run(make(dtype)), run(EXACT), 2 * TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("rows", [7, 8, 15, 16, 17])

@@ -165,6 +165,10 @@ class Case(ABC):
     def prepare(self, inputs: Inputs) -> Run:
         """Make the numbers once, and give a function that runs any kernels on them."""
 
+    def weight_formats(self) -> list[CodeFormat | None]:
+        """Give the formats of the weights that it multiplies by, as far as they may be quantised."""
+        return []
+
     def tolerance(self, usual: float) -> float:
         """Give the error that is allowed, if `usual` is what the kernels' type calls for."""
         return usual

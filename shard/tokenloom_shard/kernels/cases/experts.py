@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run, WeightShape, last_rows, shrink
-from tokenloom_shard.kernels.cases.matmuls import CODED_TOLERANCE
-from tokenloom_shard.kernels.codes import Coded
+from tokenloom_shard.kernels.codes import Coded, CodeFormat
 from tokenloom_shard.kernels.operands.experts import Experts, Routing
 from tokenloom_shard.kernels.operands.weights import Activation
 from tokenloom_shard.kernels.reference import Kernels
@@ -63,8 +62,8 @@ class Mixture(Case):
 
         return run
 
-    def tolerance(self, usual: float) -> float:
-        return max(usual, CODED_TOLERANCE) if self.up.format or self.down.format else usual
+    def weight_formats(self) -> list[CodeFormat | None]:
+        return [self.up.format, self.down.format]
 
     def _clear_scores(self, inputs: Inputs, num_rows: int, correction_bias: Tensor | None) -> Tensor:
         """Give random scores, with another row in place of any in which a choice is too close to call."""

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenloom_shard.kernels.cases.base import Case, Inputs, Run, WeightShape, last_rows, shrink
+from tokenloom_shard.kernels.codes import CodeFormat
 from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, LowRank, Weight, padded
 from tokenloom_shard.kernels.reference import Kernels
-
-CODED_TOLERANCE = 1e-3  # for quantised weights the C kernels round their inputs to 16-bit integers, even in float32
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ class Matmul(Case):
 
         return run
 
-    def tolerance(self, usual: float) -> float:
-        return max(usual, CODED_TOLERANCE) if self.weight.format else usual
+    def weight_formats(self) -> list[CodeFormat | None]:
+        return [self.weight.format]
 
     def _run_once(self, kernels: Kernels, x: Tensor, weight: Weight, low_rank: LowRank | None) -> Tensor:
         if self.is_logits:

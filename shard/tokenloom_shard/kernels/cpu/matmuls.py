@@ -53,6 +53,9 @@ class _PreparedMatmul(NamedTuple):
 class CpuMatmuls(CpuBase):
     """Calls the kernels of `c/linear.h`."""
 
+    def rounds_inputs(self, code_format: CodeFormat | None) -> bool:
+        return code_format not in (None, CodeFormat.FP8)
+
     def lay_out(self, weight: Tensor) -> Tensor:
         """Cut the outputs into panels, as `packed_index` in vector.h finds them. k counts the inputs."""
         weight = _pad_rows(weight, self._panel_columns)
@@ -149,7 +152,7 @@ class CpuMatmuls(CpuBase):
         coding = weight.coding
         if not coding:
             return math.ceil(weight.inputs / 2) if self._format == BF16_PAIRS else 0
-        if coding.format is CodeFormat.FP8:
+        if not self.rounds_inputs(coding.format):
             return coding.depth
         # One more line keeps the rows from competing for the same few sets of the CPU's cache.
         return math.ceil(coding.depth / CHUNK) * ROUNDED_CHUNK_BYTES // 4 + LINE_FLOATS
@@ -164,7 +167,7 @@ class CpuMatmuls(CpuBase):
             packed.order = address_of(coding.order)
             packed.depth = coding.depth
             packed.block = coding.block
-            packed.integers = None if coding.format is CodeFormat.FP8 else self._set.integers
+            packed.integers = self._set.integers if self.rounds_inputs(coding.format) else None
         elif data.dtype == torch.int16:
             packed.format = FOLDED
         return packed

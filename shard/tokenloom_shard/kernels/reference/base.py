@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.batch import Batch, BatchBuffer
+from tokenloom_shard.kernels.codes import CodeFormat
 
 
 class BaseKernels:
@@ -22,6 +23,10 @@ class BaseKernels:
     def __init__(self, dtype: torch.dtype, device: Device) -> None:
         self.dtype = dtype
         self.device = device
+
+    def rounds_inputs(self, code_format: CodeFormat | None) -> bool:
+        """Say whether a matmul with a weight of this format rounds its inputs to 8 bits."""
+        return False
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
