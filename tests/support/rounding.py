@@ -4,6 +4,8 @@ import torch
 
 from tokenloom_shard.kernels.codes import CodeFormat
 
+EXACT_KERNELS = "torch"  # which multiply quantised weights by inputs at full width
+
 
 def assert_close_for(kernels, ours, exact, tolerance, code_format=CodeFormat.INT8):
     """Kernels that round are allowed errors of 3% overall. `test_integer_matmul.py` holds them to far less."""

@@ -21,6 +21,7 @@ from tests.support.engines import engine_for, ranks_for_each
 from tests.support.hollow import HollowCheckpoint
 from tests.support.models import edit_json, save_case, save_tiny
 from tests.support.packers import compressed_config, fp8, gpt_oss_mxfp4, mxfp4, mxfp8, nvfp4, quantize, stacked
+from tests.support.rounding import EXACT_KERNELS
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import read_config
 from tokenloom_shard.checkpoint.reader import Checkpoint, Piece
@@ -149,9 +150,9 @@ def test_a_model_stays_compressed_and_answers_as_its_expanded_twin(make, two_ran
     folder, expanded = make(kind)
     torch.testing.assert_close(read_whole(Checkpoint(folder)), read_whole(Checkpoint(expanded)), rtol=1e-6, atol=0)
     expected = pytest.approx(logprobs(reply(engine_for(expanded))), abs=1e-3)
-    engine = engine_for(folder, kernels="torch")  # which do not round their inputs
+    engine = engine_for(folder, kernels=EXACT_KERNELS)
     assert logprobs(reply(engine)) == expected
-    assert logprobs(reply(two_ranks(folder))) == expected
+    assert logprobs(reply(two_ranks(folder, kernels=EXACT_KERNELS))) == expected
 
     network = engine.runner.network
     weights = [linear.weight for sublayer in network.blueprint.sublayers() for linear in sublayer.linears]

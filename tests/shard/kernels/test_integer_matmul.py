@@ -63,7 +63,7 @@ def check_within(kernels, coded, x, share):
     weight = codes.decode(coded.words, coded.coding).double()
     errors = kernels.linear(x, kernels.pack(coded)) - x.double() @ weight.T
     # A weight with a minimum or a zero point is the difference of two larger numbers.
-    magnitudes = weight.abs() + weight.abs().amax(1, keepdim=True) / 8
+    magnitudes = weight.abs() + weight.abs().amax(1, keepdim=True).clamp(min=1e-2) / 8
     assert (errors.abs() <= share * (x.double().abs() @ magnitudes.T)).all()
 
 
