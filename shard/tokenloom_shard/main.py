@@ -16,7 +16,6 @@ from tokenloom_proto.errors import StartupError, TokenloomError
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.engine.follower import follow
-from tokenloom_shard.hardware.memory import return_freed_memory
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.media.worker import MediaWorker, has_media_encoder
 from tokenloom_shard.rpc.ports import check_ports
@@ -80,7 +79,6 @@ def main(
             "Not enough GPU memory for the largest step: lower --max-batch-prefill-tokens, --max-batch-size or "
             "--cuda-memory-fraction, or use more shards"
         ) from None
-    return_freed_memory()
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     if placement.rank == 0:
         threading.Thread(target=exit_if_stuck, args=[engine, settings.step_timeout], daemon=True).start()

@@ -45,12 +45,16 @@ def run(module: str, control: socket.socket) -> int:
         with contextlib.suppress(OSError):
             control.sendall(json.dumps(message).encode() + b"\n")
 
+    def on_ready() -> None:
+        _return_freed_memory()
+        report(ready=True)
+
     try:
         _start_tracing(process)
         arguments = start["arguments"]
         if "listener" in arguments:
             arguments["on_accepting"] = lambda: report(accepting=True)
-        _import_quickly(module).main(**arguments, on_ready=lambda: report(ready=True))
+        _import_quickly(module).main(**arguments, on_ready=on_ready)
     except (TokenloomError, OSError) as error:
         report(error=str(error)[:MAX_ERROR_CHARACTERS])
     except MemoryError:
@@ -73,6 +77,12 @@ def _import_quickly(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _return_freed_memory() -> None:
+    """Give the system what a start's temporaries took. glibc would keep much of that, for each thread."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _start_tracing(process: str) -> None:
