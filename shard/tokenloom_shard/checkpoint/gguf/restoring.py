@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.family import Family, Values
 from tokenloom_shard.checkpoint.gguf.views import View, computed, join, unpermute_rotary
 
@@ -103,6 +104,9 @@ def _restore_delta_rule(block: Tensors, model: Model) -> None:
     num_value_heads = config["linear_num_value_heads"]
     keys = num_key_heads * config["linear_key_head_dim"]
     values = num_value_heads * config["linear_value_head_dim"]
+    widest = max(view.shape[0] for view in block.values())
+    if block["ssm_out.weight"].shape[-1] != values or 2 * keys + values > widest:
+        raise StartupError(f"The tensors beside {block['ssm_out.weight'].name} do not fit the file's `ssm` sizes")
     _split(block, "attn_qkv_gate", {"attn_qkv": 2 * keys + values}, rest="attn_gate")
     if model.family.recurrent.groups_projections:
         _group_projections(block, [keys, keys, values, values], num_key_heads)
@@ -118,12 +122,9 @@ def _restore_delta_rule(block: Tensors, model: Model) -> None:
         "attn_gate.weight": channels,
         **dict.fromkeys(["ssm_beta.weight", "ssm_alpha.weight", "ssm_a", "ssm_dt.bias"], heads),
     }
-    # A tensor of another size is left as it is, for loading to refuse.
-    for name, order in orders.items():
-        if name in block and block[name].shape[0] == len(order):
-            block[name] = block[name].rows(order)
-    if block["ssm_out.weight"].shape[-1] == len(channels):
-        block["ssm_out.weight"] = block["ssm_out.weight"].columns(channels)
+    for name in orders.keys() & block.keys():
+        block[name] = _reorder(block[name], orders[name])
+    block["ssm_out.weight"] = block["ssm_out.weight"].columns(channels)
 
 
 def _value_head_order(num_key_heads: int, num_value_heads: int, head_dim: int) -> Tensor:
@@ -137,7 +138,7 @@ def _group_projections(block: Tensors, widths: list[int], num_key_heads: int) ->
         return
     joined = join([block.pop("attn_qkv.weight"), block.pop("attn_gate.weight")])
     by_key_head = [part.view(num_key_heads, -1) for part in torch.arange(sum(widths)).split(widths)]
-    block["ssm_in.weight"] = joined.reshape(sum(widths), joined.shape[-1]).rows(torch.cat(by_key_head, 1).flatten())
+    block["ssm_in.weight"] = _reorder(joined, torch.cat(by_key_head, 1).flatten())
 
 
 def _restore_recurrence(block: Tensors) -> None:
@@ -162,6 +163,11 @@ def _restore_mlps(block: Tensors, family: Family) -> None:
         block["ffn_gate_exps.weight"] = halves.rows(range(0, 2 * num_experts, 2))
         block["ffn_up_exps.weight"] = halves.rows(range(1, 2 * num_experts, 2))
         del block["ffn_gate_up_exps.weight"]
+
+
+def _reorder(view: View, order: Tensor) -> View:
+    """The reshaping changes nothing, but refuses a tensor with more rows, which would else be dropped."""
+    return view.reshape(len(order), *view.shape[1:]).rows(order)
 
 
 def _as_matrix(view: View) -> View:

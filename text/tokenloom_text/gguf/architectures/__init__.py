@@ -57,6 +57,7 @@ _OLLAMAS_KEYS = ("vision.", "mm.", "rope.global.", "rope.local.", "rope.mrope_",
 # These keys repeat what others or the tensors say, or matter only to images.
 _HARMLESS = (
     "vocab_size",
+    "expert_group_used_count",
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
@@ -66,10 +67,11 @@ _HARMLESS = (
     "deepstack_mapping",
 )
 
-# These change the answer. Where the architecture's function does not read one, it may only have a value beside it.
+# These change the answer. Where the architecture's function does not read one, it must have one of these values.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
     "attention.scale": (0,),
     "attention.shared_kv_layers": (0,),
     "attention.temperature_scale": (0,),
@@ -91,8 +93,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "swiglu_clamp": (0,),
     "swiglu_clamp_exp": (0,),
     "swiglu_clamp_shexp": (0,),
-    "attention.rope_pattern": (True,),
-    "tensor_data_layout": ("Meta AI original pth",),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
 MAX_UNREAD_KEYS = 20  # enough for a warning
 

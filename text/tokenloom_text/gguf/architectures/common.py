@@ -10,10 +10,10 @@ def sizes_of(metadata: Metadata) -> Values:
     """Give what decoders and encoders share."""
     return {
         "vocab_size": metadata.shape("token_embd.weight")[0],
-        "hidden_size": metadata.count("embedding_length"),
+        "hidden_size": metadata.size("embedding_length"),
         "num_hidden_layers": len(metadata.layers),
-        "num_attention_heads": _num_heads(metadata),
-        "max_position_embeddings": metadata.count("context_length"),
+        "num_attention_heads": metadata.size("attention.head_count"),
+        "max_position_embeddings": metadata.size("context_length"),
     }
 
 
@@ -31,8 +31,8 @@ def decoder_sizes(metadata: Metadata) -> Values:
 
 
 def heads_of(metadata: Metadata) -> Values:
-    num_heads = _num_heads(metadata)
-    head_dim = metadata.count("attention.key_length", metadata.count("embedding_length") // num_heads)
+    num_heads = metadata.size("attention.head_count")
+    head_dim = metadata.size("attention.key_length", metadata.size("embedding_length") // num_heads)
     if metadata.count("attention.value_length", head_dim) != head_dim:
         raise metadata.refusal("attention.value_length", f"but only that of the keys, {head_dim}, is supported")
     return {"num_key_value_heads": metadata.count("attention.head_count_kv", num_heads), "head_dim": head_dim}
@@ -87,13 +87,6 @@ def require_gating(metadata: Metadata, gating: ExpertGatingFuncType) -> None:
     """Refuse a file whose router scores the experts in another way than its family does."""
     if metadata.count("expert_gating_func", 0) not in (0, gating):
         raise metadata.refusal("expert_gating_func", f"but only {gating.name.lower()} ({gating.value}) is supported")
-
-
-def _num_heads(metadata: Metadata) -> int:
-    num_heads = metadata.count("attention.head_count")
-    if not num_heads:
-        raise metadata.refusal("attention.head_count", "but a model must have heads")
-    return num_heads
 
 
 def _expert_width(metadata: Metadata) -> int:

@@ -50,7 +50,7 @@ def _latent_heads(metadata: Metadata) -> Values:
     rotated = metadata.count("rope.dimension_count")
     return {
         "q_lora_rank": metadata.count("attention.q_lora_rank", 0) or None,
-        "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
+        "kv_lora_rank": metadata.size("attention.kv_lora_rank"),
         "qk_rope_head_dim": rotated,
         "qk_nope_head_dim": metadata.count(f"attention.key_length{suffix}") - rotated,
         "v_head_dim": metadata.count(f"attention.value_length{suffix}"),

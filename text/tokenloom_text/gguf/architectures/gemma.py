@@ -52,7 +52,7 @@ def _gemma4_heads(metadata: Metadata, layer_types: list[str]) -> Values:
     windowed = [layer for layer in metadata.layers if layer_types[layer] == "sliding_attention"]
     full = [layer for layer in metadata.layers if layer_types[layer] == "full_attention"]
     for suffix in ("", "_swa"):
-        head_dim = metadata.count(f"attention.key_length{suffix}")
+        head_dim = metadata.size(f"attention.key_length{suffix}")
         for key in (f"attention.value_length{suffix}", f"rope.dimension_count{suffix}"):
             if metadata.count(key, head_dim) != head_dim:
                 raise metadata.refusal(key, f"but only the size of the keys, {head_dim}, is supported")

@@ -51,7 +51,7 @@ def nemotron_h(metadata: Metadata) -> Values:
     for tensor, layer_type in _NEMOTRON_LAYERS.items():
         for layer in metadata.layers_with(f"{tensor}.weight"):
             layer_types[layer] = layer_type
-    num_heads = _mamba_heads(metadata)
+    num_heads = metadata.size("ssm.time_step_rank")
     config = {"model_type": "nemotron_h"} | decoder_sizes(metadata) | heads_of(metadata) | attention_bias(metadata)
     config |= {
         "layer_norm_epsilon": config.pop("rms_norm_eps"),
@@ -97,7 +97,7 @@ def _granite_mamba(metadata: Metadata) -> Values:
     if left_over:
         raise metadata.refusal("ssm.inner_size", "but must be a multiple of the embedding's length")
     return {
-        "mamba_n_heads": _mamba_heads(metadata),
+        "mamba_n_heads": metadata.size("ssm.time_step_rank"),
         "mamba_expand": expansion,
         "mamba_n_groups": metadata.count("ssm.group_count"),
         "mamba_d_state": metadata.count("ssm.state_size"),
@@ -105,13 +105,6 @@ def _granite_mamba(metadata: Metadata) -> Values:
         "mamba_conv_bias": metadata.any_layer_has("ssm_conv1d.bias"),
         "mamba_proj_bias": metadata.any_layer_has("ssm_in.bias"),
     }
-
-
-def _mamba_heads(metadata: Metadata) -> int:
-    num_heads = metadata.count("ssm.time_step_rank")
-    if not num_heads:
-        raise metadata.refusal("ssm.time_step_rank", "but a Mamba layer must have heads")
-    return num_heads
 
 
 def _lfm(metadata: Metadata, model_type: str) -> Values:

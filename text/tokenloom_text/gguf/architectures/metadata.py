@@ -42,8 +42,15 @@ class Metadata:
         """Say that the keys which begin so have no effect on this model."""
         self._read.update(key for key in self._values if key.startswith(prefixes))
 
+    def size(self, key: str, default: int | None = None) -> int:
+        """Read a count that cannot be 0."""
+        size = self.count(key, default)
+        if not size:
+            raise self.refusal(key, "but must be positive")
+        return size
+
     def count(self, key: str, default: int | None = None) -> int:
-        """Read a size. If the file lists it by layer, the layers that have it must agree, and the others give 0."""
+        """Read a count. If the file lists it by layer, the layers that have it must agree, and the others give 0."""
         if not self.is_list(key):
             return self._count(key, default)
         return self.shared_count(key, list(self.layers))

@@ -46,16 +46,17 @@ def _hybrid(metadata: Metadata, model_type: str) -> Values:
     """The delta rule's sizes are stored under the keys that were made for Mamba's."""
     metadata.ignore("attention.recurrent_layers", "full_attention_interval")  # the tensors say the same
     recurrent = set(metadata.layers_with("ssm_out.weight"))
-    num_value_heads = metadata.count("ssm.time_step_rank")
-    if not num_value_heads:
-        raise metadata.refusal("ssm.time_step_rank", "but the delta rule must have heads")
+    num_key_heads = metadata.size("ssm.group_count")
+    num_value_heads = metadata.size("ssm.time_step_rank")
+    if num_value_heads % num_key_heads:
+        raise metadata.refusal("ssm.group_count", f"but must divide the {num_value_heads} value heads")
     config = decoder(metadata, model_type) | attention_bias(metadata)
     config["rope_parameters"].setdefault("partial_rotary_factor", 1)  # the family's own default is a quarter
     return config | {
         "layer_types": ["linear_attention" if layer in recurrent else "full_attention" for layer in metadata.layers],
-        "linear_num_key_heads": metadata.count("ssm.group_count"),
+        "linear_num_key_heads": num_key_heads,
         "linear_num_value_heads": num_value_heads,
-        "linear_key_head_dim": metadata.count("ssm.state_size"),
+        "linear_key_head_dim": metadata.size("ssm.state_size"),
         "linear_value_head_dim": metadata.count("ssm.inner_size") // num_value_heads,
         "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
     }
