@@ -126,7 +126,7 @@ def test_a_prediction_head_is_read_from_the_last_block(tmp_path, name, theirs, o
 
 @pytest.mark.parametrize(
     ("name", "extra"),
-    [("llama", "blk.0.attn_q.scale"), ("llama", "blk.1.attn_q_norm.weight"), ("bert", "blk.0.ffn_gate.weight")],
+    [("llama", "blk.0.attn_q.scale"), ("llama", "blk.1.attn_q_norm.weight"), ("bert", "dense_2.weight")],
 )
 def test_a_tensor_that_has_no_place_is_named(tmp_path, name, extra):
     tensors = tensors_of(RECORDS[name]) | {extra: np.ones(22, np.float32)}

@@ -9,7 +9,7 @@ from tokenloom_text.gguf.architectures.common import (
     grouped_experts,
     require_gating,
 )
-from tokenloom_text.gguf.architectures.metadata import Metadata, Values, shortest
+from tokenloom_text.gguf.architectures.metadata import Metadata, Values
 from tokenloom_text.gguf.architectures.rope import query_scaling, rope_of
 
 MISTRAL4_QUERY_SCALING = 0.1  # Mistral Small 4's, which the converter leaves out of its files
@@ -35,7 +35,7 @@ def _latent_model(metadata: Metadata, scaling_of_queries: Values) -> Values:
     config = decoder_sizes(metadata) | attention_bias(metadata) | _latent_heads(metadata) | _mixture(metadata)
     rope = rope_of(metadata, config["qk_rope_head_dim"]) | scaling_of_queries
     if "mscale_all_dim" in rope:  # these files hold a tenth of it, and `mscale` is the same in every model
-        rope["mscale"] = rope["mscale_all_dim"] = shortest(10 * rope["mscale_all_dim"])
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * rope["mscale_all_dim"], 6)
     return config | {
         "model_type": _latent_model_type(metadata, config),
         "intermediate_size": metadata.count("feed_forward_length"),
