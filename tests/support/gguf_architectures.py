@@ -1,6 +1,7 @@
 """Tiny GGUF models of every architecture, made again from what was recorded of them in `gguf_architectures.jsonl`.
 
 A record has the metadata and the tensors' names and shapes that llama.cpp's converter wrote for one of our tiny models.
+Two have keys added, without which llama.cpp would not load one (a `q_lora_rank` of 0) or scale the other's queries.
 The weights are seeded noise. Its `outputs` are what llama.cpp computed for `PROMPT` from the file that `save_recorded`
 writes, in float32: the next logprobs of the first ids, the start of a normalised embedding, or a reranker's score.
 """

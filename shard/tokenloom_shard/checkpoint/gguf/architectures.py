@@ -106,7 +106,7 @@ def _outer_names(family: Family) -> Names:
     return {
         "token_embd": family.names.embedding,
         "output_norm": family.names.final_norm,
-        "token_embd_norm": family.names.final_norm,  # LFM2's, which is misnamed there too
+        "token_embd_norm": family.names.final_norm,  # LFM2's last norm, despite its name
         "output": "lm_head",
         "per_layer_token_embd": "embed_tokens_per_layer",
         "per_layer_model_proj": "per_layer_model_projection",

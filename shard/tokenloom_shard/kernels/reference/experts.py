@@ -63,7 +63,7 @@ def merits_of(scores: Tensor, routing: Routing, correction_bias: Tensor | None) 
 
 
 def rate_groups(merits: Tensor, routing: Routing) -> Tensor:
-    groups = merits.unflatten(1, (routing.num_groups, -1))
+    groups = torch.unflatten(merits, 1, (routing.num_groups, -1))
     return groups.topk(2).values.sum(2)
 
 

@@ -40,7 +40,7 @@ def heads_of(metadata: Metadata) -> Values:
 
 def decoder(metadata: Metadata, model_type: str, usual_base: float = 10_000) -> Values:
     """Give the config of a model that is built like Llama. `usual_base` is the rope's, if the file gives none."""
-    config = {"model_type": model_type} | decoder_sizes(metadata) | heads_of(metadata)
+    config: Values = {"model_type": model_type} | decoder_sizes(metadata) | heads_of(metadata)
     return config | {
         # A model whose layers all have experts may give only their width.
         "intermediate_size": metadata.count("feed_forward_length", 0) or _expert_width(metadata),

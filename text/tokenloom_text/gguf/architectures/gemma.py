@@ -29,7 +29,7 @@ def gemma3(metadata: Metadata) -> Values:
 
 
 def gemma4(metadata: Metadata) -> Values:
-    config = {"model_type": "gemma4_text"} | decoder_sizes(metadata) | windows(metadata, usual_period=6)
+    config: Values = {"model_type": "gemma4_text"} | decoder_sizes(metadata) | windows(metadata, usual_period=6)
     if config["layer_types"][-1] != "full_attention":
         raise metadata.refusal("attention.sliding_window_pattern", "but the last layer cannot have a window")
     config |= _gemma4_heads(metadata, config["layer_types"]) | _gemma4_mlps(metadata)

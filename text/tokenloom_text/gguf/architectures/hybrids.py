@@ -18,7 +18,7 @@ _NEMOTRON_LAYERS = {"ssm_in": "linear_attention", "attn_output": "full_attention
 
 
 def granite(metadata: Metadata) -> Values:
-    """Granite 4's family runs all of Granite's models, but a plain one keeps the names that its adapters have."""
+    """A dense model with a rope in every layer is Granite 3's. Granite 4's family runs all the others."""
     config = decoder(metadata, "granite") | attention_bias(metadata)
     config |= {
         "embedding_multiplier": metadata.number("embedding_scale", 0) or 1,
@@ -52,8 +52,9 @@ def nemotron_h(metadata: Metadata) -> Values:
         for layer in metadata.layers_with(f"{tensor}.weight"):
             layer_types[layer] = layer_type
     num_heads = metadata.size("ssm.time_step_rank")
-    config = {"model_type": "nemotron_h"} | decoder_sizes(metadata) | heads_of(metadata) | attention_bias(metadata)
+    config = decoder_sizes(metadata) | heads_of(metadata) | attention_bias(metadata)
     config |= {
+        "model_type": "nemotron_h",
         "layer_norm_epsilon": config.pop("rms_norm_eps"),
         "layer_types": layer_types,
         "intermediate_size": metadata.num_inputs("ffn_down.weight") or metadata.num_inputs("ffn_down_exps.weight"),
