@@ -29,7 +29,8 @@ class Torchrun(BaseModel):
 class CommonSettings(BaseModel):
     model_id: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        description="A Hugging Face Hub id, or a folder. The flag's name may be left out.",
+        description="A Hugging Face Hub id, a folder, a GGUF file, or REPO:Q4_K_M for one on the Hub. "
+        "The flag's name may be left out.",
     )
     revision: str | None = Field(None, description="The branch, tag or commit to take from the Hub.")
     huggingface_hub_cache: str | None = Field(None, description="Where to keep downloads. Default: the Hub's cache.")

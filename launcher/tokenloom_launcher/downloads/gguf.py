@@ -53,20 +53,19 @@ class Choice(NamedTuple):
 def local_file(source: str) -> Path | None:
     """Give the GGUF file that `source` names on this machine: itself, or the one in a FOLDER or a FOLDER:TAG.
 
-    Any file is taken for one, since Ollama's have no suffix. Links are not followed: parts are found by their names.
+    Any file is taken for one, since Ollama's have no suffix.
     """
     path = Path(source).expanduser().absolute()
     if path.is_file() and path.suffix not in (".json", ".safetensors"):
-        return path
+        return _beside_its_parts(path)
     if path.is_dir():
         return _file_in_folder(path, None)
     folder, _, tag = str(path).rpartition(":")
     if folder and tag and Path(folder).is_dir():
         return _file_in_folder(Path(folder), tag)
-    if has_gguf_suffix(path) and (source.startswith(("/", ".", "~")) or split_tag(source)[1] is None):
-        is_repository = source.count("/") == 1 and source[0].isalnum() and not path.parent.is_dir()
-        if not is_repository:
-            raise StartupError(f"There is no file {path}")
+    is_path = source.startswith(("/", ".", "~")) or (":" not in source and path.parent.is_dir())
+    if has_gguf_suffix(path) and is_path:  # or else it may be a repository, or a file of one
+        raise StartupError(f"There is no file {path}")
     return None
 
 
@@ -172,6 +171,16 @@ def _write_hollow(repository: Repository, choice: Choice, part: Path, size: int,
         for name in ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"):
             if name in spans:
                 fetch(spans[name][:MAX_ROPE_BYTES])
+
+
+def _beside_its_parts(path: Path) -> Path:
+    """Follow a link to one part of a split model. The Hub's cache links to files that are named only by a hash."""
+    if path.is_symlink():
+        target = path.parent / path.readlink()
+        parts = parts_of(target)
+        if len(parts) > 1 and all(part.is_file() for part in parts):
+            return target
+    return path
 
 
 def _file_in_folder(folder: Path, tag: str | None) -> Path | None:

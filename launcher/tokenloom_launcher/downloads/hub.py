@@ -87,7 +87,8 @@ class Repository:
         ask = partial(huggingface_hub.model_info, self.id, revision=self._revision, timeout=LOOK_UP_S)
         about = _retried(ask) if is_patient else ask()
         folder = self._storage / "snapshots" / Path(str(about.sha)).name
-        return folder, [folder / file.rfilename for file in about.siblings or []]
+        names = [Path(file.rfilename) for file in about.siblings or []]
+        return folder, [folder / name for name in names if not name.is_absolute() and ".." not in name.parts]
 
     def is_known_to_lack(self, name: str, folder: Path) -> bool:
         return self.has_asked_for(name, folder) and not (folder / name).is_file()
@@ -138,6 +139,7 @@ class Repository:
         names = [glob.escape(str(path.relative_to(folder))) for path in paths]
         plan = self._snapshot(folder, allow_patterns=names, dry_run=True)
         needed: int = sum(file.file_size for file in plan if file.will_download)
+        self._cache.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(self._cache).free
         if needed > free:
             raise StartupError(
@@ -195,7 +197,7 @@ def explain(error: Exception, revision: str | None) -> str:
     if isinstance(cause, errors.HFValidationError):
         return "that is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct"
     if isinstance(cause, errors.RemoteEntryNotFoundError):
-        return "it has no config.json, so it is not a transformers checkpoint"
+        return "it has no config.json and no GGUF model"
     if status in (401, 403, 404):
         return "there is no such folder or Hub model; check the spelling, or set HF_TOKEN if it is private"
     if status >= 500:

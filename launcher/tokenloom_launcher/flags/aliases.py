@@ -1,10 +1,10 @@
-"""What TGI, vLLM, SGLang and SageMaker call our settings. Their other flags are in the .toml tables."""
+"""What TGI, vLLM, SGLang, llama.cpp and SageMaker call our settings. Other flags are in the .toml tables."""
 
 from collections.abc import Mapping
 
 # Other names for our settings.
 ALIASES = {
-    "model_id": ["--model", "--model-path"],
+    "model_id": ["--model", "--model-path", "-m", "--hf-repo", "-hf"],
     "hostname": ["--host"],
     "port": ["-p"],
     "num_shard": ["--tensor-parallel-size", "--tp-size", "--tp", "-tp"],
@@ -28,7 +28,7 @@ ALIASES = {
     "task": ["--convert"],
     "quantize": ["--quantization", "-q"],
     "speculate": ["--num-speculative-tokens", "--speculative-num-draft-tokens"],
-    "draft_model": ["--speculative-draft-model-path", "--speculative-draft-model"],
+    "draft_model": ["--speculative-draft-model-path", "--speculative-draft-model", "-md", "-hfd"],
     "lora_adapters": ["--lora-modules", "--lora-paths"],
     "max_loras": ["--max-device-loras", "--max-loras-per-batch"],
     "auto_truncate": ["--allow-auto-truncate"],
@@ -62,6 +62,7 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     # These parsers have no format of their name here, so the template decides.
     "tool_call_parser": dict.fromkeys(["granite-20b-fc", "solar_open2", "step3", "xlam"], "auto"),
     "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None, "None": None}
+    | {"gguf": None}  # the file says what it is
     | dict.fromkeys(["modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"], "modelopt"),
     "role": {"null": "both"},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},

@@ -16,7 +16,7 @@ from tokenloom_launcher.settings import Command
 MODEL = SPELLINGS["--model-id"].flag
 API_KEY = SPELLINGS["--api-key"].flag
 SECRETS = (API_KEY, SPELLINGS["--admin-key"].flag, SPELLINGS["--hf-token"].flag)
-HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 FLAG_WORD = re.compile(r"--?[^\W\d][^\s=]*(=.*)?|--", re.DOTALL)  # not -1, nor a template that begins with a dash
 JOINED_SHORT_FLAG = re.compile(r"(-[a-zA-Z])(\d+)")  # -p8080, -O3
 
@@ -120,8 +120,8 @@ class CommandLine:
         """vLLM's --api-key takes several keys. Beside --model, a second must not be sent to the Hub as a model."""
         if has_model:
             return previous in SECRETS
-        is_folder = os.path.isdir(word)  # noqa: PTH112 (Path.is_dir raises on a long key)
-        return previous is API_KEY and bool(self._last_use(MODEL)) and not (is_folder or HUB_ID.fullmatch(word))
+        is_path = os.path.exists(word)  # noqa: PTH110 (Path.exists raises on a long key)
+        return previous is API_KEY and bool(self._last_use(MODEL)) and not (is_path or HUB_ID.fullmatch(word))
 
 
 def switch_value(spelling: Spelling, text: str) -> bool:

@@ -80,7 +80,7 @@ def find_infill_format(tokenizer: Tokenizer, vocab_size: int) -> InfillFormat | 
     def known_ids(tokens: Sequence[str]) -> list[int]:
         return [id_ for id_ in map(tokenizer.token_id, tokens) if id_ is not None and id_ < vocab_size]
 
-    for family in _FAMILIES:
+    for family in (*_FAMILIES, *_named_family(tokenizer)):
         markers = [token for token in (family.prefix, family.suffix, family.middle) if token]
         marker_ids = known_ids(markers)
         if len(marker_ids) == len(markers):
@@ -88,3 +88,11 @@ def find_infill_format(tokenizer: Tokenizer, vocab_size: int) -> InfillFormat | 
             end_ids = marker_ids + known_ids(family.ends.split())
             return InfillFormat(prefix_id, suffix_id, middle_ids, end_ids, family.is_suffix_first)
     return None
+
+
+def _named_family(tokenizer: Tokenizer) -> list[_Family]:
+    """Returns the tokens that the model's own files name, as a GGUF file may, if they name all three."""
+    prefix, suffix, middle = (
+        tokenizer.named_tokens.get(f"fim_{part}_token") for part in ("prefix", "suffix", "middle")
+    )
+    return [_Family(prefix, suffix, middle, ends="")] if prefix and suffix and middle else []

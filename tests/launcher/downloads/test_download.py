@@ -11,10 +11,9 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from tests.support import packers
-from tests.support.hub import MODEL, Hub
+from tests.support.hub import MODEL
 from tests.support.models import edit_json, save_tiny
 from tokenloom_launcher.commands import doctor
-from tokenloom_launcher.downloads import hub as hub_module
 from tokenloom_launcher.downloads.models import (
     find_adapter,
     find_model,
@@ -41,20 +40,6 @@ HEADER_BYTES = 20_000  # at most, of a tiny model
 @pytest.fixture
 def folder(tiny_chat, tmp_path):
     return shutil.copytree(tiny_chat, tmp_path / "model")
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """This process's client, and that of its children, talk to it."""
-    with Hub(folder, tmp_path / "cache") as hub:
-        monkeypatch.setattr(os, "environ", os.environ | hub.env)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(hub_module, "RETRY_DELAYS_S", (0, 0))
-        yield hub
 
 
 def shard(folder, names):

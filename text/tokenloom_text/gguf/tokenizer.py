@@ -233,8 +233,11 @@ def _unigram(header: Header, vocabulary: Vocabulary) -> Json:
     """Describe SentencePiece's other model, which XLM-RoBERTa has."""
     normalizers: list[Json] = []
     if table := header.array(KEY + "precompiled_charsmap", int):
-        encoded = base64.b64encode(bytes(byte % 256 for byte in table)).decode()
-        normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
+        data = bytes(byte % 256 for byte in table)
+        trie_bytes = int.from_bytes(data[:4], "little")
+        if not 0 < trie_bytes <= len(data) - 4:  # the library would panic
+            raise GgufError(f"`{KEY}precompiled_charsmap` is damaged")
+        normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(data).decode()})
     if header.value(KEY + "remove_extra_whitespaces", bool):
         normalizers.append({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})
     first_space = "always" if header.value(KEY + "add_space_prefix", bool) else "never"
