@@ -13,7 +13,9 @@ DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequenc
 MOST_DRAFTS = 64
 USUAL_DRAFTS = 4  # with a draft model or a prediction head
 
-Quantize = Literal["int8", "int4", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt"]
+Quantize = Literal[
+    "int8", "int4", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt", "gguf"
+]
 CacheDtype = Literal["auto", "int8", "fp8"]
 
 
@@ -30,7 +32,8 @@ class ShardSettings(BaseModel):
     trust_remote_code: bool = Field(False, description="Download and run Python code that comes with the model.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="Type of the weights, and by default of the cache. auto: as the checkpoint stores them."
+        "auto",
+        description="Type of the weights, and by default of the cache. auto: as stored, or bfloat16 for quantised GGUF.",
     )
     kv_cache_dtype: CacheDtype = Field(
         "auto", description="int8 or fp8: cache keys and values in 8 bits, for nearly twice the tokens. auto: --dtype."

@@ -12,6 +12,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
+from tokenloom_text.files import GGUF_INDEX, file_stamp
+
 # Where a block has its float16 scale, if not at its start.
 SCALE_PLACES = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
 # The multiple of the scale that follows it as a second float16, and centres the weights on zero.
@@ -89,8 +91,8 @@ def write_folder(folder, path, like):
         }
         for each in reader.tensors
     }
-    table = {"architecture": reader.fields["general.architecture"].contents(), "files": [str(path)], "tensors": tensors}
-    (folder / "gguf.json").write_text(json.dumps(table))
+    index = {"architecture": reader.fields["general.architecture"].contents(), "tensors": tensors}
+    (folder / GGUF_INDEX).write_text(json.dumps(index | {"files": [str(path)], "stamps": [file_stamp(path)]}))
     return folder
 
 

@@ -50,6 +50,9 @@ async def probe_checkpoint(folder: Path) -> None:
     """Wait until the start of each of a checkpoint's files can be read. The whole may not fit the page cache."""
 
     def starts() -> Iterator[bytes]:
+        if folder.is_file():  # a GGUF file stands for a folder
+            yield next(_chunks(folder), b"")
+            return
         yield from _chunks(folder / "config.json")
         for path in weight_files(folder):
             yield next(_chunks(path), b"")

@@ -20,6 +20,7 @@ from tokenloom_shard.checkpoint.tensor_source import Packing, Piece, TensorSourc
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.codes import Coded, CodeFormat
+from tokenloom_text.files import GGUF_INDEX
 
 __all__ = ["Checkpoint", "LazyTensor", "Piece", "choose_dtype", "is_table"]
 
@@ -161,7 +162,7 @@ class Checkpoint:
         return False
 
     def _open(self, files: list[Path] | None) -> TensorSource:
-        if files or not (self.folder / "gguf.json").is_file():
+        if files or not (self.folder / GGUF_INDEX).is_file():
             return self._open_safetensors(files)
         from tokenloom_shard.checkpoint.gguf.source import GgufSource  # others need not wait for the gguf library
 

@@ -11,6 +11,7 @@ from tokenloom_shard.hardware.memory import gigabytes
 from tokenloom_shard.kernels.selection import choose_kernels
 from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.model.network import Network
+from tokenloom_text.gguf.folder import converted_folder
 
 
 def replace_weights(network: Network, folder: Path, on_opened: Callable[[Checkpoint], None]) -> None:
@@ -29,7 +30,9 @@ def replace_weights(network: Network, folder: Path, on_opened: Callable[[Checkpo
 
 
 def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint], None]) -> NativeNetwork:
-    """Load the folder as a second network, whose tensors match the served one's one for one."""
+    """Load a folder or a GGUF file as a second network, whose tensors match the served one's one for one."""
+    if folder.is_file():
+        folder = converted_folder(folder)  # which refuses any but a GGUF file
     config = _read_same_config(network, folder)
     _check_memory(network)
     kernels = network.kernels
@@ -38,13 +41,18 @@ def _stage(network: NativeNetwork, folder: Path, on_opened: Callable[[Checkpoint
     on_opened(checkpoint)
     staged = type(network)(config, checkpoint, packer, network.group, network.context_length)
 
-    if [(t.shape, t.dtype) for t in staged.tensors()] != [(t.shape, t.dtype) for t in network.tensors()]:
+    if _layout(staged) != _layout(network):
         raise StartupError("The new checkpoint is not quantised as the served one is")
     sources: dict[int, int] = {}  # the new tensor's address by the old one's
     for old, new in zip(network.tensors(), staged.tensors(), strict=True):
         if sources.setdefault(old.data_ptr(), new.data_ptr()) != new.data_ptr():
             raise StartupError("The new checkpoint has an lm_head of its own, and the served one is tied")
     return staged
+
+
+def _layout(network: NativeNetwork) -> list[object]:
+    """Give what recorded steps take for granted. The cases have the formats, some of which are alike in size."""
+    return [*((tensor.shape, tensor.dtype) for tensor in network.tensors()), *network.kernel_cases(has_adapters=False)]
 
 
 def _read_same_config(network: NativeNetwork, folder: Path) -> ModelConfig:

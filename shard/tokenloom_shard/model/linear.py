@@ -69,9 +69,12 @@ class Linear:
             for rows in outputs.ranges
         ]
 
+    def is_stored_alike(self, checkpoint: Checkpoint) -> bool:
+        return len(checkpoint.cut_alike(self._pieces())) == 1
+
     def _cut(self, checkpoint: Checkpoint) -> list[list["Linear"]]:
         """Give the groups of parts, or none if one weight can hold it all."""
-        if len(checkpoint.cut_alike(self._pieces())) == 1:
+        if self.is_stored_alike(checkpoint):
             return []
         return [
             [half._part(pieces, half.activation) for pieces in checkpoint.cut_alike(half._pieces())]

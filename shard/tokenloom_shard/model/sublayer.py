@@ -67,6 +67,11 @@ class Sublayer(ABC):
         """How many weights this rank holds. Vectors are too small to count."""
         return sum(linear.num_parameters for linear in self.linears)
 
+    @property
+    def expert_down(self) -> Linear | None:
+        """The down projection of one of its routed experts, if it has any. Memory is planned with it."""
+        return None
+
     def adapter_sites(self) -> list[Site]:
         return [part.site for linear in self.linears for part in linear.parts]
 

@@ -28,8 +28,18 @@ def weight_bytes(
         for linear in _linears(blueprint):
             in_linears += linear.num_bytes(checkpoint, dtype)
             num_others -= linear.num_parameters
-        sizes.append(round(in_linears + num_others * usual))
+        sizes.append(round(in_linears + num_others * usual + _padding_of_experts(blueprint, checkpoint, dtype)))
     return sizes
+
+
+def _padding_of_experts(blueprint: Blueprint, checkpoint: Checkpoint, dtype: torch.dtype) -> float:
+    """Give what experts take beyond their share, since a rank keeps the whole of each block that it cuts through."""
+    padding = 0.0
+    for sublayer in _sublayers(blueprint):
+        if down := sublayer.expert_down:
+            share = down.num_parameters * checkpoint.bytes_per_weight(_weights(down), dtype)
+            padding += blueprint.config.num_local_experts * (down.num_bytes(checkpoint, dtype) - share)
+    return padding
 
 
 def _bytes_per_other_weight(blueprint: Blueprint, checkpoint: Checkpoint, dtype: torch.dtype) -> float:
@@ -41,8 +51,7 @@ def _bytes_per_other_weight(blueprint: Blueprint, checkpoint: Checkpoint, dtype:
     layers = tuple({sublayer.layer.name("") for sublayer in _sublayers(blueprint)})
     counts = checkpoint.weight_counts()
     # The same matmul of all a layer's experts is kept in one way.
-    gate_or_up = "|".join(blueprint.config.family.mixture.expert_gate_up)
-    which_expert = re.compile(rf"(?<=\.experts\.)\d+(\.({gate_or_up}))?")
+    which_expert = re.compile(r"(?<=\.experts\.)\d+")
     matmuls = defaultdict(list)
     for name in counts.keys() - in_linears:
         if name.startswith(layers) or (is_table(name) and not name.startswith(("layers.", "mtp."))):

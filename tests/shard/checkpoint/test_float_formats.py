@@ -95,7 +95,7 @@ FORMATS = {
     "compressed mxfp4": ("one by one", COMPRESSED_MXFP4, everywhere(mxfp4), None, {"mxfp4"}),
     "modelopt stacks": ("stacked", MODELOPT, everywhere(nvfp4), nvfp4_stack, {"nvfp4"}),
     "modelopt mixed": ("one by one", {"quant_algo": "MIXED_PRECISION"}, modelopt_mixed, None, {"fp8", "nvfp4"}),
-    "modelopt unlike": ("one by one", MODELOPT, unlike, None, {"nvfp4"}),
+    "modelopt unlike": ("one by one", MODELOPT, unlike, None, {"fp8", "nvfp4"}),
     "gpt-oss": ("gpt-oss", MXFP4, lambda *_: None, gpt_oss_mxfp4, {"mxfp4"}),
 }
 
@@ -155,7 +155,8 @@ def test_a_model_stays_compressed_and_answers_as_its_expanded_twin(make, two_ran
     assert logprobs(reply(two_ranks(folder, kernels=EXACT_KERNELS))) == expected
 
     network = engine.runner.network
-    weights = [linear.weight for sublayer in network.blueprint.sublayers() for linear in sublayer.linears]
+    linears = [linear for sublayer in network.blueprint.sublayers() for linear in sublayer.linears]
+    weights = [part.weight for linear in linears for part in linear.parts]
     down = network.blueprint.mlps[0].experts.down
     assert down.coding
     assert {weight.coding.format.value for weight in [*weights, down] if weight.coding} == FORMATS[kind][-1]
@@ -167,11 +168,11 @@ def test_mixed_formats_give_the_same_answer_in_any_batch(make):
     check_same_answer(engine_for(make("modelopt mixed")[0]))
 
 
-def test_unlike_layers_are_named_in_the_log(make, caplog):
+def test_unlike_experts_are_named_in_the_log(make, caplog):
     with caplog.at_level(logging.WARNING):
         engine_for(make("modelopt unlike")[0])
-    assert "Expanding layers.0.self_attn.q_proj.weight" in caplog.text
-    assert "Expanding layers.0.mlp.experts.0.gate_proj.weight" in caplog.text
+    assert "Expanding layers.0.mlp.experts.0.up_proj.weight" in caplog.text  # one expert's differs from the others'
+    assert caplog.text.count("Expanding") == 1
 
 
 def test_modelopt_may_describe_its_weights_only_in_its_own_file(make):

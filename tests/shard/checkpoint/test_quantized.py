@@ -91,11 +91,10 @@ def test_a_model_answers_as_its_expanded_twin(plain, folder, tmp_path, kind):
     assert all(whole[name].equal(meant[name]) for name in meant)
     engines = [engine_for(each, kernels=EXACT_KERNELS) for each in (folder, twin(plain, meant, tmp_path))]
     ours, theirs = map(reply, engines)
-    sizes = [engine.runner.network.layers[0].mixer.qkv.weight.data.nbytes for engine in engines]
-    if kind == "gptq unlike":
-        assert sizes[0] == sizes[1]
-    else:
-        assert sizes[0] < sizes[1] / 3
+    parts = [engine.runner.network.layers[0].mixer.qkv.parts for engine in engines]
+    assert len(parts[0]) == (3 if kind == "gptq unlike" else 1)
+    sizes = [sum(part.weight.data.nbytes for part in each) for each in parts]
+    assert sizes[0] < sizes[1] / 3
     assert [token.id for token in ours.tokens] == [token.id for token in theirs.tokens]
     assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-3)
 

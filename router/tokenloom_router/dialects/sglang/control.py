@@ -18,6 +18,7 @@ from tokenloom_router.http.replies import Json
 from tokenloom_router.prompts.capabilities import capabilities
 from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_text.files import read_json
+from tokenloom_text.gguf.names import has_gguf_suffix
 from tokenloom_text.storage import from_storage, probe_checkpoint
 
 
@@ -131,8 +132,9 @@ async def update_weights(exchange: Exchange) -> ASGIApp:
     try:
         folder = Path(body.model_path).absolute()  # noqa: ASYNC240
         await probe_checkpoint(folder)  # before any request is held or aborted
-        if not await from_storage(folder, partial(os.path.isfile, folder / "config.json")):
-            raise InvalidRequest("must be a folder on the server that has a config.json", "model_path")
+        needed = folder if has_gguf_suffix(folder) else folder / "config.json"
+        if not await from_storage(folder, partial(os.path.isfile, needed)):
+            raise InvalidRequest("must be a folder on the server that has a config.json, or a GGUF file", "model_path")
         num_held = await model.admin.update_weights(str(folder), body.weight_version, body.abort_all_requests)
     except InvalidRequest as error:
         return Json(Outcome(success=False, message=str(error), num_paused_requests=0), 400)

@@ -17,31 +17,25 @@ from tokenloom_shard.checkpoint.gguf.views import Segment, View
 from tokenloom_shard.checkpoint.tensor_files import our_name
 from tokenloom_shard.checkpoint.tensor_source import DTYPES, Packing, Piece, TensorSource
 from tokenloom_shard.kernels.codes import Coded
-from tokenloom_text.files import read_json
-
-TABLE = "gguf.json"
+from tokenloom_text.files import GGUF_INDEX, gguf_index, read_json
 
 
 class GgufSource(TensorSource):
     """Making one reads nothing of the GGUF files, but checks that they are long enough."""
 
     def __init__(self, folder: Path) -> None:
-        table = read_json(folder / TABLE)
-        try:
-            architecture = table["architecture"]
-            paths = [Path(path) for path in table["files"]]
-            self._stored = [
-                Stored(name, paths[entry["file"]], entry["offset"], entry["type"], tuple(entry["shape"]) or (1,))
-                for name, entry in table["tensors"].items()
-            ]
-        except (LookupError, TypeError, AttributeError) as error:
-            raise StartupError(f"{folder / TABLE} is damaged ({error!r}): delete its folder, and start again") from None
-        self.files = [*paths, folder / TABLE]
-        sizes = {path: _size_of(path) for path in paths}
+        index = gguf_index(folder)
+        paths = [Path(path) for path in index["files"]]
+        self.files = [*paths, folder / GGUF_INDEX]
+        self._stored = [
+            Stored(name, paths[entry["file"]], entry["offset"], entry["type"], tuple(entry["shape"]) or (1,))
+            for name, entry in index["tensors"].items()
+        ]
+        sizes = {path: path.stat().st_size for path in paths}
         for stored in self._stored:
             _check(stored, sizes[stored.path])
         views = {stored.name: View.of(stored) for stored in self._stored}
-        named = name_tensors(architecture, views, read_json(folder / "config.json"))
+        named = name_tensors(index["architecture"], views, read_json(folder / "config.json"))
         self._views = {our_name(name): view for name, view in named.items()}
 
     @property
@@ -130,13 +124,6 @@ def _describe_type(stored_type: str, count: int) -> str:
     how = "by rounding" if stored_type in conversions.ROUNDED else "exactly"
     size = "" if held == stored_type else ", which takes more memory"
     return f"{count} {stored_type} (converted {how} to {held}{size})"
-
-
-def _size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
 
 
 def _check(stored: Stored, file_size: int) -> None:

@@ -12,6 +12,7 @@ enum { WAVE_ROWS = 128 };  // more would push a wave's activations out of the ca
 typedef struct {
     routing routing;
     op up, down;       // the first expert's matmuls, whose weights the others' follow. The second reads the first's y
+    op gate;           // if it has a `run`: a matmul beside `up`, whose y multiplies up's
     int64_t capacity;  // the rows that their buffers have room for
     // Scratch, with a number for each choice.
     int32_t *chosen, *places;  // by choice: its expert, and its place
@@ -65,6 +66,15 @@ FUNCTION void gather_row(const void *context, int64_t i) {
     const int64_t row = w->m->choices[w->first_place + i] / w->m->routing.num_chosen;
     memcpy(up->x.data + i * up->x.stride, from.data + row * from.stride, from.width * sizeof(float));
     if (up->z.data) round_row(up, i);
+    if (w->m->gate.z.data) round_row(&w->m->gate, i);
+}
+
+// Multiplies a row of the up projection by that of a gate which ran by itself.
+FUNCTION void gate_expert_row(const void *context, int64_t i) {
+    const mixture *m = context;
+    float *restrict y = m->up.y.data + i * m->up.y.stride;
+    const float *gates = m->gate.y.data + i * m->gate.y.stride;
+    for (int64_t k = 0; k < m->up.y.width; k++) y[k] *= gates[k];
 }
 
 FUNCTION void wave_task(const void *context, int64_t item) {
@@ -124,6 +134,10 @@ FUNCTION void run_wave(wave *w) {
     const mixture *m = w->m;
     parallel_for(gather_row, w, w->rows);
     multiply_wave(w, &m->up);
+    if (m->gate.run) {
+        multiply_wave(w, &m->gate);
+        parallel_for(gate_expert_row, m, w->rows);
+    }
     if (m->down.z.data) parallel_for(round_row, &m->down, w->rows);
     multiply_wave(w, &m->down);
     parallel_for(add_results, w, w->rows);

@@ -25,6 +25,7 @@ class Mixture(Case):
     routing: Routing
     has_correction_bias: bool = False
     has_scales: bool = False
+    gate: WeightShape | None = None  # if it is a matmul of its own
 
     @classmethod
     def of(cls, experts: Experts) -> "Mixture":
@@ -36,10 +37,11 @@ class Mixture(Case):
             routing=experts.routing,
             has_correction_bias=experts.correction_bias is not None,
             has_scales=experts.scales is not None,
+            gate=WeightShape.of(experts.gate) if experts.gate else None,
         )
 
     def prepare(self, inputs: Inputs) -> Run:
-        is_gated = self.activation.is_gated
+        is_gated = self.activation.is_gated and not self.gate
         halves = 2 if is_gated else 1
         width = shrink(self.down.outputs, max(inputs.sizes.experts, self.up.block))
         inner = shrink(self.up.outputs, max(inputs.sizes.expert_inner, self.down.block))
@@ -51,19 +53,23 @@ class Mixture(Case):
         down_biases = inputs.random(self.count, width) if self.down.has_bias else None
         correction_bias = inputs.random(self.count, scale=0.1) if self.has_correction_bias else None
         scales = inputs.random(self.count).sigmoid() if self.has_scales else None
+        gate = inputs.weight(inner, width, self.gate) if self.gate else None
         scores = self._clear_scores(inputs, len(x), correction_bias)
 
         def run(kernels: Kernels) -> Iterator[Tensor]:
             ups = kernels.pack_experts(_rolled(up, self.count), self.count, is_gated, up_biases)
             downs = kernels.pack_experts(_rolled(down, self.count), self.count, is_gated=False, biases=down_biases)
-            experts = Experts(ups, downs, self.activation, self.routing, correction_bias, scales)
+            gates = None
+            if gate is not None:
+                gates = kernels.pack_experts(_rolled(gate, self.count), self.count, is_gated=False, biases=up_biases)
+            experts = Experts(ups, downs, self.activation, self.routing, correction_bias, scales, gates)
             for rows in row_counts:
                 yield kernels.experts(last_rows(kernels, x, rows), scores[-rows:].clone(), experts)
 
         return run
 
     def weight_formats(self) -> list[CodeFormat | None]:
-        return [self.up.format, self.down.format]
+        return [weight.format for weight in (self.up, self.down, self.gate) if weight]
 
     def _clear_scores(self, inputs: Inputs, num_rows: int, correction_bias: Tensor | None) -> Tensor:
         """Give random scores, with another row in place of any in which a choice is too close to call."""

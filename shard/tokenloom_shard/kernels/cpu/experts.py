@@ -7,7 +7,7 @@ from torch import Tensor
 from tokenloom_shard.kernels.cpu.abi import Op, address_of, fields, matrix
 from tokenloom_shard.kernels.cpu.matmuls import CpuMatmuls
 from tokenloom_shard.kernels.operands.experts import Experts
-from tokenloom_shard.kernels.operands.weights import Weight
+from tokenloom_shard.kernels.operands.weights import IDENTITY, Weight
 
 
 class _Routing(Structure):
@@ -25,7 +25,7 @@ class _Mixture(Structure):
 
     _fields_ = (
         ("routing", _Routing),
-        *fields(Op, "up down"),
+        *fields(Op, "up down gate"),
         ("capacity", c_int64),
         *fields(c_void_p, "chosen places shares choices"),
     )
@@ -41,13 +41,17 @@ class CpuExperts(CpuMatmuls):
         assert scores.shape == (len(x), experts.routing.num_terms * experts.count)
         y = self._new(x, x.shape[1])
         gathered = self._new(x, x.shape[1])  # the inputs of the experts that are running
-        up = self._prepare_matmul(gathered, experts.up.of_expert(0), experts.activation)
+        gate = None
+        if experts.gate:
+            gate = self._prepare_matmul(gathered, experts.gate.of_expert(0), experts.gate_activation)
+        up = self._prepare_matmul(gathered, experts.up.of_expert(0), IDENTITY if gate else experts.activation)
         down = self._prepare_matmul(up.y, experts.down.of_expert(0))
         chosen, places, shares, choices = (self._new(x, experts.routing.num_chosen) for _ in range(4))
         mixture = _Mixture(
             routing=_describe_routing(experts),
             up=up.op,
             down=down.op,
+            gate=gate.op if gate else Op(),
             capacity=len(x),
             chosen=chosen.data_ptr(),
             places=places.data_ptr(),

@@ -35,7 +35,11 @@ class TritonExperts(TritonMatmuls):
             sources=sources,
             NUM_CHOSEN=experts.routing.num_chosen,
         )
-        inner = self._matmul_experts(x, sources, spans, experts.up, experts.activation)
+        if experts.gate:
+            gates = self._matmul_experts(x, sources, spans, experts.gate, experts.gate_activation)
+            inner = self.gate_rows(self._matmul_experts(x, sources, spans, experts.up), gates, "identity")
+        else:
+            inner = self._matmul_experts(x, sources, spans, experts.up, experts.activation)
         results = self._matmul_experts(inner, None, spans, experts.down)
         y = torch.empty_like(x)
         self.launch(

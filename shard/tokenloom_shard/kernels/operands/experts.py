@@ -27,12 +27,20 @@ class Routing:
 class Experts:
     """MLPs of one shape, of which each row takes a few. The weights are from `pack_experts`."""
 
-    up: Weight  # with the gate, if the activation has one
+    up: Weight  # with the gate, if the activation has one and `gate` is None
     down: Weight
     activation: Activation
     routing: Routing
     correction_bias: Tensor | None = None  # float32 [experts]: added to the sigmoids, but only for choosing
     scales: Tensor | None = None  # float32 [experts]: multiplies each one's weight, after any normalising
+    gate: Weight | None = None  # if it has another format than `up`, and so is a matmul of its own
+
+    @property
+    def gate_activation(self) -> Activation:
+        """That of `gate`, whose result then multiplies that of `up`."""
+        activation = self.activation.of_gate()
+        assert activation
+        return activation
 
     @property
     def count(self) -> int:

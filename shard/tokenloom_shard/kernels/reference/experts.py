@@ -29,7 +29,12 @@ class ExpertKernels(MatmulKernels):
         y = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             rows, choices = torch.where(chosen == expert)
-            inner = self.linear(x[rows], experts.up.of_expert(expert), None, experts.activation)
+            up = experts.up.of_expert(expert)
+            if experts.gate:
+                gates = self.linear(x[rows], experts.gate.of_expert(expert), None, experts.gate_activation)
+                inner = gates * self.linear(x[rows], up)
+            else:
+                inner = self.linear(x[rows], up, None, experts.activation)
             y[rows] += shares[rows, choices, None] * self.linear(inner, experts.down.of_expert(expert))
         return y
 

@@ -43,13 +43,22 @@ class ExpertsMlp(Mlp):
         in_experts = self.layer.model.num_local_experts * self._expert(0).num_parameters
         return super().num_parameters + self._router.num_parameters + in_experts
 
+    @property
+    def expert_down(self) -> Linear:
+        return self._expert(0).down
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         config = self.layer.model
         self._router.load(loader)
         experts = [self._expert(index) for index in range(config.num_local_experts)]
+        ups: list[Linear] = [expert.up for expert in experts]
+        gates: list[Linear] = []
+        if ups[0].site.is_gated and not all(up.is_stored_alike(loader.checkpoint) for up in ups):
+            gates, ups = _gates_apart(ups)
         self.experts = Experts(
-            up=loader.packed(partial(_load_stacked, [expert.up for expert in experts])),
+            gate=loader.packed(partial(_load_stacked, gates)) if gates else None,
+            up=loader.packed(partial(_load_stacked, ups)),
             down=loader.packed(partial(_load_stacked, [expert.down for expert in experts])),
             activation=activation_of(config),
             routing=self._router.routing,
@@ -68,6 +77,8 @@ class ExpertsMlp(Mlp):
     def tensors(self) -> Iterator[Tensor]:
         yield from super().tensors()
         yield from self._router.tensors()
+        if self.experts.gate:
+            yield from tensors_of(self.experts.gate)
         yield from tensors_of(self.experts.up)
         yield from tensors_of(self.experts.down)
 
@@ -154,6 +165,14 @@ def _split_in_blocks(layer: LayerConfig, total: int) -> RankSlice:
     if left_over or num_runs < layer.num_ranks or total >= LEAST_ALIGNED_PART * layer.num_ranks:
         return layer.split(total)
     return layer.split(num_runs).times(RUN)
+
+
+def _gates_apart(gated: list[Linear]) -> tuple[list[Linear], list[Linear]]:
+    """Give the experts' gates and their up projections. If the activation needs them together, there are no gates."""
+    pairs = [linear.gate_and_up() for linear in gated]
+    if not pairs[0]:
+        return [], gated
+    return [gate for gate, _ in pairs], [up for _, up in pairs]
 
 
 def _load_stacked(linears: list[Linear], loader: WeightLoader) -> Weight:

@@ -55,6 +55,10 @@ class DenseBesideExperts(Mlp):
     def num_parameters(self) -> int:
         return super().num_parameters + self.mixture.num_parameters
 
+    @property
+    def expert_down(self) -> Linear:
+        return self.mixture.expert_down
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         self.mixture.load(loader)
