@@ -62,7 +62,6 @@ VALUE_ALIASES: dict[str, Mapping[str, str | None]] = {
     # These parsers have no format of their name here, so the template decides.
     "tool_call_parser": dict.fromkeys(["granite-20b-fc", "solar_open2", "step3", "xlam"], "auto"),
     "quantize": {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq", "none": None, "None": None}
-    | {"gguf": None}  # the file says what it is
     | dict.fromkeys(["modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"], "modelopt"),
     "role": {"null": "both"},
     "pooling": {"last-token": "lasttoken", "last": "lasttoken"},

@@ -15,6 +15,7 @@ from tokenloom_launcher.commands import doctor
 from tokenloom_launcher.downloads import gguf as gguf_module
 from tokenloom_launcher.downloads.models import find_model, find_model_without_weights
 from tokenloom_launcher.flags.reading import Flags
+from tokenloom_launcher.preparation import prepare
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import read_json, weight_files
 from tokenloom_text.gguf.names import tag_of
@@ -191,6 +192,11 @@ def test_doctor_judges_a_model_by_its_header(hub, folder, capsys):
     doctor.run(Flags(["-hf", f"{MODEL}:Q8_0"], {"DEVICE": "cpu"}).settings())
     assert "It would serve" in capsys.readouterr().out
     assert hub.sent_bytes["m.q8_0.gguf"] < (folder / "m.q8_0.gguf").stat().st_size / 3
+
+
+def test_another_quantisation_cannot_be_insisted_on(folder):
+    with pytest.raises(StartupError, match="--quantize is gptq, but the checkpoint is gguf"):
+        prepare(Flags([f"{folder}:Q8_0", "--quantize", "gptq"], {}).settings())
 
 
 def test_a_damaged_file_stops_the_command_with_one_line(tmp_path):

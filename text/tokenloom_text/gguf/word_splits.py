@@ -39,7 +39,7 @@ _DEEPSEEK_LLM = (
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     _EAST_ASIAN,
-    r"\p{N}",
+    r"\p{N}+",
 )
 
 _BY_NAMES = {
