@@ -33,7 +33,7 @@ class ShardSettings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is a GPU.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
-        description="Type of the weights, and by default of the cache. auto: as stored, or bfloat16 for quantised GGUF.",
+        description="Type of the weights, and by default of the cache. auto: as stored; bfloat16 if quantised GGUF.",
     )
     kv_cache_dtype: CacheDtype = Field(
         "auto", description="int8 or fp8: cache keys and values in 8 bits, for nearly twice the tokens. auto: --dtype."

@@ -225,7 +225,7 @@ def test_transformers_gets_stacks_where_it_reads_only_those(plain_models, tmp_pa
     quantize(plain, None, lambda name, weight: nvfp4(weight) if "experts" in name else None)
     text_config = json.loads((plain / "config.json").read_text())["text_config"]
     edit_json(plain / "config.json", text_config=text_config | {"quantization_config": MODELOPT})
-    expected = logprobs(reply(engine_for(plain)))
+    expected = logprobs(reply(engine_for(plain, kernels=EXACT_KERNELS)))
     assert logprobs(reply(engine_for(plain, model_impl="transformers"))) == pytest.approx(expected, abs=1e-3)
 
 

@@ -21,11 +21,11 @@ def encode(codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: i
     heads = rounded_scales | zeros
     codes = blocks.arrange(codes, zeros)
     if bits == 4:
-        pairs = codes.contiguous().view(torch.int16)
+        pairs = codes.flatten().contiguous().view(torch.int16)
         codes = (pairs | pairs >> 4).to(torch.uint8)
     words = torch.empty(*heads.shape, blocks.coding.block_words, dtype=torch.int32)
     words[..., 0] = heads
-    words[..., 1:].view(torch.uint8).copy_(codes.unflatten(1, (heads.shape[1], -1)))
+    words[..., 1:].view(torch.uint8).copy_(codes.reshape(*heads.shape, blocks.coding.block * bits // 8))
     return Coded(words.flatten(1), blocks.coding)
 
 
