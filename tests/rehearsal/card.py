@@ -64,7 +64,7 @@ class StandIn:
         patch(group, "dist", self.exchanges)
         patch(group, "_ALL_GATHER", self.exchanges.all_gather)
         patch(JITFunction, "run", lambda kernel, **named: self.launches.launch(kernel, **named))
-        patch(check, "compare", self._run_without_comparing)
+        patch(check, "_compare", self._run_without_comparing)
         for network in (Decoder, Encoder):
             patch(network, "forward", self._watched(network.forward))
         for method in ("forward", "sample"):
@@ -124,7 +124,7 @@ class StandIn:
         if self._graphs:
             raise Fault("The group would hang: NCCL waits for its graphs to end before it closes")
 
-    def _run_without_comparing(self, run, kernels, tolerance):
+    def _run_without_comparing(self, case, run, kernels):
         with self.launches.checking():
             list(run(kernels))
         with contextlib.suppress(Read):  # plain torch is rehearsed until it first needs a value
