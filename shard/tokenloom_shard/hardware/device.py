@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,7 +95,7 @@ class Gpu(Device):
 
     def pci_address(self) -> str:
         """Give the card's address, as Linux names its folder."""
-        card = torch.cuda.get_device_properties(self.torch)
+        card: Any = torch.cuda.get_device_properties(self.torch)  # torch's stubs lack these fields
         return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
 
     def spare_bytes(self, fraction: float) -> int:

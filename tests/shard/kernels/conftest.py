@@ -1,5 +1,6 @@
 """Each fast set: C on every instruction set that this machine has or can emulate, and Triton's interpreter."""
 
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import tokenloom_shard.kernels
+from tests.support.arm.library import CPUS, ArmLibrary
 from tests.support.engines import C_KERNELS
 from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device
@@ -16,13 +18,21 @@ from tokenloom_shard.kernels.cpu.abi import built_library, open_library
 from tokenloom_shard.kernels.selection import choose_kernels
 
 EMULATED = ["avx512"] if platform.machine() == "x86_64" and "avx512" not in C_KERNELS else []
+ON_ARM = [f"arm-{name}" for name in os.environ.get("ARM_KERNELS", "").split()]  # too slow to run unasked
 
 
-@pytest.fixture(scope="session", params=[*C_KERNELS, *EMULATED, pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="session", params=[*C_KERNELS, *EMULATED, *ON_ARM, pytest.param("triton", marks=pytest.mark.slow)]
+)
 def make(request, tmp_path_factory):
     if request.param == "triton":
         prepare_interpreter()
         return lambda dtype=torch.float32: interpreted(dtype)
+    if request.param in ON_ARM:
+        name = request.param.removeprefix("arm-")
+        emulated = ArmLibrary(CPUS[name])
+        request.addfinalizer(emulated.close)
+        return lambda dtype=torch.float32: CpuKernels(dtype, Device(), name, emulated)
     library = built_library()
     if request.param in EMULATED:
         path = tmp_path_factory.mktemp("c") / "c.so"

@@ -1,5 +1,6 @@
 """The C kernels read a prefix once for the sequences that share its pages, and each query keeps its bits."""
 
+import ctypes
 import math
 import random
 import shutil
@@ -27,6 +28,8 @@ def with_threads(make, tmp_path):
     usual = make()
     if not isinstance(usual, CpuKernels):
         pytest.skip("only the C kernels share reads")
+    if not isinstance(usual._library, ctypes.CDLL):
+        pytest.skip("the Arm kernels have one thread under qemu")
     library = open_library(str(shutil.copy(usual._library._name, tmp_path)))
 
     def kernels_with(threads, dtype=torch.float32):
