@@ -57,6 +57,17 @@ def test_a_strictly_causal_layer_reads_an_image_as_text():
     assert not torch.equal(both_ways, as_text)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_values_are_stored_as_torch_rounds_them(make, dtype):
+    torch.manual_seed(0)
+    ties = 1 + torch.arange(8) * torch.finfo(dtype).eps / 2
+    values = torch.cat([ties, torch.tensor([torch.nan, torch.inf, -torch.inf, 1e-7, 65519]), torch.randn(57)])
+    attention = Attention(1, 1, len(values), 1, 0, torch.empty(1, 0))
+    qkv = torch.cat([torch.zeros(2 * len(values)), values])
+    [result] = attend_in_chunks(make(dtype), attention, qkv[None], 1)
+    torch.testing.assert_close(result[0].float(), values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
+
+
 def test_heads_of_512(make):
     torch.manual_seed(0)
     angles = torch.randn(35, 64)

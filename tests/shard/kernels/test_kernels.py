@@ -60,6 +60,21 @@ def test_matmuls_match_torch_and_ignore_other_rows(make, dtype, rows, inputs, ou
     assert torch.equal(embedded, torch.cat([weight[ids].float(), torch.zeros(3, inputs)]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "inputs"), [(33, 4200), (33, 2051), (131, 64)])
+def test_a_prompt_on_widened_weights_gets_the_bits_of_small_batches(make, dtype, rows, inputs):
+    kernels = make(dtype)
+    if kernels.name == "triton":
+        pytest.skip("only the C kernels widen weights ahead")
+    torch.manual_seed(0)
+    x = torch.randn(rows, inputs)
+    weight = torch.randn(70, inputs).to(dtype)
+    weight[3, 40] = 0  # whose group cannot be folded
+    packed = kernels.pack(weight)
+    in_batches = [kernels.linear(batch, packed) for batch in x.split([6, 17, *[1] * (rows - 23)])]
+    assert torch.equal(kernels.linear(x, packed), torch.cat(in_batches))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=8)
 @given(slots=st.lists(st.integers(-1, 2), min_size=1, max_size=9), run=st.integers(1, 9), rank=st.integers(1, 70))

@@ -10,6 +10,7 @@
 enum {
     BLOCK_KEYS = 256,
     BLOCK_PAGES = BLOCK_KEYS / PAGE_SIZE_TOKENS,
+    FEW_ROWS = 3,
 };
 
 // A block of one sequence's and one head's keys and values.
@@ -97,12 +98,15 @@ INLINE int64_t cut_into_patches(patch *patches, const query_state *states, int64
 }
 
 // Scores the panels of keys that begin within a patch. The rows of `queries` and `scores` are the patch's.
-INLINE void score_patch(const paged_attention *c, patch p, const key_block *block, const float *queries, float *scores) {
+// With few rows memory sets the pace, so the values are fetched meanwhile.
+INLINE void score_patch(const paged_attention *c, patch p, const key_block *block, const float *queries,
+                        float *scores) {
     const int64_t first_panel = ceil_div(p.begin, PANEL);
     const matmul keys = {.x = queries, .x_stride = padded_dim(c), .rows = p.rows,
                          .y = scores + first_panel * PANEL, .y_stride = BLOCK_KEYS,
                          .panels = block->key_panels + first_panel, .num_panels = ceil_div(p.end, PANEL) - first_panel,
-                         .end = steps(c->format, c->head_dim)};
+                         .end = steps(c->format, c->head_dim),
+                         .ahead_distance = p.rows <= FEW_ROWS ? half_page_bytes(c) : 0};
     multiply(c->format, keys);
 }
 
@@ -198,7 +202,8 @@ INLINE void finish_query(const op *o, int64_t token, int64_t head, const query_s
 }
 
 // Looks up those of a block's pages that hold any of the keys from `first_key` to `end_key`.
-INLINE void find_pages(const paged_attention *c, key_block *block, int64_t kv_head, int64_t first_key, int64_t end_key) {
+INLINE void find_pages(const paged_attention *c, key_block *block, int64_t kv_head, int64_t first_key,
+                       int64_t end_key) {
     const int64_t panel_bytes = steps(c->format, c->head_dim) * step_bytes(c->format);
     block->skipped = max(0, first_key / PAGE_SIZE_TOKENS * PAGE_SIZE_TOKENS - block->start);
     for (int64_t key = block->skipped; key < min(BLOCK_KEYS, end_key - block->start); key += PANEL) {

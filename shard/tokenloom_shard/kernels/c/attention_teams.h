@@ -8,7 +8,7 @@
 #include "attention.h"
 
 enum {
-    TEAM_ROWS = 48,        // queries that use a block of keys while it is in the CPU's cache
+    TEAM_ROWS = 60,        // queries that use a block of keys while it is in the CPU's cache
     TASKS_PER_THREAD = 3,  // with fewer, teams are made smaller, though they then share less
 };
 

@@ -64,7 +64,17 @@ INLINE int64_t page_offset(const paged_attention *c, int64_t sequence, int64_t p
 // Writes one head's key and value to row `token` of a frame.
 INLINE void store_head(int format, int64_t dim, int64_t token, char *keys, char *values, const float *key,
                        const float *value) {
-    for (int64_t d = 0; d < dim; d++) {
+    const int64_t size = element_bytes(format);
+    char *column = keys + packed_index(format, dim, 0, token) * size;
+    int64_t d = 0;
+    for (; d + PANEL <= dim; d += PANEL) {
+        _Alignas(sizeof(vec)) char step[PANEL * sizeof(float)];
+        write_step(format, step, key + d);
+        UNROLL for (int i = 0; i < PANEL; i++)
+            memcpy(column + (d + i) * PANEL * size, step + packed_index(format, 1, 0, i) * size, size);
+        write_step(format, values + packed_index(format, PAGE_SIZE_TOKENS, token, d) * size, value + d);
+    }
+    for (; d < dim; d++) {
         write_element(format, keys, packed_index(format, dim, d, token), key[d]);
         write_element(format, values, packed_index(format, PAGE_SIZE_TOKENS, token, d), value[d]);
     }

@@ -3,6 +3,7 @@
 #pragma once
 #include "activations.h"
 #include "matmul.h"
+#include "widened.h"
 
 #ifndef BLOCK_BYTES
 #define BLOCK_BYTES (192 << 10)  // of input rows, which stay in the L2 cache while the weights stream past
@@ -21,7 +22,7 @@ typedef struct {
     const op *o;
     matrix x;  // as the weight's format takes it
     int64_t num_panels, group_panels, num_groups, num_tiles, num_blocks;
-    bool is_adapted;
+    bool is_adapted, is_widened;
 } linear_job;
 
 // Adds the bias and applies the activation, from `sums` to the output. A gated panel is LANES gates, then their inputs.
@@ -126,6 +127,25 @@ INLINE void float_task(const linear_job *job, int64_t item) {
     }
 }
 
+// The same for many rows, for which the group's weights are widened once.
+INLINE void widened_task(const linear_job *job, int64_t item) {
+    const int64_t block = item / job->num_groups;
+    const int64_t panel = item % job->num_groups * job->group_panels;
+    const int64_t first = job->num_tiles * block / job->num_blocks * TILE_ROWS;
+    const int64_t end = min(*job->o->rows, job->num_tiles * (block + 1) / job->num_blocks * TILE_ROWS);
+    _Alignas(CACHE_LINE) float sums[end - first][job->group_panels * PANEL];
+    matmul t = {.x = job->x.data + first * job->x.stride, .x_stride = job->x.stride, .rows = end - first,
+                .y = sums[0], .y_stride = job->group_panels * PANEL,
+                .num_panels = min(job->group_panels, job->num_panels - panel), .end = job->x.width};
+    multiply_widened(&job->o->weight, panel, t);
+    for (int64_t row = first; row < end; row += TILE_ROWS) {
+        t.y = sums[row - first];
+        t.rows = min(TILE_ROWS, end - row);
+        if (job->is_adapted) add_adapters(job->o, &t, row, panel);
+        finish_tile(job, &t, row, panel);
+    }
+}
+
 // The same for the integer matmul, which cuts a block into tiles by itself.
 INLINE void integer_task(const linear_job *job, int64_t item) {
     const packed_weight *w = &job->o->weight;
@@ -151,6 +171,7 @@ INLINE void integer_task(const linear_job *job, int64_t item) {
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
     if (job->o->weight.integers) integer_task(job, item);
+    else if (job->is_widened) widened_task(job, item);
     else float_task(job, item);
 }
 
@@ -208,11 +229,13 @@ FUNCTION linear_job plan_linear(const op *o) {
         job.num_groups = ceil_div(job.num_panels, job.group_panels);
         return job;
     }
-    const bool is_tall = o->weight.format == FOLDED && rows <= 2 * TALL_ROWS;
+    const bool is_tall = o->weight.format == FOLDED && rows <= MOST_TALL_BATCH;
     job.num_tiles = ceil_div(rows, is_tall ? TALL_ROWS : TILE_ROWS);
+    job.is_widened = can_widen(o->weight.format) && rows >= LEAST_WIDENED_ROWS;
     const int64_t tile_bytes = TILE_ROWS * job.x.width * sizeof(float);
-    job.num_blocks = ceil_div(job.num_tiles, max(LEAST_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
-    job.group_panels = min(GROUP_PANELS, tile_panels(min(rows, TILE_ROWS)));
+    if (job.is_widened) job.num_blocks = ceil_div(rows, WIDENED_BLOCK_ROWS);
+    else job.num_blocks = ceil_div(job.num_tiles, max(LEAST_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
+    job.group_panels = min(GROUP_PANELS, PANELS_BESIDE(min(rows, TILE_ROWS)));
     job.num_groups = ceil_div(job.num_panels, job.group_panels);
     return job;
 }

@@ -6,10 +6,11 @@
 #include "fold.h"
 #include "fp8.h"
 
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4, LOOP_STEPS = 4 };
+enum { TILE_ROWS = REGISTERS == 32 ? 6 : 5, TILE_PANELS = 4 };
+enum { LOOP_STEPS = 4, ROLLED_STEPS = 32 };  // that a tile's loop takes at a time, if unrolled and if not
 
 // A small batch takes folded weights in taller tiles, to save a pass over them. They slow float16 down.
-enum { TALL_ROWS = HAS_BF16_PAIRS ? 8 : TILE_ROWS };
+enum { TALL_ROWS = HAS_BF16_PAIRS ? 8 : 6, MOST_TALL_BATCH = 18 };
 
 // How many panels a thread reads at once, when it uses each weight once. An instruction set names what suits its CPUs.
 #ifndef STREAMS
@@ -29,21 +30,32 @@ typedef struct {
     bool accumulate;              // add to y
     const char *ahead;            // where to prefetch from, in order,
     int64_t ahead_step;           // and how many bytes per panel and step of k
+    int64_t ahead_distance;       // or, if set, how far past each weight that it reads to prefetch
     bool is_streamed;             // each weight is used once, so memory sets the pace
     int64_t block;                // of FP8
     vec *unfolded;                // if set, receives folded panels
 } matmul;
 
-// Where unpacking fills the CPU's window of instructions, its own fetching does not run far enough ahead.
-INLINE void fetch_stream(const char *at, int64_t bytes) {
-    UNROLL for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + STREAM_AHEAD + i);
+INLINE void fetch_near(const char *at, int64_t bytes) {
+    UNROLL for (int64_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + i);
 }
 
-// Gives as many panels as leave a few registers beside the sums.
-INLINE int tile_panels(int64_t rows) {
-    if (REGISTERS < 32) return rows <= 2 ? 2 : 1;
-    if (rows <= 3) return 4;
-    return rows <= TILE_ROWS ? 2 : 1;
+// Where unpacking fills the CPU's window of instructions, its own fetching does not run far enough ahead.
+INLINE void fetch_stream(const char *at, int64_t bytes) { fetch_near(at + STREAM_AHEAD, bytes); }
+
+// The most panels in a tile of so many rows, which leave a few registers beside the sums.
+#if REGISTERS == 32
+#define PANELS_BESIDE(rows) ((rows) <= 3 ? 4 : (rows) <= TILE_ROWS ? 2 : 1)
+#else
+#define PANELS_BESIDE(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
+#endif
+
+// Gives the first or the second half of the step of a panel that lies at `at`, as a tile multiplies by it.
+INLINE vec load_weights(int format, const char *at, int half) {
+    if (format == BF16) return half ? high_bf16(load(at)) : low_bf16(load(at));
+    if (format == F16) return (vec)WIDEN_F16(at + half * 2 * LANES);
+    if (is_cache_codes(format)) return widen_cache_codes(format, at, half);
+    return load(at + half * sizeof(vec));
 }
 
 // Adds step k to the sums of R rows by P panels. Each panel's weights for that step are `offset` bytes into it.
@@ -52,13 +64,7 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
     const int held = P == 2 && REGISTERS == 32 ? 4 : 2;  // vectors of weights, which one row after another uses
     UNROLL for (int first = 0; first < 2 * P; first += held) {
         vec w[4];
-        UNROLL for (int c = 0; c < held; c++) {
-            const char *at = panels[(first + c) / 2] + offset;
-            if (format == BF16) w[c] = c % 2 ? high_bf16(load(at)) : low_bf16(load(at));
-            else if (format == F16) w[c] = (vec)WIDEN_F16(at + c % 2 * 2 * LANES);
-            else if (is_cache_codes(format)) w[c] = widen_cache_codes(format, at, c % 2);
-            else w[c] = load(at + c % 2 * sizeof(vec));
-        }
+        UNROLL for (int c = 0; c < held; c++) w[c] = load_weights(format, panels[(first + c) / 2] + offset, c % 2);
         UNROLL for (int r = 0; r < R; r++) {
             vec input = splat(x[r][k]);
             vec *sum = sums[r] + first;
@@ -72,10 +78,14 @@ INLINE void tile_step(int format, int R, int P, vec sums[][2 * TILE_PANELS], con
 // R rows by P panels, held in registers. All three leading arguments are constants once inlined.
 INLINE void tile(int format, int R, int P, const matmul *t) {
     const int64_t bytes = step_bytes(format);
-    const int64_t ahead_step = LOOP_STEPS * P * t->ahead_step;
+    // In an unrolled loop GCC copies the sums from register to register, which slows a tile that has few to spare.
+    const bool is_unrolled = REGISTERS == 32 || R < 4;
+    const int loop_steps = is_unrolled ? LOOP_STEPS : ROLLED_STEPS;
+    const int64_t ahead_step = loop_steps * P * t->ahead_step;
     const float *x[TALL_ROWS];
     UNROLL for (int r = 0; r < R; r++) x[r] = OPAQUE(t->x + r * t->x_stride);
     const bool is_streamed = STREAMS > 1 && t->is_streamed;  // the CPU fetches a lone stream best by itself
+    const int64_t distance = is_streamed ? STREAM_AHEAD : t->ahead_distance;
     const char *ahead = t->ahead, *goal = ahead;
     const char *panels[TILE_PANELS];
     vec sums[TALL_ROWS][2 * TILE_PANELS];
@@ -89,16 +99,23 @@ INLINE void tile(int format, int R, int P, const matmul *t) {
         const int64_t page = k / page_steps;
         int64_t offset = t->page_offsets ? t->page_offsets[page] + k % page_steps * bytes : k * bytes;
         end = t->page_offsets ? min(t->end, (page + 1) * page_steps) : t->end;
-        for (; k <= end - LOOP_STEPS; k += LOOP_STEPS, offset += LOOP_STEPS * bytes) {
+        for (; k <= end - loop_steps; k += loop_steps, offset += loop_steps * bytes) {
             k = OPAQUE(k);
             offset = OPAQUE(offset);
-            if (is_streamed) {
-                UNROLL for (int p = 0; p < P; p++) fetch_stream(panels[p] + offset, LOOP_STEPS * bytes);
-            } else {
+            if (!distance) {
                 for (goal += ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
+            } else if (is_unrolled) {
+                UNROLL for (int p = 0; p < P; p++) fetch_near(panels[p] + offset + distance, LOOP_STEPS * bytes);
             }
-            UNROLL for (int i = 0; i < LOOP_STEPS; i++)
-                tile_step(format, R, P, sums, x, k + i, panels, offset + i * bytes);
+            if (is_unrolled) {
+                UNROLL for (int i = 0; i < LOOP_STEPS; i++)
+                    tile_step(format, R, P, sums, x, k + i, panels, offset + i * bytes);
+            } else {
+                _Pragma("GCC unroll 1") for (int64_t i = k, at = offset; i < k + ROLLED_STEPS; i++, at += bytes) {
+                    fetch_stream(panels[0] + at, bytes);  // of its one panel
+                    tile_step(format, R, P, sums, x, i, panels, at);
+                }
+            }
         }
         for (; k < end; k++, offset += bytes) tile_step(format, R, P, sums, x, k, panels, offset);
     }
@@ -209,7 +226,7 @@ INLINE void any_tile(int format, int R, int P, const matmul *t) {
     else tile(format, R, P, t);
 }
 
-// Each shape is a function of its own, so that each gets all the registers: one panel, or as many as fit.
+// Each shape is a function of its own, so that each gets all the registers. It has one, two or four panels.
 #if REGISTERS == 32
 #define FOR_ROWS(DO, F) DO(F, 1) DO(F, 2) DO(F, 3) DO(F, 4) DO(F, 5) DO(F, 6)
 #else
@@ -217,30 +234,31 @@ INLINE void any_tile(int format, int R, int P, const matmul *t) {
 #endif
 #if HAS_BF16_PAIRS
 #define FOR_TALL(DO) DO(PLAIN_BF16, 7) DO(PLAIN_BF16, 8) DO(FOLDED, 7) DO(FOLDED, 8)
+#elif REGISTERS < 32
+#define FOR_TALL(DO) DO(PLAIN_BF16, 6) DO(FOLDED, 6)
 #else
 #define FOR_TALL(DO)
 #endif
 #define FOR_FLOATS(DO) FOR_ROWS(DO, F32) FOR_ROWS(DO, PLAIN_BF16) FOR_ROWS(DO, FOLDED) FOR_ROWS(DO, F16)
 #define FOR_BYTES(DO) FOR_ROWS(DO, FP8) FOR_ROWS(DO, CACHE_INT8) FOR_ROWS(DO, CACHE_FP8)
 #define FOR_SHAPES(DO) FOR_FLOATS(DO) FOR_TALL(DO) FOR_BYTES(DO)
-#define DEFINE_TILES(F, R)                                                     \
-    FUNCTION void narrow_##F##_##R(const matmul *t) { any_tile(F, R, 1, t); } \
-    FUNCTION void wide_##F##_##R(const matmul *t) { any_tile(F, R, tile_panels(R), t); }
-#define LIST_TILES(F, R) [F][R] = {narrow_##F##_##R, wide_##F##_##R},
+#define DEFINE_TILE(F, R, P) FUNCTION void tile_##F##_##R##_by_##P(const matmul *t) { any_tile(F, R, P, t); }
+#define DEFINE_TILES(F, R) DEFINE_TILE(F, R, 1) DEFINE_TILE(F, R, 2) DEFINE_TILE(F, R, 4)
+#define TILE_IF_IT_FITS(F, R, P) P <= PANELS_BESIDE(R) ? tile_##F##_##R##_by_##P : NULL
+#define LIST_TILES(F, R) [F][R] = {TILE_IF_IT_FITS(F, R, 1), TILE_IF_IT_FITS(F, R, 2), TILE_IF_IT_FITS(F, R, 4)},
 FOR_SHAPES(DEFINE_TILES)
-// By format, by rows, and by whether the tile has more than one panel.
-static void (*const tiles[][TALL_ROWS + 1][2])(const matmul *) = {FOR_SHAPES(LIST_TILES)};
+// By format, by rows, and by half the number of panels.
+static void (*const tiles[][TALL_ROWS + 1][3])(const matmul *) = {FOR_SHAPES(LIST_TILES)};
 
 // Runs a matmul of at most TILE_ROWS rows, or TALL_ROWS of bfloat16.
 INLINE void multiply(int format, matmul t) {
-    const int64_t width = t.unfolded || (t.is_streamed && STREAMS == 1) ? 1 : tile_panels(t.rows);
-    for (int64_t left = t.num_panels; left;) {
-        const int64_t taken = left >= width ? width : 1;
-        tiles[format][t.rows][taken > 1](&t);
-        t.ahead += taken * (t.end - t.begin) * t.ahead_step;
+    int64_t width = t.unfolded ? 1 : min(PANELS_BESIDE(t.rows), t.is_streamed ? STREAMS : TILE_PANELS);
+    for (int64_t left = t.num_panels; left; left -= width) {
+        while (width > left) width /= 2;
+        tiles[format][t.rows][width / 2](&t);
+        t.ahead += width * (t.end - t.begin) * t.ahead_step;
         if (t.unfolded) t.unfolded += 4 * count_groups(t.end);
-        left -= taken;
-        t.panels += taken;
-        t.y += taken * PANEL;
+        t.panels += width;
+        t.y += width * PANEL;
     }
 }

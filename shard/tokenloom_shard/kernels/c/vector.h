@@ -201,3 +201,28 @@ INLINE void write_element(int format, char *data, int64_t i, float x) {
     if (format == F32) ((float *)data)[i] = x;
     else ((uint16_t *)data)[i] = format == F16 ? to_f16(x) : to_bf16(x);
 }
+
+#ifndef NARROW_F16
+INLINE void NARROW_F16(void *to, vec v) {
+    for (int i = 0; i < LANES; i++) memcpy((uint16_t *)to + i, &(uint16_t){to_f16(v[i])}, 2);
+}
+#endif
+
+// Rounds as `to_bf16` does, into the high half of each lane. The low half is junk.
+INLINE bits round_to_high_bf16(vec v) {
+    const bits u = (bits)v;
+    return (bits)choose((bits)(v != v), splat(NAN), (vec)(u + 0x7fff + (u >> 16 & 1)));
+}
+
+// Writes one step of a panel, in F32, BF16 or F16, from as many floats.
+INLINE void write_step(int format, char *to, const float *x) {
+    if (format == BF16) {
+        const bits low = round_to_high_bf16(load(x)) >> 16;
+        store((float *)to, (vec)(low | (round_to_high_bf16(load(x + LANES)) & 0xffff0000)));
+    } else if (format == F16) {
+        NARROW_F16(to, load(x));
+        NARROW_F16(to + 2 * LANES, load(x + LANES));
+    } else {
+        memcpy(to, x, PANEL * sizeof(float));
+    }
+}
