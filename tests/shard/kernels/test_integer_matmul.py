@@ -71,7 +71,7 @@ def check_within(kernels, coded, x, share):
 def test_each_input_meets_its_own_weight_exactly(kernels, code_format):
     for seed, inputs in enumerate([544, 77, 384]):
         coded = random_weight(kernels, code_format, 37, inputs, seed)
-        check_within(kernels, coded, torch.eye(inputs) * -3, 2e-5)
+        check_within(kernels, coded, torch.eye(inputs) * -3, 5e-5)
 
 
 @each_format

@@ -9,11 +9,10 @@
 #ifndef INTEGER_TILE_ROWS
 #define INTEGER_TILE_ROWS (REGISTERS / 4)  // a row's sums take two registers
 #endif
-#ifndef FAR
-#define FAR 2048
-#endif
-#ifndef NEAR
-#define NEAR 1024
+
+// How many bytes ahead of its reading a stream fetches, for a format whose chunks take so many words.
+#ifndef STREAM_LEAD
+#define STREAM_LEAD(words) 4096
 #endif
 
 #ifndef DOT_SHORTS  // c + the dot product of each lane's two 16-bit integers
@@ -108,30 +107,47 @@ INLINE void add_super_block(int format, int R, integer_tile *t, const super_bloc
         _Pragma("GCC unroll 1") for (int run = 0; run < (chunk).num_runs; run++) __VA_ARGS__ \
     }
 
-// Multiplies a lone row by a panel, which is unpacked in registers. Memory sets the pace.
-INLINE void stream_panel(int format, const integer_matmul *m, int64_t panel) {
+// Fetches the share of the weights ahead that falls to one run of one vector. The lines are fetched in order and at an
+// even pace, however the format scatters a run's codes. Otherwise the CPU's own prefetcher loses the stream.
+INLINE void fetch_share(int format, const char *chunk, int share) {
+    const int shares = 2 * CHUNK_RUNS;
+    const int lines = ceil_div(chunk_words(format, RUN) * WORD_BYTES, CACHE_LINE);
+    const char *ahead = chunk + STREAM_LEAD(chunk_words(format, RUN));
+    if (has_super_blocks(format)) {
+        UNROLL for (int line = lines * share / shares; line < lines * (share + 1) / shares; line++)
+            __builtin_prefetch(ahead + line * CACHE_LINE);
+    } else {  // `share` is no constant here, so each takes as many lines
+        UNROLL for (int line = 0; line < ceil_div(lines, shares); line++)
+            __builtin_prefetch(ahead + share * (lines * CACHE_LINE / shares) + line * CACHE_LINE);
+    }
+}
+
+// Multiplies R rows by a panel, which is unpacked in registers. With so few, memory sets the pace.
+INLINE void stream_panel(int format, int R, const integer_matmul *m, int64_t panel) {
     const packed_weight *w = m->weight;
     const char *words = m->panels + panel * w->panel_bytes;
-    const int64_t run_lines = ceil_div(chunk_words(format, RUN) * WORD_BYTES, CHUNK_RUNS * CACHE_LINE);
-    integer_tile t = {.x = {(const rounded_chunk *)m->x}};
-    for (int64_t index = 0; index * CHUNK < w->depth; index++, t.x[0]++) {
+    integer_tile t = {0};
+    UNROLL for (int r = 0; r < R; r++) t.x[r] = (const rounded_chunk *)(m->x + r * m->x_stride);
+    for (int64_t index = 0; index * CHUNK < w->depth; index++) {
         const stored_chunk chunks[2] = {find_chunk(format, w, words, index),
                                         find_chunk(format, w, words + sizeof(vec), index)};
         FOR_RUNS(format, chunks[0], {
-            const char *ahead = chunks[0].words + FAR + run * run_lines * CACHE_LINE;
-            UNROLL for (int line = 0; line < run_lines; line++) __builtin_prefetch(ahead + line * CACHE_LINE);
             UNROLL for (int c = 0; c < 2; c++) {
                 unpacked_run unpacked;
+                fetch_share(format, chunks[0].words, 2 * run + c);
                 unpack_run(format, &unpacked, chunks[c], run);
-                add_run(format, 1, 1, &t, c, &unpacked, run);
+                add_run(format, R, 1, &t, c, &unpacked, run);
             }
         })
-        if (!has_super_blocks(format)) continue;
-        super_block shared[2];
-        UNROLL for (int c = 0; c < 2; c++) unpack_super_block(format, &shared[c], chunks[c]);
-        add_super_block(format, 1, &t, shared);
+        if (has_super_blocks(format)) {
+            super_block shared[2];
+            UNROLL for (int c = 0; c < 2; c++) unpack_super_block(format, &shared[c], chunks[c]);
+            add_super_block(format, R, &t, shared);
+        }
+        UNROLL for (int r = 0; r < R; r++) t.x[r]++;
     }
-    UNROLL for (int c = 0; c < 2; c++) store(m->y + panel * PANEL + c * LANES, t.totals[0][c]);
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < 2; c++) store(m->y + r * m->y_stride + panel * PANEL + c * LANES, t.totals[r][c]);
 }
 
 // A chunk of a panel, unpacked once for many rows.
@@ -178,12 +194,14 @@ INLINE void multiply_tile(int format, int R, unpacked_chunk *w, const char *x, i
 typedef struct {
     void (*round_inputs)(rounded_chunk *to, const float *x, const packed_weight *w);
     void (*read_column)(float *y, int64_t width, const packed_weight *w, const char *row, int lane);
-    void (*stream_panel)(const integer_matmul *m, int64_t panel);
     void (*unpack_chunk)(unpacked_chunk *to, const packed_weight *w, const char *panel, int64_t index);
-    // For 1 row, 2, 4 and 8.
+    // These are for 1 row, 2, 4 and 8.
+    void (*streams[2])(const integer_matmul *m, int64_t panel);
     void (*tiles[4])(unpacked_chunk *w, const char *x, int64_t x_stride, float *y, int64_t y_stride);
 } format_functions;
 
+#define DEFINE_STREAM(F, R) \
+    FUNCTION void stream_##F##_##R(const integer_matmul *m, int64_t panel) { stream_panel(F, R, m, panel); }
 #define DEFINE_TILE(F, R)                                                                                          \
     FUNCTION void tile_##F##_##R(unpacked_chunk *w, const char *x, int64_t x_stride, float *y, int64_t y_stride) { \
         if (R <= INTEGER_TILE_ROWS) multiply_tile(F, R, w, x, x_stride, y, y_stride);                              \
@@ -195,13 +213,14 @@ typedef struct {
     FUNCTION void read_##F(float *y, int64_t width, const packed_weight *w, const char *row, int lane) {     \
         read_column(F, y, width, w, row, lane);                                                              \
     }                                                                                                        \
-    FUNCTION void stream_##F(const integer_matmul *m, int64_t panel) { stream_panel(F, m, panel); }          \
     FUNCTION void unpack_##F(unpacked_chunk *to, const packed_weight *w, const char *panel, int64_t index) { \
         unpack_chunk(F, to, w, panel, index);                                                                \
     }                                                                                                        \
+    DEFINE_STREAM(F, 1) DEFINE_STREAM(F, 2)                                                                  \
     DEFINE_TILE(F, 1) DEFINE_TILE(F, 2) DEFINE_TILE(F, 4) DEFINE_TILE(F, 8)
-#define LIST_FORMAT(F) \
-    [F] = {round_##F, read_##F, stream_##F, unpack_##F, {tile_##F##_1, tile_##F##_2, tile_##F##_4, tile_##F##_8}},
+#define LIST_FORMAT(F)                                                                      \
+    [F] = {round_##F, read_##F, unpack_##F, {stream_##F##_1, stream_##F##_2}, \
+           {tile_##F##_1, tile_##F##_2, tile_##F##_4, tile_##F##_8}},
 FOR_INTEGER_FORMATS(DEFINE_FORMAT)
 static const format_functions by_format[] = {FOR_INTEGER_FORMATS(LIST_FORMAT)};
 
@@ -234,8 +253,8 @@ FUNCTION void multiply_rows(const integer_matmul *m) {
 }
 
 FUNCTION void multiply_any(const integer_matmul *m) {
-    if (m->rows > 1) return multiply_rows(m);
-    for (int64_t p = 0; p < m->num_panels; p++) by_format[m->weight->format].stream_panel(m, p);
+    if (m->rows > 2) return multiply_rows(m);
+    for (int64_t p = 0; p < m->num_panels; p++) by_format[m->weight->format].streams[m->rows - 1](m, p);
 }
 
 FUNCTION void round_any(void *to, const float *x, const packed_weight *w) { by_format[w->format].round_inputs(to, x, w); }

@@ -20,7 +20,8 @@ _Static_assert(sizeof(rounded_chunk) == ROUNDED_CHUNK_BYTES, "abi.h gives the si
 
 #define ROUNDER 0x1.8p23f     // adding it leaves the nearest integer in the low bits
 #define LEAST_SPACING 1e-30f  // so that zeros are not divided by zero
-enum { HIGHEST_CODE = 127, MOST_PAIRED_TOTAL = 251, HIGHEST_MULTIPLIER = 1023 };
+#define WIDEST_SPACING 1022.998f  // in a run's units: just under the highest multiplier
+enum { HIGHEST_CODE = 127, MOST_PAIRED_TOTAL = 251 };
 
 typedef float chunk_inputs[RUN_STEPS][STEP_INPUTS][CHUNK_RUNS];
 
@@ -76,11 +77,10 @@ INLINE void limit_pairs(rounding *r, float *restrict scales, const chunk_inputs 
                 widest[run] = larger(widest[run], spacings[half][pair][run]);
             }
     EACH_RUN {
-        scales[run] = widest[run] * (1.f / HIGHEST_MULTIPLIER);
+        scales[run] = widest[run] * (1 / WIDEST_SPACING);
         const float per_unit = 1 / (scales[run] + LEAST_SPACING);
         UNROLL for (int i = 0; i < 4; i++) {
-            // Rounded up, but for a hair, which the limits on the codes leave room for.
-            const float multiplier = larger(spacings[i / 2][i % 2][run] * per_unit + 0.499f + ROUNDER - ROUNDER, 1);
+            const float multiplier = spacings[i / 2][i % 2][run] * per_unit + 0.501f + ROUNDER - ROUNDER;  // rounded up
             r->multipliers[i / 2][i % 2][run] = multiplier;
             r->factors[i / 2][i % 2][run] = per_unit / multiplier;
         }
@@ -153,8 +153,10 @@ INLINE void round_inputs(int format, rounded_chunk *to, const float *x, const pa
         _Alignas(CACHE_LINE) chunk_inputs by_run;
         EACH_RUN
             UNROLL for (int step = 0; step < RUN_STEPS; step++)
-                UNROLL for (int byte = 0; byte < STEP_INPUTS; byte++)
-                    by_run[step][byte][run] = inputs[run * RUN + input_of(format, step, byte)];
+                UNROLL for (int byte = 0; byte < STEP_INPUTS; byte++) {
+                    const float input = inputs[run * RUN + input_of(format, step, byte)];
+                    by_run[step][byte][run] = float_of(OPAQUE(bits_of(input)));  // GCC's shuffles would be slower
+                }
         round_chunk(format, to++, by_run);
     }
 }

@@ -162,15 +162,18 @@ INLINE void unpack_run_with_minimum(int format, unpacked_run *to, const char *ch
     }
 }
 
-// Q6_K: a chunk has 32 words of nibbles, 16 of high bits, a signed byte for each half run's scale, and a float16 scale.
+// Q6_K: a chunk has a float16 scale, a signed byte for each half run's scale, and then 24 words for each four runs.
+// In those, the high bits of all four alternate with the nibbles of the even runs, and the odd runs' nibbles follow.
+// That is the order in which they are read, and so not the file's: see `lay_out_codes`.
 INLINE void unpack_q6_k_run(unpacked_run *to, const char *chunk, int run) {
     UNROLL for (int half = 0; half < 2; half++) {
         const int byte = run % 2 * 2 + half;
-        to->integer_scales[half] = as_integer_scale((ints)(word_at(chunk, 48 + run / 2) << (24 - 8 * byte)) >> 24);
+        to->integer_scales[half] = as_integer_scale((ints)(word_at(chunk, 1 + run / 2) << (24 - 8 * byte)) >> 24);
     }
+    const char *codes = chunk + (5 + run / 4 * 24) * WORD_BYTES;
     UNROLL for (int step = 0; step < RUN_STEPS; step++) {
-        const octets low = nibbles(word_at(chunk, run / 4 * 16 + run % 2 * RUN_STEPS + step), run % 4 / 2);
-        to->codes[step] = low | field(word_at(chunk, 32 + run / 4 * RUN_STEPS + step), run % 4 * 2, 2, 4);
+        const octets low = nibbles(word_at(codes, run % 2 ? 2 * RUN_STEPS + step : 2 * step), run % 4 / 2);
+        to->codes[step] = low | field(word_at(codes, 2 * step + 1), run % 4 * 2, 2, 4);
     }
 }
 
@@ -199,7 +202,7 @@ INLINE void unpack_run(int format, unpacked_run *to, stored_chunk from, int run)
 }
 
 INLINE void unpack_super_block(int format, super_block *to, stored_chunk from) {
-    const bits head = word_at(from.words, format == Q6_K ? 52 : 0);
+    const bits head = word_at(from.words, 0);
     to->scale = low_f16(head);
     if (!has_minimums(format)) return;
     to->minimum_scale = low_f16(head >> 16);
