@@ -36,7 +36,7 @@ INLINE vec fp8_scales(int format, const char *head, int nth) {
 INLINE void scale_for_fp8(float *restrict to, const float *x, const packed_weight *w) {
     const float factor = (HAS_QUICK_SUBNORMALS ? E4M3_OVER_F32 : E4M3_OVER_F16) / FP8_SUM_UNIT;
     if (w->order)
-        for (int64_t k = 0; k < w->depth; k++) to[k] = x[w->order[k]] * factor;
+        for (int64_t k = 0; k < w->depth; k++) to[k] = w->order[k] < 0 ? 0 : x[w->order[k]] * factor;
     else
         for (int64_t k = 0; k < w->depth; k++) to[k] = x[k] * factor;
 }

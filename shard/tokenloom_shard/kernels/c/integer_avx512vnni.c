@@ -1,4 +1,5 @@
-// The integer matmul for AVX-512 with VNNI, as on Xeons since Cascade Lake and on Zen 4. For EMULATE_AVX512, see avx512.c.
+// The integer matmul for AVX-512 with VNNI, as on Xeons since Cascade Lake and on Zen 4.
+// For EMULATE_AVX512, see avx512.c.
 #ifdef __x86_64__
 #define INTEGER_KERNELS avx512vnni_integers
 #define LANES 16

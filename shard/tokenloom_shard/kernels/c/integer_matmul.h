@@ -1,103 +1,13 @@
 // The matmul for weights that are integers, or become so through a table, by inputs that are rounded to 8 bits.
 // Each instruction set's integer_*.c defines its dot product, and includes this.
 //
-// A run is summed exactly, in integers, and so is a super-block. `add_run` and `add_super_block` then apply the float
-// scales, in order of the inputs. Every tile is made of those two, so a row gets the same bits from all of them.
-#include "integer_rounding.h"
-#include "integer_unpacking.h"
-
-#ifndef INTEGER_TILE_ROWS
-#define INTEGER_TILE_ROWS (REGISTERS / 4)  // a row's sums take two registers
-#endif
+// One row or two meet the weights as those stream in from memory. For more, a chunk is first unpacked into L1.
+#include "integer_sums.h"
 
 // How many bytes ahead of its reading a stream fetches, for a format whose chunks take so many words.
 #ifndef STREAM_LEAD
 #define STREAM_LEAD(words) 4096
 #endif
-
-#ifndef DOT_SHORTS  // c + the dot product of each lane's two 16-bit integers
-INLINE ints DOT_SHORTS(ints a, ints b, ints c) {
-    return c + ((ints)((bits)a << 16) >> 16) * ((ints)((bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
-}
-#endif
-
-#ifndef DOT_BYTES  // partial + the dot product of each lane's unsigned codes and signed inputs
-INLINE ints DOT_BYTES(octets codes, ints inputs, ints partial) {
-    const shorts even = ((shorts)codes & 255) * (shorts)((signed_shorts)((shorts)inputs << 8) >> 8);
-    const shorts odd = ((shorts)codes >> 8) * (shorts)((signed_shorts)inputs >> 8);
-    if (SUMS_PAIRS) return (ints)((shorts)partial + even + odd);
-    const ints ones = (ints){0} + 0x00010001;
-    return DOT_SHORTS((ints)even, ones, DOT_SHORTS((ints)odd, ones, partial));
-}
-#endif
-
-INLINE ints broadcast(uint32_t word) { return (ints)((bits){0} + word); }
-INLINE vec to_floats(ints v) { return __builtin_convertvector(v, vec); }
-
-// Gives sum + a group's partial sum * scale.
-INLINE ints add_scaled(ints partial, ints scale, ints sum) {
-    return SUMS_PAIRS ? (ints)DOT_SHORTS(partial, scale, sum) : sum + partial * scale;
-}
-
-// The state of R rows by C vectors of columns. R and C are constants once inlined.
-typedef struct {
-    const rounded_chunk *x[INTEGER_TILE_ROWS];
-    ints sums[INTEGER_TILE_ROWS][2];  // of the super-block so far
-    vec totals[INTEGER_TILE_ROWS][2];
-} integer_tile;
-
-// Adds one run. `w` has it for each of the C vectors, of which the first is the tile's vector `first`.
-INLINE void add_run(int format, int R, int C, integer_tile *t, int first, const unpacked_run *w, int run) {
-    const int num_steps = group_steps(format);
-    ints run_sums[INTEGER_TILE_ROWS][2] = {0};
-    UNROLL for (int group = 0; group < RUN_STEPS / num_steps; group++) {
-        ints partial[INTEGER_TILE_ROWS][2];
-        UNROLL for (int r = 0; r < R; r++)
-            partial[r][0] = partial[r][1] = broadcast(centre(format) ? t->x[r]->starts[group][run] : 0);
-        UNROLL for (int step = group * num_steps; step < (group + 1) * num_steps; step++)
-            UNROLL for (int r = 0; r < R; r++) {
-                const ints inputs = broadcast(t->x[r]->codes[step][run]);
-                UNROLL for (int c = 0; c < C; c++)
-                    partial[r][c] = PINNED((ints)DOT_BYTES(w[c].codes[step], inputs, partial[r][c]));
-            }
-
-        const int half = scales_halves(format) ? group : 0;
-        const bool is_last = scales_halves(format) || (group + 1) * num_steps == RUN_STEPS;  // under its scale
-        UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int c = 0; c < C; c++) {
-                if (has_super_blocks(format)) {
-                    ints *sum = &t->sums[r][first + c];
-                    *sum = PINNED(add_scaled(partial[r][c], w[c].integer_scales[half], *sum));
-                    continue;
-                }
-                const ints one = as_integer_scale(broadcast(1));
-                const ints multiplier = has_multipliers(format) ? broadcast(t->x[r]->multipliers[group][run]) : one;
-                run_sums[r][c] = PINNED(add_scaled(partial[r][c], multiplier, run_sums[r][c]));
-                if (!is_last) continue;
-                vec total = t->totals[r][first + c];
-                total = FMA(to_floats(run_sums[r][c]), w[c].scales[half] * t->x[r]->scales[run], total);
-                if (format == INT8) total = FMA(w[c].offset, splat(t->x[r]->sums[run]), total);
-                t->totals[r][first + c] = PINNED(total);
-                run_sums[r][c] = broadcast(0);
-            }
-    }
-}
-
-// Scales the sums of a super-block whose runs have all been added, and takes off its minimums.
-INLINE void add_super_block(int format, int R, integer_tile *t, const super_block *w) {
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2; c++) {
-            vec sum = to_floats(t->sums[r][c]) * w[c].scale;
-            if (has_minimums(format)) {
-                ints minimums = broadcast(0);
-                UNROLL for (int i = 0; i < CHUNK_RUNS / 2; i++)
-                    minimums = (ints)DOT_SHORTS(w[c].minimums[i], broadcast(t->x[r]->paired_sums[i]), minimums);
-                sum = FMA(to_floats(minimums), -w[c].minimum_scale, sum);
-            }
-            t->totals[r][c] = PINNED((vec)FMA(sum, splat(t->x[r]->scales[0]), t->totals[r][c]));
-            t->sums[r][c] = broadcast(0);
-        }
-}
 
 // Super-blocks have their runs in different bits of the same words, so each run gets code of its own.
 #define FOR_RUNS(format, chunk, ...)                                                         \
@@ -155,11 +65,12 @@ typedef struct {
     unpacked_run runs[CHUNK_RUNS][2];
     super_block shared[2];
     int num_runs;
-    const char *ahead;  // the weights that its tiles fetch meanwhile
+    const char *ahead;   // the weights that its tiles fetch meanwhile
     int64_t ahead_step;  // the bytes of them that a tile fetches during a run
 } unpacked_chunk;
 
-INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_weight *w, const char *panel, int64_t index) {
+INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_weight *w, const char *panel,
+                         int64_t index) {
     _Pragma("GCC unroll 1") for (int c = 0; c < 2; c++) {
         const stored_chunk chunk = find_chunk(format, w, panel + c * sizeof(vec), index);
         FOR_RUNS(format, chunk, { unpack_run(format, &to->runs[run][c], chunk, run); })
@@ -169,7 +80,8 @@ INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_w
 }
 
 // Adds a chunk to R rows of y.
-INLINE void multiply_tile(int format, int R, unpacked_chunk *w, const char *x, int64_t x_stride, float *y, int64_t y_stride) {
+INLINE void multiply_tile(int format, int R, unpacked_chunk *w, const char *x, int64_t x_stride, float *y,
+                          int64_t y_stride) {
     integer_tile t;
     UNROLL for (int r = 0; r < R; r++) {
         t.x[r] = (const rounded_chunk *)OPAQUE(x + r * x_stride);
@@ -181,7 +93,8 @@ INLINE void multiply_tile(int format, int R, unpacked_chunk *w, const char *x, i
     const char *ahead = w->ahead, *goal = ahead;
     _Pragma("GCC unroll 1") for (int64_t run = 0; run < w->num_runs; run++) {
         for (goal += w->ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-        UNROLL for (int r = 0; r < R; r++) __builtin_prefetch((const char *)t.x[r] + R * x_stride + run * (sizeof(rounded_chunk) / CHUNK_RUNS));
+        const int64_t next_tiles_share = R * x_stride + run * (sizeof(rounded_chunk) / CHUNK_RUNS);
+        UNROLL for (int r = 0; r < R; r++) __builtin_prefetch((const char *)t.x[r] + next_tiles_share);
         add_run(format, R, 2, &t, 0, w->runs[run], run);
     }
     w->ahead = goal;
@@ -218,7 +131,7 @@ typedef struct {
     }                                                                                                        \
     DEFINE_STREAM(F, 1) DEFINE_STREAM(F, 2)                                                                  \
     DEFINE_TILE(F, 1) DEFINE_TILE(F, 2) DEFINE_TILE(F, 4) DEFINE_TILE(F, 8)
-#define LIST_FORMAT(F)                                                                      \
+#define LIST_FORMAT(F)                                                        \
     [F] = {round_##F, read_##F, unpack_##F, {stream_##F##_1, stream_##F##_2}, \
            {tile_##F##_1, tile_##F##_2, tile_##F##_4, tile_##F##_8}},
 FOR_INTEGER_FORMATS(DEFINE_FORMAT)
@@ -231,7 +144,8 @@ FUNCTION void multiply_rows(const integer_matmul *m) {
     const int64_t chunk_bytes = chunk_words(w->format, w->block) * WORD_BYTES;
     const int64_t num_tiles = m->rows / INTEGER_TILE_ROWS + __builtin_popcount(m->rows % INTEGER_TILE_ROWS);
     unpacked_chunk chunks[m->num_panels];
-    for (int64_t row = 0; row < m->rows; row++) memset(m->y + row * m->y_stride, 0, m->num_panels * PANEL * sizeof(float));
+    for (int64_t row = 0; row < m->rows; row++)
+        memset(m->y + row * m->y_stride, 0, m->num_panels * PANEL * sizeof(float));
 
     for (int64_t index = 0; index * CHUNK < w->depth; index++) {
         // After a panel's last chunk comes the first of the panel that takes its place in the next task.
@@ -257,7 +171,9 @@ FUNCTION void multiply_any(const integer_matmul *m) {
     for (int64_t p = 0; p < m->num_panels; p++) by_format[m->weight->format].streams[m->rows - 1](m, p);
 }
 
-FUNCTION void round_any(void *to, const float *x, const packed_weight *w) { by_format[w->format].round_inputs(to, x, w); }
+FUNCTION void round_any(void *to, const float *x, const packed_weight *w) {
+    by_format[w->format].round_inputs(to, x, w);
+}
 
 FUNCTION void read_any(float *y, int64_t width, const packed_weight *w, int64_t column) {
     const char *row = w->data + column / PANEL * w->panel_bytes + column % PANEL / LANES * sizeof(vec);

@@ -9,7 +9,7 @@
 typedef struct {
     float scales[CHUNK_RUNS];
     union {
-        float sums[CHUNK_RUNS];                  // of a run's inputs, as they were rounded
+        float sums[CHUNK_RUNS];                // of a run's inputs, as they were rounded
         uint32_t paired_sums[CHUNK_RUNS / 2];  // for minimums: of the codes of runs 0 and 2, 1 and 3, 4 and 6, 5 and 7
     };
     uint32_t codes[RUN_STEPS][CHUNK_RUNS];
@@ -18,15 +18,18 @@ typedef struct {
 } rounded_chunk;
 _Static_assert(sizeof(rounded_chunk) == ROUNDED_CHUNK_BYTES, "abi.h gives the size");
 
-#define ROUNDER 0x1.8p23f     // adding it leaves the nearest integer in the low bits
-#define LEAST_SPACING 1e-30f  // so that zeros are not divided by zero
+#define ROUNDER 0x1.8p23f         // adding it leaves the nearest integer in the low bits
+#define LEAST_SPACING 1e-30f      // so that zeros are not divided by zero
 #define WIDEST_SPACING 1022.998f  // in a run's units: just under the highest multiplier
-enum { HIGHEST_CODE = 127, MOST_PAIRED_TOTAL = 251 };
+enum {
+    HIGHEST_CODE = 127,
+    MOST_PAIRED_TOTAL = 251,  // which rounding 8 inputs can take to 255
+};
 
 typedef float chunk_inputs[RUN_STEPS][STEP_INPUTS][CHUNK_RUNS];
 
-// What to multiply inputs by to get their codes, and those to get back to a run's scale. They go by half of a run,
-// and by pair of bytes in a step.
+// What to multiply inputs by to get their codes, and what to multiply codes by to bring them to their run's scale.
+// Both go by half of a run, and by pair of bytes in a step.
 typedef struct {
     float factors[2][2][CHUNK_RUNS];
     float multipliers[2][2][CHUNK_RUNS];

@@ -57,7 +57,10 @@ INLINE vec low_f16(bits word) {
     return (vec)WIDEN_F16(&narrow);
 }
 
-INLINE ints as_integer_scale(ints scale) { return SUMS_PAIRS ? (ints)(((bits)scale & 0xffff) | (bits)scale << 16) : scale; }
+// Where pairs are summed apart, each of a lane's two sums needs a copy of the scale.
+INLINE ints as_integer_scale(ints scale) {
+    return SUMS_PAIRS ? (ints)(((bits)scale & 0xffff) | (bits)scale << 16) : scale;
+}
 
 // Gives the words that a chunk takes. Only the last of a row may have fewer.
 INLINE int64_t chunk_words(int format, int64_t block) {
@@ -126,11 +129,12 @@ INLINE void unpack_bundled_run(int format, unpacked_run *to, const char *chunk, 
     const char *codes = chunk + (run / 2 + 1 + run * run_words) * WORD_BYTES;
     to->scales[0] = low_f16(word_at(chunk, run / 2 * (1 + 2 * run_words)) >> 16 * (run % 2));
     UNROLL for (int step = 0; step < RUN_STEPS; step++) {
-        octets *code = &to->codes[step];
-        if (format == Q8_0) *code = (octets)word_at(codes, step) + (uint8_t)centre(format);
-        else if (format == Q5_0) *code = halved_nibbles(codes + WORD_BYTES, step) | field(word_at(codes, 0), step, 1, 4);
-        else if (format == Q4_0) *code = halved_nibbles(codes, step);
-        else *code = look_up_codes(format, IQ4_TABLE, halved_nibbles(codes, step));
+        octets code;
+        if (format == Q8_0) code = (octets)word_at(codes, step) + (uint8_t)centre(format);
+        else if (format == Q5_0) code = halved_nibbles(codes + WORD_BYTES, step) | field(word_at(codes, 0), step, 1, 4);
+        else if (format == Q4_0) code = halved_nibbles(codes, step);
+        else code = look_up_codes(format, IQ4_TABLE, halved_nibbles(codes, step));
+        to->codes[step] = code;
     }
 }
 

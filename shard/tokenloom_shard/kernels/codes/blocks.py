@@ -39,7 +39,6 @@ def cut_into_blocks(groups: Tensor, code_format: CodeFormat) -> Blocks:
     starts = group_sizes.cumsum(0) - group_sizes  # of each group, among the sorted inputs
     padded_starts = room.cumsum(0) - room  # and once the groups are filled up
     targets = torch.arange(len(groups)) + (padded_starts - starts).repeat_interleave(group_sizes)
-    # A filler is for its group's first input.
-    order = sorted_inputs[starts[block_groups]].repeat_interleave(block).index_put_([targets], sorted_inputs).int()
+    order = torch.full((len(block_groups) * block,), -1).index_put_([targets], sorted_inputs).int()
     places = torch.empty_like(targets).index_put_([sorted_inputs], targets)
     return Blocks(Coding(code_format, block, len(groups), order), block_groups, places)

@@ -57,11 +57,9 @@ def encode_fp4(codes: Tensor, scales: Tensor, columns: range, factor: float | Te
         raise ValueError("some of its scales are NaN or infinite")
 
     order = None
-    if depth != len(columns):  # the codes of other inputs become zeros
+    if depth != len(columns):
         inputs = torch.arange(depth) + first - columns.start
-        order = inputs.clamp(0, len(columns) - 1).int()
-        is_kept = (inputs == order).to(torch.uint8)
-        codes = codes & (is_kept[0::2] * 0x0F | is_kept[1::2] * 0xF0)
+        order = inputs.where((inputs >= 0) & (inputs < len(columns)), -1).int()
     coding = Coding(code_format, block, len(columns), order)
 
     words = torch.empty(len(codes), 1 + num_bundles * coding.block_words, dtype=torch.int32)

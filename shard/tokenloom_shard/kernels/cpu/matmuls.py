@@ -64,6 +64,8 @@ class _PreparedMatmul(NamedTuple):
 class CpuMatmuls(CpuBase):
     """Calls the kernels of `c/linear.h`."""
 
+    tile_limits = (1, 2, 16, 128, 256)  # the integer matmul has code of its own for one row, and for two
+
     def rounds_inputs(self, code_format: CodeFormat | None) -> bool:
         return code_format not in (None, CodeFormat.FP8)
 
