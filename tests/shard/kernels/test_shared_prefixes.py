@@ -19,7 +19,7 @@ from tokenloom_shard.kernels.operands.attention import Attention
 from tokenloom_shard.scheduler.pages import pages_for
 
 CONTEXT = 1000
-FRAMES = 300
+FRAMES = 400
 
 
 @pytest.fixture
@@ -69,6 +69,12 @@ class Cache:
         if own_tokens:
             self.step([Stored(qkv[: shared + own_tokens], frames, shared)])
         return Stored(qkv, frames, shared + own_tokens)
+
+    def copy(self, sequence):
+        """Give the same sequence on frames of its own."""
+        frames = [self.free.pop() for _ in sequence.frames]
+        self.layer.frames[frames] = self.layer.frames[sequence.frames]
+        return replace(sequence, frames=frames)
 
     def step(self, sequences):
         """Give each sequence's results, and the number of keys that were read."""
@@ -134,22 +140,20 @@ def random_tree(cache, rng):
     ("dtype", "cache_dtype"), [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.bfloat16, "int8")]
 )
 def test_every_query_in_a_tree_of_prefixes_gets_the_bits_that_it_has_alone(with_threads, dtype, cache_dtype):
-    num_sharing = 0
     for seed in range(8):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         cache = Cache(with_threads(1 if seed < 4 else 2, dtype), random_attention(rng, cache_dtype), rng)
         sequences = random_tree(cache, rng)
         results, read_together = cache.step(sequences)
-        read_alone = 0
         for each, result in zip(sequences, results, strict=True):
-            [alone], keys_read = cache.step([each])
+            [alone], _ = cache.step([each])
             assert torch.equal(result, alone), seed
-            read_alone += keys_read
         as_one_prompt = attend_in_chunks(cache.kernels, cache.attention, each.qkv, CONTEXT)[0]
         assert torch.equal(result, as_one_prompt[each.start :]), seed
-        num_sharing += read_together < read_alone
-    assert num_sharing >= 6
+        if not cache.attention.window:
+            _, read_apart = cache.step([cache.copy(each) for each in sequences])
+            assert read_together < read_apart, seed
 
 
 @pytest.mark.parametrize(("window", "shared_keys"), [(0, 288), (259, 256)])
