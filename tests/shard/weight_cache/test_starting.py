@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.engines import DEFAULTS, answer, engine_for, generate, pool, random_ids, sequence
+from tests.support.gguf_files import save_llama_twins
 from tests.support.models import edit_json, save_case, save_tiny
 from tests.support.server import Server, wait_for
 from tokenloom_proto.errors import StartupError
@@ -65,6 +66,15 @@ def retrain(folder):
     return folder
 
 
+def save_model(folder, case):
+    if case == "mpnet":
+        return save_tiny(folder, case, head="")
+    if case == "gguf":  # with experts, and with a matmul of two formats
+        base = save_case(folder / "base", "mixtral", hidden_size=64, intermediate_size=96, head_dim=16)
+        return save_llama_twins(folder, base, lambda name: "Q8_0" if "attn_v" in name else "Q4_0")[0]
+    return save_case(folder, case)
+
+
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
@@ -73,11 +83,12 @@ def retrain(folder):
         ("llama tied in shards", {"quantize": "int4"}),
         ("deepseek_v3", {"quantize": "int8"}),
         ("gemma4 unified", {}),
+        ("gguf", {}),
         ("mpnet", {}),  # whose layers share a tensor of the checkpoint
     ],
 )
 def test_a_miss_a_hit_and_one_thread_without_a_cache_give_the_same_bits(case, settings, tmp_path, cache, monkeypatch):
-    folder = save_tiny(tmp_path / "m", case, head="") if case == "mpnet" else save_case(tmp_path / "m", case)
+    folder = save_model(tmp_path / "model", case)
     expected = results(engine_for(folder, num_threads=1, **settings))
     miss = start(folder, cache, **settings)
     monkeypatch.delattr(Checkpoint, "read_linear")  # a hit has no use for it
