@@ -1,6 +1,8 @@
 """Spreads the work of a load over the cores."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -8,6 +10,13 @@ import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# Options of glibc's `mallopt`, and the values to which it raises them by itself in a process that frees large blocks.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+USUAL_TRIM_BYTES = 64 * 2**20
+USUAL_MMAP_BYTES = 32 * 2**20
+EARLY_TRIM_BYTES = 8 * 2**20
 
 
 def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], num_threads: int) -> list[Result]:
@@ -20,7 +29,19 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item], num_th
     torch_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(num_threads) as pool:
+        with _trimming_early(), ThreadPoolExecutor(num_threads) as pool:
             return list(pool.map(work, items))
     finally:
         torch.set_num_threads(torch_threads)
+
+
+@contextlib.contextmanager
+def _trimming_early() -> Iterator[None]:
+    """Each thread gets a heap, whose free end glibc would keep for good. `malloc_trim` does not reach that."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(M_MMAP_THRESHOLD, USUAL_MMAP_BYTES)  # setting either stops glibc from raising both
+    mallopt(M_TRIM_THRESHOLD, EARLY_TRIM_BYTES)
+    try:
+        yield
+    finally:
+        mallopt(M_TRIM_THRESHOLD, USUAL_TRIM_BYTES)
