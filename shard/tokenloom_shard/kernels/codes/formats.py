@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 RUN = 32  # every row has a multiple of so many codes
-BLOCKS = (128, 64, 32)  # of INT4, INT8 and FP8; with more, a sum of 16-bit by 8-bit products could overflow
+BLOCKS = (128, 64, 32)  # of INT4, INT8 and FP8
 SUPER_BLOCK = 256  # GGUF's name for a block whose parts have small scales of their own
 BUNDLE_BLOCKS = 4  # of FP4, whose scales fill a word
 
@@ -87,8 +87,7 @@ class Coding:
     format: CodeFormat
     block: int  # codes that share a float scale
     inputs: int
-    # int32: the input that each code is for, unless that is its index.
-    # In `GGUF_LAYOUTS`, -1 is a code with no input, as if x were 0 there.
+    # int32: the input that each code is for, unless that is its index. -1 is no input, as if x were 0 there.
     order: Tensor | None = field(compare=False)
 
     @property

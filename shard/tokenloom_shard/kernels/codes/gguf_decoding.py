@@ -11,24 +11,8 @@ from torch import Tensor
 
 from tokenloom_shard.kernels.codes.formats import SUPER_BLOCK, CodeFormat, Coding
 
-IQ4_VALUES = (
-    -127,
-    -104,
-    -83,
-    -65,
-    -49,
-    -35,
-    -22,
-    -10,
-    1,
-    13,
-    25,
-    38,
-    53,
-    69,
-    89,
-    113,
-)  # of IQ4_NL's and IQ4_XS's codes
+# What the codes of IQ4_NL and IQ4_XS stand for.
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 IQ4_WORDS: tuple[int, ...] = struct.unpack("<4i", struct.pack("16b", *IQ4_VALUES))
 
 

@@ -6,7 +6,6 @@ from torch.nn import functional
 from triton import cdiv
 
 from tokenloom_shard.kernels import tiles
-from tokenloom_shard.kernels.codes import GGUF_LAYOUTS
 from tokenloom_shard.kernels.gpu.base import TritonBase, row_shape
 from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, LowRank, Weight
 from tokenloom_shard.kernels.triton import matmul, rows
@@ -133,6 +132,4 @@ def in_stored_order(x: Tensor, weight: Weight) -> Tensor:
     coding = weight.coding
     if coding is None or coding.order is None:
         return x
-    if coding.format in GGUF_LAYOUTS:  # only these have an order of -1, which here picks the zero at the end
-        return functional.pad(x, (0, 1))[:, coding.order].contiguous()
-    return x.index_select(1, coding.order)
+    return functional.pad(x, (0, 1))[:, coding.order].contiguous()  # an order of -1 picks the zero at the end
