@@ -74,6 +74,7 @@ def test_an_unknown_key_is_kept_for_the_warning_unless_it_is_off():
     [
         ("llama", {"embedding_length": None}, "lacks `llama.embedding_length`"),
         ("llama", {"block_count": 2**31}, "`llama.block_count` is 2147483648"),
+        ("llama", {"context_length": 2**31}, "`llama.context_length` is 2147483648, and the limit is"),
         ("llama", {"attention.head_count": "six"}, "is 'six', but must be a whole number"),
         ("llama", {"attention.head_count_kv": [2, 3]}, "layers that differ"),
         ("llama", {"attention.value_length": 8}, "only that of the keys, 22"),

@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
+import numpy as np
 import pytest
 
 import tokenloom_text
@@ -115,10 +116,11 @@ def test_starts_that_race_get_one_folder(file, cache):
     assert len(folders) == 1
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch):
+def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch, caplog):
     cached = contents(converted_folder(file))
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # not a folder, which stops root too
     assert contents(converted_folder(file)) == cached
+    assert "Every start will read the header" in caplog.text
 
 
 def test_only_folders_that_are_both_surplus_and_long_unused_are_removed(tmp_path, cache, monkeypatch):
@@ -197,6 +199,27 @@ def test_a_bad_file_gets_one_line_that_names_it(file, cache, change, message):
     assert not cache.exists()
 
 
+SENTENCEPIECE = {KEY + "model": "llama", KEY + "token_type": None}
+RUNS = [letter * length for letter in "abcd" for length in range(1, 257)]  # each can be merged at every cut
+
+
+@pytest.mark.parametrize(
+    ("changes", "tensor", "message"),
+    [
+        ({"llama." + "x" * 300: 1}, "x", "306 characters in a name"),
+        ({}, "x" * 300, "300 characters in a name"),
+        (SENTENCEPIECE | {KEY + "tokens": ["x" * 5000]}, "x", "5,000 characters in a token"),
+        (SENTENCEPIECE | {KEY + "tokens": ["x" * 4096] * 5000}, "x", "characters in its tokens"),
+        (SENTENCEPIECE | {KEY + "tokens": RUNS}, "x", "characters in its merges"),
+        ({KEY + "merges": ["x" * 2**24, "a b"]}, "x", "characters in its merges"),
+        ({"tokenizer.chat_template": "{{ 1 }}" * 2**18}, "x", "characters in its chat template"),
+    ],
+)
+def test_a_header_that_would_fill_the_memory_or_the_log_is_refused(file, changes, tensor, message):
+    save_model(file, changes, extra_tensors={tensor: np.ones(1, np.float32)})
+    assert message in refusal(file)
+
+
 def test_a_header_with_random_damage_is_refused_in_one_line_or_can_be_used(file):
     sound = file.read_bytes()
     fields = gguf.GGUFReader(file)
@@ -246,11 +269,11 @@ def test_sampling_defaults_come_from_the_file_unless_they_are_out_of_range(file)
 
 
 def test_the_template_for_tools_is_used_and_no_other_name_becomes_a_file(file):
-    save_model(file, {"tokenizer.chat_template.tool_use": "With tools", "tokenizer.chat_template.../../x": "x"})
+    save_model(file, {"tokenizer.chat_template.tool_use": "{{ 'Tools' }}", "tokenizer.chat_template.../../x": "x"})
     folder = converted_folder(file)
     template = load_chat_template(folder)
     assert template.render_as_is(HELLO, {}) == "<|im_start|>user\nhello<|im_end|>\n"
-    assert template.render_as_is(HELLO, {"tools": [{}]}) == "With tools"
+    assert template.render_as_is(HELLO, {"tools": [{}]}) == "Tools"
     assert len(list(file.parent.rglob("*.jinja"))) == 2
 
 
@@ -261,6 +284,11 @@ def test_a_chat_begins_with_the_first_token_once_whether_or_not_the_template_wri
     )
     prompt = load_chat_template(converted_folder(file)).render_as_is(HELLO, {})
     assert prompt == "<|endoftext|><|im_start|>user\nhello<|im_end|>\n"
+
+
+def test_the_name_of_a_template_is_not_taken_for_the_prompt(file):
+    save_model(file, {"tokenizer.chat_template": "chatml"})
+    assert load_chat_template(converted_folder(file)) is None
 
 
 def test_the_template_runs_in_the_sandbox(file):

@@ -9,12 +9,13 @@ from typing import Any
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.gguf.architectures import config_of
 from tokenloom_text.gguf.architectures.pooling import pooling_files
-from tokenloom_text.gguf.header import GgufError, Header
+from tokenloom_text.gguf.header import GgufError, Header, check_count
 from tokenloom_text.gguf.reader import read_header
 from tokenloom_text.gguf.tokenizer import first_token_id, tokenizer_of
 from tokenloom_text.gguf.vocabulary import Vocabulary
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+MAX_TEMPLATE_CHARACTERS = 2**20
 # Each default's name in generation_config.json, its key under general.sampling, and the most that it can be.
 SAMPLING_DEFAULTS = [
     ("temperature", "temp", math.inf),
@@ -86,8 +87,9 @@ def _templates(header: Header, vocabulary: Vocabulary) -> dict[str, str]:
     bos = vocabulary.named_tokens().get("bos_token") if first_id is not None else None
     templates = {}
     for name, source in sources.items():
-        if not source:
+        if not source or "{" not in source:  # some files have only a name, such as "chatml", for one in llama.cpp
             continue
+        check_count(len(source), MAX_TEMPLATE_CHARACTERS, "characters in its chat template")
         # llama.cpp puts the first token before a chat too, so some files' templates leave it out.
         lacks_bos = bos and "bos_token" not in source and bos not in source
         templates[name] = "{{ bos_token }}" + source if lacks_bos else source

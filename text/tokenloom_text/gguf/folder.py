@@ -37,7 +37,7 @@ def converted_folder(path: Path) -> Path:
     try:
         _publish(files, folder)
     except OSError as error:
-        log.info(f"Every start will read the header of {path.name}, since {folder.parent} cannot be written: {error}")
+        log.warning(f"Every start will read the header of {path.name}: {folder.parent} cannot be written ({error})")
         folder = temporary_folder()
         _write(files, folder)
     return folder

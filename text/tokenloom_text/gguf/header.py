@@ -17,6 +17,12 @@ class GgufError(StartupError):
     """A file cannot be served. The message leaves out the file's name, which the caller puts before it."""
 
 
+def check_count(count: int, limit: int, what: str) -> None:
+    """Refuse a header that has far more of something than any model, before that can fill the memory."""
+    if count > limit:
+        raise GgufError(f"its header is damaged: it claims {count:,} {what}, and the limit is {limit:,}")
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     file: int  # its index among the parts of a split model

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import refuse_lfs_pointer
-from tokenloom_text.gguf.header import GgufError, Header, TensorInfo
+from tokenloom_text.gguf.header import GgufError, Header, TensorInfo, check_count
 
 MAGIC = b"GGUF"
 OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 MAX_KEYS = 2**14
 MAX_TENSORS = 2**16
 MAX_DIMENSIONS = 4
+MAX_NAME_CHARACTERS = 256  # of a key or a tensor
 MAX_ITEMS = 2**23  # in all arrays together; Gemma's vocabulary has 1.3 million
 MAX_HEADER_BYTES = 2**28
 
@@ -27,15 +29,17 @@ _LENGTH = struct.Struct("<Q")
 
 def read_header(*paths: Path) -> Header:
     """Read a model's one file, or all its parts in order."""
-    readers = [_read(path) for path in paths]
+    metadata: dict[str, Any] = {}
     tensors: dict[str, TensorInfo] = {}
-    for index, (path, reader) in enumerate(zip(paths, readers, strict=True)):
+    for index, path in enumerate(paths):
+        reader = _read(path)  # one at a time, since each keeps its file open
+        if index == 0:
+            metadata = reader.metadata
         _check_place(path, reader.metadata, index, len(paths))
         for name, (offset, kind, shape) in reader.places.items():
             if name in tensors:
-                raise StartupError(f"Cannot read {path}: an earlier part has the tensor {name[:100]} too")
+                raise StartupError(f"Cannot read {path}: an earlier part has the tensor {name} too")
             tensors[name] = TensorInfo(index, offset, kind, shape)
-    metadata = readers[0].metadata
     num_expected = metadata.get("split.tensors.count", len(tensors))
     if num_expected != len(tensors):
         raise StartupError(
@@ -104,11 +108,6 @@ def _check_place(path: Path, metadata: dict[str, Any], index: int, count: int) -
         )
 
 
-def _check_count(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise GgufError(f"its header is damaged: it claims {count:,} {what}, and the limit is {limit:,}")
-
-
 class _Reader(GGUFReader):
     """The library's reader, with bounds on all that it reads, and with arrays read in one piece.
 
@@ -126,7 +125,7 @@ class _Reader(GGUFReader):
     def _check_reach(self, end: int) -> None:
         if end > self._size:
             raise GgufError(f"it is cut short or damaged: its header runs past its {self._size:,} bytes")
-        _check_count(end, MAX_HEADER_BYTES, "bytes")
+        check_count(end, MAX_HEADER_BYTES, "bytes")
         if end > len(self.data):
             raise _NeedsMore
 
@@ -136,11 +135,13 @@ class _Reader(GGUFReader):
         return np.frombuffer(self.data, little_endian, int(count), offset)
 
     def _build_fields(self, offs: int, count: int) -> int:
-        _check_count(int(count), MAX_KEYS, "keys")
-        return super()._build_fields(offs, count)
+        check_count(int(count), MAX_KEYS, "keys")
+        end = super()._build_fields(offs, count)
+        _check_names(self.fields.values())
+        return end
 
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        _check_count(int(count), MAX_TENSORS, "tensors")
+        check_count(int(count), MAX_TENSORS, "tensors")
         return super()._build_tensor_info(offs, count)
 
     def _get_field_parts(
@@ -152,7 +153,7 @@ class _Reader(GGUFReader):
         count = int(self._get(orig_offs + 4, np.uint64)[0])
         start = orig_offs + 12
         self._num_items += count
-        _check_count(self._num_items, MAX_ITEMS, "items in arrays")
+        check_count(self._num_items, MAX_ITEMS, "items in arrays")
         if item_type == GGUFValueType.ARRAY:
             raise GgufError("its header has an array of arrays, which no model needs")
         if item_type == GGUFValueType.STRING:
@@ -180,16 +181,17 @@ class _Reader(GGUFReader):
         """Note where each tensor lies, and map none."""
         alignment = int(self.alignment)
         data_start = int(start_offs)
+        _check_names(fields)
         for field in fields:
-            name = field.name[:100]
+            name = field.name
             *_, dimensions, raw_type, offset = field.parts
             shape = tuple(reversed(dimensions[: MAX_DIMENSIONS + 1].tolist()))
             kind = _tensor_type(name, int(raw_type[0]))
             start = data_start + int(offset[0])
-            if field.name in self.places or start % alignment:
+            if name in self.places or start % alignment:
                 raise GgufError(f"its header is damaged: the tensor {name} is listed twice or is out of place")
-            self.places[field.name] = (start, kind.name, shape)
-            self.spans[field.name] = range(start, start + _num_bytes(name, kind, shape))
+            self.places[name] = (start, kind.name, shape)
+            self.spans[name] = range(start, start + _num_bytes(name, kind, shape))
         self._check_spans()
 
     def _check_spans(self) -> None:
@@ -202,6 +204,11 @@ class _Reader(GGUFReader):
             raise GgufError(
                 f"it is cut short: it has {self._size:,} bytes, and its tensors need {reached:,}; download it again"
             )
+
+
+def _check_names(fields: Iterable[ReaderField]) -> None:
+    for field in fields:
+        check_count(len(field.name), MAX_NAME_CHARACTERS, "characters in a name")
 
 
 def _plain_value(field: ReaderField) -> Any:

@@ -7,13 +7,14 @@ from typing import Any
 
 from gguf import TokenType
 
-from tokenloom_text.gguf.header import GgufError, Header
-from tokenloom_text.gguf.vocabulary import KEY, Vocabulary
+from tokenloom_text.gguf.header import GgufError, Header, check_count
+from tokenloom_text.gguf.vocabulary import KEY, MAX_CHARACTERS, Vocabulary
 from tokenloom_text.gguf.word_splits import WORD_SPLITS
 
 Json = dict[str, Any]
 
 SPACE = "▁"  # as SentencePiece spells one
+MAX_MERGES = 2**21  # Gemma has a quarter of that
 MAX_MERGED_CHARACTERS = 256  # SentencePiece's own tokens have at most 16, unless a user has defined them
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
@@ -173,8 +174,10 @@ def _replacement(old: str, new: str) -> Json:
 def _listed_merges(header: Header, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """Give the file's merges, but for any whose tokens it lacks, which the library would refuse."""
     ids = vocabulary.ids
+    listed = header.array(KEY + "merges", str)
+    _check_merges(len(listed), sum(map(len, listed)))
     merges = []
-    for merge in header.array(KEY + "merges", str):
+    for merge in listed:
         left, _, right = merge.partition(" ")
         if left in ids and right in ids and left + right in ids:
             merges.append((left, right))
@@ -188,6 +191,7 @@ def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     ids = vocabulary.ids
     has_scores = len(set(vocabulary.scores)) > 1  # a converter that had none leaves the tokens in their order
     ranked = []
+    num_characters = 0
     for token, id_ in ids.items():
         if vocabulary.types[id_] != TokenType.NORMAL or len(token) > MAX_MERGED_CHARACTERS:
             continue
@@ -196,7 +200,14 @@ def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
             if token[:cut] in ids and token[cut:] in ids:
                 order = (rank, -cut)  # among equals, such as runs of spaces, the left one keeps growing
                 ranked.append((order, (token[:cut], token[cut:])))
+                num_characters += len(token)
+        _check_merges(len(ranked), num_characters)  # long tokens that are parts of each other would make gigabytes
     return [merge for _, merge in sorted(ranked, key=itemgetter(0))]
+
+
+def _check_merges(count: int, num_characters: int) -> None:
+    check_count(count, MAX_MERGES, "merges")
+    check_count(num_characters, MAX_CHARACTERS, "characters in its merges")
 
 
 def _wordpiece(header: Header, vocabulary: Vocabulary) -> Json:

@@ -5,9 +5,12 @@ from typing import Any
 
 from gguf import TokenType
 
-from tokenloom_text.gguf.header import GgufError, Header
+from tokenloom_text.gguf.header import GgufError, Header, check_count
 
 KEY = "tokenizer.ggml."
+MAX_TOKENS = 2**20  # Gemma has a quarter of that
+MAX_TOKEN_CHARACTERS = 4096  # some vocabularies have a run of 512 spaces
+MAX_CHARACTERS = 2**24  # in all tokens, and again in all merges; Gemma's merges have 3 million
 
 # A file names one end-of-sequence token, where a chat model has several. The others are known by their spelling.
 _TURN_ENDS = """
@@ -49,6 +52,9 @@ class Vocabulary:
         self.tokens: list[str] = list(header.array(KEY + "tokens", str))
         if not self.model or not self.tokens:
             raise GgufError("it has no tokenizer")
+        check_count(len(self.tokens), MAX_TOKENS, "tokens")
+        check_count(max(map(len, self.tokens)), MAX_TOKEN_CHARACTERS, "characters in a token")
+        check_count(sum(map(len, self.tokens)), MAX_CHARACTERS, "characters in its tokens")
         self.types: list[int] = self._for_each_token("token_type", int) or [TokenType.NORMAL] * len(self.tokens)
         self.scores: list[float] = self._for_each_token("scores", float, int) or [0.0] * len(self.tokens)
         self._drop_filling()

@@ -8,7 +8,8 @@ from tokenloom_text.gguf.header import GgufError, Header
 
 Values = dict[str, Any]  # keys of config.json and their values
 
-MAX_LAYERS = 10_000  # so that an absurd count fills no memory
+MAX_LAYERS = 1000  # so that an absurd count fills no memory
+MAX_CONTEXT = 2**22  # a rope's table has a row for each position
 
 
 class Metadata:
@@ -31,6 +32,8 @@ class Metadata:
         if not 0 < num_layers <= MAX_LAYERS:
             raise self.refusal("block_count", f"which leaves the model {num_layers} layers")
         self.layers = range(num_layers)
+        if self.count("context_length", 0) > MAX_CONTEXT:
+            raise self.refusal("context_length", f"and the limit is {MAX_CONTEXT:,}")
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
