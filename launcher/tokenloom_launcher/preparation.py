@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from tokenloom_launcher.downloads.adapters import settle_adapters
-from tokenloom_launcher.downloads.gguf import served_names
 from tokenloom_launcher.downloads.hub import NoHeaders
 from tokenloom_launcher.downloads.models import find_model, find_model_without_weights, with_hollow_weights
 from tokenloom_launcher.processes.layout import lay_out, settle_devices
@@ -40,8 +39,7 @@ def prepare(settings: Settings) -> tuple[Settings, Path, ModelConfig | FallbackC
     else:
         settings = settle_draft(settle_shards(settings, folder, config), find_model)
     _convert_tokenizer(settings, folder)
-    names = settings.served_model_name or served_names(settings.model_id)
-    return settings.model_copy(update={"served_model_name": names}), folder, config
+    return settings, folder, config
 
 
 def find(settings: Settings, finder: Callable[..., Path]) -> Path:

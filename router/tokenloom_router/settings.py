@@ -35,7 +35,7 @@ class SamplingDefaults(TypedDict, total=False):
 
 class RouterSettings(SharedSettings):
     served_model_name: list[str] = Field(
-        [], description="Names that clients use for the model. Default: its id, and a GGUF file's name too."
+        [], description="Names that clients use for the model. Default: its id, or a GGUF file's name."
     )
     chat_template: str | None = Field(
         None, description="A Jinja file, a tokenizer_config.json, or a template itself, in place of the model's."

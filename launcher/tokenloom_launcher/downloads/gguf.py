@@ -33,7 +33,7 @@ FIRST_FETCH_BYTES = 2**20  # of a header, whose length shows only once it has be
 MAX_ROPE_BYTES = 2**16
 
 _SITE = re.compile(r"^(https://)?(hf\.co|huggingface\.co)/")
-_FILE_ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)/(?:(?:blob|resolve)/main/)?(.+\.gguf)", re.IGNORECASE)
+_FILE_ON_HUB = re.compile(r"([\w.-]+/[\w.-]+)/(?:(?:blob|resolve)/main/)?(.+\.gguf)(?:\?download=true)?", re.IGNORECASE)
 
 
 class Choice(NamedTuple):
@@ -60,9 +60,10 @@ def local_file(source: str) -> Path | None:
         return _beside_its_parts(path)
     if path.is_dir():
         return _file_in_folder(path, None)
-    folder, _, tag = str(path).rpartition(":")
-    if folder and tag and Path(folder).is_dir():
-        return _file_in_folder(Path(folder), tag)
+    name, _, tag = source.rpartition(":")  # not of the whole path, whose working folder may have a colon
+    folder = Path(name).expanduser().absolute()
+    if name and tag and folder.is_dir():
+        return _file_in_folder(folder, _tag_or_none(tag))
     is_path = source.startswith(("/", ".", "~")) or (":" not in source and path.parent.is_dir())
     if has_gguf_suffix(path) and is_path:  # or else it may be a repository, or a file of one
         raise StartupError(f"There is no file {path}")
@@ -75,13 +76,11 @@ def split_tag(source: str) -> tuple[str, str | None]:
     if match := _FILE_ON_HUB.fullmatch(source):
         return match[1], match[2]
     hub_id, _, tag = source.partition(":")
-    return hub_id, tag if tag.lower() not in ("", NO_TAG) else None
+    return hub_id, _tag_or_none(tag)
 
 
-def served_names(source: str) -> list[str]:
-    """Give the names by which clients know the model. A GGUF file's own comes before its path."""
-    path = Path(source).expanduser()
-    return [model_name(path), source] if has_gguf_suffix(path) and path.is_file() else [source]
+def _tag_or_none(tag: str) -> str | None:
+    return None if tag.lower() in ("", NO_TAG) else tag
 
 
 def choose(repository: Repository, tag: str | None) -> Choice | None:

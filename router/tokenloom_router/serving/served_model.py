@@ -35,6 +35,7 @@ from tokenloom_router.serving.submission import Submission
 from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 from tokenloom_text.files import read_json
+from tokenloom_text.gguf.names import listed_name
 from tokenloom_text.pooling_config import PoolingConfig, Task, read_pooling_config
 
 PLACEHOLDER_NAMES = ("", "tgi", "dummy")  # what TGI's clients send for "the served model"
@@ -51,7 +52,7 @@ class ServedModel:
         self, model_id: str, folder: Path, addresses: list[str], settings: RouterSettings, observer: Observer
     ) -> None:
         self.id = model_id
-        self.names = settings.served_model_name or [model_id]
+        self.names = settings.served_model_name or [listed_name(model_id)]
         self.folder = folder
         self.created = int(time.time())
         self.tokenizer = PacedTokenizer(folder)
@@ -61,6 +62,7 @@ class ServedModel:
         self.sessions = Sessions()
         self.found_format: ModelFormat | None = None  # what `reply_format` returns, once that is known
 
+        self._accepted_names = settings.served_model_name or [*self.names, model_id]  # a file's path is not listed
         self._addresses = addresses
         self._settings = settings
         self._observer = observer
@@ -166,13 +168,13 @@ class ServedModel:
         """Refuses a body's `model` unless it means this model or an adapter, and returns the name to reply with."""
         if name in self.names or self.adapter_for(name):
             return name
-        if name in PLACEHOLDER_NAMES:
+        if name in self._own_names:
             return self.names[0]
         raise NotFound(f"The model `{name[:200]}` does not exist. This server has `{self.names[0]}`.")
 
     def adapter_for(self, name: str) -> str:
         """Returns the adapter that a body's `model` names, by itself or as SGLang's model:adapter, or else ""."""
-        spellings = [name, *(name.removeprefix(f"{base}:") for base in self.names)]
+        spellings = [name, *(name.removeprefix(f"{base}:") for base in self._accepted_names)]
         return next((spelling for spelling in spellings if spelling in self.adapters), "")
 
     def check_count(self, num_sequences: int, field: str) -> None:
@@ -280,7 +282,7 @@ class ServedModel:
 
     @property
     def _own_names(self) -> set[str]:
-        return {*self.names, *PLACEHOLDER_NAMES}
+        return {*self._accepted_names, *PLACEHOLDER_NAMES}
 
 
 def _read_generation_config(folder: Path, settings: RouterSettings) -> dict[str, Any]:

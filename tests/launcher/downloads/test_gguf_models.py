@@ -18,7 +18,7 @@ from tokenloom_launcher.flags.reading import Flags
 from tokenloom_launcher.preparation import prepare
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.files import read_json, weight_files
-from tokenloom_text.gguf.names import tag_of
+from tokenloom_text.gguf.names import models_among, tag_of
 
 NAMES = ["m-Q4_K_M", "m-UD-Q4_K_M", "m-UD-Q4_K_XL", "m.q8_0", "m-BF16", "m-F16", "mmproj-F16", "a-Q5_0", "b-Q5_0"]
 
@@ -70,6 +70,19 @@ def test_a_files_name_gives_its_tag(name, tag):
     assert tag_of(PurePath(name)) == tag
 
 
+def test_a_quantisers_statistics_are_no_model_but_a_file_made_with_them_is():
+    names = ["m-IQ4_XS-imatrix.gguf", "m-imatrix.gguf", "m-BF16.imatrix.gguf", "imatrix_maker.gguf"]
+    assert models_among(map(PurePath, names)) == [PurePath(names[0])]
+
+
+def test_a_colon_is_a_tag_only_in_what_was_typed(hub, tmp_path, monkeypatch):
+    save_model(tmp_path / "run" / "other.gguf")
+    save_model(tmp_path / "run:1" / "own.gguf")
+    monkeypatch.chdir(tmp_path / "run:1")
+    assert served(MODEL) == "m-Q4_K_M.gguf"
+    assert [served(source) for source in ("../run:1", ".:latest", "../run:other")] == [*["own.gguf"] * 2, "other.gguf"]
+
+
 def test_a_file_is_named_by_its_path_a_link_or_its_folder(tmp_path, monkeypatch):
     [file] = save_model(tmp_path / "one" / "model.gguf")
     save_model(tmp_path / "one" / "mmproj-F16.gguf")
@@ -110,6 +123,7 @@ def test_a_checkpoint_comes_before_the_gguf_files_beside_it(hub, folder, tiny_ch
         (f"{MODEL}:F16", "m-F16.gguf"),
         (f"{MODEL}:b-Q5_0.gguf", "b-Q5_0.gguf"),
         (f"{MODEL}/a-Q5_0.gguf", "a-Q5_0.gguf"),
+        (f"https://huggingface.co/{MODEL}/resolve/main/a-Q5_0.gguf?download=true", "a-Q5_0.gguf"),
         (f"{MODEL}:latest", "m-Q4_K_M.gguf"),
         (MODEL, "m-Q4_K_M.gguf"),
     ],
@@ -208,7 +222,8 @@ def test_a_split_file_is_served_under_its_name_with_a_draft_model_from_the_hub(h
     part = folder / "Q6_K" / "m-Q6_K-00002-of-00003.gguf"
     flags = ["--draft-model", f"{MODEL}:Q8_0", "--load-format", "gguf", "--quantization", "gguf"]
     with Server(part, *flags) as server:
-        assert [model.id for model in server.openai.models.list()] == ["m-Q6_K", str(part)]
+        assert [model.id for model in server.openai.models.list()] == ["m-Q6_K"]
+        assert server.post("/v1/completions", model=str(part), prompt="the", max_tokens=1).json()["model"] == "m-Q6_K"
         reply = server.openai.chat.completions.create(
             model="m-Q6_K",
             messages=[{"role": "user", "content": "hello"}],

@@ -212,6 +212,8 @@ def test_common_variables_are_not_taken_for_flags(caplog):
         ("--structured-outputs-config.backend guidance", ""),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8"),
         ("-ctk q8_0 -ctv q8_0", "--kv-cache-dtype int8"),
+        ("-m m --ctx-size 512 -t 2 --alias a", "m --max-total-tokens 512 --num-threads 2 --served-model-name a"),
+        ("-c 0 --threads -1 --jinja -ngl 99", ""),
     ],
 )
 def test_spellings_that_mean_the_same(theirs, ours):

@@ -10,8 +10,10 @@ from tokenloom_proto.errors import StartupError
 _P = TypeVar("_P", bound=PurePath)
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-# An encoder of media, the statistics for a quantiser, and heads that only draft for another model.
-_COMPANION = re.compile(r"mmproj|(^|[-._])imatrix\.gguf$|^imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+# An encoder of media, and heads that only draft for another model.
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+# The statistics for a quantiser. A model that was quantised with them may have the word too, beside its tag.
+_IMATRIX = re.compile(r"^imatrix|[-._]imatrix\.gguf$", re.IGNORECASE)
 _TAG = re.compile(
     r"(?:^|[-._ ])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?))(?=$|[-._ ])",
     re.IGNORECASE,
@@ -47,12 +49,24 @@ def model_name(path: PurePath) -> str:
     return path.stem if has_gguf_suffix(path) else path.name
 
 
+def listed_name(model_id: str) -> str:
+    """Give the name under which a server lists a model: that of a GGUF file on this machine, or else its id."""
+    path = Path(model_id)
+    return model_name(path) if has_gguf_suffix(path) and path.expanduser().is_file() else model_id
+
+
+def _holds_model(path: PurePath) -> bool:
+    if not has_gguf_suffix(path) or path.name.startswith(".") or _COMPANION.search(path.name):
+        return False
+    is_quantised = any("Q" in tag.upper() for tag in _TAG.findall(path.name))
+    return is_quantised or not _IMATRIX.search(path.name)
+
+
 def models_among(paths: Iterable[_P]) -> list[_P]:
     """Give one file for each GGUF model that these hold: the earliest of its parts."""
     models: dict[PurePath, _P] = {}
-    for path in sorted(paths):
-        if has_gguf_suffix(path) and not path.name.startswith(".") and not _COMPANION.search(path.name):
-            models.setdefault(path.parent / model_name(path), path)
+    for path in sorted(filter(_holds_model, paths)):
+        models.setdefault(path.parent / model_name(path), path)
     return list(models.values())
 
 
