@@ -5,7 +5,13 @@
 #define INTEGER_KERNELS avxvnni_integers
 #define TARGET __attribute__((target("avx2,fma,f16c,avxvnni")))
 #define SUMS_PAIRS 0
-#define DOT_BYTES(codes, inputs, partial) IN_ORDER("%{vex%} vpdpbusd", codes, inputs, partial)
+// As IN_ORDER, but this encoding has only 16 registers, even where CFLAGS give the compiler those of AVX-512.
+#define DOT_BYTES(codes, inputs, partial)                                                       \
+    ({                                                                                          \
+        __auto_type sum_ = partial;                                                             \
+        __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum_) : "x"(codes), "x"(inputs)); \
+        sum_;                                                                                   \
+    })
 #define DOT_SHORTS(a, b, c) _mm256_dpwssd_avx_epi32((__m256i)(c), (__m256i)(a), (__m256i)(b))
 #include "avx2.h"
 #include "integer_matmul.h"
