@@ -1,8 +1,12 @@
 """Builds the CPU kernels: a plain C library, loaded with ctypes, that links neither Python nor torch."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("shard/tokenloom_shard/kernels/c")
 FLAGS = [
@@ -10,8 +14,25 @@ FLAGS = [
     "-ffp-contract=off",  # or the compiler could fuse a multiply and an add in one tile shape and not in another
     "-falign-loops=64",  # or a matmul's speed varies by 6% with where its inner loop happens to lie
 ]
+MOST_COMPILERS = 4  # each takes about 300 MB
+
+
+class ParallelBuild(build_ext):
+    """Compiles several files at once. setuptools does that only for files of different extensions."""
+
+    def build_extensions(self) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1)) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extensions()
+
 
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(
             "tokenloom_shard.kernels._c",
