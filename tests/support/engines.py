@@ -24,6 +24,8 @@ from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup.loading import load_engine
 
 C_KERNELS = [name for name in available_kernels(Device()) if name not in ("torch", "triton")]
+# These three differ from a set that comes after them only in their integer matmuls.
+FLOAT_KERNELS = [name for name in C_KERNELS if name not in ("avx512vnni", "avxvnni", "dotprod")]
 
 # Servers read KERNELS by themselves, so `KERNELS=avx2 make test` runs the whole suite on that set.
 DEFAULTS = {"device": "cpu", "kernels": os.environ.get("KERNELS", "auto"), "max_batch_total_tokens": 16384}

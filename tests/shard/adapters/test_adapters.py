@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checks import check_against_peft
 from tests.support.engines import (
-    C_KERNELS,
+    FLOAT_KERNELS,
     answer,
     engine_for,
     generate,
@@ -65,7 +65,7 @@ def test_three_shards_load_swap_refuse_and_drop_together(tiny, adapters, tmp_pat
         assert gone.done()
 
 
-@pytest.mark.parametrize(("kernels", "dtype"), [(name, "bfloat16") for name in C_KERNELS] + [("auto", "float32")])
+@pytest.mark.parametrize(("kernels", "dtype"), [(name, "bfloat16") for name in FLOAT_KERNELS] + [("auto", "float32")])
 def test_the_same_answer_whatever_the_other_adapters(tiny, adapters, kernels, dtype):
     engine = with_adapters(engine_for(tiny, max_loras=3, kernels=kernels, dtype=dtype), **adapters)
     names = ["", *adapters] * 2

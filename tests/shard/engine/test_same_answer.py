@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support.checks import SEEDED, check_same_answer
-from tests.support.engines import C_KERNELS, answer, engine_for, generate, random_ids, sequence
+from tests.support.engines import FLOAT_KERNELS, answer, engine_for, generate, random_ids, sequence
 
 CASES = [
-    pytest.param("smol", C_KERNELS[0], "bfloat16", marks=pytest.mark.slow),
-    *[("tiny", kernels, dtype) for kernels in C_KERNELS for dtype in ("float32", "bfloat16", "float16")],
+    pytest.param("smol", FLOAT_KERNELS[0], "bfloat16", marks=pytest.mark.slow),
+    *[("tiny", kernels, dtype) for kernels in FLOAT_KERNELS for dtype in ("float32", "bfloat16", "float16")],
 ]
 
 

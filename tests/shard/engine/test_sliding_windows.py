@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.checks import SEEDED, check_against_transformers
 from tests.support.engines import (
-    C_KERNELS,
+    FLOAT_KERNELS,
     answer,
     engine_for,
     generate,
@@ -92,7 +92,7 @@ def test_it_matches_transformers(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kernels", C_KERNELS)
+@pytest.mark.parametrize("kernels", FLOAT_KERNELS)
 def test_the_bits_are_those_of_a_cache_that_keeps_every_page(folder, kernels, dtype, monkeypatch):
     expected = answers(keeping_every_page(folder, kernels=kernels, dtype=dtype))
     engine = engine_for(folder, kernels=kernels, dtype=dtype, **SMALL_STEPS)

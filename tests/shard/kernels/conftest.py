@@ -10,7 +10,7 @@ import torch
 
 import tokenloom_shard.kernels
 from tests.support.arm.library import CPUS, ArmLibrary
-from tests.support.engines import C_KERNELS
+from tests.support.engines import C_KERNELS, FLOAT_KERNELS
 from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels.cpu import CpuKernels
@@ -22,26 +22,39 @@ ON_ARM = [f"arm-{name}" for name in os.environ.get("ARM_KERNELS", "").split()]  
 
 
 @pytest.fixture(
-    scope="session", params=[*C_KERNELS, *EMULATED, *ON_ARM, pytest.param("triton", marks=pytest.mark.slow)]
+    scope="session", params=[*FLOAT_KERNELS, *EMULATED, *ON_ARM, pytest.param("triton", marks=pytest.mark.slow)]
 )
-def make(request, tmp_path_factory):
+def make(request):
     if request.param == "triton":
         prepare_interpreter()
         return lambda dtype=torch.float32: interpreted(dtype)
+    return c_kernels_maker(request)
+
+
+@pytest.fixture(scope="session", params=[*C_KERNELS, *EMULATED, *ON_ARM])
+def integer_kernels(request):
+    """Each C set, including those that `make` leaves out because only their integer matmuls are their own."""
+    return c_kernels_maker(request)()
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    """A fixture by itself, so that it is compiled once, however often the tests come back to its set."""
+    path = tmp_path_factory.mktemp("c") / "c.so"
+    sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
+    flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
+    files = [sources / f"{name}.c" for name in ("avx512", "integer_avx512vnni", "library", "threads")]
+    subprocess.run(["cc", *flags, "-DEMULATE_AVX512", *files, "-lm", "-o", path], check=True)
+    return open_library(str(path))
+
+
+def c_kernels_maker(request):
     if request.param in ON_ARM:
         name = request.param.removeprefix("arm-")
         emulated = ArmLibrary(CPUS[name])
         request.addfinalizer(emulated.close)
         return lambda dtype=torch.float32: CpuKernels(dtype, Device(), name, emulated)
-    library = built_library()
-    if request.param in EMULATED:
-        path = tmp_path_factory.mktemp("c") / "c.so"
-        sources = Path(tokenloom_shard.kernels.__file__).with_name("c")
-        flags = ["-Og", "-march=native", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-Wno-psabi"]
-        flags += ["-DEMULATE_AVX512"]
-        files = [sources / f"{name}.c" for name in ("avx512", "integer_avx512vnni", "library", "threads")]
-        subprocess.run(["cc", *flags, *files, "-lm", "-o", path], check=True)
-        library = open_library(str(path))
+    library = request.getfixturevalue("emulated_library") if request.param in EMULATED else built_library()
     library.tl_start_threads(2)
     return lambda dtype=torch.float32: CpuKernels(dtype, Device(), request.param, library)
 

@@ -76,14 +76,40 @@ def test_a_cards_rounding_takes_less_than_half_the_tolerance(monkeypatch, operat
     check.check_kernels(LikeACard(dtype), [CASES[operation]], most_rows=300)  # raises if it takes more
 
 
-@pytest.mark.parametrize("name", C_KERNELS)
 @pytest.mark.parametrize("code_format", [each for each in CodeFormat if each is not CodeFormat.FP8], ids=str)
-def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, name, code_format):
+def test_the_c_kernels_rounding_of_inputs_takes_less_than_half_the_tolerance(monkeypatch, integer_kernels, code_format):
     monkeypatch.setattr(check, "ROUNDED_TOLERANCE", check.ROUNDED_TOLERANCE / 2)
     block = 128 if code_format in (CodeFormat.INT4, CodeFormat.INT8) else code_format.block
-    shapes = [WeightShape(width, width, format=code_format, block=block) for width in (128, 160, 224)]
+    shapes = [WeightShape(width, width, format=code_format, block=block) for width in (128, 160, 2016)]
     used = [cases.Matmul(shape, SILU_GATE) for shape in shapes] + [cases.Mixture(8, *shapes[:2], SILU_GATE, Routing(2))]
-    assert check.check_kernels(choose_kernels(name, torch.float32, Device()), used, most_rows=300)
+    used.append(cases.Matmul(replace(shapes[2], outputs=1), is_logits=True))  # as a reranker's last layer
+    used.append(cases.Mixture(8, *shapes[:2], Activation("relu2"), Routing(1)))
+    assert check.check_kernels(integer_kernels, used, most_rows=130)
+
+
+@pytest.mark.parametrize("code_format", [CodeFormat.Q8_0, CodeFormat.Q4_K], ids=str)
+def test_an_integer_matmul_that_stops_after_one_super_block_is_caught(code_format):
+    kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
+    right = kernels.linear
+    kernels.linear = lambda x, *others: right(x * (torch.arange(x.shape[1]) < codes.SUPER_BLOCK), *others)
+    case = cases.Matmul(replace(GATE_UP, format=code_format, block=code_format.block))
+    with pytest.raises(check.Mismatch, match="is off by"):
+        check.check_kernels(kernels, [case], most_rows=17)
+
+
+@pytest.mark.parametrize("code_format", [CodeFormat.INT4, CodeFormat.INT8], ids=str)
+def test_an_integer_matmul_that_takes_zero_points_to_be_central_is_caught(code_format):
+    kernels = choose_kernels(C_KERNELS[0], torch.bfloat16, Device())
+    right = kernels.lay_out_codes
+
+    def centred(words, coding):
+        words = words.clone()
+        words.view(torch.uint8)[:, :: 4 * coding.block_words] = 2 ** (coding.bits - 1)
+        return right(words, coding)
+
+    kernels.lay_out_codes = centred
+    with pytest.raises(check.Mismatch, match="is off by"):
+        check.check_kernels(kernels, [cases.Matmul(replace(CODED, format=code_format))], most_rows=17)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

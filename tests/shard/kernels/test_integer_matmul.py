@@ -19,10 +19,8 @@ each_format = pytest.mark.parametrize("code_format", FORMATS, ids=lambda each: e
 
 
 @pytest.fixture(scope="session")
-def kernels(make):
-    if make().name == "triton":
-        pytest.skip("a GPU does not round its inputs to integers")
-    return make()
+def kernels(integer_kernels):
+    return integer_kernels
 
 
 def random_weight(kernels, code_format, outputs, inputs, seed=0):
@@ -98,10 +96,18 @@ def test_no_sum_overflows_with_extreme_weights_and_inputs(kernels, code_format):
 def test_rounding_costs_about_what_8_bits_must(kernels, code_format):
     torch.manual_seed(0)
     coded = random_weight(kernels, code_format, 64, 512)
-    for x in (torch.randn(32, 512), torch.randn(32, 512) * torch.randn(32, 512) * 1e-20):
+    for x in (torch.randn(32, 512), torch.randn(32, 512) * torch.randn(32, 512) * 1e-20, torch.randn(32, 512) * 1e33):
         exact = x.double() @ codes.decode(coded.words, coded.coding).double().T
         errors = kernels.linear(x, kernels.pack(coded)) - exact
         assert errors.norm() < 0.015 * exact.norm()
+
+
+@each_format
+def test_inputs_too_small_for_a_scale_give_results_as_small(kernels, code_format):
+    torch.manual_seed(0)
+    x = torch.randn(5, 512) * torch.tensor([1e-44, 1e-39, 1e-35, 1e-30, 1e-27])[:, None]  # the first two are subnormal
+    y = kernels.linear(x, kernels.pack(random_weight(kernels, code_format, 20, 512)))
+    assert (y.abs().amax(1) <= 4 * x.abs().amax(1)).all()
 
 
 @each_format

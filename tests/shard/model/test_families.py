@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checks import check_against_peft, check_against_transformers, check_same_answer
 from tests.support.engines import (
-    C_KERNELS,
+    FLOAT_KERNELS,
     answer,
     engine_for,
     generate,
@@ -43,7 +43,7 @@ def on_two_ranks():
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_through_prefill_and_decode_on_one_and_two_shards(folders, on_two_ranks, name):
     """290 tokens are past every window, past longrope's switch, and more than one chunk and one block of keys."""
-    for kernels in [C_KERNELS[0], "torch"]:
+    for kernels in [FLOAT_KERNELS[0], "torch"]:
         engine = engine_for(folders[name], kernels=kernels, dtype="float32")
         assert (engine.info.kernels, engine.info.model_impl) == (kernels, "tokenloom")
         check_against_transformers(engine, folders[name], lengths=(290, 35))
@@ -196,7 +196,7 @@ def test_an_image_that_is_read_both_ways_is_never_cut(folders):
 def test_tokens_of_an_image_are_placed_in_three_dimensions(tmp_path):
     folder, prompt, rows = save_case(tmp_path, "qwen2_vl"), random_ids(50), torch.randn(24, 48)
     offsets, model = np.indices((2, 3, 4)).reshape(3, -1), oracle(folder)
-    for kernels in [*C_KERNELS, "torch"]:
+    for kernels in [*FLOAT_KERNELS, "torch"]:
         engine = engine_for(folder, kernels=kernels, max_batch_prefill_tokens=16)
         [output] = generate(engine, [with_image(prompt, 10, rows, offsets=offsets.T.flatten())])
         ids = [token.id for token in output.tokens]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.engines import C_KERNELS, engine_for, generate, sequence
+from tests.support.engines import FLOAT_KERNELS, engine_for, generate, sequence
 from tests.support.models import oracle, oracle_logprobs
 from tests.support.prompts import VARIED
 from tokenloom_text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def test_float32_gives_the_same_greedy_tokens_and_logprobs(reference):
 def test_bfloat16_is_no_further_off_than_in_transformers(smol, reference):
     exact, model = torch.cat([case[3] for case in reference]), oracle(smol, torch.bfloat16)
     theirs = (torch.cat([chosen(oracle_logprobs(model, ids), ids[1:]) for ids, *_ in reference]) - exact).abs()
-    for kernels in C_KERNELS[:3]:
+    for kernels in FLOAT_KERNELS[:3]:
         requests = [sequence(ids, 0, top=0, prompt_from=1) for ids, *_ in reference]
         outputs = generate(engine_for(smol, dtype="bfloat16", kernels=kernels), requests)
         ours = (torch.tensor([token.logprob for output in outputs for token in output.prompt_tokens]) - exact).abs()

@@ -11,7 +11,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.support.checks import check_pooled
-from tests.support.engines import C_KERNELS, engine_for, generate, pool, random_ids, ranks_for, replanned
+from tests.support.engines import FLOAT_KERNELS, engine_for, generate, pool, random_ids, ranks_for, replanned
 from tests.support.models import EMBEDDER, edit_json, save_tiny
 from tokenloom_launcher.downloads.models import find_model
 from tokenloom_proto.errors import StartupError
@@ -33,7 +33,7 @@ def test_each_family_and_head_matches_transformers(tmp_path, family, head):
 
 @pytest.mark.parametrize(
     ("kernels", "dtype"),
-    [*((name, dtype) for name in C_KERNELS for dtype in ("bfloat16", "float32")), ("torch", "float32")],
+    [*((name, dtype) for name in FLOAT_KERNELS for dtype in ("bfloat16", "float32")), ("torch", "float32")],
 )
 def test_every_kind_of_kernels_encodes_alike_in_any_batch(tmp_path, kernels, dtype):
     engine = engine_for(save_tiny(tmp_path, "mpnet", head=""), kernels=kernels, dtype=dtype, pooling="mean")

@@ -103,6 +103,11 @@ class Inputs:
             most_rows = max(most_rows, math.ceil(tiles.WIDE_TILE_ROWS * sharers))
         return warm_up_sizes(self._kernels, most_rows, sharers)
 
+    def matmul_inputs(self, like: WeightShape) -> int:
+        """Give the inputs to which a matmul is shrunk. Kernels that round them take a super-block's worth at a time."""
+        rounded = 2 * codes.SUPER_BLOCK if self._kernels.rounds_inputs(like.format) else 0
+        return shrink(like.inputs, max(self.sizes.matrix, like.block, rounded))
+
     def random(self, *shape: int, scale: float = 1) -> Tensor:
         values = torch.randn(shape, generator=self._generator).to(self.device) * scale
         return values.to(self._kernels.dtype).float()
@@ -154,7 +159,7 @@ class Inputs:
         values = self._bytes(0, levels, rows, inputs)
         num_blocks = math.ceil(inputs / block)
         scales = torch.rand(rows, num_blocks, generator=self._generator) * 4 / levels * inputs**-0.5
-        zeros = torch.full_like(scales, levels // 2)
+        zeros = self._bytes(levels // 4, 3 * levels // 4, rows, num_blocks)
         return codes.encode(values, scales, zeros, torch.arange(inputs) // block, bits)
 
 

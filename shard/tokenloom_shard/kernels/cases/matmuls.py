@@ -38,7 +38,7 @@ class Matmul(Case):
         is_gated = self.activation.is_gated
         halves = 2 if is_gated else 1
         columns = halves * shrink(self.weight.outputs, inputs.sizes.matrix // halves)
-        width = shrink(self.weight.inputs, max(inputs.sizes.matrix, self.weight.block))
+        width = inputs.matmul_inputs(self.weight)
         row_counts = inputs.row_counts(halves * self.weight.outputs)
         x = inputs.random(row_counts[0], width)
         weight = inputs.weight(columns, width, self.weight)

@@ -64,7 +64,8 @@ class _PreparedMatmul(NamedTuple):
 class CpuMatmuls(CpuBase):
     """Calls the kernels of `c/linear.h`."""
 
-    tile_limits = (1, 2, 16, 128, 256)  # the integer matmul has code of its own for one row, and for two
+    # The integer matmul has code of its own for one row and for two, and cuts seven into tiles of 4, 2 and 1.
+    tile_limits = (1, 6, 16, 128, 256)
 
     def rounds_inputs(self, code_format: CodeFormat | None) -> bool:
         return code_format not in (None, CodeFormat.FP8)
