@@ -22,6 +22,7 @@ from tests.support.models import CASES, save_adapter, save_case, save_tiny
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.kernels import cases
+from tokenloom_shard.kernels.cases.latent import AttendLatents
 from tokenloom_shard.kernels.check import check_kernels
 from tokenloom_shard.kernels.codes import GGUF_LAYOUTS, CodeFormat
 from tokenloom_shard.kernels.operands.experts import Routing
@@ -145,6 +146,30 @@ def test_quantised_weights_match_plain_torch(folder, bits, request):
     engine = engine_for(folder, dtype=dtype, quantize=bits, **SETTINGS)
     errors = prompt_errors(engine, engine_for(folder, quantize=bits, kernels="torch"), 700 if HAS_GPU else 9)
     assert max(errors) < TOLERANCE[dtype]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache_dtype", ["int8", "fp8"] if HAS_GPU else ["int8"])
+def test_an_8_bit_cache_matches_plain_torch(folder, cache_dtype, request):
+    if not HAS_GPU:
+        request.getfixturevalue("unchecked")
+    dtype = DTYPES[-1]
+    engine = engine_for(folder, dtype=dtype, kv_cache_dtype=cache_dtype, **SETTINGS)
+    plain = engine_for(folder, kv_cache_dtype=cache_dtype, kernels="torch")
+    errors = sorted(prompt_errors(engine, plain, 700 if HAS_GPU else 9))
+    assert errors[len(errors) * 3 // 4] < TOLERANCE[dtype]  # activations in 16 bits tip some numbers to the next code
+    if HAS_GPU:
+        check_same_answer(engine)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("cache_dtype", ["int8", "fp8"])
+def test_attention_over_8_bits_is_right_and_does_not_vary_with_the_batch(dtype, cache_dtype):
+    kernels = choose_kernels("triton", getattr(torch, dtype), Gpu(0, 1))
+    attend = cases.Attend(32, 8, 128, rotated=128, cache_dtype=cache_dtype)
+    latents = AttendLatents(16, latent_dim=512, rotary_dim=64, plain_dim=128, row_width=576, cache_dtype=cache_dtype)
+    assert check_kernels(kernels, [attend, latents], most_rows=4096)
 
 
 @needs_gpu

@@ -10,6 +10,8 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dyna
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*.self_attn*"]}}
 WITH_HEAD = {"prediction_head": True}
+INT8_CACHE = {"kv_cache_dtype": "int8"}
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
 
 
 def _sizes(model_type, hidden, inner, layers, heads, kv_heads, context, **others):
@@ -81,9 +83,10 @@ _DEVSTRAL_SMALL_2 = _sizes("ministral3", 5120, 32768, 40, 32, 8, _LONG)
 MECHANISMS = {
     "Qwen3.5-35B-A3B in FP8": Setup(_QWEN3_5_35B | FP8, H100, WITH_HEAD, few_layers=_FOUR_LAYERS),
     "Gemma 4 26B-A4B in NVFP4": Setup(_GEMMA4_26B | NVFP4, RTX_5090, few_layers=_SIX_LAYERS),
-    "Gemma 4 E2B": Setup(_GEMMA4_E2B, L4, few_layers=_TWO_SHARING),
+    "Gemma 4 E2B with an int8 cache": Setup(_GEMMA4_E2B, L4, INT8_CACHE, few_layers=_TWO_SHARING),
     "gpt-oss-20b": Setup({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32} | MXFP4, L4),
     "DeepSeek V3": Setup(_DEEPSEEK_V3 | FP8, B200, WITH_HEAD, ranks=8, few_layers=_FOUR_LAYERS),
+    "GLM-4.7-Flash with an fp8 cache": Setup({"model_type": "glm4_moe_lite"}, H100, FP8_CACHE),
     "Nemotron 3 Nano": Setup(_NEMOTRON_NANO, H100, {"speculate": 4}, few_layers=_FEW_LETTERS),
     "Olmo 3 7B": Setup({"model_type": "olmo3", "max_position_embeddings": 65536}, L4, ranks=2),
     "LFM2-8B-A1B": Setup(_LFM2_8B, L4),
@@ -102,7 +105,6 @@ DEPLOYED = MECHANISMS | {
     "gpt-oss-120b": Setup({"model_type": "gpt_oss"} | MXFP4, H100),
     "Kimi K2": Setup(_KIMI_K2 | FP8, B200, ranks=8),
     "GLM-4.5": Setup(_GLM_4_5, B200, ranks=8),
-    "GLM-4.7-Flash": Setup({"model_type": "glm4_moe_lite"}, H100),
     "MiniMax-M2": Setup({"model_type": "minimax_m2", "rotary_dim": 64} | FP8, H100, ranks=4),
     "Nemotron 3 Super in NVFP4": Setup(_NEMOTRON_SUPER | NVFP4, B200),
     "Granite 4 H Tiny": Setup(_GRANITE_4_TINY, L4),

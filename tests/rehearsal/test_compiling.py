@@ -49,7 +49,7 @@ def kind_of(variant):
     """The sample has a variant of each kind."""
     if variant.name in ("multiply", "multiply_experts"):
         return variant.name, variant.constants["FORMAT"], is_float32(variant)
-    return variant.name, variant.name in MATMULS and is_float32(variant)
+    return variant.name, variant.constants.get("CACHE"), variant.name in MATMULS and is_float32(variant)
 
 
 def is_float32(variant):
