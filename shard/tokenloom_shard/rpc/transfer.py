@@ -72,7 +72,9 @@ class GrpcTransferLink:
         """Answer the Export call. It raises `InvalidRequest` or `TimeoutError`."""
         opening = await anext(requests, pb.ExportRequest())
         if self._settings.role != "prefill" or opening.fingerprint != self._engine.info.fingerprint:
-            raise InvalidRequest("It is not a prefill group with the same weights, dtype, kernels and shard count")
+            raise InvalidRequest(
+                "It is not a prefill group with the same weights, dtype, --kv-cache-dtype, kernels and shard count"
+            )
         if opening.is_computed and opening.key not in self._offers:
             raise InvalidRequest("The prefill group no longer has the prompt")
         export, first = await self._take(opening.key)

@@ -59,7 +59,10 @@ def test_a_model_that_would_not_serve_exits_with_1(tiny_chat):
     assert result.stderr == "tokenloom: It would not serve. --num-shard 7 is more than the model's 6 heads\n"
 
 
-@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}, {"model_impl": "transformers", "kernels": "torch"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}, {"model_impl": "transformers", "kernels": "torch"}],
+)
 def test_the_cache_is_the_one_that_a_start_gives(check, tiny, settings):
     printed = check(tiny, **settings)
     info = load_engine("", Checkpoint(tiny), ShardSettings(device="cpu", **settings), Placement()).info

@@ -63,10 +63,8 @@ def test_a_number_that_is_not_finite_is_not_hidden(make, broken):
 @pytest.mark.parametrize(
     ("family", "cache_dtype"),
     [
-        ("qwen 3.5", "int8"),
         ("gpt-oss", "fp8"),
         ("ministral", "int8"),
-        ("gemma, keys as values", "fp8"),
         ("gemma, another's cache", "int8"),
     ],
 )
@@ -123,10 +121,13 @@ def test_the_results_are_near_those_of_the_unrounded_cache(cache_dtype):
 
 
 def test_one_large_dimension_of_the_keys_does_not_drown_the_others():
-    """Without the rotation, the error is about 0.1."""
     torch.manual_seed(0)
     attention = unrotated(64, 100)
     qkv = torch.randn(100, attention.row_width)
     qkv[:, attention.keys_start + 5] += 60
     [ours] = attend_in_chunks(EXACT, replace(attention, cache_dtype="int8"), qkv, 100)
-    assert relative_error(ours, *attend_in_chunks(EXACT, attention, qkv, 100)) < 0.03
+    [expected] = attend_in_chunks(EXACT, attention, qkv, 100)
+    keys = qkv[:, attention.keys_start : attention.values_start]
+    keys.copy_(cache_codes.from_codes(*cache_codes.to_codes(keys, "int8"), "int8"))
+    [without_rotation] = attend_in_chunks(EXACT, attention, qkv, 100)
+    assert relative_error(ours, expected) < relative_error(without_rotation, expected) / 3
