@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import re
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,7 @@ class Checkpoint:
         """With `files`, only those are read, and as unquantised. With `bits`, `read_linear` quantises to so many."""
         self.folder = folder
         self.bits = bits
+        self.opened_ns = time.time_ns()
         self._source = self._open(files)
         self.unread = self._source.names()
         self.digest = xxhash.xxh3_128()

@@ -73,8 +73,8 @@ def _check_memory(network: NativeNetwork) -> None:
     if isinstance(device, Gpu):  # it refuses by itself
         return
     own_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in network.tensors()}.values())
-    if network.is_from_cache and not network.is_updated:  # a mapping counts as free, and is copied once it is written
-        own_bytes *= 2
+    if network.weights_origin == "mapped" and not network.is_updated:
+        own_bytes *= 2  # a mapping counts as free, and is copied once it is written
     needed = own_bytes * len(network.group.neighbours)
     if needed > device.free_bytes():
         raise StartupError(f"Not enough memory to hold another {gigabytes(needed)} meanwhile")

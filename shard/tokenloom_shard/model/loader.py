@@ -64,7 +64,7 @@ class WeightLoader:
 
     def check_all_read(self, may_stay_unread: Callable[[str], bool]) -> None:
         """Refuse tensors that are left over. The load that made a cache entry has done so for its files."""
-        if not self.weights.is_from_cache:
+        if self.weights.origin == "checkpoint":
             self.checkpoint.check_all_read(may_stay_unread)
 
     def vector(self, name: str, size: int) -> Tensor:

@@ -42,7 +42,7 @@ class NativeNetwork(Network):
     ):
         """`weights` has those that need no packing, and gets the others. So many threads load layers."""
         weights = weights or PackedWeights()
-        self.is_from_cache = weights.is_from_cache
+        self.weights_origin = weights.origin
         self.is_updated = False  # whether other weights have been written over those that it loaded
         self.config = config
         self.kernels = kernels

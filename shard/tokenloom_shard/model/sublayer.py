@@ -68,6 +68,14 @@ class Sublayer(ABC):
         return sum(linear.num_parameters for linear in self.linears)
 
     @property
+    def most_packed_at_once(self) -> int:
+        """How many weights its largest matrix has. Loading holds several copies of that meanwhile."""
+        sizes = [linear.num_parameters for linear in self.linears]
+        if self.expert_down:  # experts are packed one by one, and a gate together with its up projection
+            sizes.append(2 * self.expert_down.num_parameters)
+        return max(sizes, default=0)
+
+    @property
     def expert_down(self) -> Linear | None:
         """The down projection of one of its routed experts, if it has any. Memory is planned with it."""
         return None

@@ -26,8 +26,10 @@ TEMPORARY_SHARE = 0.5  # of the memory that the weights will leave free
 def open_weight_cache(settings: ShardSettings) -> WeightCache | None:
     if not settings.weight_cache_gb:
         return None
-    folder = settings.weight_cache_dir.expanduser() if settings.weight_cache_dir else cache_folder("weights")
-    return WeightCache(folder, int(settings.weight_cache_gb * 1e9))
+    most_bytes = int(settings.weight_cache_gb * 1e9)
+    if settings.weight_cache_dir:
+        return WeightCache(settings.weight_cache_dir.expanduser(), most_bytes)
+    return WeightCache(cache_folder("weights"), most_bytes, needs_local_disk=True)
 
 
 def load_weights(
@@ -65,13 +67,13 @@ def _key(plan: LoadPlan, config: ModelConfig, kernels: Kernels) -> str:
     checkpoint = plan.checkpoint
     choices = [config, checkpoint.bits, kernels.name, kernels.dtype, plan.placement.rank, plan.placement.size]
     choices.append(numa.own_nodes())  # a mapped file lies in one node's memory, so each node gets its own
-    return entry_key(checkpoint.folder, checkpoint.files, choices)
+    return entry_key(checkpoint.folder, checkpoint.files, checkpoint.opened_ns, choices)
 
 
 def _packing_threads(plan: LoadPlan, config: ModelConfig) -> int:
     """Give as many as there are cores, unless their temporaries would crowd the memory."""
     sublayers = Blueprint(config, plan.placement.rank, plan.placement.size).sublayers()
-    most_weights = max((linear.num_parameters for each in sublayers for linear in each.linears), default=0)
+    most_weights = max((sublayer.most_packed_at_once for sublayer in sublayers), default=0)
     neighbours = plan.placement.neighbours
     free_bytes = min(plan.device.free_bytes(), plan.placement.memory_bytes or math.inf)
     room = TEMPORARY_SHARE * (free_bytes - sum(plan.weight_bytes[rank] for rank in neighbours)) / len(neighbours)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,13 @@ class PackedWeights:
     """A load takes the weights that it finds here, and adds those that it packs."""
 
     by_place: dict[str, Packed] = dataclasses.field(default_factory=dict)  # as `WeightLoader` numbers them
-    is_from_cache: bool = False
+    origin: Literal["checkpoint", "mapped", "copied"] = "checkpoint"  # the last two are from an entry
 
     @classmethod
     def of_entry(cls, contents: Contents) -> "PackedWeights":
         index = json.loads(contents.index)
         by_place = {place: Packed(_restore(weight, contents.data), digest) for place, (weight, digest) in index.items()}
-        return cls(by_place, is_from_cache=True)
+        return cls(by_place, "mapped" if contents.is_mapped else "copied")
 
     def lay_out(self) -> tuple[list[memoryview], bytes]:
         """Give an entry's data, as views of the weights' own memory, and its index."""

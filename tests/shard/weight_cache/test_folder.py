@@ -7,12 +7,16 @@ import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from tokenloom_shard.kernels.codes import CodeFormat, Coding
 from tokenloom_shard.kernels.operands.weights import Weight
+from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup.weights import open_weight_cache
 from tokenloom_shard.weight_cache import entry_file, folder
 from tokenloom_shard.weight_cache.folder import WeightCache
 from tokenloom_shard.weight_cache.packed import Packed, PackedWeights
@@ -38,6 +42,10 @@ def cache(tmp_path, monkeypatch, caplog):
 
 def store(cache, key, num_ranks=1):
     cache.store(key, WEIGHTS, num_ranks, is_unchanged=lambda: True)
+
+
+def next_start(cache):
+    return WeightCache(cache.folder, cache.most_bytes)
 
 
 def find(cache, key, may_copy=False):
@@ -87,7 +95,7 @@ def test_the_least_recently_used_goes_and_stays_whole_for_its_users(cache):
         path.touch()
         os.utime(path, (1, 1 if A in path.name else 2))
     find(cache, A)
-    store(cache, C)
+    store(next_start(cache), C)
     assert names(cache) == {A, C, "notes"}
     assert in_use.by_place["/1/0"].weight.data.equal(DATA)
 
@@ -101,14 +109,54 @@ def test_a_group_that_does_not_fit_evicts_nothing(cache, caplog):
 
 def test_a_nearly_full_disk_gets_an_entry_only_in_place_of_another(cache, monkeypatch, caplog):
     store(cache, A)
-    usage = shutil.disk_usage(cache.folder)._replace(total=10**7, free=10**6 + 1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    store(cache, B)
+    free_without_entries = 10**6 + 150_000
+
+    def usage(_):
+        return SimpleNamespace(total=10**7, free=free_without_entries - DATA.nbytes * len(names(cache)))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    store(next_start(cache), B)
     assert names(cache) == {B}
-    usage = usage._replace(free=1000)
-    store(cache, C)
+    free_without_entries = 10**6
+    store(next_start(cache), C)
     assert names(cache) == {B}
     assert "nearly full" in caplog.text
+
+
+def test_an_eviction_that_frees_nothing_makes_no_room(cache, monkeypatch):
+    store(cache, A)  # as if a server had it mapped, the disk stays as full as it is
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**7, free=10**6 + 50_000))
+    store(next_start(cache), B)
+    assert B not in names(cache)
+
+
+def test_the_entries_of_one_start_do_not_evict_each_other(cache, caplog):
+    for _ in range(2):
+        cache = next_start(cache)
+        for key in (A, B, C):
+            if not find(cache, key):
+                store(cache, key)
+        assert names(cache) == {A, B}
+    assert caplog.text.count("are saved") == 2
+
+
+def test_others_cannot_read_an_entry_in_a_folder_that_is_open_to_them(cache):
+    cache.folder.mkdir(mode=0o755)
+    store(cache, A)
+    assert (cache.folder / f"{A}.packed").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_named", "is_saved"),
+    [("overlay", False, True), ("tmpfs", False, False), ("nfs4", False, False), ("tmpfs", True, True)],
+)
+def test_only_a_folder_that_is_named_may_be_in_memory_or_on_a_network(kind, is_named, is_saved, tmp_path, monkeypatch):
+    mounts = [SimpleNamespace(mountpoint=str(tmp_path), fstype=kind), SimpleNamespace(mountpoint="/", fstype="ext4")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = open_weight_cache(ShardSettings(weight_cache_dir=tmp_path if is_named else None))
+    store(cache, A)
+    assert bool(find(cache, A)) == is_saved
 
 
 def test_a_write_that_fails_leaves_nothing(cache, monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """Engines that start with the cache of packed weights."""
 
+import logging
 import os
 import re
 import shutil
@@ -12,12 +13,16 @@ from tests.support.engines import DEFAULTS, answer, engine_for, generate, pool, 
 from tests.support.gguf_files import save_llama_twins
 from tests.support.models import edit_json, save_case, save_tiny
 from tests.support.server import Server, wait_for
-from tokenloom_proto.errors import StartupError
+from tokenloom_proto.errors import InvalidRequest, StartupError
 from tokenloom_shard.checkpoint.reader import Checkpoint
+from tokenloom_shard.hardware import machine
+from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.ranks import Placement
 from tokenloom_shard.settings import ShardSettings
+from tokenloom_shard.startup import weights
 from tokenloom_shard.startup.loading import load_engine
-from tokenloom_shard.weight_cache import key
+from tokenloom_shard.startup.plan import plan_load
+from tokenloom_shard.weight_cache import entry_file, key
 from tokenloom_shard.weight_cache.folder import WeightCache
 
 
@@ -46,7 +51,7 @@ def wait_for_writers():
 
 
 def is_hit(engine):
-    return engine.runner.network.is_from_cache
+    return engine.runner.network.weights_origin != "checkpoint"
 
 
 def results(engine):
@@ -111,6 +116,54 @@ def test_whatever_decides_the_bytes_makes_an_entry_stale(change, model, cache, m
     engine = start(model, cache, **settings.get(change, {}))
     assert not is_hit(engine)
     assert results(engine) == results(engine_for(model, **settings.get(change, {})))
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read_leaves_no_entry_for_later_starts(model, cache):
+    path = model / "model.safetensors"
+    checkpoint = Checkpoint(model)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    while path.stat().st_ctime_ns <= checkpoint.opened_ns:  # the file system's clock moves in ticks
+        save_file(tensors, path, metadata={"note": "this moves every tensor" * 10})
+    load_engine("test", checkpoint, ShardSettings(**DEFAULTS), Placement(), cache=cache)
+    wait_for_writers()
+    assert results(start(model, cache)) == results(engine_for(model))
+
+
+def test_code_that_is_replaced_during_a_start_gives_a_key_of_its_own(monkeypatch):
+    usual = key._describe_code()
+    monkeypatch.setattr(key, "IMPORTED_NS", 0)
+    assert key._describe_code.__wrapped__() != usual
+
+
+def test_fewer_threads_pack_if_their_experts_would_not_fit(tmp_path, monkeypatch):
+    folder = save_case(tmp_path, "mixtral", hidden_size=64, intermediate_size=512)
+    plan = plan_load(Checkpoint(folder), ShardSettings(num_threads=64), Placement(), Device())
+    for_one_thread = 2 * 64 * 512 * weights.TEMPORARY_BYTES_PER_WEIGHT / weights.TEMPORARY_SHARE
+    monkeypatch.setattr(machine, "free_bytes", lambda: plan.weight_bytes[0] + 3 * for_one_thread)
+    assert weights._packing_threads(plan, plan.config) == 3
+
+
+def test_an_update_needs_room_for_a_second_copy_only_if_the_first_is_mapped(tiny, cache, monkeypatch):
+    size = sum(tensor.nbytes for tensor in start(tiny, cache).runner.network.tensors())
+    mapped = start(tiny, cache)
+    counts = iter([1, 0])  # as if the mapping had got no huge pages
+    monkeypatch.setattr(entry_file, "_mapped_huge_bytes", lambda: next(counts))
+    monkeypatch.setattr(entry_file, "_has_huge_pages", lambda: True)
+    copied = start(tiny, cache)
+    monkeypatch.setattr(machine, "free_bytes", lambda: size)
+    copied.update_weights(str(tiny))
+    with pytest.raises(InvalidRequest, match="Not enough memory"):
+        mapped.update_weights(str(tiny))
+
+
+def test_a_draft_model_has_an_entry_of_its_own_and_the_context_length_none(tiny, model, cache, caplog):
+    caplog.set_level(logging.INFO)
+    draft = str(retrain(model))
+    start(tiny, cache, draft_model=draft)
+    hit = start(tiny, cache, draft_model=draft, max_total_tokens=64)
+    assert len(re.findall("packed weights are (mapped|copied)", caplog.text)) == 2
+    assert len(list(cache.folder.glob("*.packed"))) == 2
+    assert results(hit) == results(engine_for(tiny, max_total_tokens=64))
 
 
 def test_a_damaged_entry_is_rebuilt(tiny, cache, caplog):

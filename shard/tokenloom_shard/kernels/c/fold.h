@@ -77,6 +77,7 @@ INLINE char *fold_panel(char *to, const char *from, int64_t num_groups) {
 }
 
 // Each row of x is the bits of a panel. y receives the weight; each row has room for a panel, a header and an offset.
+// Layers are packed on several threads at once, so this must not use the pool.
 FUNCTION void fold(const op *o) {
     int64_t *offsets = (int64_t *)o->y.data;
     const int64_t num_groups = o->x.width * sizeof(float) / GROUP_BYTES;

@@ -53,7 +53,7 @@ kernel *tl_find_kernel(const kernel_set *set, const char *name) {
     return each->run;
 }
 
-// Runs the operations in order. Only one thread may call this at a time.
+// Runs the operations in order. Only one thread may call this at a time, unless it is for `fold`.
 // Widening FP8 and float16 relies on subnormal numbers, which any library can make the caller's thread flush to zero.
 void tl_run(const op *ops, int64_t count) {
     fenv_t callers_modes;

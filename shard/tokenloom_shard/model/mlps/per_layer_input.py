@@ -52,6 +52,10 @@ class PerLayerInput(Mlp):
     def num_parameters(self) -> int:
         return super().num_parameters + len(self._vocabulary) * self._width
 
+    @property
+    def most_packed_at_once(self) -> int:
+        return max(super().most_packed_at_once, len(self._vocabulary) * self._width)
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         padding_id = self.layer.model.pad_token_id or 0
