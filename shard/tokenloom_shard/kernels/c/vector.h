@@ -64,7 +64,8 @@ INLINE vec high_bf16(vec v) { return (vec)((bits)v & 0xffff0000); }
     ({ __auto_type sum_ = c; __asm__ volatile(name " %2, %1, %0" : "+v"(sum_) : "v"(a), "v"(b)); sum_; })
 
 // Hides where a value came from. Otherwise GCC derives an address for each row and step of a tile, and spills them.
-#define OPAQUE(value) ({ __auto_type held_ = value; __asm__("" : "+r"(held_)); held_; })
+// The cast drops a `const` that GCC 10 would keep.
+#define OPAQUE(value) ({ __auto_type held_ = (__typeof__(value))(value); __asm__("" : "+r"(held_)); held_; })
 
 #ifndef PINNED  // the same sum, computed by this point. Otherwise GCC makes all of a tile's products first, and spills.
 #define PINNED(v) (v)
