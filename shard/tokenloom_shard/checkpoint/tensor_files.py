@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom_proto.errors import StartupError
+from tokenloom_shard.checkpoint.mapping import map_bytes
 from tokenloom_text.files import refuse_lfs_pointer
 
 LENGTH_BYTES = 8  # a file begins with the length of its table of tensors
@@ -65,12 +66,10 @@ def map_tensor(header: Header) -> Tensor:
     dtype = STORED_DTYPES[header.dtype]
     if not header.numel:
         return torch.empty(header.shape, dtype=dtype)
-    end = header.offset + header.numel * dtype.itemsize
     try:
-        file = torch.UntypedStorage.from_file(str(header.path), shared=False, nbytes=end)
-    except RuntimeError as error:
+        return map_bytes(header.path, header.offset, header.numel * dtype.itemsize, dtype).view(header.shape)
+    except OSError as error:
         raise StartupError(f"Cannot read {header.stored_name} from {header.path}: {error}") from None
-    return torch.empty(0, dtype=dtype).set_(file[header.offset : end]).view(header.shape)
 
 
 def as_slice(indices: range) -> slice:

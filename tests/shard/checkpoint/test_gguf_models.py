@@ -146,7 +146,8 @@ def test_converted_types_are_named_in_the_log_and_counted(bases, tmp_path, caplo
     with caplog.at_level(logging.INFO):
         engine = engine_for(folder, **EXACT)
     assert re.search(r"1 Q3_K \(converted exactly to Q6_K, which takes more memory\)", caplog.text)
-    assert re.search(r"1 Q2_K \(converted by rounding to Q8_0", caplog.text)
+    assert re.search(r"1 Q2_K \(converted by rounding to Q6_K", caplog.text)
+    assert re.search(r"1 Q4_1 \(converted by rounding to Q8_0", caplog.text)
     assert logprobs(reply(engine))[:19] == pytest.approx(logprobs(reply(engine_for(twin)))[:19], abs=0.05)
     (planned,) = weight_bytes(read_config(folder), Checkpoint(folder), torch.float32, 1)
     assert planned == pytest.approx(held_bytes(engine), rel=0.04)

@@ -1,5 +1,7 @@
 """Parts of a GGUF file's tensors, expanded and as codes, against what the `gguf` library makes of the same bytes."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -47,12 +49,38 @@ def picks(size):
 
 @pytest.mark.parametrize("name", conversions.READABLE)
 @pytest.mark.parametrize("columns", [range(WIDTH), range(70, 300), torch.arange(WIDTH).flip(0)[100:600]])
-def test_every_type_is_kept_exactly_or_within_a_step_of_eight_bits(matrices, name, columns):
+def test_every_type_is_kept_exactly_or_within_half_a_step(matrices, name, columns):
     view, weights = matrices[name]
     view, expected = view.columns(columns), weights[:, columns]
     assert view.values().equal(expected)
-    half_step = weights.abs().max() / 253 if name in conversions.ROUNDED else 0
+    num_steps = 253 if name in conversions.ROUNDED_TO_Q8_0 else 61
+    half_step = weights.abs().max() / num_steps if name in conversions.ROUNDED else 0
     assert (decoded(view) - expected).abs().max() <= half_step
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_1"])
+def test_rounding_keeps_zeros_and_the_least_scales(name):
+    least = [random_blocks(name, (4, 256), np.random.default_rng(0), std).data for std in (1e-4, 1e-5)]
+    blocks = torch.tensor(np.vstack([*least, least[0] * 0])).unflatten(1, (-1, 84 if name == "Q2_K" else 20))
+    weights = conversions.expand(blocks, name)
+    coded = conversions.encode(blocks, name, range(256))
+    errors = codes.decode(coded.words, coded.coding) - weights
+    assert weights[:8].any(1).all()
+    assert (errors.abs().amax(1) <= weights.abs().amax(1) / 50).all()
+
+
+def test_a_tensor_is_read_from_the_far_end_of_a_file_that_is_larger_than_memory(tmp_path):
+    blocks = random_blocks("Q4_K", (2, 256), np.random.default_rng(0))
+    offset = 2**40 + OFFSET
+    path = tmp_path / "sparse"
+    with path.open("wb") as file:
+        file.seek(offset)
+        file.write(blocks.data.tobytes())
+    view = View.of(Stored("last", path, offset, "Q4_K", (2, 256)))
+    assert decoded(view).equal(torch.tensor(blocks.expanded()))
+    os.truncate(path, OFFSET)
+    with pytest.raises(StartupError, match=r"Cannot read last .* cut short"):
+        decoded(view)
 
 
 @settings(max_examples=60)

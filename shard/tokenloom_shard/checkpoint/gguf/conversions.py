@@ -1,7 +1,7 @@
 """Turns the blocks of each quantised GGUF type into codes that the kernels read.
 
 Nine types are held as they are. Some others have values that one of our formats holds exactly. The rest are rounded to
-Q8_0, whose error is far below their own. Blocks come as uint8 [rows, blocks, bytes].
+a format whose error is far below their own. Blocks come as uint8 [rows, blocks, bytes].
 """
 
 from collections.abc import Callable
@@ -14,7 +14,9 @@ from torch import Tensor
 from tokenloom_shard.kernels.codes import CHUNK_WEIGHTS, GGUF_FORMATS, Coded, CodeFormat, encode_fp4, encode_gguf
 
 KEPT = tuple(GGUF_FORMATS)
-ROUNDED = ("Q4_1", "Q5_1", "Q2_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
+ROUNDED_TO_Q6_K = ("Q2_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
+ROUNDED_TO_Q8_0 = ("Q4_1", "Q5_1")  # 6 bits would add to their error, and their rows need not be whole super-blocks
+ROUNDED = (*ROUNDED_TO_Q6_K, *ROUNDED_TO_Q8_0)
 UE4M3_NAN = 0x7F  # as a scale of NVFP4, GGUF reads it as 0
 
 
@@ -54,14 +56,24 @@ def _encode_nvfp4(blocks: Tensor, columns: range) -> Coded:
     return encode_fp4(codes[:, 0::2] | codes[:, 1::2] << 4, scales.view(torch.float8_e4m3fn), columns)
 
 
-def _to_q8_0(_: Tensor, values: Tensor) -> Tensor:
-    """The scale is rounded up first and the codes fitted to it, since a small scale has few bits in float16."""
+def _round_to_q8_0(_: Tensor, values: Tensor) -> Tensor:
     values = values.unflatten(1, (-1, 32))
-    wanted = values.abs().amax(2, keepdim=True) / 127
-    scales = wanted.half()
-    scales = (scales.view(torch.int16) + (scales < wanted)).view(torch.float16)
+    scales = _float16_at_least(values.abs().amax(2, keepdim=True) / 127)
     codes = _divide(values, scales.float()).to(torch.int8)
     return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 2)
+
+
+def _round_to_q6_k(_: Tensor, values: Tensor) -> Tensor:
+    steps = values.unflatten(1, (-1, 16, 16)).abs().amax(3) / 31
+    factors = _float16_at_least(steps.amax(2, keepdim=True) / 127)
+    scales = (steps / factors.where(factors != 0, 1)).ceil_().clamp_(max=127).to(torch.int8)
+    return _to_q6_k(values, scales, factors.view(torch.uint8))
+
+
+def _float16_at_least(scales: Tensor) -> Tensor:
+    """Round scales up, so that the codes which are then fitted to them stay in range. A small one has few bits."""
+    nearest = scales.half()
+    return (nearest.view(torch.int16) + (nearest < scales)).view(torch.float16)
 
 
 def _ternary_to_q4_0(_: Tensor, values: Tensor) -> Tensor:
@@ -110,6 +122,7 @@ _REWRITES = {
     "IQ3_S": _Rewrite("Q6_K", _iq3_s_to_q6_k),
     "TQ1_0": _Rewrite("Q4_0", _ternary_to_q4_0),
     "TQ2_0": _Rewrite("Q4_0", _ternary_to_q4_0),
-    **dict.fromkeys(ROUNDED, _Rewrite("Q8_0", _to_q8_0)),
+    **dict.fromkeys(ROUNDED_TO_Q6_K, _Rewrite("Q6_K", _round_to_q6_k)),
+    **dict.fromkeys(ROUNDED_TO_Q8_0, _Rewrite("Q8_0", _round_to_q8_0)),
 }
 READABLE = (*KEPT, "NVFP4", *_REWRITES)

@@ -113,7 +113,7 @@ def _packing(segment: Segment) -> Packing | None:
     if not isinstance(origin, Stored) or origin.format is None:
         return None
     is_whole = isinstance(columns, range) and len(columns) == origin.shape[-1]
-    # The block is the stored one, by which a rank's columns are cut, so converted types do not join with others.
+    # A rank's columns are cut by the stored block, so types that are held alike join only if that is the same too.
     return Packing(origin.format, origin.block, b"" if is_whole else as_tensor(columns).numpy().tobytes())
 
 
