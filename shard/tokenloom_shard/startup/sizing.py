@@ -157,7 +157,7 @@ def size_cache(
         states = f", of which a sequence's recurrent state takes {state_pages * PAGE_SIZE}" if state_pages else ""
         raise StartupError(
             f"Not enough memory: the cache needs {limits.num_pages * PAGE_SIZE} tokens{states}, and "
-            f"{fitting_pages * PAGE_SIZE} fit beside the model. {_memory_advice(settings, limits, device)}"
+            f"{fitting_pages * PAGE_SIZE} fit beside the model. {_memory_advice(settings, limits, layout, device)}"
         )
     limits.max_batch_prefill_tokens = min(limits.max_batch_prefill_tokens, token_pages * PAGE_SIZE)
     limits.max_total_tokens = layout.longest_sequence(limits)
@@ -232,7 +232,7 @@ def _fit_slots(
     return count, count * slot_bytes + ADAPTER_GRAPH_BYTES
 
 
-def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -> str:
+def _memory_advice(settings: ShardSettings, limits: pb.Limits, layout: CacheLayout, device: Device) -> str:
     is_gpu = isinstance(device, Gpu)
     remedies = []
     if settings.max_batch_total_tokens:
@@ -243,7 +243,7 @@ def _memory_advice(settings: ShardSettings, limits: pb.Limits, device: Device) -
         remedies += ["a lower --max-loras", "a lower --max-lora-rank"]
     if is_gpu:
         remedies += ["a lower --max-batch-prefill-tokens", "a lower --max-batch-size"]
-    if settings.kv_cache_dtype == "auto":
+    if settings.kv_cache_dtype == "auto" and layout.layers:  # a model that keeps its own cache has none
         remedies.append("--kv-cache-dtype int8")
     remedies.append("--quantize")
     if is_gpu:

@@ -88,6 +88,13 @@ def test_a_model_of_transformers_needs_the_paged_cache(tmp_path):
         engine_for(test_fallback.save(tmp_path / "padded", "bloom"), kv_cache_dtype="int8")
 
 
+@pytest.mark.parametrize(("family", "is_advised"), [("gpt2", True), ("bloom", False)])
+def test_a_lack_of_memory_advises_8_bits_only_where_they_are_allowed(tmp_path, family, is_advised):
+    with pytest.raises(StartupError, match="What would help") as raised:
+        engine_for(test_fallback.save(tmp_path, family), max_batch_total_tokens=2**31 - 1)
+    assert ("--kv-cache-dtype" in str(raised.value)) == is_advised
+
+
 def test_an_encoder_is_left_as_it_is(tmp_path, caplog):
     save_tiny(tmp_path, "bert", head="ForSequenceClassification")
     assert engine_for(tmp_path, kv_cache_dtype="int8").info.fingerprint == engine_for(tmp_path).info.fingerprint
