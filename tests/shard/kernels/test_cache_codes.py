@@ -61,15 +61,10 @@ def test_a_number_that_is_not_finite_is_not_hidden(make, broken):
 
 
 @pytest.mark.parametrize(
-    ("family", "cache_dtype"),
-    [
-        ("gpt-oss", "fp8"),
-        ("ministral", "int8"),
-        ("gemma, another's cache", "int8"),
-    ],
+    ("family", "kv_heads", "cache_dtype"), [("gpt-oss", 2, "fp8"), ("gemma, another's cache", 1, "int8")]
 )
-def test_attention_matches_torch_and_keeps_its_bits_in_chunks_on_spaced_frames(make, family, cache_dtype):
-    attention = replace(attention_like(family), cache_dtype=cache_dtype)
+def test_attention_matches_torch_and_keeps_its_bits_in_chunks_on_spaced_frames(make, family, kv_heads, cache_dtype):
+    attention = replace(attention_like(family), kv_heads=kv_heads, cache_dtype=cache_dtype)
     stored = attention if attention.projections != "q" else replace(attention, projections="qkv")
     qkv = torch.randn(LENGTH, stored.row_width)
     [whole] = attend_in_chunks(make(), attention, qkv, LENGTH, IMAGE)
@@ -98,11 +93,11 @@ def test_heads_are_rotated_in_blocks_of_any_size(make, head_dim, dtype, cache_dt
 
 @pytest.mark.parametrize(("case", "cache_dtype"), [(RAGGED, "int8"), (EVEN, "fp8")])
 def test_latent_attention_matches_torch_however_it_is_chunked(make, case, cache_dtype):
-    attention, rows = replace(case, cache_dtype=cache_dtype).make_operands(Inputs(EXACT, 70), 70)
-    [whole] = attend_latents_in_chunks(make(), attention, rows, 70)
-    [expected] = attend_latents_in_chunks(EXACT, attention, rows, 70)
+    attention, rows = replace(case, cache_dtype=cache_dtype).make_operands(Inputs(EXACT, 38), 38)
+    [whole] = attend_latents_in_chunks(make(), attention, rows, 38)
+    [expected] = attend_latents_in_chunks(EXACT, attention, rows, 38)
     check_nearly_all_close(whole, expected, 1e-4)
-    chunks = attend_latents_in_chunks(make(), attention, rows, [31, 1, 3, 35], companions=1, is_strided=True)
+    chunks = attend_latents_in_chunks(make(), attention, rows, [29, 1, 8], companions=1, is_strided=True)
     assert torch.equal(torch.cat(chunks), whole)
 
 

@@ -76,6 +76,11 @@ class Cache:
         self.layer.frames[frames] = self.layer.frames[sequence.frames]
         return replace(sequence, frames=frames)
 
+    def spoil(self, sequence):
+        """Fill the sequence's pages with NaN from `start` on, as the worst of rejected drafts would."""
+        qkv = torch.full((len(sequence.frames) * PAGE_SIZE, self.attention.row_width), math.nan)
+        self.step([replace(sequence, qkv=qkv)])
+
     def step(self, sequences):
         """Give each sequence's results, and the number of keys that were read."""
         lengths = [len(each.qkv) - each.start for each in sequences]
@@ -147,6 +152,7 @@ def test_every_query_in_a_tree_of_prefixes_gets_the_bits_that_it_has_alone(with_
         sequences = random_tree(cache, rng)
         results, read_together = cache.step(sequences)
         for each, result in zip(sequences, results, strict=True):
+            cache.spoil(each)
             [alone], _ = cache.step([each])
             assert torch.equal(result, alone), seed
         as_one_prompt = attend_in_chunks(cache.kernels, cache.attention, each.qkv, CONTEXT)[0]

@@ -6,7 +6,6 @@
 #define LEAST_PEAK 1e-30f
 #define LARGEST_INT8 127.0f
 #define LARGEST_E4M3 448.0f
-#define WIDENED_E4M3_UNIT 0x1p8f  // E4M3 is widened by way of float16, whose exponent has another bias
 
 #ifndef BYTES_TO_INTS  // a vector's worth of bytes, with their signs extended
 INLINE ints BYTES_TO_INTS(const void *from) {
@@ -60,7 +59,7 @@ INLINE float to_cache_codes(int format, uint8_t *codes, const float *x, int64_t 
         const bytes narrow = __builtin_convertvector(format == CACHE_INT8 ? round_to_low_bits(v) : to_e4m3(v), bytes);
         memcpy(codes + i, &narrow, sizeof narrow);
     }
-    return (format == CACHE_INT8 ? scale : scale * WIDENED_E4M3_UNIT) + sum_lanes(broken);
+    return (format == CACHE_INT8 ? scale : scale * E4M3_OVER_F16) + sum_lanes(broken);
 }
 
 // Gives the sum and the difference of each two lanes that are `distance` apart.
