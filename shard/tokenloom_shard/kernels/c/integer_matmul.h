@@ -1,7 +1,7 @@
 // The matmul for weights that are integers, or become so through a table, by inputs that are rounded to 8 bits.
 // Each instruction set's integer_*.c defines its dot product, and includes this.
 //
-// One row or two meet the weights as those stream in from memory. For more, a chunk is first unpacked into L1.
+// Few rows unpack the weights in registers, as those stream in from memory. For more, a chunk is first unpacked into L1.
 #include "integer_sums.h"
 
 // How many bytes ahead of its reading a stream fetches, for a format whose chunks take so many words.
@@ -9,98 +9,96 @@
 #define STREAM_LEAD(words) 4096
 #endif
 
-// Super-blocks have their runs in different bits of the same words, so each run gets code of its own.
-#define FOR_RUNS(format, chunk, ...)                                                         \
-    if (has_super_blocks(format)) {                                                          \
-        UNROLL for (int run = 0; run < CHUNK_RUNS; run++) __VA_ARGS__                        \
-    } else {                                                                                 \
-        _Pragma("GCC unroll 1") for (int run = 0; run < (chunk).num_runs; run++) __VA_ARGS__ \
-    }
+#ifndef STREAM_TILES
+#define STREAM_TILES 2
+#endif
 
-// Fetches the share of the weights ahead that falls to one run of one vector. The lines are fetched in order and at an
-// even pace, however the format scatters a run's codes. Otherwise the CPU's own prefetcher loses the stream.
-INLINE void fetch_share(int format, const char *chunk, int share) {
-    const int shares = 2 * CHUNK_RUNS;
-    const int lines = ceil_div(chunk_words(format, RUN) * WORD_BYTES, CACHE_LINE);
-    const char *ahead = chunk + STREAM_LEAD(chunk_words(format, RUN));
-    if (has_super_blocks(format)) {
-        UNROLL for (int line = lines * share / shares; line < lines * (share + 1) / shares; line++)
-            __builtin_prefetch(ahead + line * CACHE_LINE);
-    } else {  // `share` is no constant here, so each takes as many lines
-        UNROLL for (int line = 0; line < ceil_div(lines, shares); line++)
-            __builtin_prefetch(ahead + share * (lines * CACHE_LINE / shares) + line * CACHE_LINE);
-    }
-}
-
-// Multiplies R rows by a panel, which is unpacked in registers. With so few, memory sets the pace.
-INLINE void stream_panel(int format, int R, const integer_matmul *m, int64_t panel) {
-    const packed_weight *w = m->weight;
-    const char *words = m->panels + panel * w->panel_bytes;
-    integer_tile t = {0};
-    UNROLL for (int r = 0; r < R; r++) t.x[r] = (const rounded_chunk *)(m->x + r * m->x_stride);
-    for (int64_t index = 0; index * CHUNK < w->depth; index++) {
-        const stored_chunk chunks[2] = {find_chunk(format, w, words, index),
-                                        find_chunk(format, w, words + sizeof(vec), index)};
-        FOR_RUNS(format, chunks[0], {
-            UNROLL for (int c = 0; c < 2; c++) {
-                unpacked_run unpacked;
-                fetch_share(format, chunks[0].words, 2 * run + c);
-                unpack_run(format, &unpacked, chunks[c], run);
-                add_run(format, R, 1, &t, c, &unpacked, run);
-            }
-        })
-        if (has_super_blocks(format)) {
-            super_block shared[2];
-            UNROLL for (int c = 0; c < 2; c++) unpack_super_block(format, &shared[c], chunks[c]);
-            add_super_block(format, R, &t, shared);
-        }
-        UNROLL for (int r = 0; r < R; r++) t.x[r]++;
-    }
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2; c++) store(m->y + r * m->y_stride + panel * PANEL + c * LANES, t.totals[r][c]);
-}
-
-// A chunk of a panel, unpacked once for many rows.
+// Some rows of x and of y, at one chunk and one panel.
 typedef struct {
-    unpacked_run runs[CHUNK_RUNS][2];
-    super_block shared[2];
-    int num_runs;
-    const char *ahead;   // the weights that its tiles fetch meanwhile
-    int64_t ahead_step;  // the bytes of them that a tile fetches during a run
-} unpacked_chunk;
+    const char *x;
+    float *y;
+    int64_t x_stride, y_stride;
+} tile_rows;
+
+INLINE void start_tile(int format, int R, integer_tile *t, const tile_rows *rows) {
+    UNROLL for (int r = 0; r < R; r++) {
+        t->x[r] = (const rounded_chunk *)OPAQUE(rows->x + r * rows->x_stride);
+        t->y[r] = rows->y + r * rows->y_stride;
+    }
+    FOR_SUMS {
+        t->sums[r][c] = broadcast(0);
+        if (!has_super_blocks(format)) t->totals[r][c] = load(t->y[r] + c * LANES);
+    }
+}
+
+INLINE void end_tile(int format, int R, bool is_unpacked, integer_tile *t) {
+    if (has_super_blocks(format)) add_super_block(format, R, is_unpacked, t);
+    else FOR_SUMS store(t->y[r] + c * LANES, t->totals[r][c]);
+}
+
+// Super-blocks have their runs in different bits of the same words, so each run gets code of its own.
+#define FOR_RUNS(format, chunk, ...)                                                             \
+    if (has_super_blocks(format)) {                                                              \
+        UNROLL for (int64_t run = 0; run < CHUNK_RUNS; run++) __VA_ARGS__                        \
+    } else {                                                                                     \
+        _Pragma("GCC unroll 1") for (int64_t run = 0; run < (chunk).num_runs; run++) __VA_ARGS__ \
+    }
+
+// A chunk of a panel as it is stored, and the weights that a tile fetches while it reads it.
+typedef struct {
+    const packed_weight *weight;
+    const char *panel;
+    int64_t index;
+    const char *ahead;
+    int64_t ahead_step;
+} streamed_chunk;
+
+// Adds a stored chunk to R rows of y.
+INLINE void stream_tile(int format, int R, streamed_chunk *w, const tile_rows *rows) {
+    integer_tile t;
+    start_tile(format, R, &t, rows);
+    t.ahead = w->ahead;
+    t.ahead_step = w->ahead_step;
+    stored_chunk chunk = find_chunk(format, w->weight, w->panel, w->index);
+    FOR_RUNS(format, chunk, {
+        chunk.words = OPAQUE(chunk.words);  // or the compiler keeps the words that runs share, and spills them
+        t.stored[0] = t.stored[1] = chunk;
+        t.stored[1].row += sizeof(vec);
+        t.stored[1].words += sizeof(vec);
+        add_run(format, R, false, &t, run);
+    })
+    end_tile(format, R, false, &t);
+    w->ahead = t.ahead;
+}
 
 INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_weight *w, const char *panel,
                          int64_t index) {
     _Pragma("GCC unroll 1") for (int c = 0; c < 2; c++) {
         const stored_chunk chunk = find_chunk(format, w, panel + c * sizeof(vec), index);
-        FOR_RUNS(format, chunk, { unpack_run(format, &to->runs[run][c], chunk, run); })
+        FOR_RUNS(format, chunk, {
+            UNROLL for (int step = 0; step < RUN_STEPS; step++)
+                to->codes[run][step][c] = unpack_codes(format, chunk, run, step);
+            unpack_scales(format, &to->scales[run][c], chunk, run);
+        })
         if (has_super_blocks(format)) unpack_super_block(format, &to->shared[c], chunk);
         to->num_runs = chunk.num_runs;
     }
 }
 
-// Adds a chunk to R rows of y.
-INLINE void multiply_tile(int format, int R, unpacked_chunk *w, const char *x, int64_t x_stride, float *y,
-                          int64_t y_stride) {
+// Adds an unpacked chunk to a whole tile's rows of y, and fetches the next tile's x.
+INLINE void unpacked_tile(int format, const unpacked_chunk *w, const tile_rows *rows) {
+    const int R = INTEGER_TILE_ROWS;
     integer_tile t;
-    UNROLL for (int r = 0; r < R; r++) {
-        t.x[r] = (const rounded_chunk *)OPAQUE(x + r * x_stride);
-        UNROLL for (int c = 0; c < 2; c++) {
-            t.sums[r][c] = broadcast(0);
-            t.totals[r][c] = load(y + r * y_stride + c * LANES);
-        }
+    start_tile(format, R, &t, rows);
+    t.unpacked = w;
+    const int64_t next_tile = R * rows->x_stride;
+    const int64_t num_runs = has_super_blocks(format) ? CHUNK_RUNS : w->num_runs;
+    _Pragma("GCC unroll 1") for (int64_t run = 0; run < num_runs; run++) {
+        UNROLL for (int r = 0; r < R; r++)
+            __builtin_prefetch((const char *)t.x[r] + next_tile + run * (sizeof(rounded_chunk) / CHUNK_RUNS));
+        add_run(format, R, true, &t, run);
     }
-    const char *ahead = w->ahead, *goal = ahead;
-    _Pragma("GCC unroll 1") for (int64_t run = 0; run < w->num_runs; run++) {
-        for (goal += w->ahead_step; ahead < goal; ahead += CACHE_LINE) fetch(ahead);
-        const int64_t next_tiles_share = R * x_stride + run * (sizeof(rounded_chunk) / CHUNK_RUNS);
-        UNROLL for (int r = 0; r < R; r++) __builtin_prefetch((const char *)t.x[r] + next_tiles_share);
-        add_run(format, R, 2, &t, 0, w->runs[run], run);
-    }
-    w->ahead = goal;
-    if (has_super_blocks(format)) add_super_block(format, R, &t, w->shared);
-    UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int c = 0; c < 2; c++) store(y + r * y_stride + c * LANES, t.totals[r][c]);
+    end_tile(format, R, true, &t);
 }
 
 // One format's functions. Each is compiled apart, so that it gets all the registers.
@@ -108,16 +106,13 @@ typedef struct {
     void (*round_inputs)(rounded_chunk *to, const float *x, const packed_weight *w);
     void (*read_column)(float *y, int64_t width, const packed_weight *w, const char *row, int lane);
     void (*unpack_chunk)(unpacked_chunk *to, const packed_weight *w, const char *panel, int64_t index);
-    // These are for 1 row, 2, 4 and 8.
-    void (*streams[2])(const integer_matmul *m, int64_t panel);
-    void (*tiles[4])(unpacked_chunk *w, const char *x, int64_t x_stride, float *y, int64_t y_stride);
+    void (*unpacked_tile)(const unpacked_chunk *w, const tile_rows *rows);
+    void (*stream_tiles[4])(streamed_chunk *w, const tile_rows *rows);  // for 1 row, 2, 4 and 8
 } format_functions;
 
-#define DEFINE_STREAM(F, R) \
-    FUNCTION void stream_##F##_##R(const integer_matmul *m, int64_t panel) { stream_panel(F, R, m, panel); }
-#define DEFINE_TILE(F, R)                                                                                          \
-    FUNCTION void tile_##F##_##R(unpacked_chunk *w, const char *x, int64_t x_stride, float *y, int64_t y_stride) { \
-        if (R <= INTEGER_TILE_ROWS) multiply_tile(F, R, w, x, x_stride, y, y_stride);                              \
+#define DEFINE_STREAM(F, R)                                                    \
+    FUNCTION void stream_##F##_##R(streamed_chunk *w, const tile_rows *rows) { \
+        if (R <= INTEGER_TILE_ROWS) stream_tile(F, R, w, rows);                \
     }
 #define DEFINE_FORMAT(F)                                                                                     \
     FUNCTION void round_##F(rounded_chunk *to, const float *x, const packed_weight *w) {                     \
@@ -129,46 +124,68 @@ typedef struct {
     FUNCTION void unpack_##F(unpacked_chunk *to, const packed_weight *w, const char *panel, int64_t index) { \
         unpack_chunk(F, to, w, panel, index);                                                                \
     }                                                                                                        \
-    DEFINE_STREAM(F, 1) DEFINE_STREAM(F, 2)                                                                  \
-    DEFINE_TILE(F, 1) DEFINE_TILE(F, 2) DEFINE_TILE(F, 4) DEFINE_TILE(F, 8)
-#define LIST_FORMAT(F)                                                        \
-    [F] = {round_##F, read_##F, unpack_##F, {stream_##F##_1, stream_##F##_2}, \
-           {tile_##F##_1, tile_##F##_2, tile_##F##_4, tile_##F##_8}},
+    FUNCTION void tile_##F(const unpacked_chunk *w, const tile_rows *rows) { unpacked_tile(F, w, rows); }    \
+    DEFINE_STREAM(F, 1) DEFINE_STREAM(F, 2) DEFINE_STREAM(F, 4) DEFINE_STREAM(F, 8)
+#define LIST_FORMAT(F) \
+    [F] = {round_##F, read_##F, unpack_##F, tile_##F, {stream_##F##_1, stream_##F##_2, stream_##F##_4, stream_##F##_8}},
 FOR_INTEGER_FORMATS(DEFINE_FORMAT)
 static const format_functions by_format[] = {FOR_INTEGER_FORMATS(LIST_FORMAT)};
 
-// Takes all the rows through one chunk after another, so that each chunk is unpacked once and stays in L1.
-FUNCTION void multiply_rows(const integer_matmul *m) {
-    const packed_weight *w = m->weight;
-    const format_functions *f = &by_format[w->format];
-    const int64_t chunk_bytes = chunk_words(w->format, w->block) * WORD_BYTES;
-    const int64_t num_tiles = m->rows / INTEGER_TILE_ROWS + __builtin_popcount(m->rows % INTEGER_TILE_ROWS);
-    unpacked_chunk chunks[m->num_panels];
-    for (int64_t row = 0; row < m->rows; row++)
-        memset(m->y + row * m->y_stride, 0, m->num_panels * PANEL * sizeof(float));
+INLINE tile_rows find_rows(const integer_matmul *m, int64_t row, int64_t index, int64_t panel) {
+    return (tile_rows){.x = m->x + row * m->x_stride + index * sizeof(rounded_chunk), .x_stride = m->x_stride,
+                       .y = m->y + row * m->y_stride + panel * PANEL, .y_stride = m->y_stride};
+}
 
-    for (int64_t index = 0; index * CHUNK < w->depth; index++) {
-        // After a panel's last chunk comes the first of the panel that takes its place in the next task.
-        const bool is_last = (index + 1) * CHUNK >= w->depth;
-        const int64_t next = is_last ? m->num_panels * w->panel_bytes : (index + 1) * chunk_bytes;
-        for (int64_t p = 0; p < m->num_panels; p++) {
-            const char *panel = m->panels + p * w->panel_bytes;
-            f->unpack_chunk(&chunks[p], w, panel, index);
-            chunks[p].ahead = panel + next;
-            chunks[p].ahead_step = ceil_div(chunk_bytes, num_tiles * CHUNK_RUNS);
-        }
-        for (int64_t row = 0, log_rows; row < m->rows; row += 1 << log_rows) {
-            log_rows = 31 - __builtin_clz(min(INTEGER_TILE_ROWS, m->rows - row));
-            const char *x = m->x + row * m->x_stride + index * sizeof(rounded_chunk);
-            for (int64_t p = 0; p < m->num_panels; p++)
-                f->tiles[log_rows](&chunks[p], x, m->x_stride, m->y + row * m->y_stride + p * PANEL, m->y_stride);
+// Takes the rows from `first` on through the weights in the order of memory. Their tiles share out the fetching.
+FUNCTION void stream_rows(const integer_matmul *m, int64_t first) {
+    const packed_weight *w = m->weight;
+    const int64_t count = m->rows - first;
+    const int64_t num_tiles = count / INTEGER_TILE_ROWS + __builtin_popcount(count % INTEGER_TILE_ROWS);
+    const int64_t words = chunk_words(w->format, w->block);
+    const int64_t chunk_bytes = words * WORD_BYTES;
+    const int64_t lead = STREAM_LEAD(words) + chunk_bytes - chunk_bytes / num_tiles;  // the first tile reads all
+    streamed_chunk chunk = {.weight = w, .ahead_step = chunk_bytes / (num_tiles * count_fetches(w->format))};
+    for (int64_t p = 0; p < m->num_panels; p++) {
+        chunk.panel = m->panels + p * w->panel_bytes;
+        for (chunk.index = 0; chunk.index * CHUNK < w->depth; chunk.index++) {
+            chunk.ahead = chunk.panel + chunk.index * chunk_bytes + lead;
+            for (int64_t row = first, log_rows; row < m->rows; row += 1 << log_rows) {
+                log_rows = 31 - __builtin_clz(min(INTEGER_TILE_ROWS, m->rows - row));
+                const tile_rows rows = find_rows(m, row, chunk.index, p);
+                by_format[w->format].stream_tiles[log_rows](&chunk, &rows);
+            }
         }
     }
 }
 
+// Takes the first tiles through one chunk after another, so that each chunk is unpacked once and stays in L1.
+FUNCTION void multiply_tiles(const integer_matmul *m, int64_t num_tiles) {
+    const packed_weight *w = m->weight;
+    const format_functions *f = &by_format[w->format];
+    const int64_t chunk_bytes = chunk_words(w->format, w->block) * WORD_BYTES;
+    const int64_t share = ceil_div(chunk_bytes, num_tiles * CACHE_LINE) * CACHE_LINE;  // that each tile fetches
+    unpacked_chunk chunks[m->num_panels];
+    for (int64_t index = 0; index * CHUNK < w->depth; index++) {
+        for (int64_t p = 0; p < m->num_panels; p++) f->unpack_chunk(&chunks[p], w, m->panels + p * w->panel_bytes, index);
+        // After a panel's last chunk comes the first of the panel that takes its place in the next task.
+        const bool is_last = (index + 1) * CHUNK >= w->depth;
+        const char *next = m->panels + (is_last ? m->num_panels * w->panel_bytes : (index + 1) * chunk_bytes);
+        for (int64_t tile = 0; tile < num_tiles; tile++)
+            for (int64_t p = 0; p < m->num_panels; p++) {
+                for (int64_t i = 0; i < share; i += CACHE_LINE) fetch(next + p * w->panel_bytes + tile * share + i);
+                const tile_rows rows = find_rows(m, tile * INTEGER_TILE_ROWS, index, p);
+                f->unpacked_tile(&chunks[p], &rows);
+            }
+    }
+}
+
 FUNCTION void multiply_any(const integer_matmul *m) {
-    if (m->rows > 2) return multiply_rows(m);
-    for (int64_t p = 0; p < m->num_panels; p++) by_format[m->weight->format].streams[m->rows - 1](m, p);
+    for (int64_t row = 0; row < m->rows; row++)
+        for (int64_t i = 0; i < m->num_panels * PANEL; i += LANES) store(m->y + row * m->y_stride + i, splat(0));
+    const int64_t num_tiles = m->rows / INTEGER_TILE_ROWS;
+    if (num_tiles <= STREAM_TILES) return stream_rows(m, 0);
+    multiply_tiles(m, num_tiles);
+    if (m->rows % INTEGER_TILE_ROWS) stream_rows(m, num_tiles * INTEGER_TILE_ROWS);
 }
 
 FUNCTION void round_any(void *to, const float *x, const packed_weight *w) {
