@@ -19,8 +19,8 @@ enum format {
     INT4, INT8, MXFP4, NVFP4, Q4_0, Q5_0, Q8_0, IQ4_NL, IQ4_XS, Q4_K, Q5_K, Q6_K,
 };
 
-// The integer matmul takes its inputs in runs, and those in chunks.
-enum { RUN = 32, CHUNK = 256, ROUNDED_CHUNK_BYTES = 448 };
+// The integer matmul takes its inputs in runs, and those in chunks. It takes a few panels at a time.
+enum { RUN = 32, CHUNK = 256, ROUNDED_CHUNK_BYTES = 448, INTEGER_GROUP_PANELS = 2 };
 
 typedef struct integer_kernels integer_kernels;
 
@@ -42,8 +42,8 @@ typedef struct {
 typedef struct {
     const packed_weight *weight;
     const char *x, *panels;
-    float *y;
-    int64_t x_stride, y_stride;  // the first is in bytes
+    float *y;          // each row has room for INTEGER_GROUP_PANELS
+    int64_t x_stride;  // in bytes
     int64_t rows, num_panels;
 } integer_matmul;
 

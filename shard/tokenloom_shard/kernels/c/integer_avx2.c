@@ -3,9 +3,8 @@
 #define INTEGER_KERNELS avx2_integers
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define STREAM_LEAD(words) ((words) > 64 ? 512 : (words) > 40 ? 1408 : 1024)  // fastest on Zen 2
-#define DOT_BYTES(codes, inputs, partial) \
-    _mm256_add_epi16((__m256i)(partial), _mm256_maddubs_epi16((__m256i)(codes), (__m256i)(inputs)))
-#define DOT_SHORTS(a, b, c) _mm256_add_epi32((__m256i)(c), _mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
+#define DOT_BYTES(codes, inputs, partial) ((partial) + (shorts)_mm256_maddubs_epi16((__m256i)(codes), (__m256i)(inputs)))
+#define DOT_SHORTS(a, b, c) ((c) + (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 #include "avx2.h"
 #include "integer_matmul.h"
 #endif

@@ -9,40 +9,23 @@
 #define STREAM_LEAD(words) 4096
 #endif
 
-#ifndef STREAM_TILES
-#define STREAM_TILES 2
-#endif
-
 // Some rows of x and of y, at one chunk and one panel.
 typedef struct {
     const char *x;
+    int64_t x_stride;
     float *y;
-    int64_t x_stride, y_stride;
 } tile_rows;
 
-INLINE void start_tile(int format, int R, integer_tile *t, const tile_rows *rows) {
-    UNROLL for (int r = 0; r < R; r++) {
-        t->x[r] = (const rounded_chunk *)OPAQUE(rows->x + r * rows->x_stride);
-        t->y[r] = rows->y + r * rows->y_stride;
-    }
-    FOR_SUMS {
-        t->sums[r][c] = broadcast(0);
-        if (!has_super_blocks(format)) t->totals[r][c] = load(t->y[r] + c * LANES);
-    }
+INLINE void start_tile(int format, int R, integer_tile *t, const tile_rows *rows, void *partials) {
+    UNROLL for (int r = 0; r < R; r++) t->x[r] = (const rounded_chunk *)OPAQUE(rows->x + r * rows->x_stride);
+    t->y = (void *)rows->y;
+    t->partials = OPAQUE(partials);
 }
 
-INLINE void end_tile(int format, int R, bool is_unpacked, integer_tile *t) {
-    if (has_super_blocks(format)) add_super_block(format, R, is_unpacked, t);
-    else FOR_SUMS store(t->y[r] + c * LANES, t->totals[r][c]);
-}
-
-// Super-blocks have their runs in different bits of the same words, so each run gets code of its own.
-#define FOR_RUNS(format, chunk, ...)                                                             \
-    if (has_super_blocks(format)) {                                                              \
-        UNROLL for (int64_t run = 0; run < CHUNK_RUNS; run++) __VA_ARGS__                        \
-    } else {                                                                                     \
-        _Pragma("GCC unroll 1") for (int64_t run = 0; run < (chunk).num_runs; run++) __VA_ARGS__ \
-    }
+// Unrolled any further, a tile would not fit the CPU's cache of decoded instructions.
+#define FOR_RUNS(format, chunk)                                                                         \
+    for (int64_t first = 0; first < (chunk).num_runs; first = OPAQUE(first + interleaved_runs(format))) \
+        UNROLL for (int nth = 0; nth < interleaved_runs(format); nth++)
 
 // A chunk of a panel as it is stored, and the weights that a tile fetches while it reads it.
 typedef struct {
@@ -56,18 +39,19 @@ typedef struct {
 // Adds a stored chunk to R rows of y.
 INLINE void stream_tile(int format, int R, streamed_chunk *w, const tile_rows *rows) {
     integer_tile t;
-    start_tile(format, R, &t, rows);
+    partial_sum partials[CHUNK_RUNS][2][INTEGER_TILE_ROWS][2];
+    start_tile(format, R, &t, rows, partials);
     t.ahead = w->ahead;
     t.ahead_step = w->ahead_step;
     stored_chunk chunk = find_chunk(format, w->weight, w->panel, w->index);
-    FOR_RUNS(format, chunk, {
+    FOR_RUNS(format, chunk) {
         chunk.words = OPAQUE(chunk.words);  // or the compiler keeps the words that runs share, and spills them
         t.stored[0] = t.stored[1] = chunk;
         t.stored[1].row += sizeof(vec);
         t.stored[1].words += sizeof(vec);
-        add_run(format, R, false, &t, run);
-    })
-    end_tile(format, R, false, &t);
+        sum_run(format, R, false, &t, (run_index){first, nth});
+    }
+    add_chunk(format, R, false, &t, chunk.num_runs);
     w->ahead = t.ahead;
 }
 
@@ -75,12 +59,16 @@ INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_w
                          int64_t index) {
     _Pragma("GCC unroll 1") for (int c = 0; c < 2; c++) {
         const stored_chunk chunk = find_chunk(format, w, panel + c * sizeof(vec), index);
-        FOR_RUNS(format, chunk, {
+        FOR_RUNS(format, chunk) {
             UNROLL for (int step = 0; step < RUN_STEPS; step++)
-                to->codes[run][step][c] = unpack_codes(format, chunk, run, step);
-            unpack_scales(format, &to->scales[run][c], chunk, run);
-        })
-        if (has_super_blocks(format)) unpack_super_block(format, &to->shared[c], chunk);
+                to->codes[first + nth][step][c] = unpack_codes(format, chunk, (run_index){first, nth}, step);
+        }
+        if (has_super_blocks(format)) {
+            UNROLL for (int run = 0; run < CHUNK_RUNS; run++) unpack_scales(format, &to->scales[run][c], chunk, run);
+            unpack_super_block(format, &to->shared[c], chunk);
+        } else {
+            FOR_RUNS(format, chunk) unpack_scales(format, &to->scales[first][c], chunk, first);
+        }
         to->num_runs = chunk.num_runs;
     }
 }
@@ -89,16 +77,17 @@ INLINE void unpack_chunk(int format, unpacked_chunk *restrict to, const packed_w
 INLINE void unpacked_tile(int format, const unpacked_chunk *w, const tile_rows *rows) {
     const int R = INTEGER_TILE_ROWS;
     integer_tile t;
-    start_tile(format, R, &t, rows);
+    partial_sum partials[CHUNK_RUNS][2][INTEGER_TILE_ROWS][2];
+    start_tile(format, R, &t, rows, partials);
     t.unpacked = w;
     const int64_t next_tile = R * rows->x_stride;
     const int64_t num_runs = has_super_blocks(format) ? CHUNK_RUNS : w->num_runs;
     _Pragma("GCC unroll 1") for (int64_t run = 0; run < num_runs; run++) {
         UNROLL for (int r = 0; r < R; r++)
             __builtin_prefetch((const char *)t.x[r] + next_tile + run * (sizeof(rounded_chunk) / CHUNK_RUNS));
-        add_run(format, R, true, &t, run);
+        sum_run(format, R, true, &t, (run_index){run, 0});
     }
-    end_tile(format, R, true, &t);
+    add_chunk(format, R, true, &t, num_runs);
 }
 
 // One format's functions. Each is compiled apart, so that it gets all the registers.
@@ -133,7 +122,7 @@ static const format_functions by_format[] = {FOR_INTEGER_FORMATS(LIST_FORMAT)};
 
 INLINE tile_rows find_rows(const integer_matmul *m, int64_t row, int64_t index, int64_t panel) {
     return (tile_rows){.x = m->x + row * m->x_stride + index * sizeof(rounded_chunk), .x_stride = m->x_stride,
-                       .y = m->y + row * m->y_stride + panel * PANEL, .y_stride = m->y_stride};
+                       .y = m->y + (row * INTEGER_GROUP_PANELS + panel) * PANEL};
 }
 
 // Takes the rows from `first` on through the weights in the order of memory. Their tiles share out the fetching.
@@ -179,11 +168,15 @@ FUNCTION void multiply_tiles(const integer_matmul *m, int64_t num_tiles) {
     }
 }
 
+// Beyond so many tiles, it pays to unpack a chunk once for them all. The first formats take a mask or less for a step.
+INLINE int64_t most_streamed_tiles(int format) {
+    return format == Q4_0 || format == Q4_K || format == Q8_0 || format == INT8 ? 6 : 3;
+}
+
 FUNCTION void multiply_any(const integer_matmul *m) {
-    for (int64_t row = 0; row < m->rows; row++)
-        for (int64_t i = 0; i < m->num_panels * PANEL; i += LANES) store(m->y + row * m->y_stride + i, splat(0));
+    memset(m->y, 0, m->rows * INTEGER_GROUP_PANELS * PANEL * sizeof(float));
     const int64_t num_tiles = m->rows / INTEGER_TILE_ROWS;
-    if (num_tiles <= STREAM_TILES) return stream_rows(m, 0);
+    if (num_tiles <= most_streamed_tiles(m->weight->format)) return stream_rows(m, 0);
     multiply_tiles(m, num_tiles);
     if (m->rows % INTEGER_TILE_ROWS) stream_rows(m, num_tiles * INTEGER_TILE_ROWS);
 }

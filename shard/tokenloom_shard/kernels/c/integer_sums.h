@@ -10,6 +10,13 @@
 #define INTEGER_TILE_ROWS (REGISTERS / 4)  // a row's sums take two registers
 #endif
 
+// A group's sum so far. If its type differed from that of the instruction, GCC would copy it at every step.
+#if SUMS_PAIRS
+typedef shorts partial_sum;
+#else
+typedef ints partial_sum;
+#endif
+
 #ifndef DOT_SHORTS  // c + the dot product of each lane's two 16-bit integers
 INLINE ints DOT_SHORTS(ints a, ints b, ints c) {
     return c + ((ints)((bits)a << 16) >> 16) * ((ints)((bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
@@ -17,12 +24,12 @@ INLINE ints DOT_SHORTS(ints a, ints b, ints c) {
 #endif
 
 #ifndef DOT_BYTES  // partial + the dot product of each lane's unsigned codes and signed inputs
-INLINE ints DOT_BYTES(octets codes, ints inputs, ints partial) {
+INLINE partial_sum DOT_BYTES(octets codes, ints inputs, partial_sum partial) {
     const shorts even = ((shorts)codes & 255) * (shorts)((signed_shorts)((shorts)inputs << 8) >> 8);
     const shorts odd = ((shorts)codes >> 8) * (shorts)((signed_shorts)inputs >> 8);
-    if (SUMS_PAIRS) return (ints)((shorts)partial + even + odd);
+    if (SUMS_PAIRS) return (partial_sum)((shorts)partial + even + odd);
     const ints ones = (ints){0} + 0x00010001;
-    return DOT_SHORTS((ints)even, ones, DOT_SHORTS((ints)odd, ones, partial));
+    return (partial_sum)DOT_SHORTS((ints)even, ones, DOT_SHORTS((ints)odd, ones, (ints)partial));
 }
 #endif
 
@@ -30,8 +37,8 @@ INLINE ints broadcast(uint32_t word) { return (ints)((bits){0} + word); }
 INLINE vec to_floats(ints v) { return __builtin_convertvector(v, vec); }
 
 // Gives sum + a group's partial sum * scale.
-INLINE ints add_scaled(ints partial, ints scale, ints sum) {
-    return SUMS_PAIRS ? (ints)DOT_SHORTS(partial, scale, sum) : sum + partial * scale;
+INLINE ints add_scaled(partial_sum partial, ints scale, ints sum) {
+    return SUMS_PAIRS ? (ints)DOT_SHORTS((ints)partial, scale, sum) : sum + (ints)partial * scale;
 }
 
 // A chunk of a panel, unpacked once for many rows. The last index is that of the vector of columns.
@@ -47,27 +54,26 @@ typedef struct {
     const unpacked_chunk *unpacked;
     stored_chunk stored[2];
     const rounded_chunk *x[INTEGER_TILE_ROWS];
-    float *y[INTEGER_TILE_ROWS];
-    ints sums[INTEGER_TILE_ROWS][2];  // of the super-block so far
-    vec totals[INTEGER_TILE_ROWS][2];  // without super-blocks: y so far
-    const char *ahead;                // the weights to fetch meanwhile,
-    int64_t ahead_step;               // and how far apart its fetches are
+    float (*y)[INTEGER_GROUP_PANELS * PANEL];
+    partial_sum (*partials)[2][INTEGER_TILE_ROWS][2];  // by run, group, row and vector
+    const char *ahead;   // the weights to fetch meanwhile,
+    int64_t ahead_step;  // and how far apart its fetches are
 } integer_tile;
 
 #define FOR_SUMS UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < 2; c++)
 
-// Gives the number of fetches that a tile makes in a stored chunk: one for each line, or a few more where all runs
-// have the same code.
+// Gives the number of fetches that a tile makes in a stored chunk: one for each line, rounded up so that every turn of
+// its loop has as many.
 INLINE int count_fetches(int format) {
-    const int lines = ceil_div(chunk_words(format, RUN) * WORD_BYTES, CACHE_LINE);
-    return has_super_blocks(format) ? lines : ceil_div(lines, CHUNK_RUNS) * CHUNK_RUNS;
+    const int turns = CHUNK_RUNS / interleaved_runs(format);
+    return ceil_div(chunk_words(format, RUN) * WORD_BYTES, CACHE_LINE * turns) * turns;
 }
 
 // Fetches the share of a chunk's lines that falls to one step. They are fetched in order and at an even pace, however
 // the format scatters a run's codes. Otherwise the CPU's own prefetcher loses the stream.
-INLINE void fetch_share(int format, integer_tile *t, int64_t run, int step) {
+INLINE void fetch_share(int format, integer_tile *t, run_index run, int step) {
     const int lines = count_fetches(format);
-    const int nth = has_super_blocks(format) ? run * RUN_STEPS + step : step;  // a constant, either way
+    const int nth = run.nth * RUN_STEPS + step;
     const int shares = CHUNK_RUNS * RUN_STEPS;
     UNROLL for (int line = lines * nth / shares; line < lines * (nth + 1) / shares; line++) {
         __builtin_prefetch(t->ahead);
@@ -75,52 +81,78 @@ INLINE void fetch_share(int format, integer_tile *t, int64_t run, int step) {
     }
 }
 
-INLINE void add_run(int format, int R, bool is_unpacked, integer_tile *t, int64_t run) {
+// Sums the groups of one run.
+INLINE void sum_run(int format, int R, bool is_unpacked, integer_tile *t, run_index index) {
+    const int64_t run = index.first + index.nth;
     const int num_steps = group_steps(format);
-    ints run_sums[INTEGER_TILE_ROWS][2] = {0};
     UNROLL for (int group = 0; group < RUN_STEPS / num_steps; group++) {
-        ints partial[INTEGER_TILE_ROWS][2];
-        FOR_SUMS partial[r][c] = broadcast(centre(format) ? t->x[r]->starts[group][run] : 0);
+        partial_sum sums[INTEGER_TILE_ROWS][2];
+        FOR_SUMS sums[r][c] = (partial_sum)broadcast(centre(format) ? t->x[r]->starts[group][run] : 0);
         UNROLL for (int step = group * num_steps; step < (group + 1) * num_steps; step++) {
-            if (!is_unpacked) fetch_share(format, t, run, step);
+            if (!is_unpacked) fetch_share(format, t, index, step);
             octets codes[2];
             UNROLL for (int c = 0; c < 2; c++)
-                codes[c] = is_unpacked ? t->unpacked->codes[run][step][c] : unpack_codes(format, t->stored[c], run, step);
-            FOR_SUMS partial[r][c] = PINNED((ints)DOT_BYTES(codes[c], broadcast(t->x[r]->codes[step][run]), partial[r][c]));
-        }
-
-        run_scales in_registers[2];
-        if (!is_unpacked)
-            UNROLL for (int c = 0; c < 2; c++) unpack_scales(format, &in_registers[c], t->stored[c], run);
-        const run_scales *scales = is_unpacked ? t->unpacked->scales[run] : in_registers;
-        const int half = scales_halves(format) ? group : 0;
-        const bool is_last = scales_halves(format) || (group + 1) * num_steps == RUN_STEPS;  // under its scale
-        FOR_SUMS {
-            if (has_super_blocks(format)) {
-                t->sums[r][c] = PINNED(add_scaled(partial[r][c], scales[c].integers[half], t->sums[r][c]));
-                continue;
+                codes[c] = is_unpacked ? t->unpacked->codes[run][step][c] : unpack_codes(format, t->stored[c], index, step);
+            FOR_SUMS {
+                const ints inputs = broadcast(t->x[r]->codes[step][run]);
+                sums[r][c] = PINNED((partial_sum)DOT_BYTES(codes[c], inputs, sums[r][c]));
             }
-            const ints one = as_integer_scale(broadcast(1));
-            const ints multiplier = has_multipliers(format) ? broadcast(t->x[r]->multipliers[group][run]) : one;
-            run_sums[r][c] = PINNED(add_scaled(partial[r][c], multiplier, run_sums[r][c]));
-            if (!is_last) continue;
-            vec total = t->totals[r][c];
-            total = FMA(to_floats(run_sums[r][c]), scales[c].floats[half] * t->x[r]->scales[run], total);
-            if (format == INT8) total = FMA(scales[c].offset, splat(t->x[r]->sums[run]), total);
-            t->totals[r][c] = PINNED(total);
-            run_sums[r][c] = broadcast(0);
         }
+        FOR_SUMS t->partials[run][group][r][c] = sums[r][c];
     }
 }
 
-// Scales the sums of a super-block whose runs have all been added, and takes off its minimums.
-INLINE void add_super_block(int format, int R, bool is_unpacked, integer_tile *t) {
+// Gives a run's scales, for the vector c. Unless they are unpacked already, they are put in `spare`.
+INLINE const run_scales *find_scales(int format, bool is_unpacked, const integer_tile *t, int64_t run, int c,
+                                     run_scales *spare) {
+    if (is_unpacked) return &t->unpacked->scales[run][c];
+    unpack_scales(format, spare, t->stored[c], run);
+    return spare;
+}
+
+// Adds a chunk's sums to y, each run under its float scale.
+INLINE void add_runs(int format, int R, bool is_unpacked, const integer_tile *t, int64_t num_runs) {
+    const int num_groups = RUN_STEPS / group_steps(format);
+    vec totals[INTEGER_TILE_ROWS][2];
+    FOR_SUMS totals[r][c] = load(t->y[r] + c * LANES);
+    _Pragma("GCC unroll 1") for (int64_t run = 0; run < num_runs; run++) {
+        run_scales spare[2];
+        const run_scales *scales[2];
+        UNROLL for (int c = 0; c < 2; c++) scales[c] = find_scales(format, is_unpacked, t, run, c, &spare[c]);
+        FOR_SUMS {
+            ints sum = broadcast(0);
+            UNROLL for (int group = 0; group < num_groups; group++) {
+                const ints one = as_integer_scale(broadcast(1));
+                const ints multiplier = has_multipliers(format) ? broadcast(t->x[r]->multipliers[group][run]) : one;
+                sum = add_scaled(t->partials[run][group][r][c], multiplier, sum);
+                if (!scales_halves(format) && group < num_groups - 1) continue;
+                const vec scale = scales[c]->floats[scales_halves(format) ? group : 0] * t->x[r]->scales[run];
+                totals[r][c] = PINNED((vec)FMA(to_floats(sum), scale, totals[r][c]));
+                sum = broadcast(0);
+            }
+            if (format == INT8) totals[r][c] = FMA(scales[c]->offset, splat(t->x[r]->sums[run]), totals[r][c]);
+        }
+    }
+    FOR_SUMS store(t->y[r] + c * LANES, totals[r][c]);
+}
+
+// Adds a super-block's sums to y, less its minimums.
+INLINE void add_super_block(int format, int R, bool is_unpacked, const integer_tile *t) {
     UNROLL for (int c = 0; c < 2; c++) {
-        super_block in_registers;
-        if (!is_unpacked) unpack_super_block(format, &in_registers, t->stored[c]);
-        const super_block *w = is_unpacked ? &t->unpacked->shared[c] : &in_registers;
+        ints sums[INTEGER_TILE_ROWS] = {0};
+        UNROLL for (int run = 0; run < CHUNK_RUNS; run++) {
+            run_scales spare;
+            const run_scales *scales = find_scales(format, is_unpacked, t, run, c, &spare);
+            UNROLL for (int group = 0; group < RUN_STEPS / group_steps(format); group++) {
+                const ints scale = scales->integers[scales_halves(format) ? group : 0];
+                UNROLL for (int r = 0; r < R; r++) sums[r] = PINNED(add_scaled(t->partials[run][group][r][c], scale, sums[r]));
+            }
+        }
+        super_block spare;
+        if (!is_unpacked) unpack_super_block(format, &spare, t->stored[c]);
+        const super_block *w = is_unpacked ? &t->unpacked->shared[c] : &spare;
         UNROLL for (int r = 0; r < R; r++) {
-            vec sum = to_floats(t->sums[r][c]) * w->scale;
+            vec sum = to_floats(sums[r]) * w->scale;
             if (has_minimums(format)) {
                 ints minimums = broadcast(0);
                 UNROLL for (int i = 0; i < CHUNK_RUNS / 2; i++)
@@ -131,4 +163,9 @@ INLINE void add_super_block(int format, int R, bool is_unpacked, integer_tile *t
             store(y, FMA(sum, splat(t->x[r]->scales[0]), load(y)));
         }
     }
+}
+
+INLINE void add_chunk(int format, int R, bool is_unpacked, const integer_tile *t, int64_t num_runs) {
+    if (has_super_blocks(format)) add_super_block(format, R, is_unpacked, t);
+    else add_runs(format, R, is_unpacked, t, num_runs);
 }

@@ -91,6 +91,15 @@ INLINE stored_chunk find_chunk(int format, const packed_weight *w, const char *r
     return (stored_chunk){row, words, w->block, num_runs};
 }
 
+// Gives the number of runs whose codes lie in different bits of the same words. Each of those gets code of its own.
+INLINE int interleaved_runs(int format) { return has_minimums(format) ? 2 : 1; }
+
+// A run of a chunk.
+typedef struct {
+    int64_t first;  // of the runs that it is interleaved with
+    int nth;        // among those; a constant once inlined
+} run_index;
+
 // Outside the formats that fill a chunk with one block, a word of scales heads the codes of a few runs.
 typedef struct {
     bits head;
@@ -122,10 +131,10 @@ INLINE octets int4_codes(headed_run run, int step) {
 
 // Q4_K and Q5_K: a chunk has two float16 scales, three words of 6-bit numbers, any fifth bits, and then the nibbles of
 // two runs at a time.
-INLINE octets codes_over_minimum(int format, const char *chunk, int run, int step) {
-    const int first_nibbles = format == Q5_K ? 12 : 4;
-    const octets low = nibbles(word_at(chunk, first_nibbles + run / 2 * RUN_STEPS + step), run % 2);
-    return format == Q5_K ? low | field(word_at(chunk, 4 + step), run, 1, 4) : low;
+INLINE octets codes_over_minimum(int format, const char *chunk, run_index run, int step) {
+    const char *codes = chunk + ((format == Q5_K ? 12 : 4) + run.first * (RUN_STEPS / 2)) * WORD_BYTES;
+    const octets low = nibbles(word_at(codes, step), run.nth);
+    return format == Q5_K ? low | field(word_at(chunk, 4 + step) >> run.first, run.nth, 1, 4) : low;
 }
 
 // Gives the 6-bit scales or minimums of such a chunk's first four runs or last four, a byte each.
@@ -135,21 +144,20 @@ INLINE bits six_bit_numbers(const char *chunk, bool are_minimums, bool are_last)
     return (bits)(nibbles(word_at(chunk, 3), are_minimums) | field(first, 6, 2, 4));
 }
 
-// Q6_K: a chunk has a float16 scale, a signed byte for each half run's scale, and then 24 words for each four runs.
-// In those, the high bits of all four alternate with the nibbles of the even runs, and the odd runs' nibbles follow.
-// That is the order in which they are read, and so not the file's: see `lay_out_codes`.
-INLINE octets q6_k_codes(const char *chunk, int run, int step) {
-    const char *codes = chunk + (5 + run / 4 * 24) * WORD_BYTES;
-    const octets low = nibbles(word_at(codes, run % 2 ? 2 * RUN_STEPS + step : 2 * step), run % 4 / 2);
-    return low | field(word_at(codes, 2 * step + 1), run % 4 * 2, 2, 4);
+// Q6_K, as `cpu/q6_k.py` leaves it: a chunk has a float16 scale, a signed byte for each half run's scale, and then three
+// words for each half run. Their low 6 bits are its first three steps, and their top 2 bits make up the fourth.
+INLINE octets q6_k_codes(const char *chunk, int64_t run, int step) {
+    const char *codes = chunk + (5 + 6 * run + step / HALF_STEPS * 3) * WORD_BYTES;
+    if (step % HALF_STEPS < 3) return field(word_at(codes, step % HALF_STEPS), 0, 6, 0);
+    return field(word_at(codes, 0), 6, 2, 0) | field(word_at(codes, 1), 6, 2, 2) | field(word_at(codes, 2), 6, 2, 4);
 }
 
-INLINE octets unpack_codes(int format, stored_chunk chunk, int64_t run, int step) {
+INLINE octets unpack_codes(int format, stored_chunk chunk, run_index run, int step) {
     if (has_minimums(format)) return codes_over_minimum(format, chunk.words, run, step);
-    if (format == Q6_K) return q6_k_codes(chunk.words, run, step);
+    if (format == Q6_K) return q6_k_codes(chunk.words, run.first, step);
     if (format == IQ4_XS)  // two words of scales head the whole chunk
-        return look_up_codes(format, IQ4_TABLE, halved_nibbles(chunk.words + (2 + 4 * run) * WORD_BYTES, step));
-    const headed_run r = find_run(format, chunk, run);
+        return look_up_codes(format, IQ4_TABLE, halved_nibbles(chunk.words + (2 + 4 * run.first) * WORD_BYTES, step));
+    const headed_run r = find_run(format, chunk, run.first);
     switch (format) {
     case INT4: return int4_codes(r, step);
     case INT8: return (octets)word_at(r.codes, step) + (uint8_t)(centre(format) - 128);
@@ -222,7 +230,8 @@ INLINE void read_column(int format, float *y, int64_t width, const packed_weight
             const int half = scales_halves(format) ? step / HALF_STEPS : 0;
             const float scale = has_super_blocks(format) ? shared.scale[lane] * (int16_t)scales.integers[half][lane]
                                                          : scales.floats[half][lane];
-            const octets codes = unpack_codes(format, chunk, run, step);
+            const int nth = run % interleaved_runs(format);
+            const octets codes = unpack_codes(format, chunk, (run_index){run - nth, nth}, step);
             for (int byte = 0; byte < STEP_INPUTS; byte++) {
                 const int8_t value = codes[STEP_INPUTS * lane + byte] - centre(format);
                 const int64_t k = first + input_of(format, step, byte);

@@ -15,7 +15,6 @@ enum {
     LEAST_BLOCK_TILES = 4,
     INTEGER_ROW_MULTIPLE = 8,                  // which is whole tiles of the integer matmul
     INTEGER_BLOCK_ROWS = 128,                  // for which it unpacks a weight once
-    INTEGER_GROUP_PANELS = 2,
 };
 
 typedef struct {
@@ -127,17 +126,27 @@ INLINE void float_task(const linear_job *job, int64_t item) {
     }
 }
 
-// The same for many rows, for which the group's weights are widened once.
-INLINE void widened_task(const linear_job *job, int64_t item) {
+// Does what `multiply_widened` does, for a weight of integers.
+INLINE void multiply_integers(const packed_weight *w, int64_t panel, matmul t) {
+    const integer_matmul m = {.weight = w, .panels = find_panel(w, panel), .num_panels = t.num_panels,
+                              .x = (const char *)t.x, .x_stride = t.x_stride * sizeof(float), .y = t.y, .rows = t.rows};
+    w->integers->multiply(&m);
+}
+
+// The same as `float_task`, for the matmuls that take a whole block at once: the widened one and the integer one.
+INLINE void block_task(const linear_job *job, int64_t item) {
+    const packed_weight *w = &job->o->weight;
+    const int64_t multiple = w->integers ? INTEGER_ROW_MULTIPLE : TILE_ROWS;
     const int64_t block = item / job->num_groups;
     const int64_t panel = item % job->num_groups * job->group_panels;
-    const int64_t first = job->num_tiles * block / job->num_blocks * TILE_ROWS;
-    const int64_t end = min(*job->o->rows, job->num_tiles * (block + 1) / job->num_blocks * TILE_ROWS);
+    const int64_t first = job->num_tiles * block / job->num_blocks * multiple;
+    const int64_t end = min(*job->o->rows, job->num_tiles * (block + 1) / job->num_blocks * multiple);
     _Alignas(CACHE_LINE) float sums[end - first][job->group_panels * PANEL];
     matmul t = {.x = job->x.data + first * job->x.stride, .x_stride = job->x.stride, .rows = end - first,
                 .y = sums[0], .y_stride = job->group_panels * PANEL,
                 .num_panels = min(job->group_panels, job->num_panels - panel), .end = job->x.width};
-    multiply_widened(&job->o->weight, panel, t);
+    if (w->integers) multiply_integers(w, panel, t);
+    else multiply_widened(w, panel, t);
     for (int64_t row = first; row < end; row += TILE_ROWS) {
         t.y = sums[row - first];
         t.rows = min(TILE_ROWS, end - row);
@@ -146,32 +155,9 @@ INLINE void widened_task(const linear_job *job, int64_t item) {
     }
 }
 
-// The same for the integer matmul, which cuts a block into tiles by itself.
-INLINE void integer_task(const linear_job *job, int64_t item) {
-    const packed_weight *w = &job->o->weight;
-    const int64_t block = item / job->num_groups;
-    const int64_t panel = item % job->num_groups * job->group_panels;
-    const int64_t first = job->num_tiles * block / job->num_blocks * INTEGER_ROW_MULTIPLE;
-    const int64_t end = min(*job->o->rows, job->num_tiles * (block + 1) / job->num_blocks * INTEGER_ROW_MULTIPLE);
-    _Alignas(CACHE_LINE) float sums[end - first][job->group_panels * PANEL];
-    const integer_matmul m = {.weight = w, .panels = find_panel(w, panel),
-                              .x = (const char *)(job->x.data + first * job->x.stride),
-                              .x_stride = job->x.stride * sizeof(float),
-                              .y = sums[0], .y_stride = job->group_panels * PANEL,
-                              .rows = end - first, .num_panels = min(job->group_panels, job->num_panels - panel)};
-    w->integers->multiply(&m);
-    for (int64_t row = first; row < end; row += TILE_ROWS) {
-        const matmul t = {.y = sums[row - first], .y_stride = m.y_stride,
-                          .rows = min(TILE_ROWS, end - row), .num_panels = m.num_panels};
-        if (job->is_adapted) add_adapters(job->o, &t, row, panel);
-        finish_tile(job, &t, row, panel);
-    }
-}
-
 FUNCTION void linear_task(const void *context, int64_t item) {
     const linear_job *job = context;
-    if (job->o->weight.integers) integer_task(job, item);
-    else if (job->is_widened) widened_task(job, item);
+    if (job->o->weight.integers || job->is_widened) block_task(job, item);
     else float_task(job, item);
 }
 

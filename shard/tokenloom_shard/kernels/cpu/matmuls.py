@@ -25,21 +25,11 @@ from tokenloom_shard.kernels.cpu.abi import (
     matrix,
 )
 from tokenloom_shard.kernels.cpu.base import CpuBase
+from tokenloom_shard.kernels.cpu.q6_k import rearrange_q6_k
 from tokenloom_shard.kernels.operands.weights import IDENTITY, Activation, LowRank, Weight
 
 LINE_FLOATS = 16  # in one of the CPU's cache lines
 FUNCTIONS = ("identity", "soft_cap", "gelu", "tanh_gelu", "silu", "relu2", "clamped_silu")  # `enum function`
-
-
-def _order_q6_k_words() -> Tensor:
-    """Give the words of a super-block in the order in which `unpack_q6_k_run` reads them. Memory is quickest so."""
-    low_bits, high_bits, scales, float_scale = torch.arange(53).split([32, 16, 4, 1])
-    even_runs, odd_runs = low_bits.view(2, 2, 8).unbind(1)
-    alternating = torch.stack([even_runs, high_bits.view(2, 8)], 2).flatten(1)
-    return torch.cat([float_scale, scales, torch.cat([alternating, odd_runs], 1).flatten()])
-
-
-Q6_K_WORDS = _order_q6_k_words()
 
 
 class _Activation(ctypes.Structure):
@@ -88,9 +78,8 @@ class CpuMatmuls(CpuBase):
     def lay_out_codes(self, words: Tensor, coding: Coding) -> Tensor:
         if coding.format is CodeFormat.FP8:  # by halves of words, so that a vector has two inputs for all of a panel
             return self.lay_out(words.view(torch.int16))
-        if coding.format is CodeFormat.Q6_K:
-            words = words.unflatten(1, (-1, len(Q6_K_WORDS)))[..., Q6_K_WORDS].flatten(1)
-        return self.lay_out(words)
+        panels = self.lay_out(words)
+        return rearrange_q6_k(panels) if coding.format is CodeFormat.Q6_K else panels
 
     def compress(self, laid_out: Tensor) -> Tensor:
         """Fold bfloat16 weights into 12 bits each, as fold.h describes. The result is int16, with no coding."""
