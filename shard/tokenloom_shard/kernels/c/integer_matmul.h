@@ -4,9 +4,11 @@
 // Few rows unpack the weights in registers, as those stream in from memory. For more, a chunk is first unpacked into L1.
 #include "integer_sums.h"
 
-// How many bytes ahead of its reading a stream fetches, for a format whose chunks take so many words.
-#ifndef STREAM_LEAD
-#define STREAM_LEAD(words) 4096
+// How many bytes ahead of its reading a stream fetches. For a lone row, an instruction set may name what suits its
+// CPUs, by the words in a format's chunk.
+enum { STREAM_LEAD = 8192 };
+#ifndef LONE_ROW_LEAD
+#define LONE_ROW_LEAD(words) 4096
 #endif
 
 // Some rows of x and of y, at one chunk and one panel.
@@ -132,7 +134,7 @@ FUNCTION void stream_rows(const integer_matmul *m, int64_t first) {
     const int64_t num_tiles = count / INTEGER_TILE_ROWS + __builtin_popcount(count % INTEGER_TILE_ROWS);
     const int64_t words = chunk_words(w->format, w->block);
     const int64_t chunk_bytes = words * WORD_BYTES;
-    const int64_t lead = STREAM_LEAD(words) + chunk_bytes - chunk_bytes / num_tiles;  // the first tile reads all
+    const int64_t lead = count == 1 ? LONE_ROW_LEAD(words) : STREAM_LEAD;
     streamed_chunk chunk = {.weight = w, .ahead_step = chunk_bytes / (num_tiles * count_fetches(w->format))};
     for (int64_t p = 0; p < m->num_panels; p++) {
         chunk.panel = m->panels + p * w->panel_bytes;
