@@ -8,10 +8,7 @@
 // A chunk of a row. An input is about its code, times its run's scale, and times any multiplier.
 typedef struct {
     float scales[CHUNK_RUNS];
-    union {
-        float sums[CHUNK_RUNS];                // of a run's inputs, as they were rounded
-        uint32_t paired_sums[CHUNK_RUNS / 2];  // for minimums: of the codes of runs 0 and 2, 1 and 3, 4 and 6, 5 and 7
-    };
+    float sums[CHUNK_RUNS];  // of a run's codes, times their multipliers
     uint32_t codes[RUN_STEPS][CHUNK_RUNS];
     uint32_t starts[2][CHUNK_RUNS];       // by group: what its sum starts from, which takes the centre off its codes
     uint32_t multipliers[2][CHUNK_RUNS];  // by group: see `limit_pairs`
@@ -118,12 +115,11 @@ INLINE void round_chunk(int format, rounded_chunk *restrict to, const chunk_inpu
             to->codes[step][run] = word;
         }
 
-    uint32_t run_sums[CHUNK_RUNS];
     EACH_RUN {
         float sum = 0;
         UNROLL for (int i = 0; i < 4; i++) sum += (int32_t)sums[i / 2][i % 2][run] * r.multipliers[i / 2][i % 2][run];
         to->scales[run] += broken[run];
-        to->sums[run] = sum * to->scales[run];
+        to->sums[run] = sum;
         UNROLL for (int half = 0; half < 2; half++) {
             to->starts[half][run] = start_of(format, sums[half][0][run], sums[half][1][run]);
             to->multipliers[half][run] = join_shorts(nearest_integer(r.multipliers[half][0][run]),
@@ -131,12 +127,8 @@ INLINE void round_chunk(int format, rounded_chunk *restrict to, const chunk_inpu
         }
         const uint32_t low = sums[0][0][run] + sums[1][0][run], high = sums[0][1][run] + sums[1][1][run];
         if (group_steps(format) == RUN_STEPS) to->starts[0][run] = start_of(format, low, high);
-        run_sums[run] = low + high;
     }
     if (has_super_blocks(format)) EACH_RUN to->scales[0] += broken[run];
-    if (has_minimums(format))
-        for (int i = 0; i < CHUNK_RUNS / 2; i++)
-            to->paired_sums[i] = join_shorts(run_sums[i / 2 * 4 + i % 2], run_sums[i / 2 * 4 + i % 2 + 2]);
 }
 
 // Gives the inputs of the chunk that starts at code `first`. Unless they lie whole in x, they are put in `gathered`.

@@ -7,19 +7,18 @@ enum { WORD_BYTES = PANEL * 4 };  // from one of a column's words to its next
 #define ZERO_POINT_MASK 255u      // of a block's first word, whose other bits are its scale
 #define FP4_UNIT 0.5f             // of the table, which holds integers
 
+// All of a chunk but its codes.
 typedef struct {
-    union {
-        vec floats[2];     // the second is for the second half, where that has its own
-        ints integers[2];  // in a super-block, as `add_scaled` takes them
+    union {                                // by run, and by half where each has its own
+        vec floats[CHUNK_RUNS][2];
+        ints integers[CHUNK_RUNS][2];      // in a super-block, as `add_scaled` takes them
     };
-    vec offset;  // INT8 adds it to each weight, since its zero points are not at the centre
-} run_scales;
-
-// What the runs of a super-block share.
-typedef struct {
-    vec scale, minimum_scale;
-    ints minimums[CHUNK_RUNS / 2];  // in pairs, as `paired_sums` are
-} super_block;
+    union {
+        vec offsets[CHUNK_RUNS];           // INT8 adds these to its weights, since its zero points are off the centre
+        vec minimums[CHUNK_RUNS];          // which are integers
+    };
+    vec super_scale, minimum_scale;        // of a super-block
+} chunk_scales;
 
 // Every 16 bytes of a vector need a copy of their own.
 #define FP4_VALUES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
@@ -35,6 +34,7 @@ FUNCTION __attribute__((noinline)) octets LOOK_UP(octets table, octets indices) 
 }
 #endif
 
+INLINE vec to_floats(ints v) { return __builtin_convertvector(v, vec); }
 INLINE bits word_at(const char *words, int64_t index) { return (bits)load(words + index * WORD_BYTES); }
 
 // Gives `count` bits of each byte from bit `from` on, moved to bit `to`.
@@ -89,6 +89,10 @@ INLINE stored_chunk find_chunk(int format, const packed_weight *w, const char *r
     const char *words = row + (factor_words + index * chunk_words(format, w->block)) * WORD_BYTES;
     const int num_runs = has_super_blocks(format) ? CHUNK_RUNS : min(CHUNK_RUNS, w->depth / RUN - index * CHUNK_RUNS);
     return (stored_chunk){row, words, w->block, num_runs};
+}
+
+INLINE stored_chunk second_vector(stored_chunk first) {
+    return (stored_chunk){first.row + sizeof(vec), first.words + sizeof(vec), first.block, first.num_runs};
 }
 
 // Gives the number of runs whose codes lie in different bits of the same words. Each of those gets code of its own.
@@ -169,20 +173,14 @@ INLINE octets unpack_codes(int format, stored_chunk chunk, run_index run, int st
     }
 }
 
-// Gives the scale of a run of a super-block, or of half of one.
-INLINE ints integer_scale(int format, const char *chunk, int run, int half) {
-    if (has_minimums(format)) return (ints)(six_bit_numbers(chunk, false, run >= 4) >> 8 * (run % 4) & 255);
-    return (ints)(word_at(chunk, 1 + run / 2) << (24 - 8 * (run % 2 * 2 + half))) >> 24;
-}
-
 // IQ4_XS starts with a float16 scale, the high 2 bits of each run's integer scale, and then their low 4 bits.
 INLINE vec iq4_xs_scale(const char *chunk, int run) {
     const bits head = word_at(chunk, 0);
     const ints scale = (ints)((word_at(chunk, 1) >> 4 * run & 15) | (head >> (16 + 2 * run) & 3) << 4) - 32;
-    return low_f16(head) * __builtin_convertvector(scale, vec);
+    return low_f16(head) * to_floats(scale);
 }
 
-// The same as `integer_scale`, for the other formats.
+// Gives the scale of a run or of half of one, in a format without super-blocks.
 INLINE vec float_scale(int format, stored_chunk chunk, int64_t run, int half) {
     if (format == IQ4_XS) return iq4_xs_scale(chunk.words, run);
     const headed_run r = find_run(format, chunk, run);
@@ -194,43 +192,52 @@ INLINE vec float_scale(int format, stored_chunk chunk, int64_t run, int half) {
     return low_f16((e4m3 & 0x80) << 8 | (e4m3 & 0x7f) << 7) * E4M3_OVER_F16 * unit;
 }
 
-INLINE void unpack_scales(int format, run_scales *to, stored_chunk chunk, int64_t run) {
-    UNROLL for (int half = 0; half <= scales_halves(format); half++)
-        if (has_super_blocks(format)) to->integers[half] = as_integer_scale(integer_scale(format, chunk.words, run, half));
-        else to->floats[half] = float_scale(format, chunk, run, half);
-    if (format != INT8) return;
-    const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
-    to->offset = __builtin_convertvector(128 - zero_point, vec) * to->floats[0];
+INLINE void unpack_super_block(int format, chunk_scales *to, const char *chunk) {
+    const bits head = word_at(chunk, 0);
+    to->super_scale = low_f16(head);
+    if (format == Q6_K) {
+        UNROLL for (int i = 0; i < 2 * CHUNK_RUNS; i++)
+            to->integers[i / 2][i % 2] = as_integer_scale((ints)(word_at(chunk, 1 + i / 4) << (24 - 8 * (i % 4))) >> 24);
+        return;
+    }
+    to->minimum_scale = low_f16(head >> 16);
+    UNROLL for (int first = 0; first < CHUNK_RUNS; first += 4) {
+        const bits scales = six_bit_numbers(chunk, false, first), minimums = six_bit_numbers(chunk, true, first);
+        UNROLL for (int i = 0; i < 4; i++) {
+            to->integers[first + i][0] = as_integer_scale((ints)(scales >> 8 * i & 255));
+            to->minimums[first + i] = to_floats((ints)(minimums >> 8 * i & 255));
+        }
+    }
 }
 
-INLINE void unpack_super_block(int format, super_block *to, stored_chunk from) {
-    const bits head = word_at(from.words, 0);
-    to->scale = low_f16(head);
-    if (!has_minimums(format)) return;
-    to->minimum_scale = low_f16(head >> 16);
-    UNROLL for (int i = 0; i < CHUNK_RUNS / 2; i++)
-        to->minimums[i] = (ints)(six_bit_numbers(from.words, true, i / 2) >> 8 * (i % 2) & 0x00ff00ff);
+INLINE void unpack_scales(int format, chunk_scales *restrict to, stored_chunk chunk) {
+    if (has_super_blocks(format)) return unpack_super_block(format, to, chunk.words);
+    UNROLL for (int run = 0; run < CHUNK_RUNS; run++) {
+        if (run == chunk.num_runs) break;
+        UNROLL for (int half = 0; half <= scales_halves(format); half++)
+            to->floats[run][half] = float_scale(format, chunk, run, half);
+        if (format != INT8) continue;
+        const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
+        to->offsets[run] = to_floats(128 - zero_point) * to->floats[run][0];
+    }
 }
 
 // Writes the first weights of the column in this lane of `row`, exactly as they were stored.
 INLINE void read_column(int format, float *y, int64_t width, const packed_weight *w, const char *row, int lane) {
+    chunk_scales scales;
     for (int64_t first = 0; first < w->depth; first += RUN) {
         const stored_chunk chunk = find_chunk(format, w, row, first / CHUNK);
         const int run = first / RUN % CHUNK_RUNS;
-        run_scales scales;
-        super_block shared;
-        unpack_scales(format, &scales, chunk, run);
-        if (has_super_blocks(format)) unpack_super_block(format, &shared, chunk);
-        float offset = format == INT8 ? scales.offset[lane] : -0.f;
-        if (has_minimums(format)) {
-            const uint16_t minimum = shared.minimums[run / 4 * 2 + run % 2][lane] >> run % 4 / 2 * 16;
-            offset = -shared.minimum_scale[lane] * minimum;
-        }
+        const int nth = run % interleaved_runs(format);
+        if (!run) unpack_scales(format, &scales, chunk);
+        float offset = -0.f;
+        if (format == INT8) offset = scales.offsets[run][lane];
+        if (has_minimums(format)) offset = -scales.minimum_scale[lane] * scales.minimums[run][lane];
         _Pragma("GCC unroll 1") for (int step = 0; step < RUN_STEPS; step++) {
             const int half = scales_halves(format) ? step / HALF_STEPS : 0;
-            const float scale = has_super_blocks(format) ? shared.scale[lane] * (int16_t)scales.integers[half][lane]
-                                                         : scales.floats[half][lane];
-            const int nth = run % interleaved_runs(format);
+            const float scale = has_super_blocks(format)
+                                    ? scales.super_scale[lane] * (int16_t)scales.integers[run][half][lane]
+                                    : scales.floats[run][half][lane];
             const octets codes = unpack_codes(format, chunk, (run_index){run - nth, nth}, step);
             for (int byte = 0; byte < STEP_INPUTS; byte++) {
                 const int8_t value = codes[STEP_INPUTS * lane + byte] - centre(format);
