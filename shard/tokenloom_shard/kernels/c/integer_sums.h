@@ -134,12 +134,12 @@ INLINE const char *sum_run(int format, int R, bool is_unpacked, tile_sums *to, c
 
 // Adds a chunk's sums to y, each run under its float scale.
 INLINE void add_runs(int format, int R, const tile_rows *rows, const tile_sums *from, const panel_chunk *w,
-                     const rounded_chunk *const *x) {
+                     const rounded_chunk *const *x, int64_t first, int64_t count) {
     const int num_groups = RUN_STEPS / group_steps(format);
     const ints one = as_integer_scale(broadcast(1));
     vec totals[INTEGER_TILE_ROWS][2];
     FOR_SUMS totals[r][c] = load(rows->y[r] + c * LANES);
-    _Pragma("GCC unroll 1") for (int64_t run = 0; run < w->stored.num_runs; run++)
+    _Pragma("GCC unroll 1") for (int64_t run = first; run < first + count; run++)
         FOR_SUMS {
             const float x_scale = x[r]->scales[run];
             ints sum = broadcast(0);
@@ -198,6 +198,7 @@ INLINE void integer_tile(int format, int R, bool is_unpacked, panel_chunk *w, co
     tile_sums memory;
     tile_sums *sums = OPAQUE(&memory);  // or the compiler tries to keep them in registers
     const char *ahead = w->ahead;
+    const bool scales_at_once = R <= 2 && !has_super_blocks(format);
     const int at_once = is_unpacked ? 1 : interleaved_runs(format);
     const int num_runs = has_super_blocks(format) ? CHUNK_RUNS : w->stored.num_runs;
     if (!is_unpacked && has_super_blocks(format)) ready_scales(format, w);
@@ -207,9 +208,14 @@ INLINE void integer_tile(int format, int R, bool is_unpacked, panel_chunk *w, co
         if (is_unpacked)
             UNROLL for (int r = 0; r < R; r++) __builtin_prefetch((const char *)x[r] + next_tiles_share);
         ahead = sum_run(format, R, is_unpacked, sums, w, &rows, x, (run_index){first, nth}, ahead);
+        if (!scales_at_once) continue;
+        unpack_run_scales(format, &w->scales[0], w->stored, run);
+        unpack_run_scales(format, &w->scales[1], second_vector(w->stored), run);
+        add_runs(format, R, &rows, sums, w, x, run, 1);
     }
     w->ahead = ahead;
+    if (scales_at_once) return;
     if (!is_unpacked && !has_super_blocks(format)) ready_scales(format, w);  // they lie among the codes
     if (has_super_blocks(format)) add_super_block(format, R, &rows, sums, w, x);
-    else add_runs(format, R, &rows, sums, w, x);
+    else add_runs(format, R, &rows, sums, w, x, 0, num_runs);
 }

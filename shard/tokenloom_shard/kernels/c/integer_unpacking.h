@@ -210,16 +210,17 @@ INLINE void unpack_super_block(int format, chunk_scales *to, const char *chunk) 
     }
 }
 
-INLINE void unpack_scales(int format, chunk_scales *restrict to, stored_chunk chunk) {
-    if (has_super_blocks(format)) return unpack_super_block(format, to, chunk.words);
-    UNROLL for (int run = 0; run < CHUNK_RUNS; run++) {
-        if (run == chunk.num_runs) break;
-        UNROLL for (int half = 0; half <= scales_halves(format); half++)
-            to->floats[run][half] = float_scale(format, chunk, run, half);
-        if (format != INT8) continue;
-        const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
-        to->offsets[run] = to_floats(128 - zero_point) * to->floats[run][0];
-    }
+INLINE void unpack_run_scales(int format, chunk_scales *to, stored_chunk chunk, int64_t run) {
+    UNROLL for (int half = 0; half <= scales_halves(format); half++)
+        to->floats[run][half] = float_scale(format, chunk, run, half);
+    if (format != INT8) return;
+    const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
+    to->offsets[run] = to_floats(128 - zero_point) * to->floats[run][0];
+}
+
+INLINE void unpack_scales(int format, chunk_scales *to, stored_chunk chunk) {
+    if (has_super_blocks(format)) unpack_super_block(format, to, chunk.words);
+    else for (int run = 0; run < chunk.num_runs; run++) unpack_run_scales(format, to, chunk, run);
 }
 
 // Writes the first weights of the column in this lane of `row`, exactly as they were stored.
