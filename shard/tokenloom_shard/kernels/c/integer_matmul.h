@@ -2,13 +2,13 @@
 // Each instruction set's integer_*.c defines its dot product, and includes this.
 //
 // Few rows unpack the weights in registers, as those stream in from memory. For more, a chunk is first unpacked into L1.
-#include "integer_sums.h"
+#include "integer_tile.h"
 
-// How many bytes ahead of its reading a stream fetches. For a lone row, an instruction set may name what suits its
-// CPUs, by the words in a format's chunk.
+// How many bytes ahead of its reading a stream fetches.
+// For a lone row, an instruction set may name what suits its CPUs.
 enum { STREAM_LEAD = 8192 };
 #ifndef LONE_ROW_LEAD
-#define LONE_ROW_LEAD(words) 4096
+#define LONE_ROW_LEAD(format) 4096
 #endif
 
 INLINE void open_chunk(panel_chunk *to, const integer_matmul *m, int64_t panel, int64_t index) {
@@ -20,11 +20,11 @@ INLINE void open_chunk(panel_chunk *to, const integer_matmul *m, int64_t panel, 
 INLINE void unpack_chunk(int format, panel_chunk *restrict w) {
     ready_scales(format, w);
     const int at_once = interleaved_runs(format);
-    const stored_chunk stored[2] = {w->stored, second_vector(w->stored)};
-    FOR_RUNS(at_once, stored[0].num_runs)
+    const stored_chunk stored = w->stored;
+    FOR_RUNS(at_once, stored.num_runs)
         UNROLL for (int step = 0; step < RUN_STEPS; step++)
             UNROLL for (int c = 0; c < 2; c++)
-                w->codes[first + nth][step][c] = unpack_codes(format, stored[c], (run_index){first, nth}, step);
+                w->codes[first + nth][step][c] = unpack_codes(format, of_vector(stored, c), (run_index){first, nth}, step);
 }
 
 // One format's functions. Each is compiled apart, so that it gets all the registers.
@@ -71,7 +71,7 @@ FUNCTION void stream_rows(const integer_matmul *m, int64_t first) {
     const int count = m->rows - first;
     const int num_tiles = count / INTEGER_TILE_ROWS + __builtin_popcount(count % INTEGER_TILE_ROWS);
     const int words = chunk_words(w->format, w->block);
-    const int64_t lead = count == 1 ? LONE_ROW_LEAD(words) : STREAM_LEAD;
+    const int64_t lead = count == 1 ? LONE_ROW_LEAD(w->format) : STREAM_LEAD;
     panel_chunk chunk;
     chunk.ahead_step = words * WORD_BYTES / (num_tiles * count_fetches(w->format));
     for (int64_t p = 0; p < m->num_panels; p++)

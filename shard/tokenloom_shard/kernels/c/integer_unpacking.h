@@ -7,18 +7,16 @@ enum { WORD_BYTES = PANEL * 4 };  // from one of a column's words to its next
 #define ZERO_POINT_MASK 255u      // of a block's first word, whose other bits are its scale
 #define FP4_UNIT 0.5f             // of the table, which holds integers
 
-// All of a chunk but its codes.
 typedef struct {
-    union {                                // by run, and by half where each has its own
-        vec floats[CHUNK_RUNS][2];
-        ints integers[CHUNK_RUNS][2];      // in a super-block, as `add_scaled` takes them
+    union {
+        vec floats[2];     // the second is for the second half, where that has its own
+        ints integers[2];  // in a super-block, as `add_scaled` takes them
     };
     union {
-        vec offsets[CHUNK_RUNS];           // INT8 adds these to its weights, since its zero points are off the centre
-        vec minimums[CHUNK_RUNS];          // which are integers
+        vec minimum;  // an integer
+        vec offset;   // INT8 adds it to each weight, since its zero points are off the centre
     };
-    vec super_scale, minimum_scale;        // of a super-block
-} chunk_scales;
+} run_scales;
 
 // Every 16 bytes of a vector need a copy of their own.
 #define FP4_VALUES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
@@ -91,8 +89,9 @@ INLINE stored_chunk find_chunk(int format, const packed_weight *w, const char *r
     return (stored_chunk){row, words, w->block, num_runs};
 }
 
-INLINE stored_chunk second_vector(stored_chunk first) {
-    return (stored_chunk){first.row + sizeof(vec), first.words + sizeof(vec), first.block, first.num_runs};
+// Gives the same chunk of a panel's vector c, from that of its first.
+INLINE stored_chunk of_vector(stored_chunk first, int c) {
+    return (stored_chunk){first.row + c * sizeof(vec), first.words + c * sizeof(vec), first.block, first.num_runs};
 }
 
 // Gives the number of runs whose codes lie in different bits of the same words. Each of those gets code of its own.
@@ -141,11 +140,12 @@ INLINE octets codes_over_minimum(int format, const char *chunk, run_index run, i
     return format == Q5_K ? low | field(word_at(chunk, 4 + step) >> run.first, run.nth, 1, 4) : low;
 }
 
-// Gives the 6-bit scales or minimums of such a chunk's first four runs or last four, a byte each.
-INLINE bits six_bit_numbers(const char *chunk, bool are_minimums, bool are_last) {
-    const bits first = word_at(chunk, 1 + are_minimums);
-    if (!are_last) return (bits)field(first, 0, 6, 0);
-    return (bits)(nibbles(word_at(chunk, 3), are_minimums) | field(first, 6, 2, 4));
+// Gives a run's 6-bit scale or minimum, in such a chunk. Those of the last four runs are in two pieces.
+INLINE ints six_bit_number(const char *chunk, bool is_minimum, uint64_t run) {
+    const bits first = word_at(chunk, 1 + is_minimum);
+    const octets numbers =
+        run < 4 ? field(first, 0, 6, 0) : nibbles(word_at(chunk, 3), is_minimum) | field(first, 6, 2, 4);
+    return (ints)((bits)numbers >> (int)(8 * (run % 4)) & 255);
 }
 
 // Q6_K, as `cpu/q6_k.py` leaves it: a chunk has a float16 scale, a signed byte for each half run's scale, and then three
@@ -192,53 +192,45 @@ INLINE vec float_scale(int format, stored_chunk chunk, int64_t run, int half) {
     return low_f16((e4m3 & 0x80) << 8 | (e4m3 & 0x7f) << 7) * E4M3_OVER_F16 * unit;
 }
 
-INLINE void unpack_super_block(int format, chunk_scales *to, const char *chunk) {
-    const bits head = word_at(chunk, 0);
-    to->super_scale = low_f16(head);
-    if (format == Q6_K) {
-        UNROLL for (int i = 0; i < 2 * CHUNK_RUNS; i++)
-            to->integers[i / 2][i % 2] = as_integer_scale((ints)(word_at(chunk, 1 + i / 4) << (24 - 8 * (i % 4))) >> 24);
-        return;
-    }
-    to->minimum_scale = low_f16(head >> 16);
-    UNROLL for (int first = 0; first < CHUNK_RUNS; first += 4) {
-        const bits scales = six_bit_numbers(chunk, false, first), minimums = six_bit_numbers(chunk, true, first);
-        UNROLL for (int i = 0; i < 4; i++) {
-            to->integers[first + i][0] = as_integer_scale((ints)(scales >> 8 * i & 255));
-            to->minimums[first + i] = to_floats((ints)(minimums >> 8 * i & 255));
-        }
-    }
+// The same for a format with them.
+INLINE ints integer_scale(int format, const char *chunk, uint64_t run, int half) {
+    if (has_minimums(format)) return six_bit_number(chunk, false, run);
+    const bits pair = word_at(chunk, 1 + run / 2) >> (int)(16 * (run % 2));
+    return (ints)(pair << (24 - 8 * half)) >> 24;
 }
 
-INLINE void unpack_run_scales(int format, chunk_scales *to, stored_chunk chunk, int64_t run) {
-    UNROLL for (int half = 0; half <= scales_halves(format); half++)
-        to->floats[run][half] = float_scale(format, chunk, run, half);
-    if (format != INT8) return;
-    const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
-    to->offsets[run] = to_floats(128 - zero_point) * to->floats[run][0];
+INLINE run_scales unpack_scales(int format, stored_chunk chunk, int64_t run) {
+    run_scales scales = {0};
+    UNROLL for (int half = 0; half <= scales_halves(format); half++) {
+        if (!has_super_blocks(format)) scales.floats[half] = float_scale(format, chunk, run, half);
+        else scales.integers[half] = as_integer_scale(integer_scale(format, chunk.words, run, half));
+    }
+    if (has_minimums(format)) scales.minimum = to_floats(six_bit_number(chunk.words, true, run));
+    if (format == INT8) {
+        const ints zero_point = (ints)(find_run(format, chunk, run).head & ZERO_POINT_MASK);
+        scales.offset = to_floats(128 - zero_point) * scales.floats[0];
+    }
+    return scales;
 }
 
-INLINE void unpack_scales(int format, chunk_scales *to, stored_chunk chunk) {
-    if (has_super_blocks(format)) unpack_super_block(format, to, chunk.words);
-    else for (int run = 0; run < chunk.num_runs; run++) unpack_run_scales(format, to, chunk, run);
-}
+// A super-block starts with what its integer scales are multiplied by, and then its minimums.
+INLINE vec super_scale(stored_chunk chunk) { return low_f16(word_at(chunk.words, 0)); }
+INLINE vec minimum_scale(stored_chunk chunk) { return low_f16(word_at(chunk.words, 0) >> 16); }
 
 // Writes the first weights of the column in this lane of `row`, exactly as they were stored.
 INLINE void read_column(int format, float *y, int64_t width, const packed_weight *w, const char *row, int lane) {
-    chunk_scales scales;
     for (int64_t first = 0; first < w->depth; first += RUN) {
         const stored_chunk chunk = find_chunk(format, w, row, first / CHUNK);
         const int run = first / RUN % CHUNK_RUNS;
         const int nth = run % interleaved_runs(format);
-        if (!run) unpack_scales(format, &scales, chunk);
+        const run_scales scales = unpack_scales(format, chunk, run);
         float offset = -0.f;
-        if (format == INT8) offset = scales.offsets[run][lane];
-        if (has_minimums(format)) offset = -scales.minimum_scale[lane] * scales.minimums[run][lane];
+        if (format == INT8) offset = scales.offset[lane];
+        if (has_minimums(format)) offset = -minimum_scale(chunk)[lane] * scales.minimum[lane];
         _Pragma("GCC unroll 1") for (int step = 0; step < RUN_STEPS; step++) {
             const int half = scales_halves(format) ? step / HALF_STEPS : 0;
-            const float scale = has_super_blocks(format)
-                                    ? scales.super_scale[lane] * (int16_t)scales.integers[run][half][lane]
-                                    : scales.floats[run][half][lane];
+            float scale = scales.floats[half][lane];
+            if (has_super_blocks(format)) scale = super_scale(chunk)[lane] * (int16_t)scales.integers[half][lane];
             const octets codes = unpack_codes(format, chunk, (run_index){run - nth, nth}, step);
             for (int byte = 0; byte < STEP_INPUTS; byte++) {
                 const int8_t value = codes[STEP_INPUTS * lane + byte] - centre(format);
