@@ -9,7 +9,6 @@
 #ifndef EMULATE_AVX512
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")))
 #define DOT_BYTES(codes, inputs, partial) IN_ORDER("vpdpbusd", codes, inputs, partial)
-#define DOT_SHORTS(a, b, c) IN_ORDER("vpdpwssd", a, b, c)
 #include "avx512.h"
 #endif
 

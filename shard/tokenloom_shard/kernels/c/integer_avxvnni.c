@@ -12,7 +12,6 @@
         __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum_) : "x"(codes), "x"(inputs)); \
         sum_;                                                                                   \
     })
-#define DOT_SHORTS(a, b, c) _mm256_dpwssd_avx_epi32((__m256i)(c), (__m256i)(a), (__m256i)(b))
 #include "avx2.h"
 #include "integer_matmul.h"
 #endif

@@ -1,7 +1,8 @@
 // The matmul for weights that are integers, or become so through a table, by inputs that are rounded to 8 bits.
 // Each instruction set's integer_*.c defines its dot product, and includes this.
 //
-// Few rows unpack the weights in registers, as those stream in from memory. For more, a chunk is first unpacked into L1.
+// For a few rows, weights are unpacked in registers as they stream in from memory. For more, each chunk is first
+// unpacked into L1.
 #include "integer_tile.h"
 
 // How many bytes ahead of its reading a stream fetches.
@@ -23,8 +24,10 @@ INLINE void unpack_chunk(int format, panel_chunk *restrict w) {
     const stored_chunk stored = w->stored;
     FOR_RUNS(at_once, stored.num_runs)
         UNROLL for (int step = 0; step < RUN_STEPS; step++)
-            UNROLL for (int c = 0; c < 2; c++)
-                w->codes[first + nth][step][c] = unpack_codes(format, of_vector(stored, c), (run_index){first, nth}, step);
+            UNROLL for (int c = 0; c < 2; c++) {
+                const run_index run = {first, nth};
+                w->codes[first + nth][step][c] = unpack_codes(format, of_vector(stored, c), run, step);
+            }
 }
 
 // One format's functions. Each is compiled apart, so that it gets all the registers.

@@ -1,7 +1,7 @@
 // A tile of the integer matmul: a few rows by one chunk of a panel.
 //
-// A run is summed exactly, in integers, and so is a super-block. `scale_run` and `end_chunk` then apply the float scales,
-// in order of the inputs. Every tile is made of those two, so a row gets the same bits from all of them.
+// A run is summed exactly, in integers, and so is a super-block. `scale_run` and `end_chunk` then apply the float
+// scales, in order of the inputs. Every tile is made of those two, so a row gets the same bits from all of them.
 #pragma once
 #include "integer_rounding.h"
 #include "integer_unpacking.h"

@@ -148,8 +148,8 @@ INLINE ints six_bit_number(const char *chunk, bool is_minimum, uint64_t run) {
     return (ints)((bits)numbers >> (int)(8 * (run % 4)) & 255);
 }
 
-// Q6_K, as `cpu/q6_k.py` leaves it: a chunk has a float16 scale, a signed byte for each half run's scale, and then three
-// words for each half run. Their low 6 bits are its first three steps, and their top 2 bits make up the fourth.
+// Q6_K, as `cpu/q6_k.py` leaves it: a chunk has a float16 scale, a signed byte for each half run's scale, and then
+// three words for each half run. Their low 6 bits are its first three steps, and their top 2 bits make up the fourth.
 INLINE octets q6_k_codes(const char *chunk, int64_t run, int step) {
     const char *codes = chunk + (5 + 6 * run + step / HALF_STEPS * 3) * WORD_BYTES;
     if (step % HALF_STEPS < 3) return field(word_at(codes, step % HALF_STEPS), 0, 6, 0);

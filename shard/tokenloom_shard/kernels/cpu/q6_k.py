@@ -1,7 +1,7 @@
 """Rearranges Q6_K's bits for the C kernels, as `q6_k_codes` in c/integer_unpacking.h reads them.
 
 In the file, a code's bits lie in two words that are far apart, and shared with three other runs. Here a run's codes lie
-together, and three in four need only a mask, which makes a step of few rows about a fifth faster.
+together, and three in four need only a mask, which makes a matmul of eight rows about a fifth faster.
 """
 
 import torch
