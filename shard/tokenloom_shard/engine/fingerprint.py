@@ -14,7 +14,7 @@ from tokenloom_shard.scheduler.cache_specs import FullContext
 # Raise this with any change to the bits of a token or a logprob: in a kernel of any set, in a tile that cuts a sum, in
 # a network, or in the sampler. Otherwise, during a rolling upgrade, a sequence would resume on other arithmetic.
 # tests/shard/engine/test_arithmetic.py checks it against recorded outputs.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 
 def fingerprint(network: Network) -> str:

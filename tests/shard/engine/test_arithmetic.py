@@ -31,13 +31,15 @@ from tokenloom_shard.engine.fingerprint import ARITHMETIC_VERSION, fingerprint
 RECORD = Path(__file__).with_name("arithmetic.json")
 EXACT_ROPE = {"rope_theta": 256.0}  # to the powers 0, 1/8, 2/8 and so on, for heads of 16
 
-# The model in `CASES`, and the settings. Together they reach every operation and every format of weights.
+# The model in `CASES`, and the settings. Together they reach the common operations, and each kind of weight and cache.
 RUNS = {
     "float32 with an adapter": ("llama", {"max_loras": 1}),
     "bfloat16 with an adapter": ("llama3 in bfloat16", {"max_loras": 1}),
     "float16 with biases": ("llama biased in float16", {}),
     "int8": ("qwen3 yarn", {"quantize": "int8"}),
     "int4": ("llama3 in bfloat16", {"quantize": "int4"}),
+    "int8 cache": ("llama", {"kv_cache_dtype": "int8"}),
+    "fp8 cache": ("llama3 in bfloat16", {"kv_cache_dtype": "fp8"}),
     "soft caps and windows": ("gemma2", {}),
     "experts": ("qwen3_moe", {}),
     "encoder": ("bert", {"task": "embed", "pooling": "mean"}),
