@@ -28,7 +28,8 @@ def _join(low_bits: Tensor, high_bits: Tensor) -> Tensor:
     """Give a block's codes a byte each, in order, as [panel, block, 64 words, column]."""
     low = low_bits.unflatten(2, (2, 1, 16)) >> _shifts(0, 4) & LOW_FOUR_BITS
     high = high_bits.unflatten(2, (2, 1, 8)) >> _shifts(0, 2, 4, 6) & LOW_TWO_BITS
-    return low.flatten(2, 4) | high.flatten(2, 4) << 4
+    codes: Tensor = low.flatten(2, 4) | high.flatten(2, 4) << 4
+    return codes
 
 
 def _pack(codes: Tensor) -> Tensor:
