@@ -10,6 +10,7 @@ from tests.support.checks import check_against_peft, check_against_transformers,
 from tests.support.engines import engine_for, generate, random_ids, ranks_for_each, sequence, with_adapters
 from tests.support.models import edit_json, oracle, oracle_logprobs, save_adapter, save_case
 from tests.support.packers import fp8
+from tests.support.rounding import EXACT_KERNELS
 from tokenloom_proto.errors import StartupError
 from tokenloom_shard.checkpoint.config import read_config
 from tokenloom_shard.kernels import codes
@@ -120,9 +121,9 @@ def test_quantising_rounds_all_matmuls_but_the_gates(tmp_path):
         if not name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
             coded = codes.quantize(weights[name], 4 if ".layers." in name else 8)
             weights[name] = codes.decode(coded.words, coded.coding)
-    engine = engine_for(folder, quantize="int4")
-    check_against_transformers(engine, twin_with(folder, weights, tmp_path / "rounded"), 5e-3, lengths=(35,))
-    check_same_answer(engine)
+    exact = engine_for(folder, quantize="int4", kernels=EXACT_KERNELS)
+    check_against_transformers(exact, twin_with(folder, weights, tmp_path / "rounded"), 5e-3, lengths=(35,))
+    check_same_answer(engine_for(folder, quantize="int4"))
 
 
 def test_lfm2_works_out_its_layers_and_the_width_of_its_mlps(tmp_path):

@@ -11,6 +11,7 @@ from tests.support.cases import CASES
 from tests.support.checks import check_against_peft, check_against_transformers
 from tests.support.engines import answer, engine_for, generate, random_ids, sequence, with_adapters
 from tests.support.models import edit_json, save_adapter, save_case
+from tests.support.rounding import EXACT_KERNELS
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_shard.checkpoint.config import FallbackConfig, read_config
 from tokenloom_shard.kernels import codes
@@ -66,7 +67,8 @@ def test_an_fp8_checkpoint_matches_its_expanded_twin(tmp_path):
 
 
 def test_quantize_rounds_every_projection_but_the_absorbed_one(tmp_path):
-    engine = engine_for(save_case(tmp_path / "stored", "deepseek_v3", first_k_dense_replace=2), quantize="int8")
+    stored = save_case(tmp_path / "stored", "deepseek_v3", first_k_dense_replace=2)
+    engine = engine_for(stored, quantize="int8", kernels=EXACT_KERNELS)
     twin = save_case(tmp_path / "twin", "deepseek_v3", first_k_dense_replace=2)
     weights = load_file(twin / "model.safetensors")
     for name, weight in weights.items():
