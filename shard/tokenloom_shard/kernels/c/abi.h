@@ -8,6 +8,13 @@
 #define HAS_AVXVNNI 0
 #endif
 
+// Before version 16, Clang has Arm's dot products only if its flags ask for them.
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define HAS_DOTPROD 1
+#else
+#define HAS_DOTPROD 0
+#endif
+
 enum { PAGE_SIZE_TOKENS = 32, CACHE_LINE = 64 };
 
 // How weights and cached keys and values are stored. Activations are always float32.

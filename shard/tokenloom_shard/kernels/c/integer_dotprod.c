@@ -1,5 +1,7 @@
 // The integer matmul with Arm's dot products, as in Graviton 2, Ampere Altra, Apple's M1 and their successors.
-#ifdef __aarch64__
+#include "abi.h"
+
+#if HAS_DOTPROD
 #define INTEGER_KERNELS dotprod_integers
 #ifndef __ARM_FEATURE_DOTPROD
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))

@@ -14,9 +14,9 @@ static inline bool has_avxvnni(void) {
     unsigned eax, ebx, ecx, edx;
     return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
 }
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#elif HAS_DOTPROD && defined(__ARM_FEATURE_DOTPROD)
 static bool has_dotprod(void) { return true; }
-#elif defined(__aarch64__)
+#elif HAS_DOTPROD
 #include <sys/auxv.h>
 
 static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
@@ -39,7 +39,7 @@ const kernel_set *tl_kernels(const char *name) {
     if (!strcmp(name, "avxvnni") && avx2 && has_avxvnni()) return &avxvnni_kernels;
 #endif
     if (!strcmp(name, "avx2") && avx2) return &avx2_kernels;
-#elif defined(__aarch64__)
+#elif HAS_DOTPROD
     if (!strcmp(name, "dotprod") && has_dotprod()) return &dotprod_kernels;
 #endif
     return strcmp(name, "portable") ? NULL : &portable_kernels;

@@ -3,6 +3,6 @@
 #include "kernels.h"
 
 const kernel_set portable_kernels = KERNELS_WITH(portable_integers);
-#ifdef __aarch64__
+#if HAS_DOTPROD
 const kernel_set dotprod_kernels = KERNELS_WITH(dotprod_integers);
 #endif
