@@ -106,12 +106,13 @@ def test_quantised_weights_match_torch_in_any_batch(kernels, code_format):
 
 
 @each_format
-def test_a_row_has_the_same_bits_alone_and_in_tiles_of_8_4_2_and_1(kernels, code_format):
+def test_a_row_has_the_same_bits_alone_and_in_every_tile(kernels, code_format):
     inputs = cases.Inputs(kernels, most_rows=1)
     packed = kernels.pack(inputs.weight(37, 544, shape_of(code_format, 37, 544)), inputs.random(37))
-    x = inputs.random(15, 544) * inputs.random(15, 544).exp()
-    alone = torch.cat([kernels.linear(row, packed) for row in x.split(1)])
-    assert kernels.linear(x, packed).equal(alone)
+    x = inputs.random(63, 544) * inputs.random(63, 544).exp()
+    alone = torch.cat([kernels.linear(row, packed) for row in x[-15:].split(1)])
+    assert kernels.linear(x[-15:], packed).equal(alone)  # tiles of 8, 4, 2 and 1 read stored codes
+    assert kernels.linear(x, packed)[-15:].equal(alone)  # seven tiles of 8 share unpacked ones
 
 
 @pytest.mark.parametrize("name", ["dotprod"], indirect=True)

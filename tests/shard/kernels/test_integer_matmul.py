@@ -113,7 +113,8 @@ def test_inputs_too_small_for_a_scale_give_results_as_small(kernels, code_format
 @each_format
 @settings(max_examples=5)
 @given(rows=st.integers(2, 40), outputs=st.integers(1, 100), inputs=st.integers(1, 700))
-@example(rows=143, outputs=70, inputs=512)
+@example(rows=15, outputs=37, inputs=300)  # each tile that reads stored codes
+@example(rows=143, outputs=70, inputs=300)  # two blocks, each with enough tiles to unpack a chunk for them
 def test_a_row_has_the_same_bits_in_every_tile(kernels, code_format, rows, outputs, inputs):
     torch.manual_seed(inputs)
     packed = kernels.pack(random_weight(kernels, code_format, outputs, inputs, rows), torch.randn(outputs))

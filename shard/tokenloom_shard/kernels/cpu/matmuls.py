@@ -55,6 +55,7 @@ class CpuMatmuls(CpuBase):
     """Calls the kernels of `c/linear.h`."""
 
     # The integer matmul has code of its own for one row and for two, and cuts seven into tiles of 4, 2 and 1.
+    # 17 rows reach its tile of 8, and 129 the tile that reads unpacked codes.
     tile_limits = (1, 6, 16, 128, 256)
 
     def rounds_inputs(self, code_format: CodeFormat | None) -> bool:
