@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tokenloom_shard.kernels
-from tests.support.arm.library import CPUS, ArmLibrary
+from tests.support.arm.host import CPUS, ArmLibrary
 from tests.support.engines import C_KERNELS, FLOAT_KERNELS
 from tests.support.interpreter import prepare_interpreter
 from tokenloom_shard.hardware.device import Device

@@ -13,7 +13,7 @@ from tests.shard.kernels.test_integer_matmul import (  # noqa: F401 (its tests r
     test_rounding_costs_about_what_8_bits_must,
     test_zeros_give_zeros_and_junk_spoils_only_its_own_row,
 )
-from tests.support.arm.library import CPUS, ArmLibrary
+from tests.support.arm.host import CPUS, ArmLibrary
 from tests.support.engines import answer, engine_for, generate, random_ids, replanned, sequence
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import cases, selection

@@ -1,4 +1,4 @@
-// Calls the C library's entry points for the Python process on its standard input and output. See `library.py`.
+// Calls the C library's entry points for the Python process on its standard input and output. See `host.py`.
 //
 // Their arguments point into that process. None of its addresses is mapped here, so the first touch of each 64 KiB
 // faults, and the handler borrows a copy to put at the same address. All copies go back when the call ends.
