@@ -2,6 +2,7 @@
 //
 // A run is 32 inputs, and a chunk is 8 runs. A step is 4 inputs, whose codes are the 4 bytes of a vector's lane. Each
 // lane is an output column. A code is an unsigned byte that stands for its distance from the format's centre.
+// In GGUF's words, a run is a block, a chunk is a super-block, and the centre is a fixed zero point.
 #pragma once
 #include "vector.h"
 

@@ -6,9 +6,7 @@
 #include "integer_rounding.h"
 #include "integer_unpacking.h"
 
-#ifndef INTEGER_TILE_ROWS
 #define INTEGER_TILE_ROWS (REGISTERS / 4)  // a row's sums take two registers
-#endif
 
 // A group's sum so far. If its type differed from that of the instruction, GCC would copy it at every step.
 #if SUMS_PAIRS
@@ -81,11 +79,12 @@ typedef struct {
 INLINE bool scales_at_once(int R) { return R <= 2; }
 
 // Goes through so many runs, with code of its own for each of `at_once`. Unrolled any further, a tile would not fit the
-// CPU's cache of decoded instructions.
+// CPU's cache of decoded instructions. The body has `first` and `nth`, whose sum is the run.
 #define FOR_RUNS(at_once, count)                                                         \
     _Pragma("GCC unroll 1") for (int64_t first = 0; first < (count); first += (at_once)) \
         UNROLL for (int nth = 0; nth < (at_once); nth++)
 
+// The body has a row `r` of the tile's R, and a vector of columns `c`.
 #define FOR_OUTPUTS UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < 2; c++)
 
 // Gives the number of fetches that a tile makes in a stored chunk: one for each line, rounded up so that every turn of

@@ -183,7 +183,7 @@ FUNCTION void narrow_task(const void *context, int64_t first) {
 
     const bool is_paired = a->format == BF16_PAIRS;
     const matrix x = is_paired ? a->pairs : o->x;
-    if (is_paired && o->weight.block)  // otherwise z holds the pairs already
+    if (is_paired && o->weight.block)  // unless the weight is quantised, z holds the pairs already
         for (int64_t row = first; row < end; row++)
             to_pairs(x.data + row * x.stride, o->x.data + row * o->x.stride, o->x.width);
     const lora_factors factors = a->table[a->slots[first]];
