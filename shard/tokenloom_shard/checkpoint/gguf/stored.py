@@ -13,6 +13,7 @@ from tokenloom_shard.checkpoint.gguf import conversions
 from tokenloom_shard.checkpoint.tensor_files import Header, as_slice, map_tensor
 from tokenloom_shard.checkpoint.tensor_source import DTYPES
 from tokenloom_shard.kernels.codes import Coded, CodeFormat
+from tokenloom_shard.kernels.codes.blocks import order_of
 
 Indices = range | Tensor  # of rows or of columns. A tensor is int64
 
@@ -62,9 +63,7 @@ class Stored:
             raise StartupError(f"Cannot read tensor {self.name} of {self.path}: {error}") from None
         if isinstance(places, range):
             return coded
-        order = torch.full((depth,), -1, dtype=torch.int32)
-        order[places] = torch.arange(len(places), dtype=torch.int32)
-        return Coded(coded.words, replace(coded.coding, inputs=len(places), order=order))
+        return Coded(coded.words, replace(coded.coding, inputs=len(places), order=order_of(places, depth)))
 
     def count_codes(self, columns: Indices) -> int:
         """Give the number of codes in each row of what `repack` gives."""

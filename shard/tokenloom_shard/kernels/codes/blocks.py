@@ -15,11 +15,19 @@ class Blocks(NamedTuple):
     groups: Tensor  # of each block
     places: Tensor | None  # of each input among the codes, unless that is its index
 
-    def arrange(self, codes: Tensor, fillers: Tensor) -> Tensor:
-        """Put the columns of `codes` in their places. `fillers` is each block's code for a weight of zero."""
+    def arrange(self, codes: Tensor) -> Tensor:
+        """Put the columns of `codes` in their places. The rest are for no input, so their codes do not matter."""
         if self.places is None:
             return codes
-        return fillers.repeat_interleave(self.coding.block, 1).index_copy_(1, self.places, codes)
+        return codes.new_zeros(len(codes), self.coding.depth).index_copy_(1, self.places, codes)
+
+
+def order_of(places: range | Tensor, depth: int) -> Tensor:
+    """Give the `Coding.order` of `depth` codes, among which the inputs have these places."""
+    order = torch.full((depth,), -1, dtype=torch.int32)
+    indices = slice(places.start, places.stop) if isinstance(places, range) else places
+    order[indices] = torch.arange(len(places), dtype=torch.int32)
+    return order
 
 
 def cut_into_blocks(groups: Tensor, code_format: CodeFormat) -> Blocks:
@@ -39,6 +47,6 @@ def cut_into_blocks(groups: Tensor, code_format: CodeFormat) -> Blocks:
     starts = group_sizes.cumsum(0) - group_sizes  # of each group, among the sorted inputs
     padded_starts = room.cumsum(0) - room  # and once the groups are filled up
     targets = torch.arange(len(groups)) + (padded_starts - starts).repeat_interleave(group_sizes)
-    order = torch.full((len(block_groups) * block,), -1).index_put_([targets], sorted_inputs).int()
     places = torch.empty_like(targets).index_put_([sorted_inputs], targets)
+    order = order_of(places, len(block_groups) * block)
     return Blocks(Coding(code_format, block, len(groups), order), block_groups, places)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_shard.kernels.codes.blocks import cut_into_blocks
+from tokenloom_shard.kernels.codes.blocks import cut_into_blocks, order_of
 from tokenloom_shard.kernels.codes.formats import BUNDLE_BLOCKS, FP4_BLOCKS, RUN, Coded, CodeFormat, Coding
 
 FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
@@ -30,7 +30,7 @@ def encode_fp8(codes: Tensor, scales: Tensor, group_size: int, columns: range) -
     heads = scales[:, blocks.groups].float()
     if not heads.isfinite().all():
         raise ValueError("some of its scales are NaN or infinite")
-    codes = blocks.arrange(codes, codes.new_zeros(heads.shape))
+    codes = blocks.arrange(codes)
     words = torch.empty(*heads.shape, blocks.coding.block_words, dtype=torch.int32)
     words[..., 0] = heads.view(torch.int32)
     words[..., 1:].view(torch.uint8).copy_(codes.unflatten(1, (-1, blocks.coding.block)))
@@ -56,10 +56,7 @@ def encode_fp4(codes: Tensor, scales: Tensor, columns: range, factor: float | Te
     if has_nan_scale or not factors.isfinite().all():
         raise ValueError("some of its scales are NaN or infinite")
 
-    order = None
-    if depth != len(columns):
-        inputs = torch.arange(depth) + first - columns.start
-        order = inputs.where((inputs >= 0) & (inputs < len(columns)), -1).int()
+    order = None if depth == len(columns) else order_of(range(columns.start - first, columns.stop - first), depth)
     coding = Coding(code_format, block, len(columns), order)
 
     words = torch.empty(len(codes), 1 + num_bundles * coding.block_words, dtype=torch.int32)

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom_shard.kernels.codes.blocks import order_of
 from tokenloom_shard.kernels.codes.floats import encode_fp4
 from tokenloom_shard.kernels.codes.formats import SUPER_BLOCK, Coded, CodeFormat, Coding
 
@@ -50,17 +51,10 @@ def encode_gguf(blocks: Tensor, format: CodeFormat, columns: range) -> Coded:
 
     if not all(np.isfinite(kept[name]).all() for name in ("scale", "minimum") if name in (kept.dtype.names or ())):
         raise ValueError("some of its scales are NaN or infinite")
-    coding = Coding(format, block, len(columns), _order_of(kept_columns, (stop - first) * block))
+    depth = (stop - first) * block
+    coding = Coding(format, block, len(columns), None if depth == len(columns) else order_of(kept_columns, depth))
     words = _super_blocks(kept) if block == SUPER_BLOCK else _bundles(kept, coding)
     return Coded(torch.from_numpy(words), coding)
-
-
-def _order_of(columns: range, depth: int) -> Tensor | None:
-    if len(columns) == depth:
-        return None
-    order = torch.full((depth,), -1, dtype=torch.int32)
-    order[columns.start : columns.stop] = torch.arange(len(columns))
-    return order
 
 
 def _super_blocks(blocks: NDArray[np.void]) -> NDArray[np.int32]:

@@ -19,7 +19,7 @@ def encode(codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: i
     zeros = zeros[:, blocks.groups].to(torch.uint8)
     rounded_scales = (scales[:, blocks.groups].view(torch.int32) + 128) & ~ZERO_POINT_MASK
     heads = rounded_scales | zeros
-    codes = blocks.arrange(codes, zeros)
+    codes = blocks.arrange(codes)
     if bits == 4:
         pairs = codes.flatten().contiguous().view(torch.int16)
         codes = (pairs | pairs >> 4).to(torch.uint8)
