@@ -13,6 +13,7 @@ from huggingface_hub import errors
 from tokenloom_launcher.downloads.hub import PROGRESS_BYTES, NoHeaders, Repository, is_unreachable, summarize
 from tokenloom_proto.errors import StartupError
 from tokenloom_text.gguf.folder import converted_folder, temporary_folder, uncached_folder
+from tokenloom_text.gguf.header import ROPE_TENSORS
 from tokenloom_text.gguf.names import (
     complete_parts,
     has_gguf_suffix,
@@ -167,7 +168,7 @@ def _write_hollow(repository: Repository, choice: Choice, part: Path, size: int,
             num_fetched = wanted.stop
             spans = tensor_spans(target, size)
         file.truncate(size)  # which takes no room on disk
-        for name in ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"):
+        for name in ROPE_TENSORS:
             if name in spans:
                 fetch(spans[name][:MAX_ROPE_BYTES])
 

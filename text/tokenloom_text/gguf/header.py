@@ -12,6 +12,12 @@ _T = TypeVar("_T")
 _STRUCT_CODES = {"F32": "f", "F16": "e"}
 MAX_FLOATS = 2**20
 
+# These tensors describe the rope, and so belong to the config and not to the weights.
+DIVISORS = "rope_freqs.weight"  # one for each frequency
+LONG_DIVISORS = "rope_factors_long.weight"
+SHORT_DIVISORS = "rope_factors_short.weight"
+ROPE_TENSORS = (DIVISORS, LONG_DIVISORS, SHORT_DIVISORS)
+
 
 class GgufError(StartupError):
     """A file cannot be served. The message leaves out the file's name, which the caller puts before it."""

@@ -13,12 +13,12 @@ from tokenloom_shard.checkpoint.families import FAMILIES
 from tokenloom_shard.checkpoint.family import Family, Values
 from tokenloom_shard.checkpoint.gguf.restoring import Model, Tensors, restore_block, restore_outer
 from tokenloom_shard.checkpoint.gguf.views import View
+from tokenloom_text.gguf.header import ROPE_TENSORS
 
 Names = dict[str, str | None]  # from GGUF's names to the family's, which has None for what it lacks
 
 _IN_BLOCK = re.compile(r"blk\.(\d{1,6})\.(.+)")
 _ONE_EXPERT = re.compile(r"(ffn_[a-z]+)\.(\d+)\.(weight|bias)")  # as files had them before there were stacks
-_IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _COPIED_TABLES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # a prediction head uses the model's
 _OF_MLP = ("ffn_", "exp_probs_b", "post_attention_norm")
 
@@ -33,7 +33,7 @@ def name_tensors(architecture: str, stored: Tensors, config: Values) -> Tensors:
     for name, view in stored.items():
         if in_block := _IN_BLOCK.fullmatch(name):
             blocks[int(in_block[1])][in_block[2]] = view
-        elif name not in _IN_CONFIG:
+        elif name not in ROPE_TENSORS:
             outer[name] = view
 
     restore_outer(outer, model)

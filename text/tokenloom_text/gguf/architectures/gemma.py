@@ -2,8 +2,8 @@
 
 from tokenloom_text.gguf.architectures.common import decoder, decoder_sizes, windows
 from tokenloom_text.gguf.architectures.metadata import Metadata, Values
-from tokenloom_text.gguf.architectures.rope import DIVISORS, read_divisors, ropes_by_layer_type, share_of
-from tokenloom_text.gguf.header import GgufError
+from tokenloom_text.gguf.architectures.rope import read_divisors, ropes_by_layer_type, share_of
+from tokenloom_text.gguf.header import DIVISORS, GgufError
 
 GEMMA2_27B_LAYERS = 46
 GEMMA3_27B_LAYERS = 62

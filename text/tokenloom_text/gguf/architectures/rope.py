@@ -3,11 +3,8 @@
 import math
 
 from tokenloom_text.gguf.architectures.metadata import Metadata, Values, shortest
-from tokenloom_text.gguf.header import GgufError
+from tokenloom_text.gguf.header import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS, GgufError
 
-DIVISORS = "rope_freqs.weight"  # one for each frequency
-LONG_DIVISORS = "rope_factors_long.weight"
-SHORT_DIVISORS = "rope_factors_short.weight"
 MAX_PAIRS = 4096  # so that a damaged file cannot make config.json large
 
 
