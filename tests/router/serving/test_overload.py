@@ -32,13 +32,17 @@ BODIES = {
     "/vertex": {"instances": [{"inputs": "Hi", "parameters": {"do_sample": False}}]},
     "/invocations": {"prompt": "Hi", "max_tokens": 3, **COLD},
 }
+# Otherwise glibc keeps about 20 MB of freed blocks for each thread that has tokenized a long prompt,
+# and how many threads that is depends on timing. With this, the router's size is what it really holds.
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
 
 
 @pytest.fixture(scope="module")
 def strict(tiny_chat):
     flags = ["--queue-timeout", 2, "--request-timeout", 3, "--upload-timeout", 1, "--readiness-timeout", 1]
     flags += ["--shard-timeout", 60, "--payload-limit", 3_000_000, "--max-body-memory", 3_000_000]
-    with Server(tiny_chat, *flags, command=("bash", "-c", 'ulimit -Sn 256; exec "$0" "$@"', *SERVE)) as server:
+    command = ("bash", "-c", 'ulimit -Sn 256; exec "$0" "$@"', *SERVE)
+    with Server(tiny_chat, *flags, command=command, env=RETURN_FREED_MEMORY) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -299,15 +303,15 @@ def test_limits(strict, path, body, status, named):
     assert (reply.status_code, named in reply.text) == (status, True), reply.text
 
 
-def test_refused_bodies_are_not_kept(strict):
-    (router,), body = strict.children("tokenloom_router"), json.dumps({"prompt": "x" * 2_000_000})
-
-    def size_after(count):
-        assert {strict.http.post("/v1/completions", content=body).status_code for _ in range(count)} == {400}
-        return router.memory_info().rss
-
-    before = size_after(5)
-    assert size_after(25) < before + 20_000_000
+@pytest.mark.parametrize("ending", ['"}', ""], ids=["too long", "cut short"])
+def test_refused_bodies_are_not_kept(strict, ending):
+    (router,) = strict.children("tokenloom_router")
+    body = '{"prompt": "' + "x" * 2_000_000 + ending
+    sizes = []
+    for _ in range(25):
+        assert strict.http.post("/v1/completions", content=body).status_code == 400
+        sizes.append(router.memory_info().rss)
+    assert max(sizes) < sizes[0] + 25_000_000  # the peak, since a garbage collection may come at any point
 
 
 def with_nulls(value, names):
