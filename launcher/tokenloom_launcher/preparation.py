@@ -19,7 +19,7 @@ from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig, read_
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.checkpoint.split import check_num_ranks
 from tokenloom_shard.settings import ShardSettings
-from tokenloom_text.files import GGUF_INDEX, tokenizer_file
+from tokenloom_text.files import is_from_gguf, tokenizer_file
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def settle_draft(settings: Settings, finder: Callable[..., Path]) -> Settings:
 def _check_quantized(folder: Path, asked: str | None) -> None:
     quantization = read_quantization(folder)
     found = quantization.method if quantization else None
-    if (folder / GGUF_INDEX).is_file():
+    if is_from_gguf(folder):
         found = "gguf"
     accepted = FP8_METHODS if asked == "fp8" else (asked,)
     if asked is not None and found not in accepted:

@@ -86,7 +86,7 @@ def describe_problem(error: ValidationError) -> str:
 
 def weight_files(folder: Path, exists: Callable[[Path], bool] = Path.is_file) -> list[Path]:
     """Give the files that hold a model's weights. Before a download, `exists` says which files the Hub has."""
-    if (folder / GGUF_INDEX).is_file():
+    if is_from_gguf(folder):
         return list(map(Path, gguf_index(folder)["files"]))
     paths = _expected_weight_files(folder, exists)
     for path in paths:
@@ -101,6 +101,11 @@ def file_stamp(path: Path) -> list[int]:
     """Give a file's size and the time at which it was written."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
+
+
+def is_from_gguf(folder: Path) -> bool:
+    """Tell whether the folder was made from a GGUF file's header."""
+    return (folder / GGUF_INDEX).is_file()
 
 
 def gguf_index(folder: Path) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from tokenloom_shard.checkpoint.mechanisms.scan import ScanConfig
 from tokenloom_shard.checkpoint.quantization_config import read_quantization
 from tokenloom_shard.checkpoint.rope import Rope
 from tokenloom_shard.settings import CacheDtype
-from tokenloom_text.files import GGUF_INDEX, describe_problem, read_json
+from tokenloom_text.files import describe_problem, is_from_gguf, read_json
 from tokenloom_text.pooling_config import Mode, PoolingConfig, Task, read_pooling_config
 
 # These errors of pydantic's mean a feature that we lack, and transformers may have. Others mean a broken config.
@@ -200,7 +200,7 @@ def read_config(
 
     if pooling or is_encoder:  # transformers is used only to generate
         raise StartupError(f"Cannot serve this config.json for the task {pooling.task if pooling else task}: {reason}")
-    if (folder / GGUF_INDEX).is_file():
+    if is_from_gguf(folder):
         raise StartupError(f"Only tokenloom's own code runs GGUF files, but {reason}. Serve the model's safetensors")
     return FallbackConfig(reason, model_type, has_code="auto_map" in raw)
 

@@ -21,7 +21,7 @@ from tokenloom_shard.checkpoint.tensor_source import Packing, Piece, TensorSourc
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.kernels import codes
 from tokenloom_shard.kernels.codes import Coded, CodeFormat
-from tokenloom_text.files import GGUF_INDEX
+from tokenloom_text.files import is_from_gguf
 
 __all__ = ["Checkpoint", "LazyTensor", "Piece", "choose_dtype", "is_table"]
 
@@ -132,8 +132,7 @@ class Checkpoint:
         """
         packings = {packing for _, packing in self._runs(pieces)}
         if may_repack and len(packings) == 1 and None not in packings:
-            parts = [self._repack(piece) for piece in pieces]
-            return Coded(torch.cat([part.words for part in parts]), parts[0].coding) if len(parts) > 1 else parts[0]
+            return Coded.join([self._repack(piece) for piece in pieces])
         if may_repack and len(packings) > 1:
             _warn_of_expanding(pieces[0].name)
         expanded = [self.read(piece.name, piece.shape, piece.rows, piece.columns) for piece in pieces]
@@ -164,7 +163,7 @@ class Checkpoint:
         return False
 
     def _open(self, files: list[Path] | None) -> TensorSource:
-        if files or not (self.folder / GGUF_INDEX).is_file():
+        if files or not is_from_gguf(self.folder):
             return self._open_safetensors(files)
         from tokenloom_shard.checkpoint.gguf.source import GgufSource  # others need not wait for the gguf library
 

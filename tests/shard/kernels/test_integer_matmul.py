@@ -41,7 +41,7 @@ def uniform_weight(code_format, inputs):
             )
             for zero in (0, levels - 1)
         ]
-        return Coded(torch.cat([part.words for part in parts]), parts[0].coding)
+        return Coded.join(parts)
     if code_format is CodeFormat.NVFP4:
         return codes.encode_fp4(
             data.repeat(1, inputs // 2), torch.ones(256, inputs // 16).to(torch.float8_e4m3fn), range(inputs)

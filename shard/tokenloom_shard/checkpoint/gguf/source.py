@@ -90,7 +90,7 @@ class GgufSource(TensorSource):
         for origin, rows, columns in self._segments(piece):
             assert isinstance(origin, Stored)
             parts.append(origin.repack(rows, columns))
-        return Coded(torch.cat([part.words for part in parts]), parts[0].coding) if len(parts) > 1 else parts[0]
+        return Coded.join(parts)
 
     def packed_row_bytes(self, piece: Piece, packing: Packing) -> float:
         origin, _, columns = self._segments(piece)[0]

@@ -1,10 +1,12 @@
 """The formats of quantised weights, and the room that each takes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 RUN = 32  # every row has a multiple of so many codes
@@ -123,3 +125,10 @@ class Coded:
 
     words: Tensor  # int32 [outputs, words]
     coding: Coding
+
+    @staticmethod
+    def join(parts: Sequence["Coded"]) -> "Coded":
+        """Put the rows of weights that have one coding end to end. A lone part is not copied."""
+        if len(parts) == 1:
+            return parts[0]
+        return Coded(torch.cat([part.words for part in parts]), parts[0].coding)

@@ -18,7 +18,7 @@ def quantize(weight: Tensor, bits: int) -> Coded:
     chunks = weight.split(max(1, CHUNK_WEIGHTS // max(1, num_inputs)))
     groups = torch.arange(num_inputs) // OWN_BLOCKS[bits]
     parts = map_on_threads(lambda chunk: encode(*_round(chunk, bits), groups, bits), chunks, torch.get_num_threads())
-    return Coded(torch.cat([part.words for part in parts]), parts[0].coding)
+    return Coded.join(parts)
 
 
 def _round(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:

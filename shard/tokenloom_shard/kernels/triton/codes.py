@@ -6,7 +6,7 @@ FP8 and FP4 become float16 by moving their bits, which needs no instruction that
 import triton
 import triton.language as tl
 
-from tokenloom_shard.kernels.triton.gguf_codes import decode_gguf, gguf_words
+from tokenloom_shard.kernels.triton.gguf_codes import decode_gguf, gguf_words, low_float16
 
 # A number, over the float16 that has the same sign, exponent and mantissa.
 FP8_UNIT = tl.constexpr(2.0**8)
@@ -59,14 +59,9 @@ def _decode_integers(
 
 
 @triton.jit
-def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
 def from_e4m3(data: tl.tensor) -> tl.tensor:
     """Give the numbers in the lowest byte of each integer, in units of FP8_UNIT."""
-    return _from_float16_bits((data & 0x80) << 8 | (data & 0x7F) << 7)
+    return low_float16((data & 0x80) << 8 | (data & 0x7F) << 7)
 
 
 @triton.jit
@@ -98,4 +93,4 @@ def _decode_fp4(
     scales = _from_e8m0(heads) if FORMAT == "mxfp4" else from_e4m3(heads) * FP8_UNIT
     places = 1 + firsts % BUNDLE // 8 + tl.arange(0, BLOCK // 8)[None, None, :, None]
     codes = tl.load(bundles + places, firsts < depth, 0) >> 4 * tl.arange(0, 8)[None, None, None, :]
-    return _from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * (scales * factors * FP4_UNIT)
+    return low_float16((codes & 8) << 12 | (codes & 7) << 9) * (scales * factors * FP4_UNIT)

@@ -68,7 +68,8 @@ def _signed_byte(words: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _low_float16(words: tl.tensor) -> tl.tensor:
+def low_float16(words: tl.tensor) -> tl.tensor:
+    """Widen the float16 number whose bits are the low half of each word."""
     return words.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
@@ -92,7 +93,7 @@ def _decode_blocks(
     else:
         nibbles = _fields(tl.load(bundles + 1 + 4 * run + word), 4 * half, 4)
         codes = nibbles - 8 if FORMAT == "q4_0" else _iq4_values(nibbles)
-    return codes.to(tl.float32) * _low_float16(tl.load(bundles) >> 16 * run)
+    return codes.to(tl.float32) * low_float16(tl.load(bundles) >> 16 * run)
 
 
 @triton.jit
@@ -109,8 +110,8 @@ def _decode_with_minimums(
 ) -> tl.tensor:
     heads = tl.load(bundles)
     low_nibbles = tl.load(bundles + 3)
-    scales = _low_float16(heads) * _six_bits(tl.load(bundles + 1), low_nibbles, run)
-    minimums = _low_float16(heads >> 16) * _six_bits(tl.load(bundles + 2), low_nibbles >> 4, run)
+    scales = low_float16(heads) * _six_bits(tl.load(bundles + 1), low_nibbles, run)
+    minimums = low_float16(heads >> 16) * _six_bits(tl.load(bundles + 2), low_nibbles >> 4, run)
     FIRST_CODES: tl.constexpr = 12 if FORMAT == "q5_k" else 4
     codes = _fields(tl.load(bundles + FIRST_CODES + first // 64 * 8 + run_word), 4 * (run % 2), 4)
     if FORMAT == "q5_k":
@@ -123,7 +124,7 @@ def _decode_q6_k(bundles: tl.tensor, first: tl.tensor, run: tl.tensor, half: tl.
     low_bits = _fields(tl.load(bundles + run // 4 * 16 + run % 2 * 8 + 4 * half + word), run % 4 // 2 * 4, 4)
     high_bits = _fields(tl.load(bundles + 32 + first // 128 * 8 + 4 * half + word), 2 * (run % 4), 2)
     part_scales = _signed_byte(tl.load(bundles + 48 + first // 64), 2 * (run % 2) + half)
-    scales = _low_float16(tl.load(bundles + 52)) * part_scales.to(tl.float32)
+    scales = low_float16(tl.load(bundles + 52)) * part_scales.to(tl.float32)
     return ((low_bits | high_bits << 4) - 32).to(tl.float32) * scales
 
 
@@ -131,6 +132,6 @@ def _decode_q6_k(bundles: tl.tensor, first: tl.tensor, run: tl.tensor, half: tl.
 def _decode_iq4_xs(bundles: tl.tensor, run: tl.tensor, half: tl.tensor, word: tl.tensor) -> tl.tensor:
     heads = tl.load(bundles)
     part_scales = tl.load(bundles + 1) >> 4 * run & 15 | (heads >> (16 + 2 * run) & 3) << 4
-    scales = _low_float16(heads) * (part_scales - 32).to(tl.float32)
+    scales = low_float16(heads) * (part_scales - 32).to(tl.float32)
     codes = _fields(tl.load(bundles + 2 + 4 * run + word), 4 * half, 4)
     return _iq4_values(codes).to(tl.float32) * scales
