@@ -58,7 +58,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance", "num_deepstack_layers")
+    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance", "num_deepstack_layers", "has_checksums")
     class ModalitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class InfoResponse(_message.Message):
     MEDIA_REFUSAL_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     NUM_DEEPSTACK_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     dtype: str
@@ -114,7 +115,8 @@ class InfoResponse(_message.Message):
     media_refusal: str
     instance: str
     num_deepstack_layers: int
-    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ..., num_deepstack_layers: _Optional[int] = ...) -> None: ...
+    has_checksums: bool
+    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ..., num_deepstack_layers: _Optional[int] = ..., has_checksums: bool = ...) -> None: ...
 
 class Modality(_message.Message):
     __slots__ = ("marker", "framed", "replaces_framed")
@@ -387,6 +389,32 @@ class UpdateWeightsResponse(_message.Message):
     fingerprint: str
     def __init__(self, fingerprint: _Optional[str] = ...) -> None: ...
 
+class CheckWeightsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CheckWeightsResponse(_message.Message):
+    __slots__ = ("damaged", "instance")
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    damaged: _containers.RepeatedScalarFieldContainer[str]
+    instance: str
+    def __init__(self, damaged: _Optional[_Iterable[str]] = ..., instance: _Optional[str] = ...) -> None: ...
+
+class RestartRequest(_message.Message):
+    __slots__ = ("instance", "reason")
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    instance: str
+    reason: str
+    def __init__(self, instance: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class RestartResponse(_message.Message):
+    __slots__ = ("findings",)
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    findings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, findings: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class ExportRequest(_message.Message):
     __slots__ = ("key", "fingerprint", "is_computed", "first_page")
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -416,7 +444,7 @@ class Transfer(_message.Message):
     def __init__(self, room: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget")
+    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget", "bypass_cache")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -435,6 +463,7 @@ class Sequence(_message.Message):
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    BYPASS_CACHE_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     generated_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -453,7 +482,8 @@ class Sequence(_message.Message):
     transfer: Transfer
     trace: Trace
     thinking_budget: ThinkingBudget
-    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ...) -> None: ...
+    bypass_cache: bool
+    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., bypass_cache: bool = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("traceparent", "tracestate", "request_id")

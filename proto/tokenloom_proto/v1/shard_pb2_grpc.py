@@ -104,6 +104,16 @@ class ShardStub(object):
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.CheckWeights = channel.unary_unary(
+                '/tokenloom.v1.Shard/CheckWeights',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsResponse.FromString,
+                _registered_method=True)
+        self.Restart = channel.unary_unary(
+                '/tokenloom.v1.Shard/Restart',
+                request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.RestartRequest.SerializeToString,
+                response_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.RestartResponse.FromString,
+                _registered_method=True)
         self.Export = channel.stream_stream(
                 '/tokenloom.v1.Shard/Export',
                 request_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.ExportRequest.SerializeToString,
@@ -225,6 +235,24 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckWeights(self, request, context):
+        """Compares the weights and adapters in every rank's memory with the checksums that were taken as they were loaded. It
+        reads them all, a slice between each two steps. FAILED_PRECONDITION unless Info says `has_checksums`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restart(self, request, context):
+        """For a replica that has been found to be wrong. It verifies its packed weights on disk, and removes them unless they
+        are cleared. It removes the model's prefix cache on disk, and replicas that share that folder forget their prefixes.
+        Then it replies and exits, without finishing its sequences, and its launcher starts it again.
+        FAILED_PRECONDITION, with nothing done, if `instance` is not this start's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Export(self, request_iterator, context):
         """How a decode group takes over a prompt from a prefill group. The caller names the prompt, and hears once it is
         computed. When it has room, it says which pages it lacks, and gets them. However the call ends, the prefill
@@ -306,6 +334,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'CheckWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckWeights,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsResponse.SerializeToString,
+            ),
+            'Restart': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restart,
+                    request_deserializer=tokenloom__proto_dot_v1_dot_shard__pb2.RestartRequest.FromString,
+                    response_serializer=tokenloom__proto_dot_v1_dot_shard__pb2.RestartResponse.SerializeToString,
             ),
             'Export': grpc.stream_stream_rpc_method_handler(
                     servicer.Export,
@@ -691,6 +729,60 @@ class Shard(object):
             '/tokenloom.v1.Shard/UpdateWeights',
             tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsRequest.SerializeToString,
             tokenloom__proto_dot_v1_dot_shard__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/CheckWeights',
+            tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.CheckWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Shard/Restart',
+            tokenloom__proto_dot_v1_dot_shard__pb2.RestartRequest.SerializeToString,
+            tokenloom__proto_dot_v1_dot_shard__pb2.RestartResponse.FromString,
             options,
             channel_credentials,
             insecure,
