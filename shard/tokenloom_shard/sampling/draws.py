@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ def draw_tokens(
     device = kernels.device
     values = array("d")
     asked = {}
+    raw_rows = []
     guided = []
     typical_rows = []
     for row, draw in enumerate(draws):
@@ -33,6 +35,8 @@ def draw_tokens(
         values.append(0 if state.is_greedy else state.random_number(draw.position))
         if with_logprobs and state.logprobs is not None:
             asked[row] = state.logprobs
+        if state.raw_logprobs_before and with_logprobs and draw.position < state.raw_logprobs_before:
+            raw_rows.append(row)
         if state.guide and not draw.is_void:  # a logit processor must see only draws that count
             guided.append(GuidedRow(row, state.guide, state.tokens, state.layout, draw.drafts))
         if state.is_typical:
@@ -40,6 +44,7 @@ def draw_tokens(
     settings = device.upload(torch.from_numpy(np.ndarray((len(draws), NUM_SETTINGS), np.float64, values)))
 
     scored = _ScoredLogits(kernels, logits, settings, asked) if asked else None
+    raw = _RawLogits(kernels, logits, raw_rows) if raw_rows else None
     apply_guides(device, logits, guided)
     apply_penalties(device, logits, draws)
     enforce_budgets(logits, guided)
@@ -54,12 +59,17 @@ def draw_tokens(
     if scored:
         scored.refresh(pb.LOGPROB_STAGE_SAMPLED, floors)
         wait_for_scores = scored.score(ids)
+    wait_for_raw = raw.logprobs_of(ids) if raw else list
 
     def wait() -> list[pb.Token | None]:
         tokens = [pb.Token(id=id_) if id_ >= 0 else None for id_ in wait_for_ids()[0].tolist()]
         for row, scored_token in zip(asked, wait_for_scores(), strict=True):
             if tokens[row] is not None:
                 tokens[row] = scored_token
+        for row, logprob in zip(raw_rows, wait_for_raw(), strict=True):
+            token = tokens[row]
+            if token is not None:
+                token.raw_logprob = logprob
         return tokens
 
     return ids, wait
@@ -95,6 +105,22 @@ class _ScoredLogits:
     def score(self, ids: Tensor) -> PendingTokens:
         chosen = ids.index_select(0, self._rows).clamp_(min=0)
         return score(self._kernels, self._copy, chosen, list(self._asked.values()), has_entropy=True)
+
+
+class _RawLogits:
+    """A copy of the rows whose raw logprobs are asked for, as the model gave them."""
+
+    def __init__(self, kernels: Kernels, logits: Tensor, rows: list[int]) -> None:
+        self._kernels = kernels
+        self._rows = kernels.device.upload(torch.from_numpy(np.array(rows)))
+        self._copy = logits.index_select(0, self._rows)
+
+    def logprobs_of(self, ids: Tensor) -> Callable[[], list[float]]:
+        """Start to compute the drawn tokens' logprobs, in the same way as `score` does."""
+        drawn = ids.index_select(0, self._rows).clamp_(min=0)
+        logprobs = self._copy.gather(1, drawn[:, None])[:, 0] - self._kernels.logsumexp(self._copy)
+        wait = self._kernels.device.download([logprobs])
+        return lambda: wait()[0].tolist()
 
 
 def _draw_typical(kernels: Kernels, logits: Tensor, floor: Tensor, draw: Draw) -> Tensor:

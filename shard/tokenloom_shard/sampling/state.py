@@ -1,5 +1,6 @@
 """What the sampler knows of one sequence."""
 
+import math
 from array import array
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.sampling.tally import Tally
 from tokenloom_shard.sampling.token_lists import shared_lists, without_lists
 from tokenloom_shard.scheduler.chunk import NO_TOKENS
-from tokenloom_shard.scheduler.transcript import Transcript
+from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 
 # A request that sets no other field of `Sampling` changes no single logit, and skips `penalties.py`.
 FILTER_FIELDS = {"temperature", "top_k", "top_p", "min_p", "typical_p", "seed"}
@@ -48,6 +49,7 @@ class SamplingState:
         self.filters = array("d", Filters() if self.is_greedy else filters)
         self._mixed_seed = _split_mix(sampling.seed)
         self.logprobs = _copy_logprobs(request)
+        self.raw_logprobs_before = _raw_logprobs_before(transcript.layout) if request.raw_logprobs else 0
         self.min_new_tokens = request.stopping.min_new_tokens
 
         # A grammar cannot go on after an end-of-sequence token, so one that is to be ignored is banned instead.
@@ -112,6 +114,11 @@ class Draw(NamedTuple):
         if not count:
             return NO_TOKENS
         return (self.state.tokens[-count:] + self.drafts)[-count:]
+
+
+def _raw_logprobs_before(layout: PromptLayout) -> float:
+    """Give the position up to which one pass over the tokens rotates them as they were rotated when they were drawn."""
+    return math.inf if layout.num_prompt > layout.long_after else layout.long_after
 
 
 def _copy_logprobs(request: pb.Sequence) -> pb.Logprobs | None:
