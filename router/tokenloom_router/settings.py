@@ -127,6 +127,12 @@ class RouterSettings(RouterServerSettings, SharedSettings):
     readiness_timeout: Seconds = Field(
         60, description="Seconds that a shard may go without ending a step before it counts as not ready."
     )
+    audit_rate: float = Field(
+        0,
+        ge=0,
+        le=1,
+        description="The share of answers to score again, such as 0.01. A replica that proves wrong is restarted.",
+    )
     auto_truncate: bool = Field(False, description="Cut an input that is too long to pool, unless its request says no.")
     max_client_batch_size: PositiveInt = Field(
         4096, le=MAX_ITEMS, description="Most sequences in one request: prompts times n."
