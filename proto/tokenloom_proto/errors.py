@@ -81,6 +81,14 @@ class Overloaded(TokenloomError):
     """There is no room for the request now. It may be sent again later."""
 
 
+class RateLimited(Overloaded):
+    """The request's key is at one of its limits. The server itself may have room."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 class Unavailable(TokenloomError):
     """No shard is there to take the request."""
 

@@ -1,5 +1,6 @@
 """The settings that apply both to the router and to a shard's own gRPC ports."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
@@ -15,10 +16,16 @@ class SharedServerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     api_key: str | None = Field(
-        None, min_length=1, description="The bearer key for all routes but probes, metrics and the two pages."
+        None,
+        min_length=1,
+        repr=False,
+        description="The bearer key for all routes but probes, metrics and the two pages.",
+    )
+    api_keys_file: Path | None = Field(
+        None, description="A YAML file of further keys, with names and limits. It is read again when it changes."
     )
     admin_key: str | None = Field(
-        None, min_length=1, description="The bearer key for routes that change weights or adapters."
+        None, min_length=1, repr=False, description="The bearer key for routes that change weights or adapters."
     )
     grpc_tls_ca: FilePath | None = Field(
         None, description="Reach other machines' shards by TLS, trusting this PEM file."
@@ -26,6 +33,11 @@ class SharedServerSettings(BaseModel):
     graceful_termination_timeout: int = Field(
         25, ge=0, description="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
     )
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether a caller without a key is refused. --admin-key alone guards only the admin routes."""
+        return bool(self.api_key or self.api_keys_file)
 
 
 class SharedSettings(SharedServerSettings):

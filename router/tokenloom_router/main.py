@@ -75,6 +75,7 @@ def main(
         async with asyncio.TaskGroup() as tasks:  # if an essential model fails, so does the process
             tasks.create_task(models.run())
             tasks.create_task(server.responses.run())
+            tasks.create_task(server.keys.watch())
             tasks.create_task(http_server.serve(_copies_of_socket(listener)))
             on_accepting()
             await models.wait_until_started()

@@ -25,6 +25,15 @@ class Tag:
 
 
 @dataclass(frozen=True)
+class Sender:
+    """Whose a request is."""
+
+    name: str = ""  # its key's name, never the value; empty until the key is checked, and on routes that need none
+    crosses_priority: bool = False  # its priority also counts against other keys' requests
+    cache_group: str = ""  # senders share prefix-cache entries only if this is equal
+
+
+@dataclass(frozen=True)
 class ReplicaHint:
     """Where a request is to run, if its client cares."""
 

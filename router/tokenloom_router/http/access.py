@@ -1,43 +1,54 @@
 """Who may call a route."""
 
 import hashlib
-import secrets
 from typing import Literal
 
 from starlette.requests import Request as HttpRequest
 
 from tokenloom_proto.errors import Forbidden, Unauthorized
+from tokenloom_proto.key_file import ADMIN, DEFAULT, Key
+from tokenloom_router.request import Sender
+from tokenloom_router.serving.server import Server
 from tokenloom_router.settings import RouterSettings
 
 Access = Literal["anyone", "user", "admin"]
 
+NO_KEY = Key(DEFAULT)  # stands for every caller of a server that needs none
 
-def check_access(http: HttpRequest, access: Access, settings: RouterSettings) -> None:
-    """The admin key also works wherever the API key does."""
+
+def identify(http: HttpRequest, server: Server) -> Key | None:
+    """Returns the key that a request has come with, or None if it needs one and has none."""
+    keys = [key for key in map(server.keys.find, _sent_keys(http)) if key]
+    if keys:
+        return next((key for key in keys if key.name == ADMIN), keys[0])
+    return None if server.settings.needs_key else NO_KEY
+
+
+def check_access(http: HttpRequest, key: Key | None, access: Access, settings: RouterSettings) -> None:
+    """The admin key also works wherever another key does."""
     if access == "anyone":
         return
     _check_origin(http, settings)
     if access == "admin":
         if not settings.admin_key:
             raise Forbidden("This route is off: start the server with --admin-key")
-        if not _has_key(http, settings.admin_key):
+        if not key or key.name != ADMIN:
             raise Unauthorized("Unauthorized: send the admin key as `Authorization: Bearer KEY`")
-    elif settings.api_key and not _has_key(http, settings.api_key, settings.admin_key):
+    elif not key:
         raise Unauthorized("Unauthorized: send the API key as `Authorization: Bearer KEY`")
 
 
-def is_operator(http: HttpRequest, settings: RouterSettings) -> bool:
+def is_operator(sender: Sender, settings: RouterSettings) -> bool:
     """Whether a request has the admin key, or the server has no key by which to tell its operator from its users."""
-    has_keys = settings.api_key or settings.admin_key
-    return not has_keys or _has_key(http, settings.admin_key)
+    has_keys = settings.needs_key or settings.admin_key
+    return not has_keys or sender.name == ADMIN
 
 
-def caller_of(http: HttpRequest, settings: RouterSettings) -> str:
-    """Returns a digest of the key that let a request in. A server that needs none goes by whichever key was sent."""
-    sent = _sent_keys(http)
-    accepted = [key for key in sent if _is_among(key, settings.api_key, settings.admin_key)]
-    key = next(iter(accepted + sent), b"")
-    return hashlib.sha256(key).hexdigest()
+def caller_of(http: HttpRequest, sender: Sender, settings: RouterSettings) -> str:
+    """Returns the name of a request's key. A server that needs none goes by a digest of whichever key was sent."""
+    if settings.needs_key or sender.name == ADMIN:
+        return sender.name
+    return hashlib.sha256(next(iter(_sent_keys(http)), b"")).hexdigest()
 
 
 def _check_origin(http: HttpRequest, settings: RouterSettings) -> None:
@@ -50,14 +61,6 @@ def _check_origin(http: HttpRequest, settings: RouterSettings) -> None:
     is_allowed = "*" in settings.cors_allow_origin or origin in settings.cors_allow_origin
     if not is_own_page and not is_allowed:
         raise Forbidden("A page from another origin may call this server only if --cors-allow-origin names it")
-
-
-def _has_key(http: HttpRequest, *keys: str | None) -> bool:
-    return any(_is_among(sent, *keys) for sent in _sent_keys(http))
-
-
-def _is_among(sent: bytes, *keys: str | None) -> bool:
-    return any(secrets.compare_digest(sent, key.encode()) for key in keys if key)
 
 
 def _sent_keys(http: HttpRequest) -> list[bytes]:

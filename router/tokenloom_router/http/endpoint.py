@@ -12,7 +12,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom_proto.errors import TokenloomError, Unavailable
-from tokenloom_router.http.access import Access, check_access
+from tokenloom_router.http.access import Access
 from tokenloom_router.http.exchange import Exchange, forget_frames
 from tokenloom_router.http.replies import ErrorFormat, EventStream
 from tokenloom_router.serving.registry import Task
@@ -45,7 +45,7 @@ class Endpoint:
         server: Server = http.app.state.server
         exchange = Exchange(server, http, self.errors)
         try:
-            check_access(http, self.access, server.settings)
+            exchange.authorize(self.access)
             if server.is_stopping and self.body is not None:
                 raise Unavailable(STOPPING)
             await exchange.read_body()

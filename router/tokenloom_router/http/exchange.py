@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_router.dispatch.queue import Place
-from tokenloom_router.http.access import caller_of
+from tokenloom_router.http.access import Access, caller_of, check_access, identify
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
 from tokenloom_router.http.json_body import read_object
 from tokenloom_router.http.model_name import adapter_in_body, name_in
 from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
-from tokenloom_router.request import Request
+from tokenloom_router.request import Request, Sender
 from tokenloom_router.serving.listed_model import ListedModel
 from tokenloom_router.serving.registry import Task
 from tokenloom_router.serving.served_model import ServedModel
@@ -50,6 +50,7 @@ class Exchange:
     http: HttpRequest
     errors: ErrorFormat  # a route that several dialects share changes it once it knows which
     body: bytes = b""
+    sender: Sender = field(default_factory=Sender)
 
     # A handler may set these.
     error_stream_end: bytes | None = None  # if set, a refusal is a 200 whose stream has the error, and then this
@@ -141,12 +142,19 @@ class Exchange:
         It chooses its own model, so this one must hold none: the part's might have to wait for that memory.
         """
         assert not self._holds_model
-        return Exchange(self.server, self.http, self.errors, body=body, adapter=self.adapter)
+        return Exchange(self.server, self.http, self.errors, body=body, sender=self.sender, adapter=self.adapter)
+
+    def authorize(self, access: Access) -> None:
+        """Learns the sender from the request's key, and refuses unless that gives this access."""
+        key = None if access == "anyone" else identify(self.http, self.server)
+        if key:
+            self.sender = Sender(key.name, key.crosses_priority, key.cache_group)
+        check_access(self.http, key, access, self.server.settings)
 
     @property
     def caller(self) -> str:
         """Stands for the key that the request came with. What a caller stores is hidden from all others."""
-        return caller_of(self.http, self.settings)
+        return caller_of(self.http, self.sender, self.server.settings)
 
     async def read_body(self) -> None:
         """The limits apply to what a compressed body expands to, as well as to what is sent."""
@@ -213,15 +221,15 @@ class Exchange:
 
     def reserve(self) -> None:
         """Takes a place in the queue, or refuses now. It is for a handler that has costly work to do first."""
-        self._place = self._place or self.model.reserve()
+        self._place = self._place or self.model.reserve(self.sender)
 
     async def start(self, requests: Sequence[Request]) -> Submission:
         """Validates and queues requests as they are. Handlers get here through `dialects/common/submitting.py`."""
-        place = self._place or self.model.reserve(requests)
+        place = self._place or self.model.reserve(self.sender, requests)
         self._place = None  # the model takes it over
         try:
             async with asyncio.timeout(time_left(self.settings, self._received_at)):
-                submission = await self.model.submit(requests, place, self._received_at, self._waited_s)
+                submission = await self.model.submit(self.sender, requests, place, self._received_at, self._waited_s)
                 self._submissions.append(submission)
         except TimeoutError:
             raise timed_out(self.settings) from None

@@ -8,6 +8,7 @@ from typing import cast
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, NotFound, TokenloomError
+from tokenloom_proto.keys import salt_in_group
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.fleet import Fleet
@@ -21,7 +22,7 @@ from tokenloom_router.prompts.capabilities import task_name
 from tokenloom_router.prompts.formats.detection import ModelFormat, find_format
 from tokenloom_router.prompts.media import MediaJob, MediaRoom
 from tokenloom_router.prompts.validation import validate
-from tokenloom_router.request import Media, Request, ValidRequest
+from tokenloom_router.request import Media, Request, Sender, ValidRequest
 from tokenloom_router.serving.administration import Administration
 from tokenloom_router.serving.choice import Choice, make_choices
 from tokenloom_router.serving.descriptions import ModelLoad, ReplicaStatus, RequestOptions
@@ -209,7 +210,7 @@ class ServedModel:
         """Returns once `reserve` would succeed."""
         await self._dispatcher.queue.wait_for_room()
 
-    def reserve(self, requests: Sequence[Request] = ()) -> Place:
+    def reserve(self, sender: Sender, requests: Sequence[Request] = ()) -> Place:
         """Takes a place in the queue, or refuses. The requests, if there are any yet, name a refusal in the log."""
         try:
             return self._dispatcher.queue.reserve()
@@ -218,7 +219,7 @@ class ServedModel:
             raise
 
     async def submit(
-        self, requests: Sequence[Request], place: Place, received_at: float, waited_s: float
+        self, sender: Sender, requests: Sequence[Request], place: Place, received_at: float, waited_s: float
     ) -> Submission:
         """Prepares and queues one HTTP request's prompts. It takes the place over. Pass the result to `close`.
 
@@ -226,13 +227,14 @@ class ServedModel:
         """
         media = MediaJob(self._media_room)
         try:
-            valid_requests = await self._prepare(requests, media)
+            valid_requests = await self._prepare(sender, requests, media)
             self._check_adapters(requests)  # last, with no wait after it, so that an unloading cannot miss them
             place.release()
             submission = Submission(
                 make_choices(valid_requests, self.tokenizer),
                 self._dispatcher,
                 self._settings,
+                sender=sender,
                 received_at=received_at,
                 waited_s=waited_s,
                 time_tokens=self._observer.time_tokens,
@@ -260,10 +262,12 @@ class ServedModel:
             self.sessions.settle(choice)
             choice.close()
 
-    async def _prepare(self, requests: Sequence[Request], media: MediaJob) -> list[ValidRequest]:
+    async def _prepare(self, sender: Sender, requests: Sequence[Request], media: MediaJob) -> list[ValidRequest]:
         """Does all that can refuse a request, so that no header has been sent when it does."""
         expanded = [await media.expand(request) for request in requests]
         valid_requests = await off_loop(validate, expanded, self.tokenizer, self.require_info(), self._settings)
+        for valid in valid_requests:
+            valid.sequence.cache_salt = salt_in_group(sender.cache_group, valid.sequence.cache_salt)
         await self._compile_guidance(valid_requests)
         embedded_with = None
         while embedded_with != self.require_info().fingerprint:  # an update meanwhile replaces the media encoders too

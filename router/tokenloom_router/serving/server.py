@@ -1,6 +1,8 @@
 """What belongs to the server as a whole, and to no model."""
 
 from tokenloom_proto.errors import Overloaded
+from tokenloom_proto.key_limits import Limiter
+from tokenloom_proto.keys import KeyRing
 from tokenloom_router.serving.registry import Registry
 from tokenloom_router.serving.response_store import ResponseStore
 from tokenloom_router.serving.sessions import Sessions
@@ -10,14 +12,16 @@ STOPPING = "The server is shutting down"
 
 
 class Server:
-    """Owns the listed models, the stored responses, the memory that open bodies share, and whether it is stopping.
+    """Owns the listed models, the keys, the stored responses, the memory of open bodies, and whether it is stopping.
 
-    Its settings have the keys and the limits on bodies. Whatever depends on a tokenizer or on shards is the model's.
+    Whatever depends on a tokenizer or on shards is the model's.
     """
 
     def __init__(self, settings: RouterSettings, models: Registry) -> None:
         self.settings = settings
         self.models = models
+        self.keys = KeyRing(settings)
+        self.limiter = Limiter()
         self.responses = ResponseStore(settings.max_response_store_memory, settings.response_store_expiration)
         self.sessions = Sessions()  # SageMaker's, which hold no tokens, and so serve for every model
         self.is_stopping = False

@@ -10,6 +10,7 @@ from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer
+from tokenloom_router.request import Sender
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.settings import RouterSettings
 
@@ -42,12 +43,14 @@ class Submission:
         dispatcher: Dispatcher,
         settings: RouterSettings,
         *,
+        sender: Sender,
         received_at: float,
         waited_s: float,
         time_tokens: Callable[[float], TokenTimer],
         on_choice_finished: Callable[[], None],
     ) -> None:
         self.choices = choices
+        self.sender = sender
         self.error: TokenloomError | None = None
         self.received_at = received_at
         self.validated_at = time.monotonic()

@@ -82,6 +82,6 @@ def _allowed_keep_alive(exchange: Exchange, seconds: float) -> float:
     if not 0 <= seconds <= LONGEST_KEEP_ALIVE_S:
         seconds = math.inf
     idle_unload = exchange.settings.idle_unload
-    if idle_unload is None or is_operator(exchange.http, exchange.server.settings):
+    if idle_unload is None or is_operator(exchange.sender, exchange.server.settings):
         return seconds
     return min(seconds, idle_unload)

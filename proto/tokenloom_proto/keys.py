@@ -1,0 +1,92 @@
+"""The keys that a server takes. The router and the shards' gRPC ports each have a ring of the same keys."""
+
+import asyncio
+import hashlib
+import logging
+
+from tokenloom_proto.key_file import ADMIN, DEFAULT, BadKeyFile, Key, digest_of, parse_keys, read_content
+from tokenloom_proto.settings import SharedServerSettings
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.5
+
+
+class KeyRing:
+    """Finds a key by its value, among --api-key, --admin-key and the last good contents of --api-keys-file.
+
+    The file is opened by its path each time and compared by its contents, so it does not matter whether it was
+    rewritten, renamed into place or reached through a link that has moved.
+    """
+
+    def __init__(self, settings: SharedServerSettings) -> None:
+        """The launcher has checked the file. If it has broken since, none of its keys works until it is mended."""
+        self._path = settings.api_keys_file
+        self._of_flags = keys_of_flags(settings)
+        self._of_file: dict[bytes, Key] = {}
+        self._seen = self._read()
+        self._applied = self._seen
+        if self._path:
+            self._apply(self._seen)
+
+    def find(self, value: bytes) -> Key | None:
+        """Returns the key with this value. It goes by a digest, so its timing says nothing of any value."""
+        return self.find_digest(digest_of(value))
+
+    def find_digest(self, digest: bytes) -> Key | None:
+        """The same, for a long call that checks its key again, and keeps only `digest_of` the value."""
+        return self._of_flags.get(digest) or self._of_file.get(digest)
+
+    async def watch(self) -> None:
+        """Follows the file until it is cancelled."""
+        while self._path:
+            await asyncio.sleep(POLL_S)
+            await asyncio.to_thread(self.poll)
+
+    def poll(self) -> None:
+        """Takes up a change once two polls in a row agree on it, since half of a file is often valid too."""
+        content = self._read()
+        if content == self._seen and content != self._applied:
+            self._applied = content
+            if self._apply(content):
+                names = {key.name for key in self._of_file.values()}
+                log.info(f"Read {self._path} again: it has {len(names)} named key{'' if len(names) == 1 else 's'}")
+        self._seen = content
+
+    def _read(self) -> bytes | str:
+        """Returns the file's contents, or else the problem as a string."""
+        try:
+            return read_content(self._path) if self._path else b""
+        except BadKeyFile as error:
+            return str(error)
+
+    def _apply(self, content: bytes | str) -> bool:
+        try:
+            if isinstance(content, str):
+                raise BadKeyFile(content)
+            self._of_file = parse_keys(content, self._of_flags)
+        except BadKeyFile as error:
+            outcome = "The last good keys stay in use" if self._of_file else "It gives no keys until it is mended"
+            log.warning(f"--api-keys-file {self._path}: {error}. {outcome}.")
+            return False
+        return True
+
+
+def keys_of_flags(settings: SharedServerSettings) -> dict[bytes, Key]:
+    """Returns --api-key and --admin-key by their digests. They share the prefix cache unless there is a key file."""
+    values = {DEFAULT: settings.api_key, ADMIN: settings.admin_key}
+    return {
+        digest_of(value.encode()): Key(name, cache_group=name if settings.api_keys_file else "")
+        for name, value in values.items()
+        if value
+    }
+
+
+def salt_in_group(cache_group: str, cache_salt: bytes) -> bytes:
+    """Returns the salt under which a key's sequence is cached, given the salt that its client chose.
+
+    On a server with a key file every key has a group, so no client's salt reaches the cache as it was sent.
+    """
+    if not cache_group:
+        return cache_salt
+    return hashlib.sha256(cache_group.encode() + b"\0" + cache_salt).digest()
