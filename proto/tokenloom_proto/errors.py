@@ -15,6 +15,10 @@ class StartupError(TokenloomError):
     """The server cannot start with this model, machine or settings."""
 
 
+class RestartWanted(TokenloomError):
+    """A shard ends because it has been told to restart, and has not crashed. The message is the reason."""
+
+
 class InvalidRequest(TokenloomError):
     """The request is at fault. If one field is, the message is that field's name in backticks, and then the problem."""
 

@@ -56,6 +56,9 @@ class ShardSettings(BaseModel):
     weight_cache_dir: Path | None = Field(
         None, description="Where to keep packed weights. Default: ~/.cache/tokenloom/weights."
     )
+    weight_checksums: bool = Field(
+        False, description="Take checksums of the weights as they load, for a router's audit. --audit-rate does so too."
+    )
     max_total_tokens: int | None = Field(
         None, ge=2, description="Most prompt plus new tokens in a sequence. Default: what the model and cache hold."
     )

@@ -12,6 +12,7 @@
 | `{"accepting": true}` | The router answers on its port |
 | `{"ready": true, "result": ...}` | The child serves, or has done its job |
 | `{"error": ...}` | It has failed, and is about to exit |
+| `{"restart": reason}` | The shard has been told to restart, and is about to exit |
 | `{"call": id, "method": ..., "arguments": ...}`, `{"cancel": id}` | The router asks for something, or ceases to |
 """
 

@@ -20,7 +20,7 @@ from types import ModuleType
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_launcher.processes.channel import Channel
 from tokenloom_proto import tracing
-from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.errors import RestartWanted, TokenloomError
 
 MAX_ERROR_CHARACTERS = 2000
 PR_SET_PDEATHSIG = 1
@@ -49,6 +49,8 @@ def run(module: str, control: socket.socket, model: str = "") -> int:
         if "listener" in arguments:
             arguments |= _routers_arguments(channel)
         main(**arguments, on_ready=on_ready)
+    except RestartWanted as reason:
+        channel.send(restart=str(reason))
     except (TokenloomError, OSError) as error:
         channel.send(error=str(error)[:MAX_ERROR_CHARACTERS])
     except MemoryError:

@@ -49,6 +49,7 @@ class ChildProcess:
         self.ready_at: float | None = None
         self.failed_at = math.inf
         self.error = ""
+        self.wants_restart = False  # it has ended because it was told to, and has not crashed
         self.result: Any = None  # what it gave to `on_ready`
         self._silent_s = 0
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
@@ -178,6 +179,10 @@ class ChildProcess:
             self.error = str(message["error"])
             if self.ready.is_set():  # the error of a start speaks for itself
                 self.error = f"The {self.name} failed: {self.error}"
+        if "restart" in message:
+            self.wants_restart = True
+            self.failed_at = time.monotonic()
+            self.error = f"The {self.name} was told to restart: {message['restart']}"
         if message.get("accepting"):
             self.accepting.set()
         if message.get("ready"):

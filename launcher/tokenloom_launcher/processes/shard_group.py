@@ -21,6 +21,9 @@ SHARD_MODULE = "tokenloom_shard.main"
 FIRST_BACK_OFF_S = 0.5
 MAX_BACK_OFF_S = 30
 HEALTHY_S = 300  # a group that served this long starts the count of restarts anew
+# Restarts that the audit asks for are no crashes. But a group that is wrong again and again has bad hardware.
+MOST_WANTED_RESTARTS = 3
+WANTED_RESTARTS_WINDOW_S = 3600
 SAVE_PREFIXES_S = DISK_CACHE_STOP_S + 2  # for a group that is stopped to write its prefix cache to disk, and exit
 
 
@@ -29,6 +32,7 @@ class ShardGroup:
 
     `ended` finishes only when the group is given up, and raises the reason. `ready` is set once it first serves.
     Until then it is restarted only if a signal has killed a rank, and at most `load_retries` times.
+    Restarts that a group was told to make are counted apart from its crashes.
     """
 
     def __init__(self, layout: GroupLayout, folder: Path, load_timeout_s: int | None, load_retries: int = 0) -> None:
@@ -39,6 +43,7 @@ class ShardGroup:
         self._load_timeout_s = load_timeout_s
         self._load_retries = min(load_retries, layout.settings.max_restarts)
         self._is_stopping = False
+        self._wanted_restarts: list[float] = []  # the times of the recent ones
         self.ranks = self._start(attempt=0)
         self.ready = asyncio.Event()
         self.ended = asyncio.create_task(self._keep_running())
@@ -80,11 +85,14 @@ class ShardGroup:
     def _start(self, attempt: int) -> list[ChildProcess]:
         run_folder = self._layout.socket.parent
         restore_run_folder(run_folder)
+        shard_settings = self.settings.part(ShardSettings)
+        if self.settings.audit_rate:
+            shard_settings["weight_checksums"] = True
         arguments = {
             "model_id": self.settings.model_id,
             "folder": self._folder,
             "address": self.address,
-            "settings": self.settings.part(ShardSettings),
+            "settings": shard_settings,
             "grpc": self.settings.part(GrpcSettings),
         }
         ranks = []
@@ -132,14 +140,29 @@ class ShardGroup:
                 raise TokenloomError(cause)
             if ready_at is not None and time.monotonic() - ready_at > HEALTHY_S:
                 restarts = 0
-            if restarts == most_restarts:
+            if culprit.wants_restart:
+                self._count_wanted_restart(cause)
+            elif restarts == most_restarts:
                 raise TokenloomError(f"Giving up after {restarts} restarts{self._layout.label}. {cause}")
-            delay_s = min(FIRST_BACK_OFF_S * 2**restarts, MAX_BACK_OFF_S)
-            restarts += 1
-            log.error(f"{cause}. Restart {restarts} of {most_restarts} in {delay_s:g} s")
-            await asyncio.sleep(delay_s)
+            else:
+                delay_s = min(FIRST_BACK_OFF_S * 2**restarts, MAX_BACK_OFF_S)
+                restarts += 1
+                log.error(f"{cause}. Restart {restarts} of {most_restarts} in {delay_s:g} s")
+                await asyncio.sleep(delay_s)
             attempt += 1
             self.ranks = self._start(attempt)
+
+    def _count_wanted_restart(self, cause: str) -> None:
+        """Raise if there have been so many of late that another would not help."""
+        now = time.monotonic()
+        recent = [then for then in self._wanted_restarts if now - then < WANTED_RESTARTS_WINDOW_S]
+        if len(recent) == MOST_WANTED_RESTARTS:
+            raise TokenloomError(
+                f"Giving up{self._layout.label}, since {len(recent)} restarts within an hour have not kept its "
+                f"answers right; check the machine's memory. {cause}"
+            )
+        self._wanted_restarts = [*recent, now]
+        log.warning(f"{cause}. Restarting it now")
 
     async def _run_until_one_fails(self) -> ChildProcess:
         """Wait until a rank ends, kill the rest, and give the first to fail. The others' errors follow from it."""
@@ -152,7 +175,7 @@ class ShardGroup:
             await asyncio.wait([rank.ended for rank in ranks], return_when=asyncio.FIRST_COMPLETED)
             # A rank's complaint about a death may be read before the death itself.
             failed = [rank for rank in ranks if rank.failed_at < math.inf]
-            return min(failed, key=lambda rank: (bool(rank.error), rank.failed_at))
+            return min(failed, key=lambda rank: (not rank.wants_restart, bool(rank.error), rank.failed_at))
         finally:
             for watcher in watchers:
                 watcher.cancel()

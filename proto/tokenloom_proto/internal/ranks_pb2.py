@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tokenloom_proto/internal/ranks.proto\x12\x12tokenloom.internal\"\x8d\x02\n\x0bRankCommand\x12\x18\n\x0eupdate_weights\x18\x01 \x01(\tH\x00\x12\x16\n\x0cread_adapter\x18\x02 \x01(\tH\x00\x12\x16\n\x0c\x64rop_adapter\x18\x03 \x01(\x04H\x00\x12\x31\n\x0bread_frames\x18\x04 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x32\n\x0cwrite_frames\x18\x05 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x32\n\x0c\x63lear_frames\x18\x06 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x11\n\x07\x64ismiss\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind\":\n\x06\x46rames\x12\x0f\n\x07indices\x18\x01 \x03(\r\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x10\n\x08\x62y_frame\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tokenloom_proto/internal/ranks.proto\x12\x12tokenloom.internal\"\xe7\x02\n\x0bRankCommand\x12\x18\n\x0eupdate_weights\x18\x01 \x01(\tH\x00\x12\x16\n\x0cread_adapter\x18\x02 \x01(\tH\x00\x12\x16\n\x0c\x64rop_adapter\x18\x03 \x01(\x04H\x00\x12\x31\n\x0bread_frames\x18\x04 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x32\n\x0cwrite_frames\x18\x05 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x32\n\x0c\x63lear_frames\x18\x06 \x01(\x0b\x32\x1a.tokenloom.internal.FramesH\x00\x12\x11\n\x07\x64ismiss\x18\x07 \x01(\x08H\x00\x12\x37\n\rcheck_weights\x18\x08 \x01(\x0b\x32\x1e.tokenloom.internal.CheckSliceH\x00\x12\x1f\n\x15verify_packed_weights\x18\t \x01(\x08H\x00\x42\x06\n\x04kind\"/\n\nCheckSlice\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x10\n\x08is_first\x18\x02 \x01(\x08\":\n\x06\x46rames\x12\x0f\n\x07indices\x18\x01 \x03(\r\x12\r\n\x05parts\x18\x02 \x03(\r\x12\x10\n\x08\x62y_frame\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom_proto.internal.ra
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RANKCOMMAND']._serialized_start=61
-  _globals['_RANKCOMMAND']._serialized_end=330
-  _globals['_FRAMES']._serialized_start=332
-  _globals['_FRAMES']._serialized_end=390
+  _globals['_RANKCOMMAND']._serialized_end=420
+  _globals['_CHECKSLICE']._serialized_start=422
+  _globals['_CHECKSLICE']._serialized_end=469
+  _globals['_FRAMES']._serialized_start=471
+  _globals['_FRAMES']._serialized_end=529
 # @@protoc_insertion_point(module_scope)

@@ -75,7 +75,14 @@ class AdapterSlots:
                 self.serials[slot] = serial
                 self.num_swaps += 1
 
-    def _copy_in(self, adapter: Adapter, slot: int) -> None:
+    def copy_of(self, adapter: Adapter, slot: int) -> list[Tensor]:
+        """Give what a slot has of the adapter that it holds. It should equal the adapter's `data` and `table`."""
+        return [self.pool[slot, : len(adapter.data)], self._tables[:, slot].cpu() - self._table_offsets(slot)]
+
+    def _table_offsets(self, slot: int) -> Tensor:
         start = slot * self.pool.shape[1]
+        return torch.tensor([start, start, 0])
+
+    def _copy_in(self, adapter: Adapter, slot: int) -> None:
         self._device.upload_to(self.pool[slot, : len(adapter.data)], adapter.data)
-        self._tables[:, slot] = self._device.upload(adapter.table + torch.tensor([start, start, 0]))
+        self._tables[:, slot] = self._device.upload(adapter.table + self._table_offsets(slot))

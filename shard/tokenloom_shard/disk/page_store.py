@@ -2,13 +2,17 @@
 
 A page is named after its prefix, so finding it takes no index, and a conversation that grows only adds entries. A page
 that is larger than a batch, as a recurrent state may be, is cut into several entries.
+
+A replica that is found to be wrong revokes its model's entries: it removes them, and leaves an empty file whose time
+says when. By that file, others learn that what they have read is in doubt, and that they must not write it back.
 """
 
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import blake2b
 from pathlib import Path
@@ -21,6 +25,14 @@ from tokenloom_shard.scheduler.page_names import PageName
 SCOPE_BYTES = 8  # an entry's key starts with so much of its model's hash, by which a flush finds it
 NAME_BYTES = 16
 UNREADABLE = (errno.EIO, errno.EACCES, errno.EBADMSG)  # these errors are the entry's own, so it is replaced
+
+
+class Revoked(Exception):
+    """The model's entries have been revoked since the store began to trust them."""
+
+    def __init__(self, at_ns: int) -> None:
+        super().__init__(at_ns)
+        self.at_ns = at_ns
 
 
 class Piece(NamedTuple):
@@ -57,6 +69,7 @@ class PageStore:
     frames_per_page: tuple[int, ...]  # for each kind of page
     frame_bytes: int  # over all ranks
     batch_frames: int  # the most that are read or written at once
+    trusted_since_ns: int = field(default_factory=time.time_ns)  # after a later revocation, it raises `Revoked`
 
     # These do not touch the disk.
 
@@ -75,6 +88,7 @@ class PageStore:
     def looking_up(self) -> Iterator[Callable[[PageName], bool]]:
         """Yield a function that says whether all of a page is there, without reading it."""
         with self.folder.opened() as entries:
+            self._check_not_revoked(entries)
             yield partial(self._has, entries)
 
     def read(self, pieces: list[Piece]) -> ReadPieces:
@@ -120,6 +134,7 @@ class PageStore:
         """
         written_bytes = 0
         with self._turn_to_write() as turn:
+            self._check_not_revoked(turn)
             for piece, piece_ns in used_ns.items():
                 frames = data[: piece.num_frames * self.frame_bytes]
                 data = data[len(frames) :]
@@ -140,16 +155,30 @@ class PageStore:
 
     def remove_all(self) -> None:
         """Remove this model's entries, and leave those of others."""
-        scope = self._scope[:SCOPE_BYTES].hex()
         try:
             with self.folder.opened():
                 pass
         except (FileNotFoundError, NotADirectoryError, UntrustedFolder):  # so nothing is read from there either
             return
         with self._turn_to_write() as turn:
-            for entry in turn.list_entries():
-                if entry.key.startswith(scope):
-                    turn.remove(entry.key)
+            self._remove_ours(turn)
+
+    def revoke(self) -> None:
+        """Remove this model's entries, and tell all who have read any. The note comes last, after any such read."""
+        with self._turn_to_write() as turn:
+            self._remove_ours(turn)
+            turn.publish(self._revocation_key, 0, lambda _: time.time_ns())
+
+    def _remove_ours(self, turn: WritersTurn) -> None:
+        scope = self._scope[:SCOPE_BYTES].hex()
+        for entry in turn.list_entries():
+            if entry.key.startswith(scope):
+                turn.remove(entry.key)
+
+    def _check_not_revoked(self, entries: Entries) -> None:
+        revoked_ns = entries.last_used_ns(self._revocation_key)
+        if revoked_ns is not None and revoked_ns > self.trusted_since_ns:
+            raise Revoked(revoked_ns)
 
     def _turn_to_write(self) -> contextlib.AbstractContextManager[WritersTurn]:
         self.folder.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -161,6 +190,10 @@ class PageStore:
     @cached_property
     def _scope(self) -> bytes:
         return blake2b(f"{self.fingerprint} {self.format}".encode()).digest()
+
+    @property
+    def _revocation_key(self) -> str:
+        return f"revoked-{self._scope[:SCOPE_BYTES].hex()}"  # which is no entry's, so it is never evicted
 
     def _key(self, piece: Piece) -> str:
         place = f"{piece.page.kind} {piece.start} {piece.end}".encode()

@@ -1,22 +1,26 @@
 """Work that all ranks of a group do together, between steps."""
 
 import itertools
+import json
+import math
 from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
 
 import xxhash
 
 from tokenloom_proto.errors import StartupError
-from tokenloom_proto.internal.ranks_pb2 import Frames, RankCommand
+from tokenloom_proto.internal.ranks_pb2 import CheckSlice, Frames, RankCommand
 from tokenloom_shard.adapters.adapter import Adapter, read_adapter
 from tokenloom_shard.adapters.slots import AdapterSlots
 from tokenloom_shard.checkpoint.reader import Checkpoint
 from tokenloom_shard.engine.fingerprint import fingerprint
 from tokenloom_shard.engine.reload import replace_weights
+from tokenloom_shard.engine.weight_check import WEIGHTS, WeightCheck
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device
 from tokenloom_shard.hardware.memory import WORKING_BYTES
 from tokenloom_shard.kernels.selection import choose_kernels
+from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.runner.runner import Runner
 
 
@@ -27,17 +31,20 @@ class RankCommands:
     a device does its work in order, so the command takes effect after that step.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, takes_checksums: bool = False) -> None:
         self._runner = runner
         self._network = runner.network
         self._group = runner.network.group
         self._adapter_serials = itertools.count(1)
+        self._check = WeightCheck(runner.network) if takes_checksums else None
         self.unread_tensors: Sized = ()  # of the last update of the weights; it shrinks as the update gets on
 
     def update_weights(self, folder: str) -> str:
         """Replace the weights, and give the new fingerprint."""
         self._announce(RankCommand(update_weights=folder))
         replace_weights(self._network, Path(folder), self._watch_reading)
+        if self._check:
+            self._check.on_weights_replaced()
         return fingerprint(self._network)
 
     def read_adapter(self, folder: str) -> Adapter:
@@ -48,11 +55,38 @@ class RankCommands:
         adapter.fingerprint = xxhash.xxh3_128_hexdigest(str(parts).encode())
         adapter.serial = next(self._adapter_serials)
         self._slots.adapters[adapter.serial] = adapter
+        if self._check:
+            self._check.on_adapter_read(adapter)
         return adapter
 
     def drop_adapter(self, serial: int) -> None:
         self._announce(RankCommand(drop_adapter=serial))
         del self._slots.adapters[serial]
+        if self._check:
+            self._check.on_adapter_dropped(serial)
+
+    def check_weights(self, seconds: float, is_first: bool) -> list[str] | None:
+        """Compare weights and adapters with their checksums for about that long, going on from the last call.
+
+        Once every rank has read all of its own, name what is damaged.
+        """
+        self._announce(RankCommand(check_weights=CheckSlice(seconds=seconds, is_first=is_first)))
+        by_rank = self._check_slice(seconds, is_first)
+        if by_rank is None:
+            return None
+        return [f"the {what} of rank {rank}" for rank, damaged in enumerate(by_rank) for what in damaged]
+
+    def verify_packed_weights(self) -> list[str]:
+        """Before a restart, have each rank remove its packed weights on disk unless it can clear them. Say what it did.
+
+        Steps stop meanwhile.
+        """
+        self._announce(RankCommand(verify_packed_weights=True))
+        by_rank = self._check_slice(math.inf, is_first=True) if self._check else None
+        has_memory_changed = any(WEIGHTS in damaged for damaged in by_rank or [])
+        entry = self._network.cache_entry if isinstance(self._network, NativeNetwork) else None
+        outcomes = self._group.all_gather_texts(entry.verify(has_memory_changed) if entry else "")
+        return [f"The packed weights of rank {rank} {outcome}" for rank, outcome in enumerate(outcomes) if outcome]
 
     def read_frames(
         self, frames: list[int], parts: Sequence[int] = (), by_frame: bool = False
@@ -83,6 +117,15 @@ class RankCommands:
         if self._group.rank == 0 and not self._group.is_alone:
             self._runner.interrupt()
             self._group.broadcast_bytes(command.SerializeToString())
+
+    def _check_slice(self, seconds: float, is_first: bool) -> list[list[str]] | None:
+        """Give what is damaged on each rank, once all have finished."""
+        assert self._check
+        if is_first:
+            self._check.begin()
+        ours = self._check.go_on(seconds)
+        by_rank = [json.loads(text) for text in self._group.all_gather_texts(json.dumps(ours))]
+        return None if None in by_rank else by_rank
 
     def _watch_reading(self, checkpoint: Checkpoint) -> None:
         self.unread_tensors = checkpoint.unread

@@ -4,12 +4,14 @@ Like a transfer, it moves the frames that the cache manager names, of all ranks,
 needs the folder, and every kind of layer is covered.
 """
 
+import logging
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.disk.page_store import PageStore
+from tokenloom_shard.disk.page_store import PageStore, Revoked
 from tokenloom_shard.disk.worker import DiskWorker, Post
 from tokenloom_shard.engine.commands import RankCommands
 from tokenloom_shard.engine.disk_pace import Pace
@@ -20,6 +22,8 @@ from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.scheduler.step_budget import Plan
 
+log = logging.getLogger(__name__)
+
 
 class DiskCache:
     """Follows each sequence for both halves. Only `load` may be called from another thread than the engine's."""
@@ -28,12 +32,16 @@ class DiskCache:
         self, store: PageStore, device: str, planner: Planner, commands: RankCommands, outbox: Outbox, post: Post
     ) -> None:
         self.store = store
+        self._fingerprints = {store.fingerprint}  # of all the weights whose pages it has saved
+        self._has_revoked = False
+        self._planner = planner
         self._outbox = outbox
         self._pace = Pace(device)
         self._last_commit_at = 0.0
-        self.writes = DiskWrites(store, planner.cache.named, commands, DiskWorker("prefix writer", post))
+        writer = DiskWorker("prefix writer", post)
+        self.writes = DiskWrites(store, planner.cache.named, commands, writer, self._on_revoked)
         reader = DiskWorker("prefix reader", post)
-        self.reads = DiskReads(store, planner, commands, reader, self._pace, on_damage=self.writes.remove)
+        self.reads = DiskReads(store, planner, commands, reader, self._pace, self.writes.remove, self._on_revoked)
 
     def follow(self, sequence: Sequence) -> None:
         """Save a new sequence's pages as they are computed."""
@@ -50,15 +58,26 @@ class DiskCache:
 
     def flush(self) -> Future[None]:
         """Remove the model's entries. Nothing is read until they are gone, which the future tells."""
-        removed = self.writes.remove_all()
+        removed = self.writes.remove_all(self.store.remove_all)
         self.reads.pause_until(removed)
         return removed
 
+    def revoke(self) -> Future[None]:
+        """Take back all that this replica may have saved, since it is wrong. It then reads and saves nothing more."""
+        self._has_revoked = True
+        stores = [self.store.for_weights(fingerprint) for fingerprint in self._fingerprints]
+
+        def revoke_each() -> None:
+            for store in stores:
+                store.revoke()
+
+        return self.writes.remove_all(revoke_each)
+
     def use_weights(self, fingerprint: str) -> None:
         """Turn to the entries of other weights. Those of the old ones stay until they are evicted."""
-        self.store = self.store.for_weights(fingerprint)
-        self.reads.start_afresh(self.store)
-        self.writes.start_afresh(self.store)
+        if not self._has_revoked:
+            self._fingerprints.add(fingerprint)
+            self._use(self.store.for_weights(fingerprint))
 
     def load(self) -> pb.Load:
         return pb.Load(
@@ -67,3 +86,18 @@ class DiskCache:
             disk_damaged_entries=self.reads.num_damaged,
             disk_failures=self.writes.num_failures + self.reads.num_given_up,
         )
+
+    def _on_revoked(self, revoked: Revoked) -> None:
+        """Another replica was wrong. If any page here came from disk, all that follows from it is in doubt too."""
+        if self._has_revoked or revoked.at_ns <= self.store.trusted_since_ns:
+            return
+        if self.reads.has_adopted:
+            log.warning("A replica that shares the prefix cache on disk was wrong, so all prefixes are computed again")
+            self._planner.start_afresh()
+            self.reads.has_adopted = False
+        self._use(replace(self.store, trusted_since_ns=revoked.at_ns))
+
+    def _use(self, store: PageStore) -> None:
+        self.store = store
+        self.reads.start_afresh(store)
+        self.writes.start_afresh(store)

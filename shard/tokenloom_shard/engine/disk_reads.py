@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tokenloom_proto.pages import PAGE_SIZE
-from tokenloom_shard.disk.page_store import PageStore, Piece, ReadPieces
+from tokenloom_shard.disk.page_store import PageStore, Piece, ReadPieces, Revoked
 from tokenloom_shard.disk.worker import DiskWorker
 from tokenloom_shard.engine.commands import RankCommands
 from tokenloom_shard.engine.disk_pace import Pace
@@ -57,11 +57,13 @@ class DiskReads:
         reader: DiskWorker,
         pace: Pace,
         on_damage: Callable[[Iterable[Piece]], None],
+        on_revoked: Callable[[Revoked], None],
     ) -> None:
         """`on_damage` is given a damaged piece and those that were to follow it, which may well be damaged too."""
         self.num_hit_tokens = 0
         self.num_damaged = 0
         self.num_given_up = 0
+        self.has_adopted = False  # whether memory may have pages that another process computed
         self._store = store
         self._planner = planner
         self._pages = planner.cache.named
@@ -69,6 +71,7 @@ class DiskReads:
         self._reader = reader
         self._pace = pace
         self._on_damage = on_damage
+        self._on_revoked = on_revoked
         self._fetches: dict[Sequence, _Fetch] = {}
         self._num_batches = 0  # under way
         self._paused_until: Future[None] | None = None
@@ -124,16 +127,21 @@ class DiskReads:
         num_in_memory = self._pages.longest_hit(keys, self._pages.find)
         fetch = self._fetches[sequence] = _Fetch(sequence, keys, num_in_memory)
         is_paused = self._paused_until is not None and not self._paused_until.done()
-        if num_in_memory == len(keys) or is_paused or self._is_stalled:
+        may_hit_revoked_pages = self.has_adopted and num_in_memory > 0  # only the disk can tell
+        if (num_in_memory == len(keys) and not may_hit_revoked_pages) or is_paused or self._is_stalled:
             self._end(fetch)
             return
         search = partial(_longest_hit, self._store, self._pages, keys, num_in_memory)
         self._reader.submit(search, partial(self._on_looked_up, fetch))
 
     def _on_looked_up(self, fetch: _Fetch, num_pages: Future[int]) -> None:
+        try:
+            fetch.keys = fetch.keys[: num_pages.result()]
+        except Revoked as revoked:
+            self._on_revoked(revoked)
+            fetch.keys = []
         if not self._is_open(fetch):
             return
-        fetch.keys = fetch.keys[: num_pages.result()]
         if len(fetch.keys) > fetch.num_in_memory:
             needed = self._pages.needed_for(fetch.keys, len(fetch.keys))
             fetch.unread += self._store.pieces(name for name in needed if not self._pages.find(name))
@@ -190,6 +198,7 @@ class DiskReads:
                 filled.append((page, piece.page))
         num_bytes = len(frames) * self._store.frame_bytes
         if frames:
+            self.has_adopted = True
             self._commands.write_frames(frames, data[:num_bytes], by_frame=True)
         for page, name in filled:
             self._pages.adopt(page, name)

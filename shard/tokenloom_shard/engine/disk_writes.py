@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.disk.page_store import PageStore, Piece
+from tokenloom_shard.disk.page_store import PageStore, Piece, Revoked
 from tokenloom_shard.disk.worker import DiskWorker
 from tokenloom_shard.engine.commands import RankCommands
 from tokenloom_shard.scheduler.page_names import NamedPages
@@ -47,13 +47,21 @@ class _Progress:
 class DiskWrites:
     """Owns the pages that wait to be saved. All its methods run on the engine's thread."""
 
-    def __init__(self, store: PageStore, pages: NamedPages, commands: RankCommands, writer: DiskWorker) -> None:
+    def __init__(
+        self,
+        store: PageStore,
+        pages: NamedPages,
+        commands: RankCommands,
+        writer: DiskWorker,
+        on_revoked: Callable[[Revoked], None],
+    ) -> None:
         self.written_bytes = 0
         self.num_failures = 0
         self._store = store
         self._pages = pages
         self._commands = commands
         self._writer = writer
+        self._on_revoked = on_revoked
         self._progress: dict[Sequence, _Progress] = {}
         self._num_being_marked = 0  # pieces
         self._unsaved: OrderedDict[Piece, int] = OrderedDict()  # with the times of their use
@@ -104,8 +112,8 @@ class DiskWrites:
         """Remove entries, so that the sequences which compute them again also write them again."""
         self._writer.submit(partial(self._store.remove, list(pieces)), self._succeeded)
 
-    def remove_all(self) -> Future[None]:
-        """Remove the model's entries, after the writes under way. Sequences that have begun are not saved."""
+    def remove_all(self, remove: Callable[[], None]) -> Future[None]:
+        """Have `remove` take all entries away, after the writes under way. Sequences that have begun are not saved."""
         self._progress.clear()
         self._unsaved.clear()
         removed: Future[None] = Future()
@@ -117,11 +125,11 @@ class DiskWrites:
             except OSError as error:
                 removed.set_exception(InvalidRequest(f"The prefix cache on disk cannot be emptied: {error}"))
 
-        self._writer.submit(self._store.remove_all, report)
+        self._writer.submit(remove, report)
         return removed
 
     def start_afresh(self, store: PageStore) -> None:
-        """Go on with other weights, under which all sequences compute their tokens anew."""
+        """Go on with a store that has none of the pages so far, as after a change of weights."""
         self._store = store
         self._unsaved.clear()
         for sequence in self._progress:
@@ -157,6 +165,9 @@ class DiskWrites:
         """Say whether a job has succeeded. If not, stop saving for a while, and log the first such failure."""
         try:
             outcome.result()
+        except Revoked as revoked:
+            self._on_revoked(revoked)
+            return False
         except OSError as error:
             if self._failed_at is None:
                 log.warning(f"The prefix cache is not saved in {self._store.folder.path} for now: {error}")

@@ -66,7 +66,7 @@ class Engine:
         self.planner = Planner(cache, info.limits, has_disk=store is not None)
         self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox = Outbox(self.planner)
-        self.commands = RankCommands(runner)
+        self.commands = RankCommands(runner, info.has_checksums)
         self.adapters = AdapterRegistry(info, self.commands)
         self.transfers = Transfers(info, self.planner, self.commands, self._outbox, runner.cache.frame_bytes)
         self.disk: DiskCache | None = None
@@ -223,7 +223,7 @@ class Engine:
         self._outbox.open(sequence)
         if self.speculator:
             self._outbox.at_finish(sequence, partial(self.speculator.drafter.forget, sequence))
-        if self.disk:
+        if self.disk and not request.bypass_cache:
             self.disk.follow(sequence)
         if sequence.spec.is_exported:
             self.transfers.start_export(sequence, request)
@@ -249,5 +249,5 @@ class Engine:
             self.transfers.start_import(sequence, request)
             return
         self.planner.unblock(sequence)
-        if self.disk:
+        if self.disk and not request.bypass_cache:
             self.disk.reads.look_up(sequence)

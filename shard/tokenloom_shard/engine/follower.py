@@ -38,5 +38,9 @@ def _obey(command: RankCommand, commands: RankCommands) -> None:
             commands.write_frames(list(command.write_frames.indices), by_frame=command.write_frames.by_frame)
         case "clear_frames":
             commands.clear_frames(list(command.clear_frames.indices))
+        case "check_weights":
+            commands.check_weights(command.check_weights.seconds, command.check_weights.is_first)
+        case "verify_packed_weights":
+            commands.verify_packed_weights()
         case other:
             raise AssertionError(f"Rank 0 sent a command that this rank does not know: {other}")

@@ -103,6 +103,9 @@ class MediaEncoder:
                 sound.writeframes(bytes(SAMPLE_BYTES * features.sampling_rate * features.chunk_length))
         return pb.EncodeRequest(kind=self.family.kind, data=file.getvalue(), limits=rules.MEDIA_LIMITS)
 
+    def weights(self) -> list[Tensor]:
+        return list(self._model.parameters())
+
     def prepare(self, request: pb.EncodeRequest) -> tuple[pb.EncodeResponse, dict[str, Tensor]]:
         """Decode and process the file. Give the response without its embeddings, and the inputs for `embed`."""
         marker = self.modalities[request.kind].marker

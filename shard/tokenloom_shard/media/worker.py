@@ -19,6 +19,7 @@ from tokenloom_shard.checkpoint.reader import Checkpoint, choose_dtype
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.hardware.device import Device, Gpu
 from tokenloom_shard.media.families import FAMILIES
+from tokenloom_shard.model.checksums import Checksums
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_text.files import read_json
 
@@ -66,6 +67,7 @@ class MediaWorker:
             self.info = pb.InfoResponse(modalities=self._encoder.modalities, media_refusal=self._encoder.refusal)
         except Exception as error:  # transformers raises every kind
             self.info.media_refusal = " ".join(str(error).split())[:MAX_ERROR_CHARACTERS]
+        self._checksums = Checksums(self._encoder.weights()) if self._encoder and settings.weight_checksums else None
 
     def working_bytes(self) -> int:
         """Give the GPU memory that the encoder takes for a large item, as measured on a blank one."""
@@ -114,6 +116,12 @@ class MediaWorker:
                 f"The weights are unchanged. The new ones take other media. {other.info.media_refusal}"
             )
         return other
+
+    async def is_damaged(self) -> bool:
+        """Say whether the encoder's weights differ from their checksums, if any were taken."""
+        if not self._encoder or not self._checksums:
+            return False
+        return not await asyncio.to_thread(all, self._checksums.compare(self._encoder.weights()))
 
     def forget(self) -> None:
         self._results.clear()

@@ -103,6 +103,9 @@ class WeightLoader:
         self.checkpoint.digest.update(digest.encode())  # in every layer, since any may be the first to ask
         return tensor
 
+    def shared_tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._shared.values()]
+
     def _next_part(self) -> "WeightLoader":
         checkpoint = copy.copy(self.checkpoint)  # which shares `unread`
         checkpoint.digest = xxhash.xxh3_128()

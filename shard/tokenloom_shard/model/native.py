@@ -17,6 +17,7 @@ from tokenloom_shard.model.head import load_head
 from tokenloom_shard.model.loader import WeightLoader, tensors_of
 from tokenloom_shard.model.network import Forward, Network
 from tokenloom_shard.scheduler.cache_specs import LayerSpec
+from tokenloom_shard.weight_cache.folder import CacheEntry
 from tokenloom_shard.weight_cache.packed import PackedWeights
 
 
@@ -44,6 +45,7 @@ class NativeNetwork(Network):
         weights = weights or PackedWeights()
         self.weights_origin = weights.origin
         self.is_updated = False  # whether other weights have been written over those that it loaded
+        self.cache_entry: CacheEntry | None = None  # where its packed weights are kept on disk, if anywhere
         self.config = config
         self.kernels = kernels
         self.group = group
@@ -52,7 +54,9 @@ class NativeNetwork(Network):
         self.blueprint = Blueprint(config, group.rank, group.size)
         self.cache_specs = self.blueprint.cache_specs(kernels, context_length)
         self.pooling_head = load_head(config, checkpoint, kernels)
-        self._load(WeightLoader(config, checkpoint, kernels, group.rank, context_length, weights, num_threads))
+        loader = WeightLoader(config, checkpoint, kernels, group.rank, context_length, weights, num_threads)
+        self._load(loader)
+        self._shared_tables = loader.shared_tensors()
         self.digest = checkpoint.digest.hexdigest()
 
     def cache_specs_by_rank(self) -> list[list[LayerSpec]]:
@@ -86,6 +90,10 @@ class NativeNetwork(Network):
             yield from sublayer.tensors()
         for layer in self.pooling_head:
             yield from tensors_of(layer.weight)
+
+    def constants(self) -> Iterator[Tensor]:
+        yield from self.tensors()
+        yield from self._shared_tables
 
     @abstractmethod
     def _load(self, loader: WeightLoader) -> None:

@@ -1,7 +1,7 @@
 """What the runner and the engine ask of a model, whoever's code runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 
 from torch import Tensor
 
@@ -59,6 +59,10 @@ class Network(ABC):
     @abstractmethod
     def lay_out(self, request: pb.Sequence, max_new_tokens: int) -> PromptLayout:
         """Say how the model takes this prompt, or raise `InvalidRequest`."""
+
+    @abstractmethod
+    def constants(self) -> Iterator[Tensor]:
+        """Give the weights, and the tables that were computed with them, in a fixed order. No step changes them."""
 
     def held_back(self, sequences: list[Sequence]) -> Set[Sequence]:
         """Before each plan, name the waiting sequences that should not start yet."""

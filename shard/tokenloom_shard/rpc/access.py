@@ -15,7 +15,7 @@ S = TypeVar("S")
 Q = TypeVar("Q")
 R = TypeVar("R")
 
-ADMIN_METHODS = {"LoadAdapter", "UnloadAdapter", "FlushCache", "UpdateWeights"}
+ADMIN_METHODS = {"LoadAdapter", "UnloadAdapter", "FlushCache", "UpdateWeights", "CheckWeights", "Restart"}
 MAX_DETAILS_BYTES = 2000  # a client drops larger trailers, and the status with them
 STATUS = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,

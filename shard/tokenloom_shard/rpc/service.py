@@ -19,6 +19,7 @@ from tokenloom_shard.media.worker import MediaWorker
 from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.generation import TextGenerator
+from tokenloom_shard.rpc.inspection import Inspection
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings
@@ -48,6 +49,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._media = media
         self._transfers = transfers
         self._settings = settings
+        self._inspection = Inspection(engine)
         self._instance = secrets.token_hex(8)
         self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
 
@@ -174,6 +176,21 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         fingerprint = await self._between_steps(partial(self._engine.update_weights, request.folder), context)
         self._media = media
         return pb.UpdateWeightsResponse(fingerprint=fingerprint)
+
+    async def CheckWeights(self, request: pb.CheckWeightsRequest, context: Context) -> pb.CheckWeightsResponse:
+        try:
+            damaged = await self._inspection.check_weights()
+        except InvalidRequest as error:
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        if self._media and await self._media.is_damaged():
+            damaged.append("the weights of the media encoder")
+        return pb.CheckWeightsResponse(damaged=damaged, instance=self._instance)
+
+    async def Restart(self, request: pb.RestartRequest, context: Context) -> pb.RestartResponse:
+        if request.instance != self._instance:
+            error = InvalidRequest("must be the one that Info gives for this start of the shard", "instance")
+            await abort(context, error, grpc.StatusCode.FAILED_PRECONDITION)
+        return pb.RestartResponse(findings=await self._inspection.restart(request.reason))
 
     async def _between_steps(self, work: Callable[[], T], context: Context) -> T:
         """Run administrative work on the engine's thread. If that refuses it, the call ends here."""

@@ -64,7 +64,7 @@ class CacheManager:
 
     def hash_ahead(self, keys: PrefixKeys) -> None:
         """Compute a new sequence's keys now, or one plan might hash all the prompts that wait."""
-        if self._prefix_caching:
+        if self._is_cached_under(keys):
             keys.of_full_pages()
 
     def match_prefix(
@@ -78,7 +78,7 @@ class CacheManager:
         has_state = self.layout.state_frames > 0
         if has_state and resume_at:  # the state that comes stands there
             most_tokens = min(most_tokens, resume_at)
-        reusable = keys.of_full_pages()[: most_tokens // PAGE_SIZE] if self._prefix_caching else []
+        reusable = keys.of_full_pages()[: most_tokens // PAGE_SIZE] if self._is_cached_under(keys) else []
         num_pages = self._longest_hit(reusable, len(reusable))
         state = None
         if has_state and resume_at:
@@ -176,7 +176,7 @@ class CacheManager:
     def commit(self, allocation: Allocation, num_tokens: int) -> None:
         """Note that these tokens are final. Publish their full pages, and give back those that no later token reads."""
         num_full_pages = num_tokens // PAGE_SIZE
-        if self._prefix_caching and num_full_pages > allocation.num_published:
+        if num_full_pages > allocation.num_published and self._is_cached_under(allocation.keys):
             self._publish(allocation, num_full_pages)
         if allocation.state and allocation.state.position <= num_tokens:
             self.states.take_snapshot(allocation.state)
@@ -200,7 +200,7 @@ class CacheManager:
     def next_to_publish(self, allocation: Allocation, num_tokens: int) -> PrefixPage | None:
         """Give the first page that the prefix cache lacks, and would gain if these tokens were committed."""
         number = allocation.num_published
-        if not self._prefix_caching or num_tokens < (number + 1) * PAGE_SIZE:
+        if num_tokens < (number + 1) * PAGE_SIZE or not self._is_cached_under(allocation.keys):
             return None
         key = allocation.keys[number]
         if all(self.pool.find((group, key)) for group in range(len(allocation.tables))):
@@ -217,7 +217,7 @@ class CacheManager:
 
     def would_reuse(self, keys: PrefixKeys, most_tokens: int, pages: Mapping[int, Container[bytes]]) -> bool:
         """Say whether any of these pages, given as keys by number, lies within a sequence's first `most_tokens`."""
-        most_pages = most_tokens // PAGE_SIZE
+        most_pages = 0 if keys.bypass_cache else most_tokens // PAGE_SIZE
         return any(number < most_pages and keys[number] in page_keys for number, page_keys in pages.items())
 
     def frames_to_transfer(self, allocation: Allocation, num_tokens: int, first_page: int) -> list[SentFrame]:
@@ -245,6 +245,9 @@ class CacheManager:
             used_pages=-(-self.pool.num_held_frames // unit),
             cached_pages=self.pool.num_cached_frames // unit,
         )
+
+    def _is_cached_under(self, keys: PrefixKeys) -> bool:
+        return self._prefix_caching and not keys.bypass_cache
 
     def _longest_hit(self, keys: list[bytes], most_pages: int) -> int:
         return self.layout.longest_hit(partial(self._is_cached, keys), most_pages)

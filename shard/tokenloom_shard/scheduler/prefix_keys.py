@@ -14,6 +14,7 @@ class PrefixKeys:
 
     def __init__(self, transcript: Transcript, request: pb.Sequence, adapter_fingerprint: str = "") -> None:
         self.transcript = transcript
+        self.bypass_cache = request.bypass_cache  # no page is to be found or published under these keys
         spans = span_digests(request.embeddings)
         self.scope = root_key(request.cache_salt, adapter_fingerprint, b"short")  # names the salt and the adapter alone
         self._short = PageKeys(self.scope, spans)

@@ -82,7 +82,7 @@ class StateKeeper:
             state.page = page
             state.is_snapshot = True
             state.snapshots.append(key)
-        if self._takes_snapshots:
+        if self._leaves_snapshots(state):
             state.cuts = _choose_cuts(keys.transcript.layout, hit, fork, may_be_continued)
         for position in (hit, *state.cuts):
             if 0 < position <= fork and (is_held(position // PAGE_SIZE - 1) or self._is_held(keys, position)):
@@ -124,7 +124,8 @@ class StateKeeper:
         """Advance the state as far as the tokens are settled, or to a boundary among those that are to be replayed."""
         end = max(num_settled, state.position)
         boundary = min(end, chunk.start) // PAGE_SIZE * PAGE_SIZE
-        if self._takes_snapshots and boundary > state.position and chunk.end - boundary <= self._layout.replay_room:
+        is_within_reach = boundary > state.position and chunk.end - boundary <= self._layout.replay_room
+        if is_within_reach and self._leaves_snapshots(state):
             end = boundary
         assert state.position <= chunk.start and chunk.end - end <= self._layout.replay_room
 
@@ -148,7 +149,7 @@ class StateKeeper:
         """
         end = state.position + self._layout.replay_room
         due = state.last_boundary + CHEAP_TOKENS
-        return min(end, due - 1) if self._takes_snapshots and state.position < due else end
+        return min(end, due - 1) if state.position < due and self._leaves_snapshots(state) else end
 
     def release_source(self, move: StateMove) -> None:
         """Let go of the snapshot that a move reads, if it reads one. Its step must have been launched."""
@@ -180,7 +181,7 @@ class StateKeeper:
     def take_snapshot(self, state: RecurrentState) -> None:
         """Publish the state's page if it stands on a new boundary. The step that took it there must be launched."""
         position = state.position
-        if position % PAGE_SIZE or position <= state.last_boundary or not self._takes_snapshots:
+        if position % PAGE_SIZE or position <= state.last_boundary or not self._leaves_snapshots(state):
             return
         state.last_boundary = position
         is_to_stay = position in state.cuts
@@ -218,6 +219,9 @@ class StateKeeper:
         for page in state.pages():
             self._pool.release(page)
         state.frames = array("i")
+
+    def _leaves_snapshots(self, state: RecurrentState) -> bool:
+        return self._takes_snapshots and not state.keys.bypass_cache
 
     def _hold_if_common(self, state: RecurrentState) -> None:
         """Hold the snapshot at the state's position, if the common prefix ends there."""

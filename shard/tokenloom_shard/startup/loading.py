@@ -49,6 +49,7 @@ SAME_ON_ALL_RANKS = [
     "quantize",
     "kv_cache_dtype",
     "prediction_head",
+    "weight_checksums",
     "max_batch_size",
     "max_batch_prefill_tokens",
     "max_batch_total_tokens",
@@ -189,6 +190,7 @@ def _describe(model_id: str, plan: LoadPlan, network: Network, limits: pb.Limits
         model_impl=network.impl,
         role=plan.settings.role,
         encoder_decoder=config.is_encoder_decoder,
+        has_checksums=plan.settings.weight_checksums,
     )
     if config.pooling:
         info.labels.extend(config.pooling.labels)

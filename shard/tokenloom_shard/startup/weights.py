@@ -13,7 +13,7 @@ from tokenloom_shard.model.native import NativeNetwork
 from tokenloom_shard.settings import ShardSettings
 from tokenloom_shard.startup import sizing
 from tokenloom_shard.startup.plan import LoadPlan, network_class
-from tokenloom_shard.weight_cache.folder import WeightCache
+from tokenloom_shard.weight_cache.folder import CacheEntry, WeightCache
 from tokenloom_shard.weight_cache.key import entry_key
 from tokenloom_shard.weight_cache.packed import PackedWeights
 from tokenloom_text.cache_root import cache_folder
@@ -48,13 +48,17 @@ def load_weights(
     key = _key(plan, config, kernels)
     has_replicas = plan.placement.num_groups > 1  # which are to share one copy
     if found := cache.find(key, plan.num_threads, may_copy=not has_replicas):
-        return build(found, 1), _save_nothing
+        network = build(found, 1)
+        network.cache_entry = CacheEntry(cache, key, is_source=True)
+        return network, _save_nothing
 
     packed = PackedWeights()
     network = build(packed, _packing_threads(plan, config))
     if _key(plan, config, kernels) != key:  # the files changed while they were read
         return network, _save_nothing
-    arguments = [key, packed, group.size, lambda: not network.is_updated]
+    entry = CacheEntry(cache, key, is_source=False)
+    network.cache_entry = entry
+    arguments = [key, packed, group.size, lambda: not network.is_updated and not entry.is_doubted.is_set()]
     return network, threading.Thread(target=cache.store, args=arguments, name="weight cache", daemon=True).start
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -87,11 +88,55 @@ class WeightCache:
         except (_NoRoom, OSError) as error:
             log.info(f"{not_saved}: {error}")
 
+    def is_sound(self, key: str) -> bool | None:
+        """Read all of an entry, and say whether it matches its checksum. None means that there is no entry."""
+        try:
+            with self._entry_folder().opened() as entries, entries.open(key) as file:
+                read_entry(file, key, num_threads=1, may_copy=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (DamagedEntry, OSError):
+            return False
+        return True
+
+    def remove(self, key: str) -> None:
+        """It takes no turn, since another model's write may last for minutes. Those who have mapped it keep it."""
+        self._path(key).unlink(missing_ok=True)
+
     def _entry_folder(self) -> EntryFolder:
         return EntryFolder(self.folder, KEY_DIGITS, SUFFIX, self.most_bytes)
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}{SUFFIX}"
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """The entry that one rank's packed weights came from, or that they were to be saved in."""
+
+    cache: WeightCache
+    key: str
+    is_source: bool  # the weights were loaded from it
+    is_doubted: threading.Event = field(default_factory=threading.Event)  # if so, they must no longer be saved
+
+    def verify(self, has_memory_changed: bool) -> str:
+        """For a replica that has answered wrongly: remove the entry unless it is cleared, and say what was done.
+
+        A valid checksum alone clears nothing, since it may have been taken of weights that were wrong already. The
+        fault must also have been found elsewhere, in memory that changed after it was loaded from this entry.
+        """
+        self.is_doubted.set()
+        is_sound = self.cache.is_sound(self.key)
+        if is_sound is None:
+            return ""
+        if is_sound and self.is_source and has_memory_changed:
+            return "match their checksum, and are kept"
+        state = "match their checksum but may have been written wrongly" if is_sound else "are damaged"
+        try:
+            self.cache.remove(self.key)
+        except OSError as error:
+            return f"{state}, and cannot be removed: {error.strerror}"
+        return f"{state}, and have been removed"
 
 
 def _file_system_of(folder: Path) -> str:

@@ -1,7 +1,7 @@
 """Hands a model's linear layers to our C kernels: weights stay in their type, and all else becomes float32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from tokenloom_shard.kernels.reference import Kernels
 # The share of the parameters that may stay with torch. With more, as in stacked experts, it must keep all its threads.
 MOST_LEFT = 0.1
 PLAIN_CLASSES = ("Linear", "Conv1D", "FalconLinear")  # another subclass may do more than multiply
+PACKED_WEIGHT = "tokenloom_weight"  # the attribute of a layer that has been taken over
 
 
 def take_over_linears(model: PreTrainedModel, kernels: Kernels, run: Callable[[], object]) -> bool:
@@ -34,6 +35,11 @@ def take_over_linears(model: PreTrainedModel, kernels: Kernels, run: Callable[[]
     for table in tables:
         table.register_forward_hook(lambda _table, _ids, rows: rows.float())
     return True
+
+
+def packed_weights(model: nn.Module) -> Iterator[Weight]:
+    """Give the weights that have left the model's parameters for our kernels."""
+    return (getattr(layer, PACKED_WEIGHT) for layer in model.modules() if hasattr(layer, PACKED_WEIGHT))
 
 
 def _linears_called_by(run: Callable[[], object], model: PreTrainedModel) -> list[nn.Linear | Conv1D]:
@@ -61,6 +67,7 @@ def _share_left(model: Any, taken: set[int]) -> float:
 def _take_over(layer: nn.Linear | Conv1D, kernels: Kernels) -> None:
     weight = kernels.pack(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
     layer.forward = partial(_multiply, kernels, weight)  # type: ignore[method-assign]
+    setattr(layer, PACKED_WEIGHT, weight)
     # Models ask a weight for its type and shape. This one takes no memory, and any other use of it shows as NaN.
     layer.weight = nn.Parameter(torch.tensor(math.nan).expand(layer.weight.shape))
 

@@ -1,5 +1,6 @@
 """What both ways to run a model of transformers share."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,9 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.checkpoint.config import NetworkConfig
 from tokenloom_shard.hardware.ranks import TensorParallelGroup
 from tokenloom_shard.kernels.reference import Kernels
+from tokenloom_shard.model.fallback.linears import packed_weights
 from tokenloom_shard.model.layouts import read_layout
+from tokenloom_shard.model.loader import tensors_of
 from tokenloom_shard.model.network import Network
 from tokenloom_shard.scheduler.transcript import PromptLayout
 
@@ -37,6 +40,12 @@ class Fallback(Network):
         if layout.bidirectional_spans or any(span.offsets for span in request.embeddings):
             raise InvalidRequest("can only stand in for text with a model that transformers runs", "embeddings")
         return layout
+
+    def constants(self) -> Iterator[Tensor]:
+        """Buffers are left out, since a model may change them as it runs."""
+        yield from self.model.parameters()
+        for weight in packed_weights(self.model):
+            yield from tensors_of(weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden
