@@ -13,6 +13,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from tokenloom_router.http.reply_writer import ReplyWriter
 from tokenloom_router.http.turnstile import Turnstile
 
 MAX_HEADER_BYTES = 2**17
@@ -49,6 +50,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._writer = ReplyWriter(transport)
         self._turnstile.count_connection()
         self._start_upload_timer()
 
@@ -74,7 +76,7 @@ class Connection(HttpToolsProtocol):
             self.flow.pause_reading()
         elif self._header_bytes == 0 and not data.startswith(PROBES):
             self._unread = data
-            self._turnstile.enter(self._admit)
+            self._turnstile.enter(self._admit, is_early=self._writer.has_asked_to_wait)
         else:
             self._read(data)
 
@@ -181,6 +183,8 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
+        self._writer.begin_reply()
+        cycle.transport = self._writer  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def on_message_complete(self) -> None:
