@@ -128,7 +128,7 @@ class Exchange:
         try:
             async with asyncio.timeout(time_left(settings, self._received_at)) as request_timeout:
                 async with asyncio.timeout(settings.queue_timeout):
-                    await listed.residency.wait_to_hold(self)
+                    await listed.residency.wait_to_hold(self, self.sender.name)
         except TimeoutError:
             if request_timeout.expired():
                 raise timed_out(settings) from None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from tokenloom_proto.errors import NotFound, Overloaded, Unavailable
+from tokenloom_proto.holdings import Holdings
 from tokenloom_router.dispatch.notifier import Notifier
 from tokenloom_router.listing import Listing
 
@@ -58,6 +59,7 @@ class Residency:
         self._max_waiters = listing.settings.max_concurrent_requests
         self._holders: set[object] = set()
         self._waiters: dict[asyncio.Future[None], object] = {}  # each with its holder, in the order of their coming
+        self._places_in_line = Holdings()  # by key
         self._stragglers: set[object] = set()  # the holders that have outlasted MAX_DRAIN_S
         self._draining_since = math.inf  # until the stragglers are known
         self._loaded_at = -math.inf
@@ -78,21 +80,25 @@ class Residency:
         self._holders.add(holder)
         return True
 
-    async def wait_to_hold(self, holder: object) -> None:
-        """The same, but has the model loaded if it must be. If this raises or is cancelled, nothing is held."""
+    async def wait_to_hold(self, holder: object, key_name: str = "") -> None:
+        """The same, but has the model loaded if it must be. If this raises or is cancelled, nothing is held.
+
+        Keys share the line as they share the queue.
+        """
         if self.try_hold(holder):
             return
         if self.is_removed:
             raise NotFound(f"The model `{self.name}` has been removed")
         if now() < self.retry_at:
             raise self._unavailable()
-        if len(self._waiters) >= self._max_waiters:
+        if not self._places_in_line.allows((key_name,), self._max_waiters):
             raise Overloaded(f"Model is overloaded: {self._max_waiters} requests wait for `{self.name}` to load")
 
         waiter = asyncio.get_running_loop().create_future()
         if not self._waiters and not self.is_pinned:
             self.wanted_since = now()
         self._waiters[waiter] = holder
+        self._places_in_line.add((key_name,))
         self._changed()
         try:
             await waiter
@@ -102,6 +108,8 @@ class Residency:
             self._waiters.pop(waiter, None)
             self._changed()
             raise
+        finally:
+            self._places_in_line.remove((key_name,))
 
     def release(self, holder: object) -> None:
         self._holders.remove(holder)
