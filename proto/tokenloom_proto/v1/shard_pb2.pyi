@@ -444,7 +444,7 @@ class Transfer(_message.Message):
     def __init__(self, room: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget", "bypass_cache", "raw_logprobs")
+    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget", "share", "bypass_cache", "raw_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -463,6 +463,7 @@ class Sequence(_message.Message):
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     BYPASS_CACHE_FIELD_NUMBER: _ClassVar[int]
     RAW_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -483,9 +484,24 @@ class Sequence(_message.Message):
     transfer: Transfer
     trace: Trace
     thinking_budget: ThinkingBudget
+    share: Share
     bypass_cache: bool
     raw_logprobs: bool
-    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., bypass_cache: bool = ..., raw_logprobs: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., bypass_cache: bool = ..., raw_logprobs: bool = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("owner", "client", "request", "crosses_priority", "background")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CROSSES_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    client: str
+    request: int
+    crosses_priority: bool
+    background: bool
+    def __init__(self, owner: _Optional[str] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., crosses_priority: bool = ..., background: bool = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("traceparent", "tracestate", "request_id")
