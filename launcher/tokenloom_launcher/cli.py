@@ -11,12 +11,15 @@ from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from tokenloom_launcher.log_levels import read_levels
 from tokenloom_launcher.logs import set_up_logging
 from tokenloom_proto.errors import TokenloomError
 
 if TYPE_CHECKING:
     from tokenloom_launcher.flags.reading import Flags
     from tokenloom_launcher.settings import Command
+
+log = logging.getLogger(__name__)
 
 SIGNAL_STATUS = 128  # plus the signal's number
 PURPOSES = {
@@ -57,8 +60,12 @@ def set_up_process(flags: "Flags") -> None:
     from tokenloom_launcher.settings import MonitoringSettings
 
     os.environ |= MonitoringSettings.variables(flags.values)
+    if "log_level" not in flags.values and os.environ.get("VLLM_LOGGING_LEVEL", "").strip():
+        os.environ["LOG_LEVEL"] = os.environ["VLLM_LOGGING_LEVEL"]  # the children read only this one
     set_up_logging()
     settings = flags.settings()
+    if settings.log_level and not read_levels(settings.log_level):
+        log.warning(f"The log level {settings.log_level!r} has no effect here: it is not debug, info, warning or error")
     if settings.hf_token:
         os.environ["HF_TOKEN"] = settings.hf_token
 

@@ -6,11 +6,15 @@ import os
 import re
 import sys
 from functools import partial
-from typing import TextIO
+from typing import Any, TextIO
 
+from tokenloom_launcher.log_levels import level_of
+from tokenloom_launcher.log_writer import LogWriter
 from tokenloom_proto import tracing
 from tokenloom_proto.logged_model import logged_model
 
+STANDARD_ERROR = 2
+PACKAGES = ("tokenloom_launcher", "tokenloom_router", "tokenloom_shard", "tokenloom_proto")
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -20,24 +24,44 @@ def wants_json() -> bool:
 
 def set_up_logging(process: str = "launcher", model: str = "") -> None:
     """`model` names the one that the whole process is for, among several."""
-    handler = logging.StreamHandler()
+    handler = LogWriter(STANDARD_ERROR)
     handler.addFilter(_add_ids)
     handler.addFilter(partial(_add_model, model))
     handler.setFormatter(TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
-    for package in ("tokenloom_launcher", "tokenloom_router", "tokenloom_shard", "stdout"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    _set_levels(level_of(process, os.environ.get("LOG_LEVEL", "")))
     if wants_json():
         from pythonjsonlogger.json import JsonFormatter
 
         names = {"levelname": "level", "name": "logger", "process": "pid", "exc_info": "exception"}
         fields = ["levelname", "message", "name", "process"]
-        handler.setFormatter(
-            JsonFormatter(fields, rename_fields=names, static_fields={"source": process}, timestamp=True)
-        )
+        formatter = JsonFormatter(fields, rename_fields=names, static_fields={"source": process}, timestamp=True)
+        formatter.process_log_record = _with_fields_spread  # type: ignore[method-assign]
+        handler.setFormatter(formatter)
         logging.raiseExceptions = False  # a failure to log would be printed, and so logged
         sys.stdout = _Printed(sys.stdout, "stdout", logging.INFO)
         sys.stderr = _Printed(sys.stderr, "stderr", logging.WARNING)
+
+
+def flush_logs() -> None:
+    """Wait a moment for the lines that are not written yet."""
+    for handler in logging.root.handlers:
+        handler.flush()
+
+
+def _set_levels(level: int) -> None:
+    """Libraries stay at warnings or above: below that, they log the headers and bodies of requests."""
+    logging.root.setLevel(max(level, logging.WARNING))
+    for package in PACKAGES:
+        logging.getLogger(package).setLevel(level)
+    for printed in ("stdout", "stderr"):  # a text log has these at any level too
+        logging.getLogger(printed).setLevel(logging.INFO)
+
+
+def _with_fields_spread(log_data: dict[str, Any]) -> dict[str, Any]:
+    """A record's `fields` are values that its message spells out. In JSON each is a field of its own too."""
+    log_data.update(log_data.pop("fields", ()))
+    return log_data
 
 
 def _add_ids(record: logging.LogRecord) -> bool:

@@ -18,12 +18,13 @@ from tokenloom_proto.errors import StartupError, TokenloomError
 
 # These beat the variables and a --config file, which may be those of a public server. Later flags beat them.
 PRIVATE_ADDRESS = ["--hostname=127.0.0.1", "--port=0"]
+QUIET = {"LOG_REQUESTS": "false"}  # the owner sees every reply itself. Any flag or variable beats this.
 OWNER_POLL_S = 0.5
 
 
 def main(words: list[str], keywords: Mapping[str, object], owner_pid: int, on_ready: Callable[[object], None]) -> None:
     threading.Thread(target=_watch_owner, args=[owner_pid], daemon=True).start()
-    flags = Flags([*PRIVATE_ADDRESS, *_as_words(keywords), *words], os.environ)
+    flags = Flags([*PRIVATE_ADDRESS, *_as_words(keywords), *words], QUIET | os.environ)
     _undo_logging()
     try:
         set_up_process(flags)

@@ -42,6 +42,10 @@ class SourceSettings(BaseModel):
 class MonitoringSettings(BaseModel):
     """Every process reads these from its variables, before anything else."""
 
+    log_level: str = Field(
+        "info",
+        description="debug, info, warning, error or critical; or a level for each process, as in warning,router=info.",
+    )
     json_output: bool = Field(False, description="Log one JSON object to a line.")
     otlp_endpoint: str | None = Field(
         None,

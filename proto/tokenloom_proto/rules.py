@@ -21,7 +21,10 @@ LOGIT_BIAS_RANGE = (-100, 100)
 
 _FLOAT32_BYTES = 4
 _OFFSETS_PER_ROW = 3  # an embedding's rotary position has three dimensions
-_POOLING_FIELDS = {"id", "prompt_ids", "priority", "share", "cache_salt", "bypass_cache", "allowance", "pooling"}
+_POOLING_FIELDS = {
+    *("id", "prompt_ids", "priority", "share", "cache_salt", "bypass_cache"),
+    *("allowance", "reports_wait", "pooling"),
+}
 SAMPLING_RANGES = {
     "temperature": (0, 1e6),
     "min_p": (0, 1),

@@ -33,6 +33,7 @@ class SharedServerSettings(BaseModel):
     graceful_termination_timeout: int = Field(
         25, ge=0, description="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
     )
+    log_requests: bool = Field(True, description="Log a line for each request, without its text.")
 
     @property
     def needs_key(self) -> bool:

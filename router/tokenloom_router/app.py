@@ -66,6 +66,7 @@ def make_app(server: Server, monitor: Monitor) -> Starlette:
     endpoints += ollama.REFUSED_ENDPOINTS  # the document lists only what works
     app = Starlette(routes=[Route(one.path, one, methods=one.methods.split()) for one in endpoints])
     app.state.server = server
+    monitor.request_log.add_routes(endpoint.path for endpoint in endpoints)
     app.add_exception_handler(HTTPException, _no_such_route)
 
     # Each middleware wraps those that were added before it.

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import socket
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ class DrainingUvicorn(uvicorn.Server):
             await asyncio.wait(open_requests, timeout=self._server.settings.graceful_termination_timeout)
         self._server.fail_open_requests()
         await super().shutdown(sockets)
+        logging.shutdown()  # the signal that ends the process would lose the last lines
 
 
 @validate_call(config=ConfigDict(arbitrary_types_allowed=True))
@@ -68,6 +70,7 @@ def main(
         await models.read_essential_files()
         server = Server(settings, models)
         monitor.watch(server, launcher)
+        Connection.logs_requests = settings.log_requests
         Connection.timeout_s = settings.upload_timeout
         Connection.download_timeout_s = settings.download_timeout
         http_server = DrainingUvicorn(make_app(server, monitor), server)

@@ -43,7 +43,9 @@ class RouterServerSettings(SharedServerSettings):
         pattern=r"^[^?#\s]*$",
         description="A proxy's prefix, such as /llm. Routes then answer both with and without it.",
     )
-    log_requests: bool = Field(False, description="Log a line for each request, without its text.")
+    log_quiet_paths: str | None = Field(
+        None, description="Paths whose requests are logged only at the debug level, as probes are: /v1/models,/api/*."
+    )
     custom_labels: list[LabelName] = Field([], description="Metric labels that a request's custom_labels may set.")
     sagemaker_enable_stateful_sessions: bool = Field(False, description="Accept SageMaker's stateful sessions.")
     sagemaker_sessions_expiration: int = Field(1200, gt=0, lt=2**31, description="Seconds that such a session lasts.")

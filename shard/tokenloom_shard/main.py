@@ -50,6 +50,7 @@ def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
         f"A step, or a read of weights or of an adapter, has stood still for {timeout_s} s. "
         "If it is really that slow here, raise --step-timeout"
     )
+    logging.shutdown()
     os._exit(1)
 
 

@@ -5,11 +5,13 @@ import functools
 import tomllib
 import typing
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.resources import files
 
 from tokenloom_launcher.flags.aliases import ALIASES
 from tokenloom_launcher.flags.kinds import Arity, BadFlag, Flag, NoEffect, Refused, SettingFlag, Spelling, Translated
 from tokenloom_launcher.flags.values import parse_json
+from tokenloom_launcher.log_levels import shows_requests
 from tokenloom_launcher.settings import COMMANDS, Command, Settings, flag
 
 MAX_NAMES_SHOWN = 5
@@ -41,6 +43,29 @@ TRANSLATED = [
     Translated(("--allowed-origins",), Arity.ONE, "cors_allow_origin", parse_json, "from a JSON list"),
     Translated(
         ("--media-url-max-file-size-mb",), Arity.ONE, "max_media_bytes", lambda text: f"{text}M", "from a size in MiB"
+    ),
+    *(
+        Translated((name,), Arity.SWITCH, "log_requests", lambda _: False, "to off", is_advisory=True)
+        for name in ("--disable-log-requests", "--disable-uvicorn-access-log")
+    ),
+    Translated(
+        ("--uvicorn-log-level", "--log-level-http"),
+        Arity.ONE,
+        "log_requests",
+        lambda level: None if shows_requests(level) else False,
+        "to off, at `warning` and above",
+        is_advisory=True,
+    ),
+    Translated(
+        ("--disable-access-log-for-endpoints",), Arity.ONE, "log_quiet_paths", str, "to those paths", is_advisory=True
+    ),
+    Translated(
+        ("--uvicorn-access-log-exclude-prefixes",),
+        Arity.MANY,
+        "log_quiet_paths",
+        lambda prefixes: ",".join(f"{prefix}*" for prefix in prefixes),
+        "to the paths that begin so",
+        is_advisory=True,
     ),
 ]
 
@@ -124,10 +149,17 @@ def find(typed: str, command: Command) -> Spelling:
         return matches[0]
     if matches and matches[0].name in OF_THE_OTHER_HALF:
         return Spelling(matches[0].name, OF_THE_OTHER_HALF[matches[0].name], is_on=True)
+    if matches and isinstance(matches[0].flag, Translated) and matches[0].flag.is_advisory:
+        return without_effect(matches[0], f"it is for `tokenloom serve`, not `{command}`")
     near = _nearest(name)
     if near and not matches:
         raise BadFlag(f"is not a flag here; did you mean {near[0]}?")
     raise BadFlag(f"is not a flag here; `tokenloom {command} --help` lists them")
+
+
+def without_effect(spelling: Spelling, reason: str) -> Spelling:
+    """Give a spelling that is read in the same way, in a place where it does nothing."""
+    return replace(spelling, flag=NoEffect(spelling.flag.names, spelling.flag.arity, reason))
 
 
 def _starting_with(start: str) -> list[Spelling]:

@@ -27,7 +27,9 @@ GROUPS = {
     "Running the model": " ".join(ShardSettings.model_fields),
     "Images, video and audio": "allowed_media_domains allowed_local_media_path media_fetch_timeout max_media_items "
     "limit_mm_per_prompt max_media_bytes max_media_pixels max_media_seconds max_video_frames max_media_memory",
-    "Logs, metrics and traces": " ".join([*MonitoringSettings.model_fields, "log_requests custom_labels"]),
+    "Logs, metrics and traces": " ".join(
+        [*MonitoringSettings.model_fields, "log_requests log_quiet_paths custom_labels"]
+    ),
     "gRPC ports": " ".join(name for name in GrpcSettings.model_fields if "grpc" in name),
     "TGI and SageMaker": " ".join(["compat", *(name for name in RouterSettings.model_fields if "sagemaker" in name)]),
     "Requests and timeouts": " ".join(RouterSettings.model_fields),

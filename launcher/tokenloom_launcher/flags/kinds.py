@@ -40,6 +40,9 @@ class Translated(Flag):
     setting: str
     convert: Callable[[Any], object]  # raises ValueError. A switch that is off is not converted
     summary: str  # for the manual
+    # It gives way to the setting's own flag, `convert` may give None to say nothing, and where the setting cannot be
+    # given, it has no effect.
+    is_advisory: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ class Level:
         own_flags = {given.flag for given in own}
         inherited = [given for given in defaults.given if given.flag not in own_flags] if defaults else []
         self.given: list[Given] = inherited + own
-        for given in sorted(inherited, key=_is_overriding) + sorted(own, key=_is_overriding):
+        for given in sorted(inherited, key=_strength) + sorted(own, key=_strength):
             self._apply(given)
 
     def settle(self, environment: Mapping[str, str]) -> Settings | None:
@@ -76,6 +76,9 @@ class Level:
                 pass  # it was given as a switch
             case SettingFlag(setting=setting):
                 self._set(setting, given.value, given.source)
+            case Translated(setting=setting, convert=convert, is_advisory=True) if given.value not in (False, None):
+                if (value := convert(given.value)) is not None:
+                    self._set(setting, value, given.source)
             case Translated(setting=setting, convert=convert) if given.value not in (False, None):
                 if _is_overriding(given) and setting in self.values:
                     self.notes.append(f"{given.source} overrides {self.sources[setting]}")
@@ -87,6 +90,13 @@ class Level:
     def _set(self, setting: str, value: object, source: str) -> None:
         self.values[setting] = value
         self.sources[setting] = source
+
+
+def _strength(given: Given) -> int:
+    """Flags are applied from the weakest to the strongest."""
+    if isinstance(given.flag, Translated) and given.flag.is_advisory:
+        return -1
+    return int(_is_overriding(given))
 
 
 def _is_overriding(given: Given) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import yaml
 
-from tokenloom_launcher.flags.catalog import CONFIG, HELP, MODEL, find
+from tokenloom_launcher.flags.catalog import CONFIG, HELP, MODEL, find, without_effect
 from tokenloom_launcher.flags.command_line import switch_value
 from tokenloom_launcher.flags.kinds import Arity, BadFlag, Entry, Given, SettingFlag, Spelling, Translated
 from tokenloom_launcher.flags.values import KEY_SETTINGS
@@ -76,8 +76,7 @@ class NodeReader:
         for key, node in mapping.value:
             source = self._locate(prefix + key.value, key)
             try:
-                spelling = self._find(key)
-                _refuse_servers_flag(spelling)
+                spelling = _within_entry(self._find(key))
                 if key in self._loader.own_keys[mapping]:
                     _refuse_repeat(spelling, source, earlier)
                 value = None if is_empty(node) else self._value(spelling, node)
@@ -114,9 +113,13 @@ class NodeReader:
         return json.dumps(self._loader.construct_document(node), default=str)
 
 
-def _refuse_servers_flag(spelling: Spelling) -> None:
+def _within_entry(spelling: Spelling) -> Spelling:
+    """Refuse a flag of the whole server, unless it only says how much to log."""
+    if spelling.name == "--log-level" or (isinstance(spelling.flag, Translated) and spelling.flag.is_advisory):
+        return without_effect(spelling, "the log is the whole server's; give it at the top level")
     if isinstance(spelling.flag, SettingFlag | Translated) and spelling.flag.setting in ServerSettings.model_fields:
         raise BadFlag("is the whole server's, not one model's; give it at the top level, or as a flag")
+    return spelling
 
 
 def _refuse_repeat(spelling: Spelling, source: str, earlier: dict[str, str]) -> None:

@@ -17,10 +17,12 @@ import sys
 from functools import partial
 from types import ModuleType
 
-from tokenloom_launcher.logs import set_up_logging
+from tokenloom_launcher.logs import flush_logs, set_up_logging
 from tokenloom_launcher.processes.channel import Channel
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import RestartWanted, TokenloomError
+
+log = logging.getLogger(__package__)  # its own name is __main__
 
 MAX_ERROR_CHARACTERS = 2000
 PR_SET_PDEATHSIG = 1
@@ -40,11 +42,13 @@ def run(module: str, control: socket.socket, model: str = "") -> int:
 
     def on_ready(result: object = None) -> None:
         _return_freed_memory()
+        flush_logs()
         channel.send(ready=True, result=result)
 
     try:
         _start_tracing(process)
         main = _import_quickly(module).main
+        log.debug(f"The {process}'s process {os.getpid()} has imported {module}")
         arguments = channel.arguments.result()
         if "listener" in arguments:
             arguments |= _routers_arguments(channel)
@@ -61,6 +65,7 @@ def run(module: str, control: socket.socket, model: str = "") -> int:
     else:
         return 0
     finally:
+        flush_logs()
         channel.flush()
         tracing.flush()
     return 1

@@ -444,7 +444,7 @@ class Transfer(_message.Message):
     def __init__(self, room: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget", "share", "bypass_cache", "raw_logprobs")
+    __slots__ = ("id", "prompt_ids", "generated_ids", "sampling", "stopping", "logprobs", "priority", "cache_salt", "allowance", "embeddings", "hidden_states", "pooling", "grammar", "processor", "adapter", "transfer", "trace", "thinking_budget", "share", "bypass_cache", "reports_wait", "raw_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -465,6 +465,7 @@ class Sequence(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     BYPASS_CACHE_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_WAIT_FIELD_NUMBER: _ClassVar[int]
     RAW_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -486,8 +487,9 @@ class Sequence(_message.Message):
     thinking_budget: ThinkingBudget
     share: Share
     bypass_cache: bool
+    reports_wait: bool
     raw_logprobs: bool
-    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., bypass_cache: bool = ..., raw_logprobs: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., bypass_cache: bool = ..., reports_wait: bool = ..., raw_logprobs: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("owner", "client", "request", "crosses_priority", "background")
@@ -663,7 +665,7 @@ class Logprobs(_message.Message):
     def __init__(self, top: _Optional[int] = ..., stage: _Optional[_Union[LogprobStage, str]] = ..., prompt_from: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., entropy: bool = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "prompt_tokens", "tokens", "cached_tokens", "finish", "hidden_states", "pooled")
+    __slots__ = ("id", "prompt_tokens", "tokens", "cached_tokens", "finish", "hidden_states", "pooled", "waited_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -671,6 +673,7 @@ class Output(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tokens: _containers.RepeatedCompositeFieldContainer[Token]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
@@ -678,7 +681,8 @@ class Output(_message.Message):
     finish: Finish
     hidden_states: bytes
     pooled: bytes
-    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., hidden_states: _Optional[bytes] = ..., pooled: _Optional[bytes] = ...) -> None: ...
+    waited_s: float
+    def __init__(self, id: _Optional[int] = ..., prompt_tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., hidden_states: _Optional[bytes] = ..., pooled: _Optional[bytes] = ..., waited_s: _Optional[float] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "rank", "top_ids", "top_logprobs", "token_logprobs", "entropy", "raw_logprob")

@@ -22,7 +22,14 @@ Deliver = Callable[[Delivery], None]
 
 
 class TokenTimer(Protocol):
-    """Times the arrivals of one sequence's tokens, for the latency metrics."""
+    """Times the arrivals of one sequence's tokens, for the latency metrics. Its times are 0 until they are known."""
+
+    scheduled_at: float  # when a step first computed any of it
+    first_token_at: float
+    last_token_at: float  # if it generates none, the time of its first output
+
+    def begin(self, scheduled_at: float, num_prompt_tokens: int, num_cached_tokens: int) -> None:
+        """Notes the sequence's first output."""
 
     def add(self, count: int, pauses: bool) -> None:
         """Notes an output of `count` tokens. `pauses` says that the sequence now waits for its reader."""
@@ -103,6 +110,9 @@ class Ticket:
         if not self.has_output:
             self.has_output = True
             self._cached_tokens = output.cached_tokens
+            if self.timer and self.first_sent_at:
+                scheduled_at = self.first_sent_at + output.waited_s
+                self.timer.begin(scheduled_at, len(self.prompt_part.prompt_ids), output.cached_tokens)
         elif len(self.run_ids) > 1:
             output.cached_tokens = self._cached_tokens
             if self._prompt_results:

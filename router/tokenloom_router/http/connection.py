@@ -13,7 +13,9 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from tokenloom_proto.request_line import RequestLine
 from tokenloom_router.http.reply_writer import ReplyWriter
+from tokenloom_router.http.report import report_in
 from tokenloom_router.http.turnstile import Turnstile
 
 MAX_HEADER_BYTES = 2**17
@@ -34,9 +36,10 @@ class Connection(HttpToolsProtocol):
     ends when the client has taken nothing for `download_timeout_s`.
     """
 
-    # All connections share these. `main.py` sets the first two, since it is uvicorn that makes the instances.
+    # All connections share these. `main.py` sets the first three, since it is uvicorn that makes the instances.
     timeout_s: float
     download_timeout_s: float
+    logs_requests = False
     _turnstile = Turnstile()
 
     _unread = b""  # the start of a request, while it waits at the turnstile
@@ -148,6 +151,7 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserError:
+                self._report_refusal(HTTPStatus.BAD_REQUEST, "This is not valid HTTP")
                 self.send_400_response("Invalid HTTP request received.")
                 return
             except httptools.HttpParserUpgrade as upgrade:
@@ -233,10 +237,20 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         """Closes the connection, after an error that is in no dialect, since the route may not be known yet."""
         if self._may_reply() and not self.transport.is_closing():
+            self._report_refusal(status, message)
             body = json.dumps({"error": message})
             headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
         self.transport.close()
+
+    def _report_refusal(self, status: HTTPStatus, message: str) -> None:
+        """A request whose headers have come has a handler, which logs it. An idle connection has no request."""
+        reason = f"{status.name.lower()}: {message}"
+        if self._header_bytes is None:
+            report_in(self.cycle.scope).note_cut(status.value, reason)
+        elif self.logs_requests and (self._header_bytes or status != HTTPStatus.REQUEST_TIMEOUT):
+            client = self.client[0] if self.client else None
+            RequestLine(outcome="validation", status=status.value, reason=reason, client=client).log()
 
     def _may_reply(self) -> bool:
         """Whether a reply that is written now would be taken for that of the request that is being read."""

@@ -15,6 +15,7 @@ from tokenloom_proto.errors import TokenloomError, Unavailable
 from tokenloom_router.http.access import Access
 from tokenloom_router.http.exchange import Exchange, forget_frames
 from tokenloom_router.http.replies import ErrorFormat, EventStream
+from tokenloom_router.http.report import current_report
 from tokenloom_router.serving.registry import Task
 from tokenloom_router.serving.server import STOPPING, Server
 
@@ -53,9 +54,11 @@ class Endpoint:
         except ClientDisconnect:
             pass
         except TokenloomError as error:
+            current_report().note_error(error)
             await exchange.refusal(error)(scope, receive, send)
             forget_frames(error)
         finally:
+            current_report().line.key = exchange.sender.name or None
             exchange.close()
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:

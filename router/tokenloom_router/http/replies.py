@@ -22,6 +22,7 @@ from tokenloom_proto.errors import (
     Unavailable,
 )
 from tokenloom_router.http.long_json import PIECE_BYTES, json_pieces
+from tokenloom_router.http.report import current_report
 from tokenloom_router.workers import giving_way, off_loop
 
 KEEP_ALIVE_S = 15
@@ -109,6 +110,7 @@ class EventStream:
             async for events in self._groups:
                 await self._send_group(self._pieces(events), send)
         except TokenloomError as error:
+            current_report().note_error(error)
             end = b"".join(self._pieces([self.errors.body(error)])) + end
         finally:
             keep_alive.cancel()

@@ -5,10 +5,10 @@ from typing import get_args
 
 from prometheus_client import Metric
 
+from tokenloom_router.metrics.histogram import Histogram
 from tokenloom_router.metrics.model_monitor import ModelMonitor
 from tokenloom_router.metrics.replica_loads import SHARD_TOTALS, Reading
 from tokenloom_router.metrics.request_metrics import Outcome
-from tokenloom_router.metrics.token_times import Durations
 from tokenloom_router.serving.listed_model import ListedModel
 from tokenloom_router.serving.residency import State
 
@@ -70,10 +70,8 @@ class ModelMetrics:
         family = self._family(name, meaning, "counter")
         family.add_sample(f"{family.name}_total", labels, value)
 
-    def _histogram(self, name: str, meaning: str, labels: Mapping[str, str], durations: Durations) -> None:
-        family = self._family(name, meaning, "histogram")
-        for sample in durations.as_metric(family.name, meaning).samples:
-            family.add_sample(sample.name, {**labels, **sample.labels}, sample.value)
+    def _histogram(self, name: str, meaning: str, labels: Mapping[str, str], histogram: Histogram) -> None:
+        histogram.export(self._family(name, meaning, "histogram"), labels)
 
     def _family(self, name: str, meaning: str, kind: str) -> Metric:
         if name not in self._families:

@@ -1,38 +1,25 @@
 """What is logged, counted and traced about each request. Never its text."""
 
-import logging
-from typing import NamedTuple
-
 from tokenloom_proto import tracing
-from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError
+from tokenloom_router.http.report import current_report
 from tokenloom_router.metrics.request_metrics import Outcome, RequestMetrics
 from tokenloom_router.request import Tag
 from tokenloom_router.serving.submission import Submission
 
-log = logging.getLogger(__name__)
-
 OUTCOME_ATTRIBUTE = "tokenloom.outcome"  # of an HTTP request's span
 
 
-class _Figures(NamedTuple):
-    """What is logged of a request that was queued."""
-
-    prompt_tokens: int
-    generated_tokens: int
-    seconds: float
-
-
 class Outcomes:
-    """Records how requests end, for the whole server. `model` is a name for the log, or empty for a sole model."""
+    """Records how the requests to any model end, in the server's totals and in the HTTP request's report."""
 
-    def __init__(self, requests: RequestMetrics, logs_requests: bool) -> None:
+    def __init__(self, requests: RequestMetrics) -> None:
         self._requests = requests
-        self._logs_requests = logs_requests
 
-    def refused(self, tag: Tag, outcome: Outcome, model: str) -> None:
-        self._record(tag, outcome, model, figures=None)
+    def refused(self, tag: Tag, outcome: Outcome) -> None:
+        self._record(tag, outcome)
 
-    def ended(self, submission: Submission, model: str) -> None:
+    def ended(self, submission: Submission) -> None:
         choices = submission.choices
         outcome = outcome_of(submission)
         seconds = submission.seconds()
@@ -44,23 +31,19 @@ class Outcomes:
             longest = max(choice.num_tokens for choice in choices)
             self._requests.count_durations(seconds | {"mean_time_per_token": seconds["inference"] / max(1, longest)})
 
-        if isinstance(submission.error, GenerationFailed):
-            log.warning(f"A request failed: {submission.error}")
-        figures = _Figures(
-            prompt_tokens=sum(len(choice.prompt_ids) for choice in choices),
-            generated_tokens=sum(choice.num_tokens for choice in choices),
-            seconds=round(seconds["total"], 3),
-        )
-        self._record(choices[0].request.tag, outcome, model, figures)
-        _end_span(submission, figures, seconds["queue"])
+        self._record(choices[0].request.tag, outcome)
+        _report(submission, outcome)
+        _end_span(submission, seconds["queue"])
 
-    def _record(self, tag: Tag, outcome: Outcome, model: str, figures: _Figures | None) -> None:
+    def _record(self, tag: Tag, outcome: Outcome) -> None:
         if span := tracing.current.get():
             span.attributes[OUTCOME_ATTRIBUTE] = outcome
         if tag.is_counted:
             self._requests.count_outcome(outcome)
-        if tag.is_logged and self._logs_requests:
-            _log_request(tag, outcome, model, figures)
+        line = current_report().line
+        if tag.is_logged and line.id is None:
+            line.id = tag.id
+            line.conversation_id = tag.conversation_id
 
 
 def outcome_of(submission: Submission) -> Outcome:
@@ -76,26 +59,30 @@ def outcome_of_error(error: TokenloomError) -> Outcome:
     return "validation" if isinstance(error, InvalidRequest) else "generation"
 
 
-def _log_request(tag: Tag, outcome: Outcome, model: str, figures: _Figures | None) -> None:
-    line = f"Request id={tag.id!a}"
-    if tag.conversation_id:
-        line += f" conversation_id={tag.conversation_id!a}"
-    line += f" outcome={outcome}"
-    json_fields = {"id": tag.id, "conversation_id": tag.conversation_id, "outcome": outcome}
-    if model:
-        json_fields["model"] = model
-    if figures:
-        line += f" tokens={figures.prompt_tokens}+{figures.generated_tokens} seconds={figures.seconds:.3f}"
-        json_fields |= figures._asdict()
-    log.info(line, extra=json_fields)
+def _report(submission: Submission, outcome: Outcome) -> None:
+    """An HTTP request may have several submissions, such as the lines of a batch. Its line has their sums."""
+    report = current_report()
+    line = report.line
+    choices = submission.choices
+    line.adapter = line.adapter or choices[0].request.adapter or None
+    line.prompt_tokens = (line.prompt_tokens or 0) + sum(len(choice.prompt_ids) for choice in choices)
+    line.cached_tokens = (line.cached_tokens or 0) + sum(choice.cached_tokens for choice in choices)
+    line.generated_tokens = (line.generated_tokens or 0) + sum(choice.num_tokens for choice in choices)
+    first_tokens_at = [timer.first_token_at for timer in submission.token_timers.values() if timer.first_token_at]
+    if first_tokens_at and line.time_to_first_token is None:
+        line.time_to_first_token = min(first_tokens_at) - submission.received_at
+    if submission.error:
+        report.note_error(submission.error)
+    elif outcome == "dropped" and not line.reason:
+        line.outcome = outcome
 
 
-def _end_span(submission: Submission, figures: _Figures, queue_s: float) -> None:
+def _end_span(submission: Submission, queue_s: float) -> None:
     span = submission.span
     span.error = type(submission.error).__name__ if submission.error else ""
     span.attributes |= {
-        "gen_ai.usage.input_tokens": figures.prompt_tokens,
-        "gen_ai.usage.output_tokens": figures.generated_tokens,
+        "gen_ai.usage.input_tokens": sum(len(choice.prompt_ids) for choice in submission.choices),
+        "gen_ai.usage.output_tokens": sum(choice.num_tokens for choice in submission.choices),
         "gen_ai.response.id": submission.choices[0].request.tag.id,
         "tokenloom.sequences": len(submission.choices),
     }

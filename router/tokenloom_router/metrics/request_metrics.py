@@ -5,7 +5,7 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from tokenloom_router.metrics.token_times import SECONDS_BUCKETS
+from tokenloom_router.metrics.histogram import SECONDS_BUCKETS
 from tokenloom_router.request import Tag
 from tokenloom_router.serving.choice import Choice
 

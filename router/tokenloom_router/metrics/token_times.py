@@ -1,40 +1,28 @@
-"""How fast tokens reach the router. Each one is timed, so plain sums stand in for the library's locked histograms."""
+"""How fast tokens reach the router."""
 
-import itertools
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, SummaryMetricFamily
+from prometheus_client.core import CounterMetricFamily, SummaryMetricFamily
 
-SECONDS_BUCKETS = [float(f"{10 ** (i / 6):.2g}") for i in range(-18, 18)]  # six to a decade, from 1 ms to 680 s
+from tokenloom_router.metrics.histogram import SECONDS_BUCKETS, Histogram
 
-
-class Durations:
-    """A histogram of seconds."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(SECONDS_BUCKETS) + 1)  # by bucket, not cumulative
-        self.sum = 0.0
-
-    def add(self, seconds: float, count: int) -> None:
-        """Adds `count` equal durations, which together took `seconds`."""
-        self.counts[bisect_left(SECONDS_BUCKETS, seconds / count)] += count
-        self.sum += seconds
-
-    def as_metric(self, name: str, meaning: str) -> Metric:
-        bounds = [*map(str, SECONDS_BUCKETS), "+Inf"]
-        buckets = list(zip(bounds, itertools.accumulate(self.counts), strict=True))
-        return HistogramMetricFamily(name, meaning, buckets, self.sum)
+# The bounds of these two are vLLM's.
+VLLM_FIRST_TOKEN_BUCKETS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+VLLM_GAP_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 
 
 class TokenTimes:
-    """A Prometheus collector of the sums that every `SequenceTimer` adds to."""
+    """The sums that `SequenceTimer`s add to. The server's are a Prometheus collector."""
 
     def __init__(self) -> None:
-        self.first_token = Durations()
-        self.between_tokens = Durations()
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()
         self.num_tokens = 0
         self.num_outputs = 0
 
@@ -46,31 +34,63 @@ class TokenTimes:
             count_value=self.num_outputs,
             sum_value=self.num_tokens - self.num_outputs,
         )
-        yield self.first_token.as_metric("tokenloom_time_to_first_token_seconds", "Time to first token")
-        yield self.between_tokens.as_metric("tokenloom_time_between_tokens_seconds", "Time between tokens")
+        for name, histogram in ("to_first_token", self.first_token), ("between_tokens", self.between_tokens):
+            meaning = "Time " + name.replace("_", " ")
+            yield histogram.export(Metric(f"tokenloom_time_{name}_seconds", meaning, "histogram"))
+
+
+class ModelTokenTimes(TokenTimes):
+    """One model's sums, with those that only vLLM's metrics need."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vllm_first_token = Histogram(VLLM_FIRST_TOKEN_BUCKETS)
+        self.between_outputs = Histogram(VLLM_GAP_BUCKETS)  # one value for an output, however many tokens it has
+        self.num_prompt_tokens = 0
+        self.num_cached_tokens = 0
 
 
 class SequenceTimer:
     """Times one sequence's first token, and the gaps between its later ones."""
 
-    __slots__ = ("_has_token", "_since", "_times")
+    __slots__ = ("_is_paused", "_model", "_received_at", "_times", "first_token_at", "last_token_at", "scheduled_at")
 
-    def __init__(self, times: Sequence[TokenTimes], received_at: float) -> None:
-        """It adds to each of `times`: the model's and the server's."""
-        self._times = times
-        self._has_token = False
-        self._since: float | None = received_at  # None while it is paused
+    def __init__(self, model: ModelTokenTimes, server: TokenTimes, received_at: float) -> None:
+        self.scheduled_at = 0.0
+        self.first_token_at = 0.0
+        self.last_token_at = 0.0
+        self._model = model
+        self._times = (model, server)
+        self._received_at = received_at
+        self._is_paused = False
+
+    def begin(self, scheduled_at: float, num_prompt_tokens: int, num_cached_tokens: int) -> None:
+        self.last_token_at = time.monotonic()
+        self.scheduled_at = min(scheduled_at, self.last_token_at)
+        self._model.num_prompt_tokens += num_prompt_tokens
+        self._model.num_cached_tokens += num_cached_tokens
 
     def add(self, count: int, pauses: bool) -> None:
         """Notes an output of `count` tokens. A wait for a slow reader is not the server's, and is left out."""
         now = time.monotonic()
+        if not self.first_token_at:
+            self._add_first_token(now)
+        elif not self._is_paused:
+            # This runs for each token, so it spells out `Histogram.add`, and searches our buckets only once.
+            gap_s = now - self.last_token_at
+            bucket = bisect_left(SECONDS_BUCKETS, gap_s / count)
+            for times in self._times:
+                times.between_tokens.counts[bucket] += count
+                times.between_tokens.sum += gap_s
+            self._model.between_outputs.add(gap_s)
         for times in self._times:
-            if self._since is not None:
-                if self._has_token:
-                    times.between_tokens.add(now - self._since, count)
-                else:
-                    times.first_token.add(now - self._since, 1)
             times.num_tokens += count
             times.num_outputs += 1
-        self._has_token = True
-        self._since = None if pauses else now
+        self.last_token_at = now
+        self._is_paused = pauses
+
+    def _add_first_token(self, now: float) -> None:
+        self.first_token_at = now
+        for times in self._times:
+            times.first_token.add(now - self._received_at)
+        self._model.vllm_first_token.add(now - self._received_at)

@@ -8,6 +8,7 @@ from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.dispatch.ticket import TokenTimer
 from tokenloom_router.request import Request
+from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.submission import Submission
 
 
@@ -26,7 +27,7 @@ class Observer(Protocol):
     def ended(self, submission: Submission) -> None:
         """Notes that a submission was closed, however it ended."""
 
-    def time_tokens(self, received_at: float) -> TokenTimer:
+    def time_tokens(self, choice: Choice, received_at: float) -> TokenTimer:
         """Returns a timer for a sequence of a request that arrived at this time."""
 
     def loaded(self, seconds: float) -> None:

@@ -46,7 +46,7 @@ class Submission:
         sender: Sender,
         received_at: float,
         waited_s: float,
-        time_tokens: Callable[[float], TokenTimer],
+        time_tokens: Callable[[Choice, float], TokenTimer],
         on_choice_finished: Callable[[], None],
     ) -> None:
         self.choices = choices
@@ -54,6 +54,7 @@ class Submission:
         self.error: TokenloomError | None = None
         self.received_at = received_at
         self.validated_at = time.monotonic()
+        self.token_timers: dict[Choice, TokenTimer] = {}  # of the choices that have been queued
         parent = tracing.current_carrier()
         self.span = tracing.Span("call" if "traceparent" in parent else "", parent, at=received_at)
 
@@ -146,7 +147,9 @@ class Submission:
         sequence = choice.own_fields()
         if self.span.name and choice.index < MAX_TRACED_SEQUENCES:
             tracing.write_trace(self.span.carrier, sequence.trace)
-        timer = self._time_tokens(self.received_at) if choice.request.tag.is_counted else None
+        sequence.reports_wait = True
+        timer = self._time_tokens(choice, self.received_at)
+        self.token_timers[choice] = timer
         deliver = partial(self._deliver, choice)
         return Ticket(sequence, deliver, shared=choice.shared_parts, hint=choice.request.hint, timer=timer)
 

@@ -122,6 +122,7 @@ class Engine:
         is_drafting = self.speculator is not None and self.speculator.draft(self.planner, plan, self.runner.sampler)
         chunks = list(plan.values())
         launched_at = time.monotonic()
+        self._outbox.first_waits.on_launched(plan, launched_at)
         hidden = self.runner.forward(chunks)
         self._commit()  # the step before this one, since sampling needs its tokens
         self._launched = LaunchedStep(plan, self.runner.sample(chunks, hidden), launched_at)
@@ -221,6 +222,8 @@ class Engine:
         """Give a sequence its place in the order. It runs once it has its guide, and then its prefix from elsewhere."""
         self.planner.add(sequence)
         self._outbox.open(sequence)
+        if request.reports_wait:
+            self._outbox.first_waits.follow(sequence)
         if self.speculator:
             self._outbox.at_finish(sequence, partial(self.speculator.drafter.forget, sequence))
         if self.disk and not request.bypass_cache:

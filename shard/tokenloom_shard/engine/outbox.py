@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.engine.first_waits import FirstWaits
 from tokenloom_shard.scheduler.planner import Planner
 from tokenloom_shard.scheduler.sequence import Sequence, State
 
@@ -18,6 +19,7 @@ class Outbox:
     """
 
     def __init__(self, planner: Planner) -> None:
+        self.first_waits = FirstWaits()
         self._planner = planner
         self._sequences: dict[tuple[Hashable, int], Sequence] = {}  # by owner and id
         self._listeners: dict[Sequence, list[Listener]] = {}
@@ -42,6 +44,8 @@ class Outbox:
 
     def put(self, sequence: Sequence, output: pb.Output) -> None:
         owner = sequence.spec.owner
+        if sequence in self.first_waits.waited_s:
+            self.first_waits.stamp(sequence, output)
         self._outputs[owner].append(output)
         for listener in self._listeners.get(sequence, ()):
             listener(output)

@@ -89,6 +89,7 @@ def watch_other_ranks() -> None:
                 time.sleep(PULSE_S)
         time.sleep(PULSE_S)  # the main thread may have a better reason to give
         log.error("Another rank has ended, or its host does not answer")
+        logging.shutdown()
         os._exit(1)
 
     threading.Thread(target=pulse, daemon=True).start()

@@ -23,7 +23,7 @@ from tokenloom_proto.client import Client
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
 from tokenloom_router.metrics.replica_loads import SHARD_TOTALS
-from tokenloom_router.metrics.token_times import SequenceTimer, TokenTimes
+from tokenloom_router.metrics.token_times import ModelTokenTimes, SequenceTimer, TokenTimes
 
 ROOT = Path(__file__).parents[3]
 SECRET = "Zanzibar"
@@ -139,11 +139,12 @@ def test_gauges_show_a_sequence_that_is_under_way(watched):
 
 
 def test_a_step_of_several_tokens_is_shared_out_and_a_pause_is_not_timed():
-    times = TokenTimes()
-    timer = SequenceTimer([times], 1.0)
+    times = ModelTokenTimes()
+    timer = SequenceTimer(times, TokenTimes(), 1.0)
     for count, pauses in (2, False), (3, True), (7, False), (1, False):
         timer.add(count, pauses)
     assert (sum(times.first_token.counts), sum(times.between_tokens.counts)) == (1, 4)
+    assert sum(times.between_outputs.counts) == 2
 
 
 def test_the_manual_and_the_dashboard_name_what_is_exported(watched, several):
