@@ -19,6 +19,15 @@ _QUOTE_NOTHING = (
     errors.Unauthorized,
     errors.Unavailable,
 )
+_OUTCOMES = {
+    errors.InvalidRequest: "validation",
+    errors.NotFound: "validation",
+    errors.TooLarge: "validation",
+    errors.Unauthorized: "denied",
+    errors.Forbidden: "denied",
+    errors.Overloaded: "overloaded",
+    errors.Unavailable: "unavailable",
+}
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z])")
 
 
@@ -42,6 +51,10 @@ class RequestLine:
     generated_tokens: int | None = None
     time_to_first_token: float | None = None
     seconds: float = 0
+
+    def note_error(self, error: errors.TokenloomError) -> None:
+        self.reason = _reason_of(error)
+        self.outcome = next((_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES), "generation")
 
     def log(self, level: int = logging.INFO) -> None:
         """Log it. The call never waits for the log to be written."""
@@ -72,7 +85,7 @@ class RequestLine:
         return "Request " + " ".join(words)
 
 
-def reason_of(error: errors.TokenloomError) -> str:
+def _reason_of(error: errors.TokenloomError) -> str:
     """Give an error's kind, such as `not_found`, and as much more as cannot quote the request."""
     if type(error) is errors.TokenloomError:
         return "internal_error"

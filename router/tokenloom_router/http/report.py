@@ -5,17 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom_proto import errors
-from tokenloom_proto.request_line import RequestLine, reason_of
-
-_OUTCOMES = {
-    errors.InvalidRequest: "validation",
-    errors.NotFound: "validation",
-    errors.TooLarge: "validation",
-    errors.Unauthorized: "denied",
-    errors.Forbidden: "denied",
-    errors.Overloaded: "overloaded",
-    errors.Unavailable: "unavailable",
-}
+from tokenloom_proto.request_line import RequestLine
 
 
 @dataclass(slots=True)
@@ -27,12 +17,9 @@ class Report:
 
     def note_error(self, error: errors.TokenloomError) -> None:
         """Keeps the first error's reason. It keeps no reference to the error, which would hold the body."""
-        if self.line.reason:
-            return
-        self.line.reason = reason_of(error)
-        self.line.outcome = next((_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES), "generation")
-        if isinstance(error, errors.InvalidRequest):
-            self.field_at_fault = error.field
+        if not self.line.reason:
+            self.line.note_error(error)
+            self.field_at_fault = error.field if isinstance(error, errors.InvalidRequest) else None
 
     def note_cut(self, status: int, reason: str) -> None:
         """Notes that the connection has refused the request by itself, whatever a handler does after that."""

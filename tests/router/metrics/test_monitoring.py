@@ -148,7 +148,7 @@ def test_a_step_of_several_tokens_is_shared_out_and_a_pause_is_not_timed():
 
 
 def test_the_manual_and_the_dashboard_name_what_is_exported(watched, several):
-    watched.http.get("/health")
+    watched.post("/v1/completions", **ASK)
     names = r"\b(?:tgi_|tokenloom_|vllm:)\w+"
     table = "".join(re.findall(r"^\| `.*?\|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE))
     by_model = {f"tokenloom_model_{name}_total" for name in SHARD_TOTALS}  # one sentence covers them
