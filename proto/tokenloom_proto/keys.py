@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import Callable, Mapping
 
 from tokenloom_proto.key_file import ADMIN, DEFAULT, BadKeyFile, Key, digest_of, parse_keys, read_content
 from tokenloom_proto.settings import SharedServerSettings
@@ -10,6 +11,8 @@ from tokenloom_proto.settings import SharedServerSettings
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
+
+Named = Mapping[str, Key]
 
 
 class KeyRing:
@@ -22,7 +25,7 @@ class KeyRing:
     def __init__(self, settings: SharedServerSettings) -> None:
         """The launcher has checked the file. If it has broken since, none of its keys works until it is mended."""
         self._path = settings.api_keys_file
-        self._of_flags = keys_of_flags(settings)
+        self._of_flags = _keys_of_flags(settings)
         self._of_file: dict[bytes, Key] = {}
         self._seen = self._read()
         self._applied = self._seen
@@ -37,11 +40,14 @@ class KeyRing:
         """The same, for a long call that checks its key again, and keeps only `digest_of` the value."""
         return self._of_flags.get(digest) or self._of_file.get(digest)
 
-    async def watch(self) -> None:
-        """Follows the file until it is cancelled."""
+    async def watch(self, on_change: Callable[[Named, Named], None] | None = None) -> None:
+        """Follows the file until it is cancelled. `on_change` gets the file's keys as they were and as they are."""
         while self._path:
             await asyncio.sleep(POLL_S)
+            before = self._of_file
             await asyncio.to_thread(self.poll)
+            if on_change and self._of_file is not before:
+                on_change(_by_name(before), _by_name(self._of_file))
 
     def poll(self) -> None:
         """Takes up a change once two polls in a row agree on it, since half of a file is often valid too."""
@@ -49,8 +55,8 @@ class KeyRing:
         if content == self._seen and content != self._applied:
             self._applied = content
             if self._apply(content):
-                names = {key.name for key in self._of_file.values()}
-                log.info(f"Read {self._path} again: it has {len(names)} named key{'' if len(names) == 1 else 's'}")
+                count = len(_by_name(self._of_file))
+                log.info(f"Read {self._path} again: it has {count} named key{'' if count == 1 else 's'}")
         self._seen = content
 
     def _read(self) -> bytes | str:
@@ -72,7 +78,20 @@ class KeyRing:
         return True
 
 
-def keys_of_flags(settings: SharedServerSettings) -> dict[bytes, Key]:
+def _by_name(keys: Mapping[bytes, Key]) -> Named:
+    return {key.name: key for key in keys.values()}
+
+
+def check_key_file(settings: SharedServerSettings) -> None:
+    """Raises if --api-keys-file cannot be used. The error leaves out the path, which may be a key given by mistake."""
+    if settings.api_keys_file:
+        try:
+            parse_keys(read_content(settings.api_keys_file), _keys_of_flags(settings))
+        except BadKeyFile as error:
+            raise BadKeyFile(f"--api-keys-file: {error}") from None
+
+
+def _keys_of_flags(settings: SharedServerSettings) -> dict[bytes, Key]:
     """Returns --api-key and --admin-key by their digests. They share the prefix cache unless there is a key file."""
     values = {DEFAULT: settings.api_key, ADMIN: settings.admin_key}
     return {

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
 from tokenloom_proto.rules import MEDIA_LIMITS
 
@@ -13,7 +13,7 @@ Limit = Annotated[int, Field(gt=0, lt=2**31)]
 class SharedServerSettings(BaseModel):
     """These are the same for all of a server's models."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     api_key: str | None = Field(
         None,
@@ -21,7 +21,7 @@ class SharedServerSettings(BaseModel):
         repr=False,
         description="The bearer key for all routes but probes, metrics and the two pages.",
     )
-    api_keys_file: Path | None = Field(
+    api_keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = Field(
         None, description="A YAML file of further keys, with names and limits. It is read again when it changes."
     )
     admin_key: str | None = Field(

@@ -53,7 +53,7 @@ class DrainingUvicorn(uvicorn.Server):
         logging.shutdown()  # the signal that ends the process would lose the last lines
 
 
-@validate_call(config=ConfigDict(arbitrary_types_allowed=True))
+@validate_call(config=ConfigDict(arbitrary_types_allowed=True, hide_input_in_errors=True))  # the settings have keys
 def main(
     listings: list[Listing],
     launcher: SkipValidation[Launcher],
@@ -78,7 +78,7 @@ def main(
         async with asyncio.TaskGroup() as tasks:  # if an essential model fails, so does the process
             tasks.create_task(models.run())
             tasks.create_task(server.responses.run())
-            tasks.create_task(server.keys.watch())
+            tasks.create_task(server.follow_key_file())
             tasks.create_task(http_server.serve(_copies_of_socket(listener)))
             on_accepting()
             await models.wait_until_started()

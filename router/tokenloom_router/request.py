@@ -31,6 +31,9 @@ class Sender:
     name: str = ""  # its key's name, never the value; empty until the key is checked, and on routes that need none
     crosses_priority: bool = False  # its priority also counts against other keys' requests
     cache_group: str = ""  # senders share prefix-cache entries only if this is equal
+    # Whose sessions, aborts and share of memory it has. It is `name` on a server with a key file. Elsewhere it is
+    # empty, since all who have the one key are one party.
+    tenant: str = ""
 
 
 @dataclass(frozen=True)

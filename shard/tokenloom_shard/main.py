@@ -54,7 +54,7 @@ def exit_if_stuck(engine: Engine, timeout_s: int) -> None:
     os._exit(1)
 
 
-@validate_call
+@validate_call(config={"hide_input_in_errors": True})  # the settings have keys
 def main(
     model_id: str,
     folder: Path,

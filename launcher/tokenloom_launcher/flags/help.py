@@ -14,7 +14,7 @@ GROUPS = {
     "The model and the address": "model_id port hostname shards served_model_name revision huggingface_hub_cache "
     "hf_token trust_remote_code http_root_path",
     "Several models": "idle_unload pinned memory_budget_gb load_timeout",
-    "Access": "api_key admin_key cors_allow_origin",
+    "Access": "api_key api_keys_file admin_key cors_allow_origin",
     "Context, batches and memory": "max_total_tokens max_input_tokens max_reply_tokens max_batch_size "
     "max_batch_prefill_tokens max_batch_total_tokens kv_cache_dtype cuda_memory_fraction prefix_caching "
     "prefix_cache_dir prefix_cache_gb",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import yaml
 
-from tokenloom_launcher.flags.catalog import CONFIG, HELP, MODEL, find, without_effect
+from tokenloom_launcher.flags.catalog import CONFIG, HELP, MODEL, SPELLINGS, find, without_effect
 from tokenloom_launcher.flags.command_line import switch_value
 from tokenloom_launcher.flags.kinds import Arity, BadFlag, Entry, Given, SettingFlag, Spelling, Translated
 from tokenloom_launcher.flags.values import KEY_SETTINGS
@@ -48,6 +48,8 @@ class NodeReader:
             spelling = self._find(key)
             is_key = isinstance(spelling.flag, SettingFlag) and spelling.flag.setting in KEY_SETTINGS
             if is_key and (is_empty(node) or isinstance(node, yaml.MappingNode)):
+                if spelling.flag is SPELLINGS["--api-keys-file"].flag:
+                    raise BadFlag("must be the path of a file that has the keys")
                 raise BadFlag("must be the key's text; quote it if it begins with # or {")
             if not is_empty(node):
                 return [Given(spelling.flag, spelling.name, self._value(spelling, node), source)]

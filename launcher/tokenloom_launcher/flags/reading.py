@@ -16,6 +16,7 @@ from tokenloom_launcher.flags.posted import read_posted
 from tokenloom_launcher.flags.validation import BadSettings
 from tokenloom_launcher.flags.variables import is_under_torchrun, sagemaker_flags
 from tokenloom_launcher.settings import Command, ListedSettings, Settings, as_typed, flag
+from tokenloom_proto.keys import check_key_file
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Flags:
         for note in dict.fromkeys(self._notes + listed.notes):
             log.warning(note)
         assert listed.server
+        check_key_file(listed.server)
         return listed.server, listed.models
 
     def _gather(self, words: Sequence[str]) -> list[Given]:

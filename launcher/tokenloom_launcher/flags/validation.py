@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenloom_launcher.flags.aliases import VALUE_ALIASES, VALUE_REMEDIES
-from tokenloom_launcher.flags.values import read_value
+from tokenloom_launcher.flags.values import KEY_SETTINGS, read_value
 from tokenloom_launcher.flags.variables import read_variables
 from tokenloom_launcher.settings import MAX_PORT, Command, Settings, Torchrun, choices, flag
 from tokenloom_proto.errors import StartupError
@@ -75,6 +75,8 @@ def _describe(details: ErrorDetails, given: Mapping[str, Any], sources: Sources)
     if path and not isinstance(given[name], list):  # a field of a JSON object
         return f"{sources[name]} has {path[0]}: {reason}"
     value = details["input"] if path else given[name]
+    if name in KEY_SETTINGS and value:
+        return f"{sources[name]} is not valid: {reason}"
     problem = f"{sources[name]} is {value!r}: {reason}"
     if details["type"] != "literal_error":
         return problem

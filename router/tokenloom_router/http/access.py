@@ -38,6 +38,16 @@ def check_access(http: HttpRequest, key: Key | None, access: Access, settings: R
         raise Unauthorized("Unauthorized: send the API key as `Authorization: Bearer KEY`")
 
 
+def sender_of(key: Key, settings: RouterSettings) -> Sender:
+    tenant = key.name if settings.api_keys_file else ""
+    return Sender(key.name, key.crosses_priority, key.cache_group, tenant)
+
+
+def may_affect_others(sender: Sender) -> bool:
+    """Whether a sender may end or slow down requests that are not its own. With a key file only the admin key may."""
+    return sender.tenant in ("", ADMIN)
+
+
 def is_operator(sender: Sender, settings: RouterSettings) -> bool:
     """Whether a request has the admin key, or the server has no key by which to tell its operator from its users."""
     has_keys = settings.needs_key or settings.admin_key

@@ -39,6 +39,7 @@ class Endpoint:
     stream: type[EventStream] = EventStream  # how those are sent
     other_errors: Sequence[type] = ()  # the schemas of the other dialects that share it
     access: Access = "user"
+    is_limited: bool = True  # if it takes a body, it counts toward its key's open requests
     task: Task | None = None  # what its model must be able to do; None if it needs none, or its handler chooses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,6 +50,8 @@ class Endpoint:
             exchange.authorize(self.access)
             if server.is_stopping and self.body is not None:
                 raise Unavailable(STOPPING)
+            if self.is_limited and self.body is not None:
+                exchange.count_as_open()
             await exchange.read_body()
             await _until_disconnect(self._answer(exchange, scope, receive, send), receive, exchange)
         except ClientDisconnect:

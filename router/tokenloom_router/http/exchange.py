@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
-from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
+from tokenloom_proto.errors import Overloaded, RateLimited, TokenloomError, TooLarge, Unavailable
+from tokenloom_proto.key_limits import Account
 from tokenloom_router.dispatch.queue import Place
-from tokenloom_router.http.access import Access, caller_of, check_access, identify
+from tokenloom_router.http.access import Access, caller_of, check_access, identify, sender_of
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
 from tokenloom_router.http.json_body import read_object
 from tokenloom_router.http.model_name import adapter_in_body, name_in
@@ -59,6 +60,8 @@ class Exchange:
     session: str = ""  # the requests of a session stay on one replica
 
     _received_at: float = field(default_factory=time.monotonic)
+    _account: Account | None = None  # of its key
+    _is_counted_as_open: bool = False
     _listed: ListedModel | None = None
     _holds_model: bool = False
     _waited_s: float = 0  # for the model to load
@@ -142,14 +145,23 @@ class Exchange:
         It chooses its own model, so this one must hold none: the part's might have to wait for that memory.
         """
         assert not self._holds_model
-        return Exchange(self.server, self.http, self.errors, body=body, sender=self.sender, adapter=self.adapter)
+        return Exchange(
+            self.server, self.http, self.errors, body, self.sender, adapter=self.adapter, _account=self._account
+        )
 
     def authorize(self, access: Access) -> None:
         """Learns the sender from the request's key, and refuses unless that gives this access."""
         key = None if access == "anyone" else identify(self.http, self.server)
         if key:
-            self.sender = Sender(key.name, key.crosses_priority, key.cache_group)
+            self.sender = sender_of(key, self.server.settings)
+            self._account = self.server.limiter.account(key)
         check_access(self.http, key, access, self.server.settings)
+
+    def count_as_open(self) -> None:
+        """Counts the request toward its key's limit on open requests until the exchange is closed, or refuses."""
+        if self._account:
+            self._account.open_request()
+            self._is_counted_as_open = True
 
     @property
     def caller(self) -> str:
@@ -170,8 +182,9 @@ class Exchange:
 
     def hold_bytes(self, num_bytes: int) -> None:
         """Counts bytes toward the server's memory for bodies until the exchange is closed, or refuses."""
+        if not self.server.body_memory.try_hold(self.sender.tenant, num_bytes, self._num_body_bytes):
+            raise Overloaded("Model is overloaded: the bodies of open requests fill --max-body-memory")
         self._num_body_bytes += num_bytes
-        self.server.hold_body_bytes(num_bytes)
 
     async def _received_chunks(self) -> AsyncIterator[bytes]:
         num_received = 0
@@ -229,7 +242,9 @@ class Exchange:
         self._place = None  # the model takes it over
         try:
             async with asyncio.timeout(time_left(self.settings, self._received_at)):
-                submission = await self.model.submit(self.sender, requests, place, self._received_at, self._waited_s)
+                submission = await self.model.submit(
+                    self.sender, requests, place, self._received_at, self._waited_s, self._account
+                )
                 self._submissions.append(submission)
         except TimeoutError:
             raise timed_out(self.settings) from None
@@ -238,14 +253,16 @@ class Exchange:
     def refusal(self, error: TokenloomError) -> ASGIApp:
         """Returns the reply that reports the error, in the request's dialect."""
         headers = {}
-        if isinstance(error, Overloaded | Unavailable):
+        if isinstance(error, RateLimited):
+            headers["retry-after"] = str(error.retry_after_s)
+        elif isinstance(error, Overloaded | Unavailable):
             headers["retry-after"] = str(RETRY_AFTER_S)
         if self.server.is_stopping:
             headers["connection"] = "close"
         if isinstance(error, UnknownEncoding):
             headers["accept-encoding"] = ACCEPTED_ENCODINGS
             return Json(self.errors.render(error, 415), 415, headers)
-        if self.error_stream_end is None:
+        if self.error_stream_end is None or isinstance(error, RateLimited):  # clients back off only on a 429
             return Json(self.errors.body(error), self.errors.status(error), headers)
 
         async def events() -> AsyncIterator[list[object]]:
@@ -258,8 +275,11 @@ class Exchange:
     def close(self) -> None:
         if isinstance(self._json, TokenloomError):
             forget_frames(self._json)
-        self.server.release_body_bytes(self._num_body_bytes)
+        self.server.body_memory.release(self.sender.tenant, self._num_body_bytes)
         self._num_body_bytes = 0
+        if self._account and self._is_counted_as_open:
+            self._is_counted_as_open = False
+            self._account.close_request()
         self._release_model()
 
     def _release_model(self) -> None:

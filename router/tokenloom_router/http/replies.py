@@ -15,6 +15,7 @@ from tokenloom_proto.errors import (
     InvalidRequest,
     NotFound,
     Overloaded,
+    RateLimited,
     TimedOut,
     TokenloomError,
     TooLarge,
@@ -41,6 +42,7 @@ _STATUSES = {
     NotFound: 404,
     TooLarge: 413,
     Overloaded: 429,
+    RateLimited: 429,  # also in dialects that report an overload as 503
     Unavailable: 503,
     TimedOut: 504,
 }

@@ -12,6 +12,7 @@ from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, Overloaded
 from tokenloom_proto.transport import MAX_MEDIA_EMBEDDING_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.memory_pool import MemoryPool
 from tokenloom_router.prompts.media_sources import Sources
 from tokenloom_router.request import Media, Request, ValidRequest
 from tokenloom_router.settings import RouterSettings
@@ -50,16 +51,7 @@ class MediaRoom:
         self.tokenizer = tokenizer
         self.settings = settings
         self.sources = Sources(settings)
-        self._free_bytes = settings.max_media_memory
-
-    def hold(self, num_bytes: int) -> None:
-        if num_bytes > self._free_bytes:
-            limit = self.settings.max_media_memory
-            raise Overloaded(f"Model is overloaded: the media of open requests take {limit} bytes")
-        self._free_bytes -= num_bytes
-
-    def release(self, num_bytes: int) -> None:
-        self._free_bytes += num_bytes
+        self.memory = MemoryPool(settings.max_media_memory)
 
 
 class MediaJob:
@@ -69,13 +61,14 @@ class MediaJob:
     `expand` gives each item its placeholder tokens in the prompt, and `embed` gives those their embeddings.
     """
 
-    def __init__(self, room: MediaRoom) -> None:
+    def __init__(self, room: MediaRoom, tenant: str = "") -> None:
         self._room = room
+        self._tenant = tenant
         self._held_bytes = 0
         self._measured: dict[Media, _Measured] = {}
 
     def close(self) -> None:
-        self._room.release(self._held_bytes)
+        self._room.memory.release(self._tenant, self._held_bytes)
         self._held_bytes = 0
         self._measured.clear()
 
@@ -209,7 +202,8 @@ class MediaJob:
         limit = self._room.settings.max_media_memory
         if self._held_bytes + num_bytes > limit:
             raise TooMuchMedia(f"The request's media and their embeddings are over the limit of {limit} bytes")
-        self._room.hold(num_bytes)
+        if not self._room.memory.try_hold(self._tenant, num_bytes, self._held_bytes):
+            raise Overloaded(f"Model is overloaded: the media of open requests take {limit} bytes")
         self._held_bytes += num_bytes
 
 

@@ -30,10 +30,11 @@ class OpenSubmissions:
     def on_choice_finished(self) -> None:
         self._finishes.notify()
 
-    def abort(self, is_meant: Callable[[Choice], bool] | None = None) -> None:
-        """Ends the choices that are meant, or by default all."""
+    def abort(self, is_meant: Callable[[Choice], bool] | None = None, tenant: str | None = None) -> None:
+        """Ends the choices that are meant, or by default all. With a tenant, it ends only that one's."""
         for submission in self._media:
-            submission.abort(choice for choice in submission.choices if is_meant is None or is_meant(choice))
+            if tenant in (None, submission.sender.tenant):
+                submission.abort(choice for choice in submission.choices if is_meant is None or is_meant(choice))
 
     async def wait_until_finished(self, is_meant: Callable[[Choice], bool]) -> None:
         """Returns once those of the choices now open that are meant have finished."""

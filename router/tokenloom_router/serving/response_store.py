@@ -7,7 +7,7 @@ client names the earlier response or sends the history again.
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -72,14 +72,25 @@ class ResponseStore:
 
     A response lasts `lifetime_s` from its last use. When memory is short, the least recently used goes first. An item
     lasts as long as any response has it in its conversation.
+
+    With `evicts_by_owner` it is the least recently used of the owner that holds most, so a busy key pushes out its own.
     """
 
-    def __init__(self, max_bytes: int, lifetime_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        max_bytes: int,
+        lifetime_s: float,
+        clock: Callable[[], float] = time.monotonic,
+        evicts_by_owner: bool = False,
+    ) -> None:
         self.max_bytes = max_bytes
         self.lifetime_s = lifetime_s
         self.num_bytes = 0
         self.num_evicted = 0  # responses that went for want of room
         self._clock = clock
+        self._evicts_by_owner = evicts_by_owner
+        self._bytes_by_owner = Counter[str]()
+        self._ids_by_owner: dict[str, OrderedDict[str, None]] = {}  # in the order of `_entries`
         self._entries = OrderedDict[tuple[str, str], _Entry]()  # by owner and id; the least recently used is first
         self._steps: dict[tuple[_Step | None, _SharedItem], _Step] = {}
         self._items: dict[tuple[str, Item], _SharedItem] = {}
@@ -108,11 +119,12 @@ class ResponseStore:
             num_output_items=len(record.output),
             used_at=self._clock(),
         )
-        self.num_bytes += OVERHEAD_BYTES + len(record.outcome)
+        self._ids_by_owner.setdefault(owner, OrderedDict())[id_] = None
+        self._count(owner, OVERHEAD_BYTES + len(record.outcome))
         while self.num_bytes > self.max_bytes:
-            self._remove(next(iter(self._entries)))
+            self._remove(self._next_to_evict())
             self.num_evicted += 1
-        return True
+        return (owner, id_) in self._entries
 
     def get(self, owner: str, id_: str) -> Record | None:
         """Returns a response, which counts as a use of it."""
@@ -122,6 +134,7 @@ class ResponseStore:
             return None
         entry.used_at = self._clock()
         self._entries.move_to_end((owner, id_))
+        self._ids_by_owner[owner].move_to_end(id_)
         items = _path_to(entry.last_step)
         num_input_items = len(items) - entry.num_output_items
         return Record(entry.outcome, entry.settings.shared.item.json, items[:num_input_items], items[num_input_items:])
@@ -138,6 +151,16 @@ class ResponseStore:
         self._remove((owner, id_))
         return True
 
+    def _count(self, owner: str, num_bytes: int) -> None:
+        self.num_bytes += num_bytes
+        self._bytes_by_owner[owner] += num_bytes
+
+    def _next_to_evict(self) -> tuple[str, str]:
+        if not self._evicts_by_owner:
+            return next(iter(self._entries))
+        owner = max(self._bytes_by_owner, key=self._bytes_by_owner.__getitem__)
+        return owner, next(iter(self._ids_by_owner[owner]))
+
     def _expire(self) -> None:
         cutoff = self._clock() - self.lifetime_s
         while self._entries:
@@ -147,10 +170,15 @@ class ResponseStore:
             self._remove(key)
 
     def _remove(self, key: tuple[str, str]) -> None:
+        owner, id_ = key
         entry = self._entries.pop(key)
-        self.num_bytes -= OVERHEAD_BYTES + len(entry.outcome)
+        self._count(owner, -(OVERHEAD_BYTES + len(entry.outcome)))
         self._release(entry.settings)
         self._release(entry.last_step)
+        del self._ids_by_owner[owner][id_]
+        if not self._ids_by_owner[owner]:
+            del self._ids_by_owner[owner]
+            del self._bytes_by_owner[owner]
 
     def _hold(self, owner: str, items: Sequence[Item]) -> _Step:
         """Returns the last step of the path with these items, of which there must be some. Pass it to `_release`."""
@@ -167,7 +195,7 @@ class ResponseStore:
         self._items[owner, item] = shared
         if item.id:
             self._items_by_id[owner, item.id] = item
-        self.num_bytes += OVERHEAD_BYTES + len(item.json)
+        self._count(owner, OVERHEAD_BYTES + len(item.json))
         return shared
 
     def _add_step(self, previous: _Step | None, shared: _SharedItem) -> _Step:
@@ -176,7 +204,7 @@ class ResponseStore:
         shared.num_holders += 1
         if previous:
             previous.num_holders += 1
-        self.num_bytes += OVERHEAD_BYTES
+        self._count(shared.owner, OVERHEAD_BYTES)
         return step
 
     def _release(self, last_step: _Step) -> None:
@@ -187,7 +215,7 @@ class ResponseStore:
             if step.num_holders:
                 return
             del self._steps[step.previous, step.shared]
-            self.num_bytes -= OVERHEAD_BYTES
+            self._count(step.shared.owner, -OVERHEAD_BYTES)
             self._release_item(step.shared)
             step = step.previous
 
@@ -197,7 +225,7 @@ class ResponseStore:
             return
         del self._items[shared.owner, shared.item]
         self._items_by_id.pop((shared.owner, shared.item.id), None)
-        self.num_bytes -= OVERHEAD_BYTES + len(shared.item.json)
+        self._count(shared.owner, -(OVERHEAD_BYTES + len(shared.item.json)))
 
 
 def _bytes_alone(record: Record, items: Sequence[Item]) -> int:

@@ -8,6 +8,7 @@ from typing import cast
 
 from tokenloom_proto import rules
 from tokenloom_proto.errors import InvalidRequest, NotFound, TokenloomError
+from tokenloom_proto.key_limits import Account
 from tokenloom_proto.keys import salt_in_group
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.dispatcher import Dispatcher
@@ -30,6 +31,7 @@ from tokenloom_router.serving.model_files import ModelFiles
 from tokenloom_router.serving.names import ModelNames, initial_adapters
 from tokenloom_router.serving.observer import Observer
 from tokenloom_router.serving.open_submissions import OpenSubmissions
+from tokenloom_router.serving.pacing import admit
 from tokenloom_router.serving.sessions import Sessions
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop
@@ -219,13 +221,19 @@ class ServedModel:
             raise
 
     async def submit(
-        self, sender: Sender, requests: Sequence[Request], place: Place, received_at: float, waited_s: float
+        self,
+        sender: Sender,
+        requests: Sequence[Request],
+        place: Place,
+        received_at: float,
+        waited_s: float,
+        account: Account | None,
     ) -> Submission:
         """Prepares and queues one HTTP request's prompts. It takes the place over. Pass the result to `close`.
 
-        `waited_s` is how long the request has waited for the model to load.
+        `waited_s` is how long the request has waited for the model to load. `account` pays for the tokens.
         """
-        media = MediaJob(self._media_room)
+        media = MediaJob(self._media_room, sender.tenant)
         try:
             valid_requests = await self._prepare(sender, requests, media)
             self._check_adapters(requests)  # last, with no wait after it, so that an unloading cannot miss them
@@ -235,6 +243,7 @@ class ServedModel:
                 self._dispatcher,
                 self._settings,
                 sender=sender,
+                meter=admit(account, valid_requests, self.last_info.limits) if account else None,
                 received_at=received_at,
                 waited_s=waited_s,
                 time_tokens=self._observer.time_tokens,
@@ -249,9 +258,9 @@ class ServedModel:
         self._submissions.add(submission, media)
         return submission
 
-    def abort(self, is_meant: Callable[[Choice], bool] | None = None) -> None:
-        """Ends the open choices that are meant, or by default all."""
-        self._submissions.abort(is_meant)
+    def abort(self, is_meant: Callable[[Choice], bool] | None = None, tenant: str | None = None) -> None:
+        """Ends the open choices that are meant, or by default all. With a tenant, it ends only that one's."""
+        self._submissions.abort(is_meant, tenant)
 
     def close(self, submission: Submission) -> None:
         """Releases whatever of a submission still runs, and all that it holds."""

@@ -1,8 +1,8 @@
 """What belongs to the server as a whole, and to no model."""
 
-from tokenloom_proto.errors import Overloaded
 from tokenloom_proto.key_limits import Limiter
-from tokenloom_proto.keys import KeyRing
+from tokenloom_proto.keys import KeyRing, Named
+from tokenloom_router.memory_pool import MemoryPool
 from tokenloom_router.serving.registry import Registry
 from tokenloom_router.serving.response_store import ResponseStore
 from tokenloom_router.serving.sessions import Sessions
@@ -22,24 +22,31 @@ class Server:
         self.models = models
         self.keys = KeyRing(settings)
         self.limiter = Limiter()
-        self.responses = ResponseStore(settings.max_response_store_memory, settings.response_store_expiration)
+        self.responses = ResponseStore(
+            settings.max_response_store_memory,
+            settings.response_store_expiration,
+            evicts_by_owner=bool(settings.api_keys_file),
+        )
         self.sessions = Sessions()  # SageMaker's, which hold no tokens, and so serve for every model
         self.is_stopping = False
-        self._num_body_bytes = 0
+        self.body_memory = MemoryPool(max(settings.max_body_memory, settings.payload_limit))  # any one body fits
 
     @property
     def is_ready(self) -> bool:
         return not self.is_stopping and self.models.is_ready
 
-    def hold_body_bytes(self, num_bytes: int) -> None:
-        """Counts a piece of a body, and refuses if bodies now take too much. The caller must release it either way."""
-        self._num_body_bytes += num_bytes
-        limit = max(self.settings.max_body_memory, self.settings.payload_limit)  # one body of any allowed size fits
-        if num_bytes and self._num_body_bytes > limit:
-            raise Overloaded("Model is overloaded: the bodies of open requests fill --max-body-memory")
+    async def follow_key_file(self) -> None:
+        """Runs until it is cancelled. A changed limit applies to open requests, and a removed name's are ended."""
 
-    def release_body_bytes(self, num_bytes: int) -> None:
-        self._num_body_bytes -= num_bytes
+        def on_change(before: Named, after: Named) -> None:
+            for key in after.values():
+                self.limiter.account(key)
+            for name in before.keys() - after.keys():
+                for listed in self.models:
+                    if listed.served:
+                        listed.served.abort(tenant=name)
+
+        await self.keys.watch(on_change)
 
     def begin_stopping(self) -> None:
         """New requests are refused from now on, and probes say so. Those that are open go on."""

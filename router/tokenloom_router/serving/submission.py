@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 from tokenloom_proto import tracing
-from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError
+from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError, Unavailable
+from tokenloom_proto.key_limits import Meter
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer
 from tokenloom_router.request import Sender
 from tokenloom_router.serving.choice import Choice, Event
+from tokenloom_router.serving.pacing import Pacer
 from tokenloom_router.settings import RouterSettings
 
 MAX_TRACED_SEQUENCES = 16  # of one submission
@@ -44,6 +46,7 @@ class Submission:
         settings: RouterSettings,
         *,
         sender: Sender,
+        meter: Meter | None,
         received_at: float,
         waited_s: float,
         time_tokens: Callable[[Choice, float], TokenTimer],
@@ -60,6 +63,7 @@ class Submission:
 
         self._waited_s = waited_s  # for the model to load
         self._dispatcher = dispatcher
+        self._pacer = Pacer(meter) if meter else None
         self._settings = settings
         self._time_tokens = time_tokens
         self._on_choice_finished = on_choice_finished
@@ -120,6 +124,8 @@ class Submission:
     def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
+        if self._pacer:
+            self._pacer.close(is_refused=isinstance(self.error, Overloaded | Unavailable))
         while self._tickets:
             _, ticket = self._tickets.popitem()
             self._dispatcher.remove(ticket)
@@ -172,11 +178,15 @@ class Submission:
         events = choice.add(delivery, ticket.fingerprints.model)
         if choice.finish:
             self._on_finished(choice)
+        elif self._pacer:
+            self._pacer.advance(choice, partial(self._dispatcher.mark_read, ticket, choice.num_tokens))
         else:
             self._dispatcher.mark_read(ticket, choice.num_tokens)
         return events
 
     def _on_finished(self, choice: Choice) -> None:
+        if self._pacer:
+            self._pacer.finish(choice)
         if ticket := self._tickets.pop(choice, None):  # one that was aborted before it was fed has none
             self._dispatcher.remove(ticket)
         self._on_choice_finished()

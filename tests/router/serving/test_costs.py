@@ -189,14 +189,14 @@ def test_a_session_keeps_and_counts_only_ids_and_expires_unasked(smol, monkeypat
 
     async def main():
         sessions = Sessions()
-        sessions.open("brief", 0.01)
-        sessions.open("long")
+        sessions.open("", "brief", 0.01)
+        sessions.open("", "long")
         with pytest.raises(Overloaded, match="2 sessions are open"):
-            sessions.open("third")
+            sessions.open("", "third")
         choice = Choice(
             0, ValidRequest(Request(prompt="", hidden_states=True), pb.Sequence(prompt_ids=[5, 6])), 0, Tokenizer(smol)
         )
-        sessions.add(sessions.find("brief"), "turn", None, choice)
+        sessions.add(sessions.find("", "brief"), "turn", None, choice)
         choice.add(pb.Output(tokens=[pb.Token(id=7)], hidden_states=bytes(1000)))
         sessions.settle(choice)
         kept = weakref.ref(choice)
@@ -204,7 +204,7 @@ def test_a_session_keeps_and_counts_only_ids_and_expires_unasked(smol, monkeypat
         gc.collect()
         assert (kept(), sessions.num_tokens) == (None, TURN_TOKENS + 3)
         await asyncio.sleep(0.05)
-        assert (sessions.num_tokens, sessions.find("brief")) == (0, None)
-        sessions.open("third")
+        assert (sessions.num_tokens, sessions.find("", "brief")) == (0, None)
+        sessions.open("", "third")
 
     asyncio.run(main())

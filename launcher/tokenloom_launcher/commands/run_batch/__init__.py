@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import secrets
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,8 +78,11 @@ def _finish(batch: Batch, words: Sequence[str], flags: Flags) -> None:
 
 
 async def _serve_and_send(batch: Batch, words: Sequence[str], flags: Flags) -> None:
-    async with owned_server(words) as server:
-        sender = Sender(batch, server.url, flags.settings().api_key, has_sole_model=flags.models()[0].is_essential)
+    settings = flags.settings()
+    # A key file closes the server. The batch is the operator's own, so it gets a key that is under none of its limits.
+    key = settings.api_key or (secrets.token_urlsafe() if settings.needs_key else None)
+    async with owned_server(words, {"api_key": key}) as server:
+        sender = Sender(batch, server.url, key, has_sole_model=flags.models()[0].is_essential)
         await _send_while_alive(sender, server, batch)
 
 

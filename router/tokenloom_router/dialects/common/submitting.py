@@ -17,7 +17,8 @@ async def submit(exchange: Exchange, requests: Sequence[Request]) -> Submission:
     elif adapter := _adapter_named_as_model(exchange):
         requests = [with_adapter(request, adapter) for request in requests]
     data = exchange.json_if_loaded
-    requests = await exchange.at_body_size(with_replica_hints, requests, data, exchange.session, exchange.model)
+    session = exchange.session and f"{exchange.sender.tenant} {exchange.session}"  # two keys may choose one id
+    requests = await exchange.at_body_size(with_replica_hints, requests, data, session, exchange.model)
     return await exchange.start(requests)
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from tokenloom_proto.durations import parse_duration
-from tokenloom_proto.errors import NotFound
+from tokenloom_proto.errors import Forbidden, NotFound
 from tokenloom_router.dialects.common.body import Body
-from tokenloom_router.http.access import is_operator
+from tokenloom_router.http.access import is_operator, may_affect_others
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.prompts.capabilities import Capability, require
 from tokenloom_router.serving.listed_model import ListedModel
@@ -49,7 +49,7 @@ async def choose_model(exchange: Exchange, body: ChoosingBody, task: Task) -> fl
     started_at = time.monotonic()
     listed = find_model(exchange, body.model, task)
     await exchange.choose_model(task, listed.names[0])
-    if body.keep_alive is not None:
+    if body.keep_alive is not None and may_affect_others(exchange.sender):
         listed.keep_for(_allowed_keep_alive(exchange, body.keep_alive))
     info = exchange.model.require_info()
     if task != "any":
@@ -68,6 +68,8 @@ async def load_or_unload(
     listed = find_model(exchange, body.model, wanted)
     name = body.model or listed.names[0]
     if body.keep_alive == 0:
+        if not may_affect_others(exchange.sender):
+            raise Forbidden("Only the admin key may unload a model, which other keys use too")
         listed.keep_for(0)
         return name, "unload"
     await choose_model(exchange, body, wanted)

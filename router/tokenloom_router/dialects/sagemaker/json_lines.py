@@ -7,7 +7,7 @@ from collections import defaultdict
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TooCostly
+from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, RateLimited, TooCostly
 from tokenloom_router.dialects.common.choosing import has_several
 from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.sagemaker.any_dialect import answer_in_its_dialect, model_for
@@ -82,9 +82,13 @@ async def _answer_when_possible(exchange: Exchange, listed: ListedModel, record:
     while True:
         if listed.served:
             await listed.served.wait_for_room()
-        with contextlib.suppress(Overloaded):
+        try:
             return await _answer_line(exchange, record)
-        await asyncio.sleep(BACK_OFF_S)  # the cause may be a shard, and no event says when that has room again
+        except RateLimited as error:
+            wait_s: float = error.retry_after_s
+        except Overloaded:
+            wait_s = BACK_OFF_S  # the cause may be a shard, and no event says when that has room again
+        await asyncio.sleep(wait_s)
 
 
 async def _answer_line(exchange: Exchange, record: bytes) -> bytes:

@@ -43,14 +43,14 @@ async def handle_session(exchange: Exchange, is_about_session: bool) -> Response
 def _open(exchange: Exchange) -> Response:
     id_ = str(uuid.uuid4())
     lifetime_s = exchange.settings.sagemaker_sessions_expiration
-    exchange.server.sessions.open(PREFIX + id_, lifetime_s)
+    exchange.server.sessions.open(exchange.sender.tenant, PREFIX + id_, lifetime_s)
     expiry = datetime.now(UTC) + timedelta(seconds=lifetime_s)
     header = f"{id_}; Expires={expiry:%Y-%m-%dT%H:%M:%SZ}"
     return PlainTextResponse(f"Session {id_} created", headers={headers.NEW_SESSION: header})
 
 
 def _join(exchange: Exchange, id_: str) -> None:
-    if not exchange.server.sessions.find(PREFIX + id_):
+    if not exchange.server.sessions.find(exchange.sender.tenant, PREFIX + id_):
         raise InvalidRequest(f"Bad request: session not found: {id_[:200]}")
     exchange.session = PREFIX + id_
 
@@ -59,5 +59,5 @@ def _close(exchange: Exchange, id_: str | None) -> Response:
     if not id_:
         raise NoSession("Failed to close session: invalid session_id: None")
     _join(exchange, id_)
-    exchange.server.sessions.close(PREFIX + id_)
+    exchange.server.sessions.close(exchange.sender.tenant, PREFIX + id_)
     return PlainTextResponse(f"Session {id_} closed", headers={headers.CLOSED_SESSION: id_})

@@ -16,8 +16,8 @@ def _update(path: str, handler: Handler, body: type) -> Endpoint:
 
 ENDPOINTS = [
     Endpoint("POST", "/open_session", sessions.open_session, ERRORS, body=sessions.OpenSession, reply=str | None),
-    Endpoint("POST", "/close_session", sessions.close_session, ERRORS, body=sessions.CloseSession),
-    Endpoint("POST", "/abort_request", control.abort_request, ERRORS, body=control.AbortBody),
+    Endpoint("POST", "/close_session", sessions.close_session, ERRORS, body=sessions.CloseSession, is_limited=False),
+    Endpoint("POST", "/abort_request", control.abort_request, ERRORS, body=control.AbortBody, is_limited=False),
     Endpoint("GET", "/health_generate", health.health_generate, ERRORS, access="anyone"),
     Endpoint("GET", "/model_info", info.model_info, ERRORS, reply=dict[str, Any]),
     Endpoint("GET", "/get_model_info", info.model_info, ERRORS, reply=dict[str, Any]),

@@ -9,9 +9,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import InvalidRequest, Unavailable
+from tokenloom_proto.errors import Forbidden, InvalidRequest, Unavailable
 from tokenloom_router.dialects.common.choosing import OneModelBody, has_several, models_meant, name_given
 from tokenloom_router.dialects.common.fields import Folder, Name
+from tokenloom_router.http.access import may_affect_others
 from tokenloom_router.http.exchange import Exchange
 from tokenloom_router.http.replies import Json
 from tokenloom_router.serving.listed_model import ListedModel
@@ -45,6 +46,8 @@ class Outcome(TypedDict):
 
 async def flush_cache(exchange: Exchange) -> ASGIApp:
     """Forget every cached prefix of the loaded models, or of the one that `?model=` names, which is loaded for that."""
+    if not may_affect_others(exchange.sender):
+        raise Forbidden("Only the admin key may flush the cache, which has other keys' entries too")
     if has_several(exchange) and not name_given(exchange):
         for listed in list(exchange.server.models):
             await _flush_if_loaded(listed)
@@ -65,11 +68,12 @@ async def _flush_if_loaded(listed: ListedModel) -> None:
 
 
 async def abort_request(exchange: Exchange) -> ASGIApp:
-    """End the requests whose id starts with `rid`, or all. Without a `model`, those of every model."""
+    """End the requests whose id starts with `rid`, or all: of every model or of `model`, and of your own key only."""
     body = await exchange.parse(AbortBody)
+    tenant = None if may_affect_others(exchange.sender) else exchange.sender.tenant
     for listed in models_meant(exchange):
         if listed.served and (body.rid or body.abort_all):
-            listed.served.abort(lambda choice: body.abort_all or choice.id.startswith(body.rid))
+            listed.served.abort(lambda choice: body.abort_all or choice.id.startswith(body.rid), tenant)
     return Response()
 
 

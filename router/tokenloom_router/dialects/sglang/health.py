@@ -1,6 +1,7 @@
 """SGLang's `/health_generate`, the probe that runs a token."""
 
 import asyncio
+from dataclasses import replace
 
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -51,6 +52,7 @@ async def _problem_of_all(exchange: Exchange, models: list[ListedModel]) -> str:
 async def _problem_of(exchange: Exchange, listed: ListedModel) -> str:
     """Returns why a model runs no token, or "". The probe does not hold the model, so it keeps none loaded."""
     probe = exchange.part(b"")
+    probe.sender = replace(probe.sender, crosses_priority=True)
     try:
         async with asyncio.timeout(PROBE_TIMEOUT_S):
             await probe.choose_model("any", listed.names[0], loads=False)

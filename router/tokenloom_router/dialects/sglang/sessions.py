@@ -34,7 +34,7 @@ async def open_session(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(OpenSession)
     await exchange.choose_model(first_possible(exchange, "generate", "any"), loads=False)
     id_ = body.session_id or secrets.token_hex(16)
-    exchange.model.sessions.open(PREFIX + id_)
+    exchange.model.sessions.open(exchange.sender.tenant, PREFIX + id_)
     return Json(id_)
 
 
@@ -43,7 +43,7 @@ async def close_session(exchange: Exchange) -> ASGIApp:
     body = await exchange.parse(CloseSession)
     for listed in models_meant(exchange):
         if listed.served:
-            listed.served.sessions.close(PREFIX + body.session_id)
+            listed.served.sessions.close(exchange.sender.tenant, PREFIX + body.session_id)
     return Response()
 
 
@@ -54,7 +54,7 @@ def session_holder(exchange: Exchange) -> str | None:
     if not isinstance(id_, str) or name_given(exchange):
         return None
     for listed in exchange.server.models:
-        if listed.served and listed.served.sessions.find(PREFIX + id_):
+        if listed.served and listed.served.sessions.find(exchange.sender.tenant, PREFIX + id_):
             return listed.names[0]
     return None
 
@@ -63,7 +63,7 @@ async def submit_turn(exchange: Exchange, request: Request, params: SessionParam
     """Submits the request as a new turn of its session. `params.rid` is the turn that it follows, if any."""
     model = exchange.model
     turn_id = request.tag.id
-    session = model.sessions.find(PREFIX + params.id)
+    session = model.sessions.find(exchange.sender.tenant, PREFIX + params.id)
     if session is None:
         raise InvalidRequest("names no open session", "session_params.id")
     if turn_id in session.turns:
