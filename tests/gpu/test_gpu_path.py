@@ -1,12 +1,19 @@
 """The GPU path. Without a card, what can run does so in Triton's interpreter, on the same padded, overlapped steps."""
 
 import gc
+import math
 import os
 
 import pytest
 import torch
 
-from tests.support.checks import check_against_peft, check_against_transformers, check_pooled, check_same_answer
+from tests.support.checks import (
+    check_against_peft,
+    check_against_transformers,
+    check_one_pass,
+    check_pooled,
+    check_same_answer,
+)
 from tests.support.engines import (
     answer,
     engine_for,
@@ -252,6 +259,17 @@ def test_graphs_capture_nccl(folder):
         is_alone = engine.runner.network.group.is_alone
         ours = generate(engine, [sequence(random_ids(40))])
     assert (is_alone, answer(ours[0])) == (False, answer(expected[0]))
+
+
+@pytest.mark.slow
+def test_one_pass_scores_a_reply_to_the_bit_and_checksums_see_the_device(folder, request):
+    if not HAS_GPU:
+        request.getfixturevalue("unchecked")
+    engine = engine_for(folder, dtype=DTYPES[-1], weight_checksums=True, **SETTINGS)
+    check_one_pass(engine, [sequence(random_ids(700 if HAS_GPU else 5), 60 if HAS_GPU else 3)])
+    assert engine.commands.check_weights(math.inf, is_first=True) == []
+    engine.runner.network.lm_head.data.view(-1)[0] += 1
+    assert engine.commands.check_weights(math.inf, is_first=True) == ["the weights of rank 0"]
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ import torch
 from tests.support.drafts import with_seer
 from tests.support.engines import answer, generate, pool, random_ids, replanned, sequence
 from tests.support.models import oracle, oracle_logprobs
+from tokenloom_proto.v1 import shard_pb2 as pb
 
 SEEDED = {
     "temperature": 0.9,
@@ -30,7 +31,7 @@ def others():
 
 
 def check_same_answer(engine):
-    """Alone, cached, speculated, crowded, chunked and preempted."""
+    """Alone, cached, speculated, crowded, chunked and preempted, and as one prompt pass scores it."""
     engine_with = partial(replanned, engine)
     engine = engine_with()
     layout = engine.runner.cache.layout
@@ -42,6 +43,8 @@ def check_same_answer(engine):
     first_hit = 32 if layout.state_frames else 64  # a snapshot keeps its distance from a prompt's end
     assert [output.cached_tokens for output in cached] == [first_hit, 64]
     assert list(map(answer, cached)) == alone
+
+    _check_scores(engine, subjects(), [[(token.id, token.logprob) for token in output.tokens] for output in outputs])
 
     drafting = with_seer(engine, outputs)
     assert list(map(answer, generate(drafting, subjects()))) == alone
@@ -60,6 +63,58 @@ def check_same_answer(engine):
         older = [sequence(random_ids(31, seed), 8) for seed in (3, 4)]  # they take any page that a window gives back
         assert list(map(answer, generate(engine, older + subjects())[2:])) == alone
         assert engine.load().preemptions > 0
+
+
+def check_one_pass(engine, requests):
+    """The audit's premise: an uncached pass over a prompt and its reply gives the reply's raw logprobs, to the bit."""
+    for request in requests:
+        request.raw_logprobs = True
+    outputs = generate(engine, requests)
+    replies = [
+        [(token.id, token.raw_logprob) for token in output.tokens if token.HasField("raw_logprob")]
+        for output in outputs
+    ]
+    _check_scores(engine, requests, replies)
+    return replies
+
+
+def _check_scores(engine, requests, replies):
+    passes = [
+        pb.Sequence(
+            prompt_ids=[*request.prompt_ids, *(id_ for id_, _ in reply)],
+            embeddings=request.embeddings,
+            adapter=request.adapter,
+            stopping=pb.Stopping(max_new_tokens=0),
+            logprobs=pb.Logprobs(prompt_from=len(request.prompt_ids)),
+            bypass_cache=True,
+        )
+        for request, reply in zip(requests, replies, strict=True)
+    ]
+    for reply, scored in zip(replies, generate(engine, passes), strict=True):
+        assert reply and not scored.cached_tokens
+        assert [(token.id, token.logprob) for token in scored.prompt_tokens] == reply
+
+
+def check_constants_are_whole(network):
+    """No tensor that a network's parts refer to may escape its checksums, but for a few numbers from the config."""
+    from_config = ("axes", "parts", "shares")
+    unvisited = [vars(network)]
+    seen = set()
+    found = set()
+    while unvisited:
+        item = unvisited.pop()
+        if id(item) in seen or any(item is other for other in (network.kernels, network.group, network.slots)):
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor) and item.numel():
+            found.add((item.data_ptr(), item.shape))
+        elif isinstance(item, dict):
+            unvisited += item.values()
+        elif isinstance(item, list | tuple):
+            unvisited += item
+        elif type(item).__module__.startswith("tokenloom_shard."):
+            unvisited += [value for name, value in getattr(item, "__dict__", {}).items() if name not in from_config]
+    assert found == {(tensor.data_ptr(), tensor.shape) for tensor in network.constants() if tensor.numel()}
 
 
 def check_against_transformers(engine, folder, tolerance=1e-3, lengths=(290,)):

@@ -6,6 +6,8 @@ import socket
 import time
 from pathlib import Path
 
+from tokenloom_proto.errors import RestartWanted
+
 
 def main(on_ready, **arguments):
     if "launcher" in arguments:
@@ -36,6 +38,8 @@ def be_a_shard(on_ready, model_id, folder, address, placement, **_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN if model_id == "is deaf" else save)
         if model_id != "hangs":
             on_ready()
+        if model_id == "is always wrong":
+            raise RestartWanted("its answers differ")
         time.sleep(600)
 
 

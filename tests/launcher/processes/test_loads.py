@@ -122,6 +122,25 @@ def test_a_load_that_is_killed_is_tried_again(
     assert caplog.text.count("Restart") == retries
 
 
+def test_restarts_for_wrong_answers_are_no_crashes_but_do_not_go_on_for_ever(run_folder, tmp_path, monkeypatch, caplog):
+    async def given_up():
+        load = start_load(run_folder, tmp_path, "is always wrong", max_restarts=0)
+        assert "3 restarts within an hour" in await load.failure
+        await stop(load)
+
+    async def forgiven():
+        load = start_load(run_folder, tmp_path, "is always wrong", max_restarts=0)
+        while caplog.text.count("Restarting it now") < 3 + 4:
+            assert not load.failure.done()
+            await asyncio.sleep(0.02)
+        await stop(load)
+
+    run(given_up())
+    assert caplog.text.count("told to restart: its answers differ. Restarting it now") == 3
+    monkeypatch.setattr(shard_group, "WANTED_RESTARTS_WINDOW_S", 0)
+    run(forgiven())
+
+
 def test_a_job_that_hangs_is_killed(run_folder, tmp_path):
     placement = {"rank": 1, "rendezvous": ""}
     arguments = {"model_id": "hangs", "folder": tmp_path, "address": "", "placement": placement}

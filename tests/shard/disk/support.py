@@ -40,7 +40,7 @@ def cached(outputs):
 
 def entries(folder):
     """The most recently used first, which within a prefix is its order."""
-    return sorted(folder.glob("*/*.page"), key=lambda path: -path.lstat().st_mtime_ns)
+    return sorted(folder.glob("*/[0-9a-f]*.page"), key=lambda path: -path.lstat().st_mtime_ns)
 
 
 def total_bytes(folder):

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import media as m
 from tests.support import packers
+from tests.support.checks import check_one_pass
 from tests.support.engines import answer, engine_for, generate, random_ids, ranks_for_each, sequence
 from tests.support.models import edit_json
 from tokenloom_proto.v1 import shard_pb2 as pb
@@ -45,6 +46,21 @@ def with_image(prompt, encoded):
     request.embeddings.extend(encoded.embeddings)
     request.embeddings[0].start = prompt.index(encoded.placeholder_id)
     return request
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])  # three axes and deepstack; an image read both ways
+def test_one_pass_scores_a_reply_to_an_image_to_the_bit(saved, name):
+    encoded = encode(saved(name))
+    prompt = [*random_ids(9), *[encoded.placeholder_id] * encoded.num_placeholders, *random_ids(5)]
+    check_one_pass(engine_for(saved(name)), [with_image(prompt, encoded)])
+
+
+def test_a_flipped_bit_in_the_encoder_is_found(saved):
+    worker = MediaWorker(saved("qwen3_vl"), ShardSettings(device="cpu", weight_checksums=True), Device())
+    asyncio.run(worker.encode(pb.EncodeRequest(kind="image", data=m.image_file(IMAGE))))
+    assert not asyncio.run(worker.is_damaged())
+    worker._encoder.weights()[0].detach().numpy().reshape(-1).view(np.uint8)[0] ^= 1
+    assert asyncio.run(worker.is_damaged())
 
 
 def test_images_match_transformers_on_two_shards(saved):

@@ -9,7 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checks import check_against_peft, check_against_transformers, check_same_answer
+from tests.support.checks import (
+    check_against_peft,
+    check_against_transformers,
+    check_constants_are_whole,
+    check_same_answer,
+)
 from tests.support.engines import (
     FLOAT_KERNELS,
     answer,
@@ -56,6 +61,7 @@ def test_the_answer_is_the_same_whatever_the_load(folders, name, dtype):
     engine = engine_for(folders[name], dtype=dtype)
     assert engine.info.batch_invariant
     check_same_answer(engine)
+    check_constants_are_whole(engine.runner.network)
 
 
 def test_longrope_changes_its_frequencies_as_the_text_grows(folders):

@@ -215,3 +215,28 @@ def test_each_rank_maps_its_own_entry_at_the_next_start(tiny_chat, tmp_path):
             replies.append((reply["system_fingerprint"], reply["choices"]))
     assert replies[0] == replies[1]
     assert len(list(tmp_path.glob("*.packed"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("is_source", "faults", "outcome"),
+    [
+        (True, ["memory"], "match their checksum, and are kept"),
+        (True, ["memory", "file"], "are damaged, and have been removed"),
+        (True, [], "may have been written wrongly, and have been removed"),
+        (False, ["memory"], "may have been written wrongly, and have been removed"),
+    ],
+)
+def test_before_a_restart_an_entry_is_removed_unless_it_is_cleared(model, cache, is_source, faults, outcome):
+    engine = start(model, cache, weight_checksums=True)
+    expected = results(engine)
+    if is_source:
+        engine = start(model, cache, weight_checksums=True)
+    if "memory" in faults:
+        engine.runner.network.lm_head.data.zero_()
+    if "file" in faults:
+        with next(cache.folder.glob("*.packed")).open("r+b") as file:
+            file.write(b"damage")
+    (finding,) = engine.commands.verify_packed_weights()
+    assert finding.endswith(outcome)
+    again = start(model, cache)
+    assert (is_hit(again), results(again)) == (outcome.endswith("kept"), expected)
