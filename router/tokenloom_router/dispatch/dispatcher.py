@@ -138,7 +138,7 @@ class Dispatcher:
             for run_id, ticket in traffic.runs.items():
                 del self._traffic_of_run[run_id]
                 if ticket.run_id == run_id and ticket in self.queue.tickets:
-                    self._fail_over(ticket)
+                    self._fail_over(ticket, may_be_the_cause=not replica.is_condemned)
         self._flush_soon()
 
     # Ending a run.
@@ -157,14 +157,14 @@ class Dispatcher:
             ticket.receive(output, is_final=True)
             self._courier.send(ticket.deliver, output)
 
-    def _fail_over(self, ticket: Ticket) -> None:
-        """Has a sequence go on elsewhere, but only once: it may be what felled the replica."""
+    def _fail_over(self, ticket: Ticket, may_be_the_cause: bool) -> None:
+        """Has a sequence go on elsewhere, but only once if it may be what felled the replica."""
         is_split_by_client = bool(ticket.sequence.transfer.room)
-        if ticket.has_failed_over or is_split_by_client:
+        if (ticket.has_failed_over and may_be_the_cause) or is_split_by_client:
             self._fail(ticket, GenerationFailed(LOST))
             return
         self._release_runs(ticket)
-        ticket.has_failed_over = True
+        ticket.has_failed_over |= may_be_the_cause
         ticket.handover = None
         self._requeue(ticket)
 
@@ -245,6 +245,7 @@ class Dispatcher:
 
         run_id = traffic.send(ticket, sequence)
         ticket.start_run(run_id, replica.fingerprints(sequence.adapter))
+        ticket.note_author(replica)
         self._traffic_of_run[run_id] = traffic
         if len(self._fleet.replicas) > 1:  # with one there is nothing to choose, and no prompt is hashed
             self._balancer.remember(replica, ticket)

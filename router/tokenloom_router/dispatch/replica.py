@@ -34,11 +34,16 @@ class Replica:
         self.is_serving = False  # it has joined, and takes new sequences unless it is leaving
         self.is_leaving = False  # its address has gone from DNS
         self.is_stuck = False  # it is connected, but its engine does not answer
+        self.condemned_instance: str | None = None  # the start of it that the audit has last found wrong
         self._is_behind = asyncio.Event()
 
     @property
     def is_prefill(self) -> bool:
         return self.info.role == "prefill"
+
+    @property
+    def is_condemned(self) -> bool:
+        return self.info.instance == self.condemned_instance
 
     def fingerprints(self, adapter: str) -> Fingerprints:
         return Fingerprints(self.info.fingerprint, self.adapters.get(adapter, ""))
@@ -57,6 +62,11 @@ class Replica:
 
     async def wait_until_behind(self) -> None:
         await self._is_behind.wait()
+
+    def condemn(self) -> None:
+        """Drops it, and keeps it from joining again until it has restarted."""
+        self.condemned_instance = self.info.instance
+        self.drop()
 
     def drop(self) -> None:
         """Stops serving and ends its stream, and so all its sequences."""

@@ -22,7 +22,7 @@ INFO_TIMEOUT_S = 5
 
 
 class ShardClient:
-    """Owns the channel to one shard group, and at most one Decode stream on it.
+    """Owns the channel to one shard group, and at most one lasting Decode stream on it.
 
     `ask` waits for a reply, and raises our own errors in place of gRPC's. `prefill`, `release` and `allow` act on the
     stream, and do not wait. If one of those fails we cannot know what the shard holds, so the stream is ended.
@@ -57,8 +57,7 @@ class ShardClient:
             span.error = error.code().name
             raise _as_error(error) from None
         except (asyncio.CancelledError, grpc.aio.UsageError):
-            task = asyncio.current_task()
-            if not self._is_closed or (task and task.cancelling()):
+            if not self._has_cancelled_call():
                 raise
             raise Unavailable("The shard has been stopped") from None  # closing a channel cancels its calls
         finally:
@@ -77,6 +76,33 @@ class ShardClient:
                 # In a release without Ping, only the engine's thread can refuse an empty input, which costs nothing.
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     await self._stub.Pool(pb.PoolRequest(sequences=[pb.Sequence()]), metadata=self._metadata)
+
+    async def run_apart(self, sequence: pb.Sequence, timeout_s: float) -> list[pb.Output]:
+        """Runs one sequence on a stream of its own, and returns all its outputs. It holds up no shard that stops."""
+        stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata, timeout=timeout_s)
+        outputs: list[pb.Output] = []
+        try:
+            async for message in stream:
+                if message.is_stopping:
+                    break
+                if message.handle:
+                    await self.ask("Prefill", pb.PrefillRequest(handle=message.handle, sequences=[sequence]), timeout_s)
+                outputs += message.outputs
+                if outputs and outputs[-1].finish.reason:
+                    return outputs
+        except grpc.aio.AioRpcError as error:
+            raise _as_error(error) from None
+        except asyncio.CancelledError:
+            if not self._has_cancelled_call():
+                raise
+        finally:
+            stream.cancel()
+        raise Unavailable("The shard is stopping")
+
+    def _has_cancelled_call(self) -> bool:
+        """Says whether a call has ended because the channel was closed, and not because its task is cancelled."""
+        task = asyncio.current_task()
+        return self._is_closed and not (task and task.cancelling())
 
     async def open_stream(self) -> None:
         self._stream = self._stub.Decode(pb.DecodeRequest(), metadata=self._metadata)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
@@ -31,6 +33,7 @@ class Synchronizer:
         self.weights_folder: str | None = None  # set if the weights were updated
         self._fleet = fleet
         self._version = WeightVersion()
+        self._changed_at: dict[str, float] = {}  # by the adapter's name, or "" for the weights
         self._changing = asyncio.Lock()  # so that no replica joins in the middle of a change
         self._updating = asyncio.Lock()  # held while weights are replaced, when no request runs on any replica
 
@@ -38,12 +41,16 @@ class Synchronizer:
         """Returns the version of an answer that was computed under this fingerprint, or by default the fleet's."""
         return self._version.of(fingerprint or self._fleet.last_info.fingerprint)
 
+    def changed_at(self, adapter: str) -> float:
+        """Returns when the last change of the weights or of this adapter ended. While one is under way, it is infinite."""
+        return max(self._changed_at.get(name, -math.inf) for name in ("", adapter))
+
     def relabel_weights(self, label: str) -> None:
         self._version.relabel(label, [replica.info for replica in self._fleet.serving])
 
     async def update_weights(self, folder: str, label: str | None) -> None:
         async with self._updating, self._changing:
-            for behind in await self._change(partial(_load_weights, folder=folder)):
+            for behind in await self._change("", partial(_load_weights, folder=folder)):
                 behind.updated_weights = ""
             self.weights_folder = folder
             self._fleet.refresh()
@@ -56,7 +63,7 @@ class Synchronizer:
 
     async def load_adapter(self, name: str, folder: str) -> None:
         async with self._changing:
-            for behind in await self._change(partial(_load_adapter, name=name, folder=folder)):
+            for behind in await self._change(name, partial(_load_adapter, name=name, folder=folder)):
                 behind.adapters.pop(name, None)
             self.adapters[name] = folder
 
@@ -72,7 +79,9 @@ class Synchronizer:
 
     async def join(self, replica: Replica) -> None:
         """Brings a replica up to date, opens its stream and lets it serve, or raises why it cannot."""
-        await replica.client.ask_info()  # so that one which does not answer never holds the lock
+        info = await replica.client.ask_info()  # so that one which does not answer never holds the lock
+        if info.instance == replica.condemned_instance:
+            raise Unavailable("The audit has found it wrong, and it has yet to restart")
         async with self._changing:
             replica.info = await replica.client.ask_info()
             self._compare_models(replica)
@@ -83,9 +92,13 @@ class Synchronizer:
             replica.start_serving()
             self._fleet.refresh()
 
-    async def _change(self, change: Callable[[Replica], Awaitable[None]]) -> list[Replica]:
+    async def _change(self, adapter: str, change: Callable[[Replica], Awaitable[None]]) -> list[Replica]:
         """Makes a change on all serving replicas, and returns those that now lack it. It raises if none takes it."""
-        results = await self._fleet.on_each(change)
+        self._changed_at[adapter] = math.inf
+        try:
+            results = await self._fleet.on_each(change)
+        finally:
+            self._changed_at[adapter] = time.monotonic()
         errors = [result for result in results.values() if isinstance(result, TokenloomError)]
         if len(errors) == len(results):
             raise errors[0]

@@ -4,7 +4,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from xxhash import xxh3_64_digest
 
@@ -12,7 +12,7 @@ from tokenloom_proto.allowances import ALLOWANCE_TOKENS
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_router.dispatch.replica import Fingerprints
+from tokenloom_router.dispatch.replica import Fingerprints, Replica
 from tokenloom_router.request import ReplicaHint, SharedParts, merge_sequences
 
 PROMPT_RESULTS = ("prompt_tokens", "hidden_states", "pooled")  # the fields of an Output that computing a prompt fills
@@ -33,6 +33,14 @@ class TokenTimer(Protocol):
 
     def add(self, count: int, pauses: bool) -> None:
         """Notes an output of `count` tokens. `pauses` says that the sequence now waits for its reader."""
+
+
+class Author(NamedTuple):
+    """The start of a replica that had one run of a sequence."""
+
+    replica: Replica
+    instance: str
+    first_token: int  # the number of tokens that earlier runs had generated
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +69,8 @@ class Ticket:
     fingerprints: Fingerprints | None = field(default=None, init=False)  # every run must have those of the first
     handover: pb.Transfer | None = field(default=None, init=False)  # where its prompt's pages lie, if it is split
     has_failed_over: bool = field(default=False, init=False)
+    is_audited: bool = field(default=False, init=False)  # the `Auditor` sets this before the ticket is queued
+    authors: list[Author] = field(default_factory=list, init=False)  # one for each run, if it is audited
 
     has_output: bool = field(default=False, init=False)
     is_finished: bool = field(default=False, init=False)  # its final output has come, though perhaps not been read
@@ -104,6 +114,10 @@ class Ticket:
         self.first_sent_at = self.first_sent_at or time.monotonic()
         if self._prompt_results and not self.generated_ids:
             self._prompt_results.start_again()
+
+    def note_author(self, replica: Replica) -> None:
+        if self.is_audited:
+            self.authors.append(Author(replica, replica.info.instance, len(self.generated_ids)))
 
     def receive(self, output: pb.Output, is_final: bool = False) -> None:
         """Records an output of the current run, and edits it so that the reader sees a single run."""

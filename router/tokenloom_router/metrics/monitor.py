@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Metric, disable_created_metrics
 from tokenloom_proto import tracing
 from tokenloom_router.http.report import Report
 from tokenloom_router.listing import Launcher, Listing
+from tokenloom_router.metrics.audit_metrics import AuditMetrics
 from tokenloom_router.metrics.budget_metrics import BudgetMetrics
 from tokenloom_router.metrics.key_usage import Account, KeyUsage
 from tokenloom_router.metrics.load_metrics import server_load_metrics, vllm_metrics
@@ -59,6 +60,7 @@ class Monitor:
         self._budget = BudgetMetrics(launcher)
         self._registry.register(self._budget)
         self._registry.register(StoreMetrics(server.responses))
+        self._registry.register(AuditMetrics(server.models))
 
     async def scrape(self) -> bytes:
         """Returns all metrics, in Prometheus' text format. It loads no model, and counts as no use of one."""

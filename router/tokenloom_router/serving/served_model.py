@@ -11,6 +11,7 @@ from tokenloom_proto.errors import InvalidRequest, NotFound, TokenloomError
 from tokenloom_proto.key_limits import Account
 from tokenloom_proto.keys import salt_in_group
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_router.audit.auditor import Auditor
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.fleet import Fleet
 from tokenloom_router.dispatch.queue import Place, Queue
@@ -67,6 +68,7 @@ class ServedModel:
         self._synchronizer = Synchronizer(self._fleet, initial_adapters(listing))
         self._dispatcher = Dispatcher(self._fleet, Queue(settings.max_concurrent_requests))
         self._submissions = OpenSubmissions()
+        self.auditor = Auditor(settings, self._fleet, self._synchronizer)
         self.admin = Administration(
             fleet=self._fleet,
             synchronizer=self._synchronizer,
@@ -84,6 +86,8 @@ class ServedModel:
         supervisor = FleetSupervisor(self._fleet, self._synchronizer, self._dispatcher, self._settings)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(supervisor.run(self._addresses))
+            if self._settings.audit_rate:
+                tasks.create_task(self.auditor.run(self._addresses))
             await off_loop(self.reply_format)
             await self._fleet.has_started.wait()
             on_serving()
@@ -244,6 +248,7 @@ class ServedModel:
                 self._settings,
                 sender=sender,
                 meter=admit(account, valid_requests, self.last_info.limits) if account else None,
+                auditor=self.auditor,
                 received_at=received_at,
                 waited_s=waited_s,
                 time_tokens=self._observer.time_tokens,

@@ -9,6 +9,7 @@ from functools import partial
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError, Unavailable
 from tokenloom_proto.key_limits import Meter
+from tokenloom_router.audit.auditor import Auditor
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer
 from tokenloom_router.request import Sender
@@ -47,6 +48,7 @@ class Submission:
         *,
         sender: Sender,
         meter: Meter | None,
+        auditor: Auditor,
         received_at: float,
         waited_s: float,
         time_tokens: Callable[[Choice, float], TokenTimer],
@@ -64,6 +66,7 @@ class Submission:
         self._waited_s = waited_s  # for the model to load
         self._dispatcher = dispatcher
         self._pacer = Pacer(meter) if meter else None
+        self._auditor = auditor
         self._settings = settings
         self._time_tokens = time_tokens
         self._on_choice_finished = on_choice_finished
@@ -147,6 +150,7 @@ class Submission:
             if not choice.finish:
                 ticket = self._make_ticket(choice)
                 self._tickets[choice] = ticket
+                self._auditor.pick(ticket)
                 self._dispatcher.add(ticket)
 
     def _make_ticket(self, choice: Choice) -> Ticket:
@@ -177,6 +181,8 @@ class Submission:
         assert ticket.fingerprints
         events = choice.add(delivery, ticket.fingerprints.model)
         if choice.finish:
+            if ticket.is_audited:
+                self._auditor.take(choice.id, ticket, choice.tokens, bytes(choice.pooled))
             self._on_finished(choice)
         elif self._pacer:
             self._pacer.advance(choice, partial(self._dispatcher.mark_read, ticket, choice.num_tokens))
