@@ -21,7 +21,9 @@ class AuditMetrics:
         audited = [listed for listed in self._models if listed.listing.settings.audit_rate]
         if not audited:
             return
-        audits = CounterMetricFamily("tokenloom_audits", "Answers picked for an audit", labels=["model_name", "outcome"])
+        audits = CounterMetricFamily(
+            "tokenloom_audits", "Answers picked for an audit", labels=["model_name", "outcome"]
+        )
         restarts = CounterMetricFamily(
             "tokenloom_audit_restarts", "Replicas that were found wrong", labels=["model_name", "cause"]
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import random
 
 import pytest
@@ -17,6 +18,10 @@ from tokenloom_router.settings import RouterSettings
 
 RIGHT = -1.0
 WRONG = -2.0
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda **arguments: asyncio.run(test(**arguments)))
 
 
 class Shard(RecordingClient):
@@ -100,6 +105,7 @@ def restarted(*replicas):
     return [one for one in replicas if one.is_condemned]
 
 
+@in_loop
 async def test_two_that_each_stand_by_their_result_are_undecided_and_the_log_has_no_tokens(caplog):
     first, second = replica(), replica(WRONG)
     async with auditing(first, second) as (auditor, _):
@@ -111,6 +117,7 @@ async def test_two_that_each_stand_by_their_result_are_undecided_and_the_log_has
     assert "7654321" not in caplog.text and "1234567" not in caplog.text
 
 
+@in_loop
 async def test_a_third_finds_a_wrong_checker_which_is_kept_out_even_if_it_cannot_be_restarted(monkeypatch, caplog):
     monkeypatch.setattr(random, "choice", lambda options: options[0])
     first, second, third = replica(), replica(WRONG), replica()
@@ -126,6 +133,7 @@ async def test_a_third_finds_a_wrong_checker_which_is_kept_out_even_if_it_cannot
 
 
 @pytest.mark.parametrize("unlike", [{"fingerprint": "b"}, {"batch_invariant": False}])
+@in_loop
 async def test_a_replica_that_may_compute_other_bits_is_not_asked(unlike):
     first, second = replica(), replica(WRONG, **unlike)
     async with auditing(first, second) as (auditor, _):
@@ -135,6 +143,7 @@ async def test_a_replica_that_may_compute_other_bits_is_not_asked(unlike):
 
 
 @pytest.mark.parametrize("change", ["varies", "restarts", "author updated", "checker updated"])
+@in_loop
 async def test_an_answer_that_cannot_be_compared_blames_nobody(change):
     first, second, third = replica(batch_invariant=change != "varies"), replica(), replica()
     async with auditing(first, second, third) as (auditor, _):
@@ -148,6 +157,7 @@ async def test_an_answer_that_cannot_be_compared_blames_nobody(change):
 
 
 @pytest.mark.parametrize("change", ["reload", "withdrawal"])
+@in_loop
 async def test_a_change_of_its_adapter_ends_an_audit_that_is_under_way(change):
     lone = replica()
     lone.client.may_score.clear()
@@ -164,6 +174,7 @@ async def test_a_change_of_its_adapter_ends_an_audit_that_is_under_way(change):
     assert not restarted(lone)
 
 
+@in_loop
 async def test_of_a_split_answer_only_the_first_token_is_the_prefill_groups_alone():
     prefill, decode = replica(role="prefill"), replica(role="decode")
     async with auditing(prefill, decode) as (auditor, _):
@@ -175,6 +186,7 @@ async def test_of_a_split_answer_only_the_first_token_is_the_prefill_groups_alon
     assert restarted(prefill, decode) == [prefill]
 
 
+@in_loop
 async def test_what_began_before_a_restart_may_rest_on_its_pages_and_blames_no_other():
     first, second, third = replica(), replica(), replica()
     async with auditing(first, second, third) as (auditor, _):
@@ -187,6 +199,7 @@ async def test_what_began_before_a_restart_may_rest_on_its_pages_and_blames_no_o
     assert first.client.calls.count("Restart") == 1
 
 
+@in_loop
 async def test_a_sequence_that_has_failed_over_still_moves_off_a_condemned_replica():
     replicas = [replica() for _ in range(3)]
     dispatcher = dispatcher_over(replicas)
@@ -209,9 +222,12 @@ def test_the_rate_is_the_share_that_is_picked(rate, expected, monkeypatch):
     tickets = [Ticket(pb.Sequence(), print) for _ in range(2000)]
     for ticket in tickets:
         auditor.pick(ticket)
-    assert sum(ticket.sequence.raw_logprobs for ticket in tickets) == pytest.approx(expected, rel=0.2 if rate < 1 else 0)
+    assert sum(ticket.sequence.raw_logprobs for ticket in tickets) == pytest.approx(
+        expected, rel=0.2 if rate < 1 else 0
+    )
 
 
+@in_loop
 async def test_other_machines_shards_need_the_admin_key():
     with pytest.raises(StartupError, match="--admin-key"):
         await Auditor(RouterSettings(audit_rate=1), Fleet(), None).run(["127.0.0.1:1"])

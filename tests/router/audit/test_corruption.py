@@ -23,12 +23,12 @@ class Trio:
     def __init__(self, server, corruptor, model):
         self.server = server
         self.model = model
-        self.addresses = [each["address"] for each in replicas(server)]
         self.right = logprobs(server, PROMPT, 0)
         self._corruptor = corruptor
+        wait_for(lambda: audits(server))
 
     def pids(self):
-        return [self._corruptor.pid_of(address) for address in self.addresses]
+        return [self._corruptor.pid_of(index) for index in range(3)]
 
     def corrupt(self, index, part):
         """After it, the replica has only the prefix in its cache, so it saves further pages that rest on the damage."""
@@ -36,7 +36,7 @@ class Trio:
         self.server.admin("/flush_cache").raise_for_status()
         logprobs(self.server, PREFIX, index)
         settle(self.server)
-        self._corruptor.corrupt(self.addresses[index], part)
+        getattr(self._corruptor, f"corrupt_{part}")(self.pids()[index])
 
     @contextlib.contextmanager
     def restarting_only(self, index):
@@ -132,9 +132,9 @@ def test_healthy_replicas_match_whatever_is_asked_and_no_audit_counts_as_a_reque
     ]
     assert [reply.status_code for reply in replies] == [200] * 4
     assert replies[0].json()["choices"][0]["logprobs"] is None
-    settle(server)
+    wait_for(lambda: (audits(server) - before).total() == 4)
     assert audits(server) - before == {"matched": 4}
-    assert metric(server, "tokenloom_model_requests_total") - requests_before == {"ok": 4}
+    wait_for(lambda: metric(server, "tokenloom_model_requests_total") - requests_before == {"ok": 4})
 
 
 def test_of_three_the_one_with_wrong_pages_is_outvoted_and_its_open_stream_moves_on(trio):

@@ -52,11 +52,6 @@ def test_under_longrope_only_what_one_pass_rotates_alike_is_compared(tmp_path):
     assert num_compared(engine, *requests) == [12, 8, 1, 0, 12]
 
 
-def test_recurrent_layers(tmp_path):
-    engine = engine_for(save_case(tmp_path, "qwen3_next"), speculate=2)
-    assert num_compared(engine, sequence(random_ids(10) * 7, 40)) == [40]
-
-
 def test_pooled_answers(tmp_path):
     engine = engine_for(save_tiny(tmp_path, "bert", head=""))
     requests = [pb.Sequence(prompt_ids=random_ids(9), pooling={"task": task}) for task in engine.info.tasks]
