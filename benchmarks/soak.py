@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.soak [--seconds 600]
 
-`soak_models.py` sends these clients to several models.
+`soak_models.py` sends these clients to several models, and `soak_audit.py` to replicas that audit each other.
 """
 
 import argparse
@@ -141,6 +141,9 @@ class Soak:
             (role,) = self._rng.choices(list(self.roles), weights=list(self.roles.values()))
             await self.play(role, self._rng.choice(self.cases))
 
+    async def settle(self) -> None:
+        """Wait for whatever the server still has to do once the clients have gone."""
+
     async def play(self, role: str, case: Case) -> None:
         try:
             async with asyncio.timeout(HANG_S):
@@ -196,11 +199,11 @@ def shown(count: int, description: str) -> Any:
     return track(range(count), description, console=Console(stderr=True), transient=True, refresh_per_second=1)
 
 
-async def run(server: Server, seconds: int, report: Report) -> None:
+async def run(server: Server, seconds: int, report: Report, kind: type[Soak] = Soak) -> None:
     connector = aiohttp.TCPConnector(limit=0)
     timeout = aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
-        soak = Soak(server, http)
+        soak = kind(server, http)
         processes = {name: server.children(f"tokenloom_{name}.")[0] for name in ("router", "shard")}
         await soak.learn_answers()
         sizes: dict[str, list[float]] = {name: [] for name in processes}
@@ -210,6 +213,7 @@ async def run(server: Server, seconds: int, report: Report) -> None:
             for name, process in processes.items():
                 sizes[name].append(process.memory_info().rss / 2**20)
         await clients
+        await soak.settle()
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not server.load()["used_pages"], 10)
     report_counts(server, soak.counts, seconds / 60, report)

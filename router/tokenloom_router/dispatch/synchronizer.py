@@ -42,7 +42,7 @@ class Synchronizer:
         return self._version.of(fingerprint or self._fleet.last_info.fingerprint)
 
     def changed_at(self, adapter: str) -> float:
-        """Returns when the last change of the weights or of this adapter ended. While one is under way, it is infinite."""
+        """Returns when the last change of the weights or of this adapter ended, or infinity during one."""
         return max(self._changed_at.get(name, -math.inf) for name in ("", adapter))
 
     def relabel_weights(self, label: str) -> None:

@@ -12,7 +12,7 @@ from tokenloom_router.serving.listed_model import ListedModel
 
 
 class AuditMetrics:
-    """A Prometheus collector. Each model with an --audit-rate has all its series from the start, and no other has any."""
+    """A Prometheus collector. Only models with an --audit-rate have series, and they have all from the start."""
 
     def __init__(self, models: Iterable[ListedModel]) -> None:
         self._models = models
