@@ -44,10 +44,13 @@ services:
         - python
         - -c
         - |
-          import http.client, sys
-          connection = http.client.HTTPConnection("127.0.0.1:8080", timeout=5)
-          connection.request("GET", "/readyz")
-          sys.exit(connection.getresponse().status != 200)
+          import httpx, sys
+          client = httpx.Client(verify=False, trust_env=False, timeout=4)
+          try:
+              reply = client.get("http://127.0.0.1:8080/readyz")
+          except httpx.TransportError:  # as with --ssl-certfile
+              reply = client.get("https://127.0.0.1:8080/readyz")
+          sys.exit(reply.status_code != 200)
       interval: 10s
       timeout: 10s
       start_period: 30m

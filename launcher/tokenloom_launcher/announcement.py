@@ -2,12 +2,13 @@
 
 import json
 import shlex
+import ssl
 import time
 
 import psutil
 
 from tokenloom_launcher.preparation import PreparedModel
-from tokenloom_launcher.settings import name_of
+from tokenloom_launcher.settings import Settings, name_of
 from tokenloom_shard.checkpoint.config import FallbackConfig, ModelConfig
 
 MAX_EXAMPLES = 4
@@ -27,15 +28,23 @@ def announce(models: list[PreparedModel], url: str) -> None:
 
 def _examples(models: list[PreparedModel], url: str) -> list[str]:
     """Give a curl command for each of the first models, which names its model if there are several."""
+    curl = _curl(models[0].settings)
     commands = []
     for model in models[:MAX_EXAMPLES]:
         path, body = _example_request(model.config)
         if len(models) > 1:
             body = {"model": name_of(model.settings), **body}
-        commands.append(f"curl {url}{path} -d {shlex.quote(json.dumps(body))}")
+        commands.append(f"{curl} {url}{path} -d {shlex.quote(json.dumps(body))}")
     if len(models) > 1:
-        commands.append(f"curl {url}/v1/models")
+        commands.append(f"{curl} {url}/v1/models")
     return commands
+
+
+def _curl(settings: Settings) -> str:
+    """The URL has an address, where a certificate has a name as a rule, so the example cannot verify it."""
+    if settings.ssl_cert_reqs == ssl.CERT_REQUIRED:
+        return "curl --insecure --cert CLIENT.pem --key CLIENT.key"
+    return "curl --insecure" if settings.ssl_certfile else "curl"
 
 
 def _example_request(config: ModelConfig | FallbackConfig) -> tuple[str, dict[str, object]]:

@@ -12,12 +12,11 @@ from tokenloom_launcher.cli import set_up_process
 from tokenloom_launcher.flags.catalog import find
 from tokenloom_launcher.flags.kinds import Arity, BadFlag
 from tokenloom_launcher.flags.reading import Flags
+from tokenloom_launcher.processes.owned_server import PRIVATE_ADDRESS
 from tokenloom_launcher.serve import serve
 from tokenloom_launcher.settings import flag
 from tokenloom_proto.errors import StartupError, TokenloomError
 
-# These beat the variables and a --config file, which may be those of a public server. Later flags beat them.
-PRIVATE_ADDRESS = ["--hostname=127.0.0.1", "--port=0"]
 QUIET = {"LOG_REQUESTS": "false"}  # the owner sees every reply itself. Any flag or variable beats this.
 OWNER_POLL_S = 0.5
 

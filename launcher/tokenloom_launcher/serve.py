@@ -22,6 +22,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port, raise_open_file_limit
 from tokenloom_router.listing import Listing
 from tokenloom_router.settings import BACKLOG, RouterSettings
+from tokenloom_router.tls import server_context
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,10 @@ def serve(flags: Flags, on_ready: Callable[[str], None] | None = None) -> None:
     with contextlib.ExitStack() as cleanup:
         startup_server = None
         if settings.command != "shard":  # first, so that a busy port is not reported only after a download
-            startup_server = StartupServer(_open_http_port(settings.hostname, settings.port))
+            tls = server_context(settings)
+            if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
+                log.warning("Clients' certificates are not checked: --ssl-ca-certs needs --ssl-cert-reqs 2 for that")
+            startup_server = StartupServer(_open_http_port(settings.hostname, settings.port), tls)
             cleanup.callback(startup_server.close)
         models = prepare_all(flags.models())
         run_folder = cleanup.enter_context(new_run_folder())
@@ -72,7 +76,7 @@ async def _supervise(
             cleanup.push_async_callback(router.stop)
         listings = await manager.open(models)
         if router and startup_server:
-            url = _url(startup_server.socket)
+            url = _url(startup_server)
             router.begin(_routers_arguments(settings, listings, startup_server.socket), launcher=manager)
             in_background(_hand_over_port(startup_server, router))
             if settings.shards:
@@ -137,7 +141,8 @@ def _open_http_port(hostname: str, port: int) -> socket.socket:
     return open_port(hostname, port, "--port", backlog=BACKLOG, is_dual_stack=hostname == "::")
 
 
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+def _url(server: StartupServer) -> str:
+    scheme = "https" if server.tls else "http"
+    host, port = server.socket.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -64,7 +64,8 @@ def make_app(server: Server, monitor: Monitor) -> Starlette:
     endpoints = [*api_endpoints(settings), _metrics_endpoint(monitor)]
     endpoints += _reference_endpoints(tuple(endpoints), settings)
     endpoints += ollama.REFUSED_ENDPOINTS  # the document lists only what works
-    app = Starlette(routes=[Route(one.path, one, methods=one.methods.split()) for one in endpoints])
+    routes = [Route(one.path, one, methods=one.methods.split()) for one in endpoints]
+    app = Starlette(routes=routes)
     app.state.server = server
     monitor.request_log.add_routes(endpoint.path for endpoint in endpoints)
     app.add_exception_handler(HTTPException, _no_such_route)
@@ -79,8 +80,8 @@ def make_app(server: Server, monitor: Monitor) -> Starlette:
             expose_headers=[REQUEST_ID, "retry-after"],
         )
     app.add_middleware(MonitoringMiddleware, monitor)
-    if settings.http_root_path:
-        app.add_middleware(RootPath, settings.http_root_path)  # last, so that all the others see the plain path
+    if settings.root_path:
+        app.add_middleware(RootPath, settings.root_path, routes)  # last, so that all the others see the plain path
     return app
 
 

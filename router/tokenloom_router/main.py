@@ -20,6 +20,7 @@ from tokenloom_router.metrics.monitor import Monitor
 from tokenloom_router.serving.registry import Registry
 from tokenloom_router.serving.server import Server
 from tokenloom_router.settings import BACKLOG, RouterSettings
+from tokenloom_router.tls import server_context
 
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
 ACCEPTS_PER_ITERATION = 64  # libuv takes one connection from each copy of the socket in an iteration of the loop
@@ -33,7 +34,6 @@ class DrainingUvicorn(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=Connection,
-            backlog=BACKLOG,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -43,6 +43,23 @@ class DrainingUvicorn(uvicorn.Server):
         )
         super().__init__(config)
         self._server = server
+        self._tls = server_context(server.settings)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Listens in uvicorn's stead, since that has no setting for the timeouts of TLS."""
+        await super().startup(sockets=[])
+        settings = self._server.settings
+        loop = asyncio.get_running_loop()
+        for listener in sockets or []:
+            accepting = await loop.create_server(
+                lambda: Connection(self.config, self.server_state, self.lifespan.state),
+                sock=listener,
+                backlog=BACKLOG,
+                ssl=self._tls,
+                ssl_handshake_timeout=settings.upload_timeout if self._tls else None,
+                ssl_shutdown_timeout=settings.download_timeout if self._tls else None,  # it covers a reply's rest too
+            )
+            self.servers.append(accepting)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._server.begin_stopping()

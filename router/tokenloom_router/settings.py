@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, DirectoryPath, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, DirectoryPath, Field, FilePath, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
 
 from tokenloom_proto.settings import SharedServerSettings, SharedSettings
@@ -34,7 +34,21 @@ class SamplingDefaults(TypedDict, total=False):
     max_new_tokens: Annotated[int, Field(gt=0, lt=2**31)]
 
 
-class RouterServerSettings(SharedServerSettings):
+class TlsSettings(BaseModel):
+    """HTTPS on the HTTP port, under vLLM's names."""
+
+    ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this certificate chain, in PEM.")
+    ssl_keyfile: FilePath | None = Field(None, description="Its private key, unless that is in the same file.")
+    ssl_keyfile_password: str | None = Field(None, repr=False, description="The password of a key that is encrypted.")
+    ssl_ca_certs: FilePath | None = Field(None, description="The authorities that sign clients' certificates, in PEM.")
+    ssl_cert_reqs: int = Field(
+        0, ge=0, le=2, description="A client's certificate is 0: not asked for, 1: checked if it has one, 2: required."
+    )
+    ssl_ciphers: str | None = Field(None, description="The ciphers for TLS 1.2, in OpenSSL's notation.")
+    enable_ssl_refresh: bool = Field(False, description="Read the files for HTTPS again whenever they change.")
+
+
+class RouterServerSettings(TlsSettings, SharedServerSettings):
     """These are the same for all of a server's models."""
 
     cors_allow_origin: list[str] = Field([], description="Origins whose pages may call the server; * for all.")
@@ -52,7 +66,7 @@ class RouterServerSettings(SharedServerSettings):
     sagemaker_handler_script: str | None = Field(
         None, description="A Python file with your own handlers for /ping and /invocations."
     )
-    upload_timeout: Seconds = Field(60, description="Seconds that a request's headers or body may stall.")
+    upload_timeout: Seconds = Field(60, description="Seconds that a TLS handshake, headers or a body may stall.")
     download_timeout: Seconds = Field(
         600, description="Seconds that a client may take none of its reply before it is disconnected."
     )
@@ -70,6 +84,12 @@ class RouterServerSettings(SharedServerSettings):
         [], description="Hosts that media may be fetched from: example.com, *.example.com or host:port."
     )
     allowed_local_media_path: DirectoryPath | None = Field(None, description="A folder that media may be read from.")
+
+    @property
+    def root_path(self) -> str:
+        """The proxy's prefix with a slash before it and none after, or else an empty string."""
+        prefix = (self.http_root_path or "").strip("/")
+        return f"/{prefix}" if prefix else ""
 
 
 class RouterSettings(RouterServerSettings, SharedSettings):

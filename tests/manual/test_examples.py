@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import shutil
+import subprocess
 
 import pytest
 
@@ -12,14 +14,30 @@ from tokenloom_launcher.flags.command_line import CommandLine
 
 SHARED = {(): "server", (SMOL,): "server", (EMBEDDER,): "embedder", (CROSS_ENCODER,): "cross_encoder"}
 (CHAIN,) = [each for each in manual.RUNNABLE if "chain.invoke" in each.code]
+HTTPS = [each for each in manual.RUNNABLE if each.page == "https.md"]
+APART = [CHAIN, *HTTPS]
 
 
-@pytest.mark.parametrize("example", [each for each in manual.RUNNABLE if not each.is_grpc and each != CHAIN], ids=str)
+@pytest.mark.parametrize(
+    "example", [each for each in manual.RUNNABLE if not each.is_grpc and each not in APART], ids=str
+)
 def test_an_example_runs(example, request):
     flags = example.starts[0][1] if example.starts else []
     shared = SHARED.get(tuple(flag for flag in flags if flag != "--model-id"))
     with contextlib.nullcontext(request.getfixturevalue(shared)) if shared else Server(*flags) as server:
         example.run(server.url.removeprefix("http://"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_the_examples_of_https_run_in_turn(tiny_chat, tmp_path):
+    """They share a folder, and each uses the server that was started last."""
+    with contextlib.ExitStack() as running:
+        for example in HTTPS:
+            subprocess.run(["bash", "-ec", example.preparation], cwd=tmp_path, check=True, capture_output=True)
+            for _, flags in example.starts:
+                running.close()
+                server = running.enter_context(Server(tiny_chat, "--max-reply-tokens=8", *flags, cwd=tmp_path))
+            assert example.run(server.url.partition("://")[2], tmp_path)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from tokenloom_launcher.flags.aliases import ALIASES, TGI_VARIABLES, VALUE_ALIAS
 from tokenloom_launcher.flags.catalog import FLAGS, TRANSLATED
 from tokenloom_launcher.flags.help import grouped
 from tokenloom_launcher.flags.kinds import NoEffect, Refused
+from tokenloom_launcher.flags.variables import PREFIXED, variable_of
 from tokenloom_launcher.settings import COMMANDS, ServerSettings, Settings, choices, flag
 
 PAGE = ROOT / "docs/settings.md"
@@ -20,6 +21,7 @@ The flags of `tokenloom serve`, [`router` and `shard`](deployment.md). [`doctor`
 Each is of the server or of a model. Each of [several models](several-models.md) may have its own value of the latter.
 
 Each but `--pinned` and `--load-timeout` is also a variable: `--max-batch-size` is `MAX_BATCH_SIZE`.
+A variable that other programs might use has a prefix, as its row shows.
 Flags beat variables; an empty one is unset.
 A switch has a `--no-` form. A list is several words after its flag, or has commas in its variable.
 Flags may be [written in several ways](migrating.md#how-flags-may-be-written),
@@ -50,7 +52,8 @@ def describe(name):
         text += f" One of {quoted(values)}{others}."
     default = "" if field.default in (None, [], {}) else f"`{field.default}`"
     default = ("on" if field.default else "off") if field.annotation is bool else default
-    aliases = quoted(ALIASES.get(name, []) + VARIABLE_ALIASES.get(name, []))
+    prefixed = [variable_of(name)] if name in PREFIXED else []
+    aliases = quoted(ALIASES.get(name, []) + prefixed + VARIABLE_ALIASES.get(name, []))
     owner = "server" if name in ServerSettings.model_fields else "model"
     return row(f"`{flag(name)}`", default, text, "all" if len(commands) == 3 else ", ".join(commands), owner, aliases)
 

@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\s*)?^ *```(\w*)\n((?s:.*?))^ *```$", re.M)
 CLIENT = re.compile(r"\b(curl|grpcurl|tokenloom (chat|bench|doctor)) .*")
 START = re.compile(r'^(?:tokenloom (serve|shard|router)\b([^#\n]*)|make serve\b(?: ARGS="(.*?)")?).*', re.M)
+PREPARATION = re.compile(r"^openssl .*", re.M)
 ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):(3000|50051)\b")
 CURL = 'curl() { command curl --silent --show-error --fail-with-body "$@" && echo; }\n'
 
@@ -53,16 +54,21 @@ class Example:
         """The command and the arguments of each server that it starts."""
         return [(found[1] or "serve", shlex.split(found[2] or found[3] or "")) for found in START.finditer(self.code)]
 
-    def run(self, address):
-        """Against the server at host:port, in an empty folder. Gives what it printed."""
-        code = START.sub("", self.code)
+    @property
+    def preparation(self):
+        """The lines that make the certificates for its server."""
+        return "\n".join(PREPARATION.findall(self.code))
+
+    def run(self, address, folder=None):
+        """Against the server at host:port, by default in an empty folder. Gives what it printed."""
+        code = PREPARATION.sub("", START.sub("", self.code))
         calls = [found[0] for found in CLIENT.finditer(code) if found[2] != "doctor" and "--load" not in found[0]]
         is_elsewhere = re.search(r"https?://(?!OURS)", ADDRESS.sub("OURS", code)) or not all(map(ADDRESS.search, calls))
         assert not is_elsewhere, "call 127.0.0.1:3000 by name, or put <!-- not run: REASON --> above the example"
         code = ADDRESS.sub(address, code)
         if "grpcurl " in code and not shutil.which("grpcurl"):
             pytest.skip("grpcurl is not installed")
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with tempfile.TemporaryDirectory() as empty, contextlib.chdir(folder or empty):
             if self.language == "python":
                 with contextlib.redirect_stdout(io.StringIO()) as output:
                     exec(compile(code, str(self), "exec"), {"__name__": "__main__"})

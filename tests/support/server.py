@@ -77,7 +77,7 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        if found := re.search(r"s at (http://\S+)\.", self.log):  # a shard has none
+        if found := re.search(r"s at (https?://\S+)\.", self.log):  # a shard has none
             self.url = found[1]
             self.http = self._clients.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
             self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)

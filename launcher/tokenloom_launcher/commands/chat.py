@@ -15,6 +15,7 @@ from tokenloom_launcher.commands.remote import (
     Remote,
     ReplyReader,
     add_server_flags,
+    client_context,
     decode,
     printable,
     refusal,
@@ -53,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    chat = Chat(Remote(flags.url, flags.api_key, flags.model), flags.system)
+    chat = Chat(Remote(flags.url, flags.api_key, flags.model, client_context(flags)), flags.system)
     for name in SAMPLING:
         value = getattr(flags, name)
         if value is not None:

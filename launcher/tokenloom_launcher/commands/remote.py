@@ -40,27 +40,46 @@ def decode(data: bytes, name: str) -> str:
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="The model or adapter to ask for. Default: the first listed that generates.")
     parser.add_argument("--api-key", default=os.environ.get("API_KEY"), help="Default: the variable API_KEY.")
+    parser.add_argument("--cacert", metavar="FILE", help="For HTTPS, trust these authorities. Default: the system's.")
+    parser.add_argument("--insecure", action="store_true", help="For HTTPS, take any certificate.")
+    parser.add_argument("--cert", metavar="FILE", help="A certificate to show to a server that asks for one.")
+    parser.add_argument("--cert-key", metavar="FILE", help="Its private key, unless that is in the same file.")
+
+
+def client_context(flags: argparse.Namespace) -> ssl.SSLContext:
+    """Give what the flags of `add_server_flags` say about HTTPS."""
+    try:
+        context = ssl.create_default_context(cafile=flags.cacert)
+    except OSError as error:
+        raise TokenloomError(f"Cannot read certificates in PEM from --cacert {flags.cacert}: {error}") from None
+    if flags.insecure:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    if flags.cert:
+        try:
+            context.load_cert_chain(flags.cert, flags.cert_key)
+        except OSError as error:
+            raise TokenloomError(f"--cert and --cert-key are not a certificate and its key in PEM: {error}") from None
+    return context
 
 
 class Remote:
     """An OpenAI-compatible server, and the model to ask it for. Making one fails if the server cannot be used."""
 
-    def __init__(self, url: str, key: str | None, model: str | None) -> None:
+    def __init__(self, url: str, key: str | None, model: str | None, tls: ssl.SSLContext | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise TokenloomError("--api-key must be printable ASCII")
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.tls = ssl.create_default_context() if self.url.startswith("https:") else None
+        self.tls = (tls or ssl.create_default_context()) if self.url.startswith("https:") else None
         self.http = httpx.Client(headers=self.headers, verify=self.tls or True, timeout=CONNECT_S, trust_env=False)
         try:
             reply = self.http.get(f"{self.url}/v1/models")
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, OverflowError, UnicodeError) as error:
             raise TokenloomError(f"{url} is not a server's URL: {error}") from None
         except httpx.HTTPError as error:
-            raise TokenloomError(
-                f"No server answers at {self.url} ({error}). Start one with `tokenloom serve`, or give another URL"
-            ) from None
+            raise TokenloomError(self._why_no_answer(error)) from None
         if reply.status_code in (401, 403):
             raise TokenloomError(f"{self.url} {'refuses this' if key else 'needs an'} --api-key")
         try:
@@ -68,6 +87,16 @@ class Remote:
         except (ValueError, LookupError, TypeError, AttributeError):
             said = refusal(reply.status_code, reply.content)
             raise TokenloomError(f"{self.url}/v1/models lists no model, and there is no --model. {said}") from None
+
+    def _why_no_answer(self, error: httpx.HTTPError) -> str:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return f"The certificate of {self.url} is not trusted ({error}). Give --cacert, or the name that it is for"
+        if "WRONG_VERSION_NUMBER" in str(error):
+            return f"{self.url} does not speak HTTPS. Try http://"
+        advice = "Start one with `tokenloom serve`, or give another URL"
+        if isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.WriteError):  # one has hung up
+            advice = "It may need a --cert that it trusts" if self.tls else "If it serves HTTPS, write https://"
+        return f"No server answers at {self.url} ({error}). {advice}"
 
 
 def _default_model(cards: list[dict[str, Any]]) -> str:

@@ -9,7 +9,7 @@ from tokenloom_launcher.flags.kinds import MAX_MODELS, Arity, Given
 from tokenloom_launcher.settings import Command
 
 API_KEY = SPELLINGS["--api-key"].flag
-SECRETS = (API_KEY, SPELLINGS["--admin-key"].flag, SPELLINGS["--hf-token"].flag)
+SECRETS = (API_KEY, *(SPELLINGS[name].flag for name in ("--admin-key", "--hf-token", "--ssl-keyfile-password")))
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 FLAG_WORD = re.compile(r"--?[^\W\d][^\s=]*(=.*)?|--", re.DOTALL)  # not -1, nor a template that begins with a dash
 VALUE_WORD = re.compile(r"-?[\d.]+[kmgt]?|true|false|yes|no|on|off", re.IGNORECASE)

@@ -5,8 +5,9 @@ import textwrap
 import typing
 
 from tokenloom_launcher.flags.aliases import ALIASES
+from tokenloom_launcher.flags.variables import PREFIXED, variable_of
 from tokenloom_launcher.settings import Command, GroupSettings, MonitoringSettings, Settings, choices, flag
-from tokenloom_router.settings import RouterSettings
+from tokenloom_router.settings import RouterSettings, TlsSettings
 from tokenloom_shard.settings import GrpcSettings, ShardSettings
 
 # A setting goes in the first group that names it. The last groups take whole classes, so none is left out.
@@ -15,6 +16,7 @@ GROUPS = {
     "hf_token trust_remote_code http_root_path",
     "Several models": "idle_unload pinned memory_budget_gb load_timeout",
     "Access": "api_key api_keys_file admin_key cors_allow_origin",
+    "HTTPS": " ".join(TlsSettings.model_fields),
     "Context, batches and memory": "max_total_tokens max_input_tokens max_reply_tokens max_batch_size "
     "max_batch_prefill_tokens max_batch_total_tokens kv_cache_dtype cuda_memory_fraction prefix_caching "
     "prefix_cache_dir prefix_cache_gb",
@@ -91,6 +93,8 @@ def _describe(name: str) -> str:
         text += f" Default: {field.default}."
     if name in ALIASES:
         text += f" Also {', '.join(ALIASES[name])}."
+    if name in PREFIXED:
+        text += f" Its variable is {variable_of(name)}."
     return text
 
 

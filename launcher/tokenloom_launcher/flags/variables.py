@@ -8,6 +8,7 @@ from typing import Any
 from tokenloom_launcher.flags.aliases import VARIABLE_ALIASES
 from tokenloom_launcher.settings import Command, Settings, flag
 from tokenloom_proto.addresses import is_ip_address
+from tokenloom_router.settings import TlsSettings
 
 TORCHRUN_VARIABLES = {
     "rank": "RANK",
@@ -16,6 +17,7 @@ TORCHRUN_VARIABLES = {
     "local_size": "LOCAL_WORLD_SIZE",
 }
 WITHOUT_VARIABLE = ("pinned", "load_timeout")  # other programs may use such common names
+PREFIXED = (*TlsSettings.model_fields,)  # other programs read SSL_CERTFILE, SSL_CIPHERS and the like
 SAGEMAKER_SIGNS = ("HF_MODEL_ID", "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_BATCH", "SM_VLLM_")  # starts of names
 
 
@@ -33,7 +35,7 @@ def read_variables(environment: Mapping[str, str], command: Command) -> tuple[di
         if name in WITHOUT_VARIABLE:
             continue
         is_list = typing.get_origin(Settings.model_fields[name].annotation) is list
-        for variable in [name.upper(), *VARIABLE_ALIASES.get(name, [])]:
+        for variable in [variable_of(name), *VARIABLE_ALIASES.get(name, [])]:
             value = environment.get(variable, "").strip()
             if not value:
                 continue
@@ -42,6 +44,10 @@ def read_variables(environment: Mapping[str, str], command: Command) -> tuple[di
             values[name] = [item.strip() for item in value.split(",")] if is_list else value
             sources[name] = f"The variable {variable}"
     return values, sources
+
+
+def variable_of(name: str) -> str:
+    return f"TOKENLOOM_{name.upper()}" if name in PREFIXED else name.upper()
 
 
 def is_under_torchrun(environment: Mapping[str, str], command: Command) -> bool:

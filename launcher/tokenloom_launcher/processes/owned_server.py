@@ -10,6 +10,8 @@ import psutil
 
 from tokenloom_launcher.processes.process import ChildProcess
 
+# These beat the variables and a --config file, which may be those of a public server. Later flags beat them.
+PRIVATE_ADDRESS = ["--hostname=127.0.0.1", "--port=0"]
 STOP_S = 30  # for the launcher to stop, beyond the time that it gives to open requests
 ORPHANS_S = 2  # for its children to end by themselves, if it has not stopped them
 POLL_S = 0.01

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import ssl
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -17,12 +18,20 @@ class StartupServer(ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
+        self.tls = tls
         listener.setblocking(False)  # the router may take a connection that we were woken for
         threading.Thread(target=self.serve_forever, args=[POLL_S], daemon=True).start()
+
+    def get_request(self) -> tuple[socket.socket, object]:
+        """The handshake is left to the connection's own thread, where it holds up no other and has a timeout."""
+        connection, address = super().get_request()
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return connection, address
 
     def close(self) -> None:
         """Leave further connections to the router. It may be called again."""

@@ -26,6 +26,7 @@ FIELD_BYTES = 100  # that a header field takes in memory, besides its text
 SLICE_BYTES = 2**14  # parsed between checks of those limits
 LONG_READ_S = 0.005  # after a read that took this long, as tiny chunks do, others get the event loop
 TIMER_SLACK_S = 0.01  # a timer may fire this much early
+FAREWELL_S = 0.25  # for a client to confirm the end of TLS, which one that is idle or stalled never does
 PROBES = (b"GET ", b"POST /ping ")  # requests that start so do not wait at the turnstile
 
 
@@ -64,6 +65,10 @@ class Connection(HttpToolsProtocol):
             self._answering.disconnected = True
             self._answering.message_event.set()
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._limit_farewell()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -242,6 +247,11 @@ class Connection(HttpToolsProtocol):
             headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
         self.transport.close()
+        self._limit_farewell()
+
+    def _limit_farewell(self) -> None:
+        if self.scheme == "https" and self.transport.is_closing():
+            self.loop.call_later(FAREWELL_S, self.transport.abort)
 
     def _report_refusal(self, status: HTTPStatus, message: str) -> None:
         """A request whose headers have come has a handler, which logs it. An idle connection has no request."""

@@ -1,17 +1,46 @@
-"""Serves the routes under a proxy's prefix too, as `--http-root-path` asks."""
+"""Serves the routes under a proxy's prefix too, as `--root-path` asks."""
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from collections.abc import Awaitable, Sequence
+from http import HTTPStatus
+
+from starlette.datastructures import URL, MutableHeaders
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 class RootPath:
     """Removes the prefix from a path that still has it. Some proxies pass their prefix on, and others remove it."""
 
-    def __init__(self, app: ASGIApp, prefix: str) -> None:
+    def __init__(self, app: ASGIApp, prefix: str, routes: Sequence[Route]) -> None:
         self._app = app
-        self._prefix = "/" + prefix.strip("/")
+        self._prefix = prefix
+        self._routes = routes
+        self._lookalikes = [route for route in routes if self._has_prefix(route.path)]  # as under /api or /v1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "")
-        if path == self._prefix or path.startswith(self._prefix + "/"):
-            scope["path"] = path.removeprefix(self._prefix) or "/"
-        await self._app(scope, receive, send)
+        scope["path"] = self._plain(scope["path"])
+
+        def send_with_prefix(message: Message) -> Awaitable[None]:
+            if message.get("status") == HTTPStatus.TEMPORARY_REDIRECT:  # from a path that ends in a slash
+                headers = MutableHeaders(scope=message)
+                target = URL(headers["location"])
+                headers["location"] = str(target.replace(scheme="", netloc="", path=self._prefix + target.path))
+            return send(message)
+
+        await self._app(scope, receive, send_with_prefix)
+
+    def _plain(self, path: str) -> str:
+        """A path keeps what looks like the prefix if it is a route only with that."""
+        if not self._has_prefix(path):
+            return path
+        rest = path.removeprefix(self._prefix) or "/"
+        if _is_among(path, self._lookalikes) and not _is_among(rest, self._routes):
+            return path
+        return rest
+
+    def _has_prefix(self, path: str) -> bool:
+        return path == self._prefix or path.startswith(self._prefix + "/")
+
+
+def _is_among(path: str, routes: Sequence[Route]) -> bool:
+    return any(route.path_regex.match(path) for route in routes)

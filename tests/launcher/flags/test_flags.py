@@ -163,6 +163,8 @@ def test_an_adapters_folder_may_begin_with_a_bracket():
 
 def test_common_variables_are_not_taken_for_flags(caplog):
     assert read(CONFIG="/none.yaml", ROOT_PATH="/app", SEED="1", TOKENIZER="x", MIDDLEWARE="y") == read()
+    assert read(SSL_CERT_FILE="/a", SSL_CERTFILE="/a", SSL_CIPHERS="HIGH", SSL_CERT_REQS="none") == read()
+    assert read(TOKENLOOM_SSL_CIPHERS="HIGH").ssl_ciphers == "HIGH"
     assert not caplog.text
 
 
@@ -288,7 +290,7 @@ def test_a_bad_flag_is_named_as_it_was_typed(line, message):
 
 
 def test_no_secret_is_repeated():
-    found = problems("--model m --api-key a secret --ssl-keyfile-password secret --apikey=secret --admin-keys secret")
+    found = problems("--model m --api-key a secret --ssl-keyfile-password a secret --apikey=secret --admin-keys secret")
     assert len(found) == 4
     assert "secret" not in "".join(found)
 

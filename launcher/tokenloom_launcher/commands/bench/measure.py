@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from tokenloom_launcher.commands.bench.load import run_round
 from tokenloom_launcher.commands.bench.results import Race, Results, Round
 from tokenloom_launcher.commands.bench.workloads import RoundPlan, Workload
-from tokenloom_launcher.commands.remote import Remote
+from tokenloom_launcher.commands.remote import Remote, client_context
 from tokenloom_proto.errors import TokenloomError
 from tokenloom_proto.ports import raise_open_file_limit
 
@@ -43,7 +43,7 @@ def _connect(flags: argparse.Namespace) -> dict[str, Remote]:
             url = text
         if name in remotes:
             raise TokenloomError(f"Two servers are called {name}; name them as NAME=URL")
-        remotes[name] = Remote(url, flags.api_key, flags.model)
+        remotes[name] = Remote(url, flags.api_key, flags.model, client_context(flags))
     return remotes
 
 

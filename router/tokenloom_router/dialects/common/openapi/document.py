@@ -45,6 +45,7 @@ def describe(endpoints: Sequence[Endpoint], settings: RouterSettings) -> JsonObj
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenloom", "version": version("tokenloom"), "description": INTRODUCTION},
+        **({"servers": [{"url": settings.root_path}]} if settings.root_path else {}),
         "tags": [{"name": one.name, "description": one.description, "x-routes": list(one.routes)} for one in DIALECTS],
         "paths": paths,
         "components": {"schemas": named_schemas, "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}},
