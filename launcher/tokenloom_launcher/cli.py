@@ -26,7 +26,8 @@ PURPOSES = {
     "serve": "Serve one or more models over HTTP",
     "shard": "Run only the model, on a gRPC port; also under torchrun",
     "router": "Run only the HTTP server, in front of --shards",
-    "run-batch": "Answer the requests in -i IN.jsonl, in OpenAI's batch format, into -o OUT.jsonl; a rerun resumes",
+    "run-batch": "Answer the requests in -i IN.jsonl, in OpenAI's batch format, into -o OUT.jsonl; a rerun resumes. "
+    "--compare OLD.jsonl reports whether the answers are those of an earlier run",
     "chat": "Chat with a running server",
     "bench": "Measure the speed of OpenAI-compatible servers",
     "doctor": "Check this machine, and whether a model would serve on it, without downloading its weights",
@@ -121,16 +122,15 @@ def _run_client(name: str, arguments: list[str]) -> str | int:
         return _error_line(str(error))
 
 
-def _run_tool(run: Callable[[], None]) -> int:
+def _run_tool(run: Callable[[], int | None]) -> int:
     """Run a command that serves nothing. After a signal, the exit status is the one that a shell would report."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it has a terminal or a child to put right
     try:
-        run()
+        return run() or 0
     except KeyboardInterrupt:
         return SIGNAL_STATUS + signal.SIGINT
     except BrokenPipeError:  # as after `| head`
         os._exit(SIGNAL_STATUS + signal.SIGPIPE)
-    return 0
 
 
 def _error_line(message: str) -> str:

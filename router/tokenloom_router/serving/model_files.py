@@ -49,7 +49,7 @@ def read_model_files(folder: Path, settings: RouterSettings) -> ModelFiles:
     return ModelFiles(
         tokenizer=tokenizer,
         chat_template=load_chat_template(folder, settings.chat_template),
-        generation_config=_read_generation_config(folder, settings),
+        generation_config=read_generation_config(folder, settings),
         digests=found,
     )
 
@@ -60,7 +60,7 @@ def digests(folder: Path, patterns: Iterable[str]) -> Digests:
     return {path: xxh3_128_hexdigest(path.read_bytes()) for path in paths}
 
 
-def _read_generation_config(folder: Path, settings: RouterSettings) -> dict[str, Any]:
+def read_generation_config(folder: Path, settings: RouterSettings) -> dict[str, Any]:
     """Returns the defaults of OpenAI's routes: the model's own, if they are wanted, under the operator's."""
     config = {}
     if settings.generation_config == "auto":

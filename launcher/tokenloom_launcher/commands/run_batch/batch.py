@@ -1,6 +1,6 @@
 """One batch: which of its lines have their output, across all the runs that it takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tokenloom_launcher.commands.run_batch.input_file import shown
 from tokenloom_launcher.commands.run_batch.ledger import Ledger, Match
@@ -57,6 +57,11 @@ class Batch:
         self._output.check_untouched()
         if not self._output.consists_of(self.ledger.spans()):
             self._output.replace_by(self.ledger.spans())
+
+    def outputs(self) -> Iterator[tuple[RequestLine | None, bytes]]:
+        """Give each request, or None for a bad line, with its output line, in the input's order."""
+        for line, span in self.ledger.requests_and_spans():
+            yield line, self._output.line_at(span)
 
     def _write(self, number: int, text: bytes, problem: str) -> None:
         self.ledger.record(number, self._output.append(text), is_error=bool(problem))

@@ -91,6 +91,16 @@ class Ledger:
         """Give where the outputs lie, in the input's order."""
         return map(Span._make, self._run("SELECT start, size FROM outputs ORDER BY number"))
 
+    def requests_and_spans(self) -> Iterator[tuple[RequestLine | None, Span]]:
+        """Give the lines that have an output, in order, and where that lies. A bad line is None."""
+        query = """
+            SELECT number, custom_id, url, model, body, start, size
+            FROM lines JOIN outputs USING (number) LEFT JOIN requests USING (number) ORDER BY number
+        """
+        for number, custom_id, url, model, body, *span in self._run(query):
+            line = RequestLine(number, json.loads(custom_id), url, json.loads(model), body) if url else None
+            yield line, Span(*span)
+
     def queues_left(self) -> list[str]:
         """List the queues that have lines without an output, by the first of those."""
         query = f"SELECT queue FROM lines WHERE queue IS NOT NULL AND {IS_LEFT} GROUP BY queue ORDER BY min(number)"

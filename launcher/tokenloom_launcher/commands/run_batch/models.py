@@ -21,7 +21,7 @@ ANSWER_SETTINGS = {
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "default_thinking_budget"),
     *("generation_config", "override_generation_config", "max_reply_tokens", "watermark_gamma", "watermark_delta"),
 }
-SECRET_SETTINGS = {"api_key", "admin_key", "hf_token"}
+SECRET_SETTINGS = {"api_key", "admin_key", "hf_token", "ssl_keyfile_password"}
 
 
 class Models:
@@ -55,6 +55,12 @@ class Models:
         if len(self._models) == 1:
             return self._models[0].model_id
         return self._queues.get(line.model) or line.model or line.url
+
+    def settings_of(self, name: str) -> Settings:
+        """Give the settings of the model that a body's name stands for, or else the first model's."""
+        queue = self._queues.get(name)
+        named = (each for each in self._models if each.accepted_names(each.model_id)[0] == queue)
+        return next(named, self._models[0])
 
     def concurrency(self, queue: str) -> int:
         """Give how many requests to keep open: a batch that runs, and another that is ready to take its places."""

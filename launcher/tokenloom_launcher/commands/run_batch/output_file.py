@@ -70,6 +70,10 @@ class OutputFile:
         self._size += len(text)
         return Span(self._size - len(text), len(text))
 
+    def line_at(self, span: Span) -> bytes:
+        """Spans hold even after `replace_by`, since the file that it replaces stays open."""
+        return os.pread(self._file.fileno(), span.size, span.start).removeprefix(UTF8_MARK).strip()
+
     def check_untouched(self) -> None:
         """The lock keeps out only other runs. An editor or a redirected log would leave our spans pointing astray."""
         if not self._is_at_its_path(self._file) or os.fstat(self._file.fileno()).st_size != self._size:
@@ -91,8 +95,7 @@ class OutputFile:
             with scratch.open("xb") as copy:
                 shutil.copymode(self._path, scratch)
                 for span in spans:
-                    text = os.pread(self._file.fileno(), span.size, span.start)
-                    copy.write(text.removeprefix(UTF8_MARK).strip() + b"\n")
+                    copy.write(self.line_at(span) + b"\n")
                 copy.flush()
                 os.fsync(copy.fileno())
             scratch.replace(self._path)

@@ -94,7 +94,16 @@ def test_several_models_answer_their_routes(tmp_path, tiny_chat):
         "error": line("long", model=chat, prompt="word " * 3000),
     }
     write(tmp_path / "in.jsonl", lines.values())
-    log = finished(tmp_path, "--config", "m.yaml")
+    public = [
+        "--ssl-certfile",
+        "m.yaml",
+        "--ssl-cert-reqs",
+        "2",
+        "--enable-ssl-refresh",
+        "--root-path",
+        "/v1",
+    ]  # unused
+    log = finished(tmp_path, "--config", "m.yaml", *public)
     results = outputs(tmp_path / "out.jsonl")
     for key, result in zip(lines, results, strict=True):
         assert result["response"]["body"][key] and result["response"]["request_id"]
@@ -120,4 +129,4 @@ def test_a_wrong_output_is_refused(tmp_path, monkeypatch, output, words):
     write(tmp_path / "in.jsonl", [line("a")])
     (tmp_path / "link").hardlink_to("in.jsonl")
     with pytest.raises(TokenloomError, match=words):
-        run_batch.run(argparse.Namespace(input_file="in.jsonl", output_file=output), [], Flags([], {}))
+        run_batch.run(argparse.Namespace(input_file="in.jsonl", output_file=output, compare=None), [], Flags([], {}))

@@ -131,7 +131,7 @@ def test_a_run_ends_with_its_server_and_keeps_its_answers(tmp_path, monkeypatch,
 
     monkeypatch.setattr(run_batch, "owned_server", owned_server)
     write(tmp_path / "in.jsonl", [line(name, prompt=name) for name in "ab"])
-    files = argparse.Namespace(input_file=str(tmp_path / "in.jsonl"), output_file=str(output))
+    files = argparse.Namespace(input_file=str(tmp_path / "in.jsonl"), output_file=str(output), compare=None)
     with pytest.raises(TokenloomError, match=r"Stopped at 1 of 2 lines.* The same command resumes the batch"):
         run_batch.run(files, [], Flags([], {}))
     assert "The router was killed" in capsys.readouterr().err
