@@ -29,18 +29,19 @@ class Connection(asyncio.Protocol):
         self.transport = transport
 
     def ask(self, request: bytes) -> asyncio.Future[Reply]:
-        self._reply = Reply()
+        self.reply = Reply()
         self._ended = asyncio.Future()
         self.transport.write(request)
         return self._ended
 
     def data_received(self, data: bytes) -> None:
-        self._reply.num_events += data.count(b"data: {")
+        self.reply.num_events += data.count(b"data: {")
         self._parser.feed_data(data)
 
     def on_message_complete(self) -> None:
-        self._reply.status = self._parser.get_status_code()
-        self._ended.set_result(self._reply)
+        self.reply.status = self._parser.get_status_code()
+        if not self._ended.cancelled():
+            self._ended.set_result(self.reply)
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._ended.done():
@@ -53,6 +54,12 @@ class Client:
     def __init__(self, url: str) -> None:
         self._address = urlsplit(url)
         self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+
+    @property
+    def num_open_events(self) -> int:
+        """The events so far of the replies that have not been returned."""
+        return sum(connection.reply.num_events for connection in self._busy)
 
     async def send(self, request: bytes) -> Reply:
         if self._idle:
@@ -60,19 +67,24 @@ class Client:
         else:
             loop = asyncio.get_running_loop()
             _, connection = await loop.create_connection(Connection, self._address.hostname, self._address.port)
+        self._busy.add(connection)
         reply = await connection.ask(request)
+        self._busy.remove(connection)
         if reply.status:
             self._idle.append(connection)
         return reply
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().transport.close()
+        """Also gives up the requests whose senders were cancelled."""
+        for connection in (*self._idle, *self._busy):
+            connection.transport.close()
+        self._idle.clear()
 
 
-def encode(path: str, **body: object) -> bytes:
+def encode(path: str, headers: dict[str, str] | None = None, /, **body: object) -> bytes:
     data = json.dumps(body).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    fields = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\n{fields}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
 
 def allow_many_connections() -> None:

@@ -45,7 +45,7 @@ class SharedSettings(SharedServerSettings):
     """Each model may have its own values of the fields that this class adds."""
 
     max_concurrent_requests: PositiveInt = Field(
-        1024, description="Most sequences queued or running. Further requests get 429."
+        1024, description="Most requests queued or running. More get 429, unless their key is below its share."
     )
     max_input_tokens: PositiveInt | None = Field(
         None, description="Most tokens in a prompt. Default: as many as leave room for the reply."

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from tokenloom_proto.allowances import raised_allowance
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TokenloomError, Unavailable
+from tokenloom_proto.share_tree import Branch
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.courier import Courier
 from tokenloom_router.dispatch.fleet import Fleet
@@ -20,6 +21,7 @@ from tokenloom_router.dispatch.ticket import Delivery, Ticket
 
 LOST = "The model's shard stopped"
 BYTES_PER_FLUSH = 2**20  # of sequences; the rest go in the event loop's next iteration
+GATHER_S = 0.1  # the longest that a ticket waits to be sent with others, when no step is short of its like
 
 
 class Dispatcher:
@@ -41,13 +43,20 @@ class Dispatcher:
         self._traffic_of_run: dict[int, Traffic] = {}  # by the run's id, until its final output
         self._unsplit_adapters: set[str] = set()
         self._is_flush_due = False
+        self._late_flush: asyncio.TimerHandle | None = None
         self._runs_changed = Notifier()
 
     # What a sequence's reader calls.
 
     def add(self, ticket: Ticket) -> None:
+        """A call for each sequence costs both processes much, so in a flood tickets go together, after a step."""
         self.queue.admit(ticket)
-        self._flush_soon()
+        key_and_priority = ticket.holder[:2]
+        traffics = self._traffic.values()
+        if not traffics or not all(traffic.is_stocked_with(key_and_priority) for traffic in traffics):
+            self._flush_soon()
+        elif not self._late_flush:
+            self._late_flush = asyncio.get_running_loop().call_later(GATHER_S, self._flush_soon)
 
     def remove(self, ticket: Ticket) -> None:
         """Lets a ticket out, whether it has finished, runs or still waits. There is no other way out."""
@@ -63,6 +72,7 @@ class Dispatcher:
         if allowance is None:
             return
         ticket.allow(allowance)
+        self.queue.charge(ticket)
         if traffic := self._traffic_of_run.get(ticket.run_id):
             traffic.allow(ticket.run_id, ticket.allowance)
             self._flush_soon()
@@ -201,21 +211,22 @@ class Dispatcher:
 
     def _flush(self) -> None:
         self._is_flush_due = False
+        if self._late_flush:
+            self._late_flush.cancel()
+            self._late_flush = None
         self._start_waiting()
         for traffic in self._traffic.values():
             traffic.flush()
         self._runs_changed.notify()
 
     def _start_waiting(self) -> None:
-        """Starts tickets in the queue's order, passing over those whose own replicas have no room."""
+        """Starts tickets in the queue's order, passing over those for which their own replicas have no room."""
         replicas = [replica for replica in self._fleet.serving if replica in self._traffic]
         if not replicas and self._fleet.expects_replica:
             return
-        taken = []
+        passed_over: set[Branch[Ticket]] = set()
         num_bytes = 0
-        for ticket in self.queue.waiting:
-            if replicas and not any(self._traffic[replica].has_room for replica in replicas):
-                break
+        for ticket in self.queue.walk(passed_over):
             if num_bytes > BYTES_PER_FLUSH:
                 self._flush_soon()
                 break
@@ -223,13 +234,26 @@ class Dispatcher:
             destinations = find_destinations(ticket, replicas, may_split)
             candidates = [self._traffic[replica] for replica in destinations.replicas]
             if not candidates:
+                self.queue.take(ticket)
                 ticket.handover = None
                 self._fail(ticket, GenerationFailed(LOST))
-                taken.append(ticket)
             elif traffic := self._balancer.choose(candidates, ticket):
+                self.queue.take(ticket)
                 num_bytes += self._start_run(ticket, traffic, destinations.is_split).ByteSize()
-                taken.append(ticket)
-        self.queue.take(taken)
+            else:
+                passed_over.add(self._waits_with(ticket, [self._traffic[replica] for replica in replicas]))
+
+    def _waits_with(self, ticket: Ticket, traffics: list[Traffic]) -> Branch[Ticket]:
+        """Returns the tickets that need not be tried, since this one has found no room.
+
+        If even a request with nothing in flight has no share left, nor have its peers. So a flood costs one try a step.
+        """
+        path = self.queue.path(ticket)
+        if any(traffic.has_room or traffic.has_runs_of(ticket.holder) for traffic in traffics):
+            return path.request
+        if any(traffic.has_runs_of(ticket.holder[:2]) for traffic in traffics):
+            return path.priority
+        return path.owner
 
     def _start_run(self, ticket: Ticket, traffic: Traffic, is_split: bool) -> pb.Sequence:
         replica = traffic.replica

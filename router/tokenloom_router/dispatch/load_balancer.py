@@ -31,12 +31,14 @@ class LoadBalancer:
         """Returns the best of the candidates, or None if the ticket must wait for room.
 
         A stuck replica gets work only if all are stuck. A session waits for the replica that has had its other turns.
+        A ticket goes past a replica's budgets only if no candidate has room within them.
         """
         candidates = [traffic for traffic in candidates if not traffic.replica.is_stuck] or candidates
         for traffic in candidates:
             if ticket.hint.session in self._histories[traffic.replica].sessions:
-                return traffic if traffic.has_room else None
+                return traffic if traffic.has_room_for(ticket) else None
         with_room = [traffic for traffic in candidates if traffic.has_room]
+        with_room = with_room or [traffic for traffic in candidates if traffic.has_room_for(ticket)]
         if not with_room:
             return None
         if len(with_room) == 1:

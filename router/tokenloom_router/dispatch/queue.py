@@ -1,114 +1,84 @@
-"""Admission and order: which sequences are let in, and which of those that wait goes next."""
+"""The sequences of the requests that were let in, and which of those that wait goes next."""
 
-import bisect
-import heapq
-import itertools
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Iterator
 
-from tokenloom_proto import rules
-from tokenloom_proto.errors import Overloaded
+from tokenloom_proto.holdings import Holder, Holdings
+from tokenloom_proto.share_tree import Branch
+from tokenloom_proto.shares import FairQueue, Path, Share
 from tokenloom_router.dispatch.notifier import Notifier
+from tokenloom_router.dispatch.places import Places
 from tokenloom_router.dispatch.ticket import Ticket
 
-OLDEST_EVERY = 8  # one in so many sequences that leave the queue is its oldest, whatever its priority
-AHEAD_OF_ALL = -(2**63)  # as the first part of a ticket's `order`
-
-_by_order = attrgetter("order")
-
-
-class Place:
-    """Room in the queue for a request that is being prepared, so that no request is prepared only to be refused.
-
-    Whoever holds a place must release it, or hand it to someone who will.
-    """
-
-    def __init__(self, on_release: Callable[["Place"], None]) -> None:
-        self._on_release = on_release
-
-    def release(self) -> None:
-        """Gives the room back. A second call does nothing."""
-        self._on_release(self)
+MAX_PASSES = 32  # each search starts at the front, so after passing over so many branches, one sweep finishes a walk
 
 
 class Queue:
-    """Holds the sequences that are let in, and keeps those that wait in order of priority and then of age.
+    """Holds the tickets, from when they are admitted until their readers are done, in the order of fair shares.
 
-    It counts sequences, and knows nothing of replicas. Each ticket and each `Place` takes one unit of the capacity,
-    and a ticket keeps its unit while it runs and until its reader is done with it.
+    It knows nothing of replicas. `capacity` bounds the requests, in `places`, and also the tickets: at that many, a
+    request's further sequences stay outside, unless it has less than its share.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.places = Places(capacity)
         self.tickets: set[Ticket] = set()  # all that were admitted and not yet removed
-        self.waiting: list[Ticket] = []  # the next to go is first
-        self._places: set[Place] = set()
-        self._arrivals = itertools.count()
-        self._num_taken_since_promotion = 0
-        self._freed = Notifier()
+        self.waiting: set[Ticket] = set()
+        self._order = FairQueue[Ticket](can_be_served=self.waiting.__contains__)
+        self._holdings = Holdings()
+        self._removals = Notifier()
 
-    @property
-    def room(self) -> int:
-        return self.capacity - len(self.tickets) - len(self._places)
-
-    def reserve(self) -> Place:
-        if self.room <= 0:
-            raise Overloaded(f"Model is overloaded: {self.capacity} sequences are queued or running")
-        place = Place(self._release)
-        self._places.add(place)
-        return place
+    def has_room_for(self, holder: Holder) -> bool:
+        """Says whether a request may have another ticket. Its first needs no room but its place."""
+        return self._holdings.allows(holder, self.capacity)
 
     def admit(self, ticket: Ticket) -> None:
         """Lets a ticket in to wait. The caller has seen to it that there is room."""
-        sequence = ticket.sequence
-        sequence.priority = max(sequence.priority, rules.LOWEST_ROUTER_PRIORITY)
-        ticket.order = (-sequence.priority, next(self._arrivals))
         self.tickets.add(ticket)
-        self.put_back(ticket)
+        self.waiting.add(ticket)
+        self._holdings.add(ticket.holder)
+        self._order.add(ticket, Share.of(ticket.sequence))
+
+    def take(self, ticket: Ticket) -> None:
+        """Ends a ticket's wait. Its prompt is charged at once, so that the next turn may be another's."""
+        self.waiting.remove(ticket)
+        self._order.start(ticket)
+        if not ticket.run_ids:
+            self._order.charge(ticket, len(ticket.prompt_part.prompt_ids), is_prompt=True)
 
     def put_back(self, ticket: Ticket) -> None:
-        """Has an admitted ticket wait, with the priority and age that it had."""
-        bisect.insort(self.waiting, ticket, key=_by_order)
+        """Has a ticket wait again, where it was in the order."""
+        self.waiting.add(ticket)
+        self._order.stop(ticket)
 
-    def take(self, tickets: Sequence[Ticket]) -> None:
-        """Ends the wait of these tickets, which are given in the order of `waiting`."""
-        if tickets:
-            taken = set(tickets)
-            end = self.waiting.index(tickets[-1]) + 1
-            self.waiting[:end] = [ticket for ticket in self.waiting[:end] if ticket not in taken]
-        self._promote_oldest(len(tickets))
+    def charge(self, ticket: Ticket) -> None:
+        """Counts the tokens that a ticket has generated since it was last charged. Once in many tokens is enough."""
+        num_new = len(ticket.generated_ids) - ticket.num_charged
+        if num_new and ticket in self.tickets:
+            ticket.num_charged += num_new
+            self._order.charge(ticket, num_new)
 
     def remove(self, ticket: Ticket) -> None:
+        self.charge(ticket)
         self.tickets.remove(ticket)
-        if not ticket.run_id and ticket in self.waiting:
-            self.waiting.remove(ticket)
-        self._freed.notify()
+        self.waiting.discard(ticket)
+        self._holdings.remove(ticket.holder)
+        self._order.remove(ticket)
+        self._removals.notify()
 
-    async def wait_for_room(self) -> None:
-        await self._freed.wait_until(lambda: self.room > 0)
+    def path(self, ticket: Ticket) -> Path[Ticket]:
+        return self._order.path(ticket)
+
+    def walk(self, passed_over: set[Branch[Ticket]]) -> Iterator[Ticket]:
+        """Yields the tickets that wait, in order. The caller takes each, or passes over a branch of its `path`."""
+        while len(passed_over) < MAX_PASSES:
+            ticket = self._order.next_waiting(passed_over)
+            if ticket is None:
+                return
+            yield ticket
+        for ticket in list(self._order):
+            if ticket in self.waiting and passed_over.isdisjoint(self.path(ticket)):
+                yield ticket
 
     async def wait_until_empty(self) -> None:
-        await self._freed.wait_until(lambda: not self.tickets)
-
-    def _release(self, place: Place) -> None:
-        self._places.discard(place)
-        self._freed.notify()
-
-    def _promote_oldest(self, num_taken: int) -> None:
-        """Moves the oldest tickets to the front, so that priorities starve nobody.
-
-        It goes by the number taken and not by the clock, or a long queue would be all old, and priorities would mean
-        nothing.
-        """
-        if not self.waiting:
-            self._num_taken_since_promotion = 0
-            return
-        num_due, self._num_taken_since_promotion = divmod(self._num_taken_since_promotion + num_taken, OLDEST_EVERY)
-        if num_due:
-            for ticket in heapq.nsmallest(num_due, self.waiting, key=_arrival):
-                ticket.order = (AHEAD_OF_ALL, _arrival(ticket))
-            self.waiting.sort(key=_by_order)
-
-
-def _arrival(ticket: Ticket) -> int:
-    return ticket.order[1]
+        await self._removals.wait_until(lambda: not self.tickets)

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_digest
 
 from tokenloom_proto.allowances import ALLOWANCE_TOKENS
 from tokenloom_proto.errors import TokenloomError
+from tokenloom_proto.holdings import Holder
 from tokenloom_proto.pages import PageKeys, root_key, span_digests
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.replica import Fingerprints, Replica
@@ -50,17 +51,18 @@ class Ticket:
     A *run* is its stay on one replica, under an id of that replica's. Most sequences have one run. Failover, and the
     split of prefill from decode, start another from the prompt and the ids generated so far. The reader cannot tell.
 
-    The `Queue` writes `order`. The `Dispatcher` changes the rest, and everyone else only reads.
+    The `Queue` writes `num_charged`. The `Dispatcher` changes the rest, and everyone else only reads.
     """
 
-    sequence: pb.Sequence  # has at least the priority, the adapter and the transfer
+    sequence: pb.Sequence  # has at least the priority, the share, the adapter and the transfer
     deliver: Deliver
     _: KW_ONLY
     shared: SharedParts | None = None  # the sequence's other fields, unless `sequence` has them all
     hint: ReplicaHint = field(default_factory=ReplicaHint)
     timer: TokenTimer | None = None
 
-    order: tuple[int, int] = field(default=(0, 0), init=False)  # the negated priority, and the number of its arrival
+    holder: Holder = field(init=False)  # whose share of the queue and of a replica's budgets it takes
+    num_charged: int = field(default=0, init=False)  # of its generated tokens
     allowance: int = field(default=ALLOWANCE_TOKENS, init=False)  # it pauses once it has generated this many tokens
     is_paused: bool = field(default=False, init=False)
     run_id: int = field(default=0, init=False)  # of its current run; 0 while it waits
@@ -78,6 +80,9 @@ class Ticket:
     _cached_tokens: int = field(default=0, init=False)  # as its first output gave them
     _prompt_results: "_PromptResults | None" = field(default=None, init=False)
     _page_keys: list[bytes] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.holder = holder_of(self.sequence.share, self.sequence.priority)
 
     @property
     def prompt_part(self) -> pb.Sequence:
@@ -143,6 +148,10 @@ class Ticket:
         elif not self.generated_ids:
             self._prompt_results = self._prompt_results or _PromptResults()
             self._prompt_results.count(output)
+
+
+def holder_of(share: pb.Share, priority: int) -> Holder:
+    return share.owner, priority, share.request
 
 
 class _PromptResults:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from tokenloom_proto.errors import Overloaded, RateLimited, TokenloomError, TooLarge, Unavailable
 from tokenloom_proto.key_limits import Account
-from tokenloom_router.dispatch.queue import Place
+from tokenloom_router.dispatch.places import Place
 from tokenloom_router.http.access import Access, caller_of, check_access, identify, sender_of
 from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
 from tokenloom_router.http.json_body import read_object

@@ -13,7 +13,7 @@ class Turnstile:
     """Starts only a few requests in each iteration of the event loop, so that probes and streams go on between them.
 
     It also gathers the requests of clients that were told to wait and did not. A refusal costs far less among others
-    than when it wakes the router by itself, and a client that retries in a tight loop cannot take a core from the model.
+    than when it wakes the router by itself, and a client that retries at once cannot take a core from the model.
     """
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ def server_load_metrics(readings: list[Reading], shard_totals: Counter[str]) -> 
         return sum(getattr(reading, field) for reading in readings)
 
     num_tokens = sum(reading.num_used_pages * reading.page_size for reading in readings)
-    yield GaugeMetricFamily("tokenloom_queue_room", "Sequences that would still be let in", total("queue_room"))
+    yield GaugeMetricFamily("tokenloom_queue_room", "Requests that would still be let in", total("queue_room"))
     yield GaugeMetricFamily("tgi_queue_size", "Sequences that wait", total("num_waiting"))
     yield GaugeMetricFamily("tgi_batch_current_size", "Sequences that run", total("num_running"))
     yield GaugeMetricFamily("tgi_batch_current_max_tokens", "Tokens that their pages hold", num_tokens)

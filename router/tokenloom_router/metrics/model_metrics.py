@@ -31,7 +31,7 @@ class ModelMetrics:
         self._add_requests(model, monitor)
         if listed.served:  # most lines are a histogram's, and most of a long list of models may never be used
             self._add_histograms(model, monitor)
-        self._gauge("queue_room", "Sequences that would still be let in", model, reading.queue_room)
+        self._gauge("queue_room", "Requests that would still be let in", model, reading.queue_room)
         for state, count in ("up", reading.num_up), ("down", reading.num_down):
             self._gauge("replicas", "Shard groups, by whether they answered", model | {"state": state}, count)
         for name, meaning in SHARD_TOTALS.items():

@@ -85,7 +85,7 @@ class ReplicaLoads:
         return Reading(
             num_running=num_running,
             num_waiting=max(num_waiting, len(unfinished) - num_running),  # a stuck shard does not count what came since
-            queue_room=max(0, self._queue.room),
+            queue_room=self._queue.places.room,
             num_up=len(self._answers),
             num_down=max(0, len(self._fleet.replicas) - len(self._answers)),
             page_size=limits.page_size,

@@ -14,7 +14,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.audit.auditor import Auditor
 from tokenloom_router.dispatch.dispatcher import Dispatcher
 from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.dispatch.queue import Place, Queue
+from tokenloom_router.dispatch.places import Place
+from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.dispatch.replica import Replica
 from tokenloom_router.dispatch.supervisor import FleetSupervisor
 from tokenloom_router.dispatch.synchronizer import Synchronizer
@@ -212,14 +213,14 @@ class ServedModel:
 
     # A request's life: reserve, submit, close.
 
-    async def wait_for_room(self) -> None:
+    async def wait_for_room(self, sender: Sender) -> None:
         """Returns once `reserve` would succeed."""
-        await self._dispatcher.queue.wait_for_room()
+        await self._dispatcher.queue.places.wait_for_room(sender.name)
 
     def reserve(self, sender: Sender, requests: Sequence[Request] = ()) -> Place:
         """Takes a place in the queue, or refuses. The requests, if there are any yet, name a refusal in the log."""
         try:
-            return self._dispatcher.queue.reserve()
+            return self._dispatcher.queue.places.reserve(sender.name)
         except TokenloomError as error:
             self._observer.refused(requests or [Request(prompt="")], error)
             raise
@@ -241,12 +242,13 @@ class ServedModel:
         try:
             valid_requests = await self._prepare(sender, requests, media)
             self._check_adapters(requests)  # last, with no wait after it, so that an unloading cannot miss them
-            place.release()
+            self._dispatcher.queue.places.count_sequences(place, sum(request.n for request in requests))
             submission = Submission(
                 make_choices(valid_requests, self.tokenizer),
                 self._dispatcher,
                 self._settings,
                 sender=sender,
+                place=place,
                 meter=admit(account, valid_requests, self.last_info.limits) if account else None,
                 auditor=self.auditor,
                 received_at=received_at,

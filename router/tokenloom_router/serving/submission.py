@@ -9,9 +9,11 @@ from functools import partial
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError, Unavailable
 from tokenloom_proto.key_limits import Meter
+from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.audit.auditor import Auditor
 from tokenloom_router.dispatch.dispatcher import Dispatcher
-from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer
+from tokenloom_router.dispatch.places import Place
+from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer, holder_of
 from tokenloom_router.request import Sender
 from tokenloom_router.serving.choice import Choice, Event
 from tokenloom_router.serving.pacing import Pacer
@@ -36,8 +38,9 @@ def timed_out(settings: RouterSettings) -> TimedOut:
 class Submission:
     """Feeds a request's choices to the dispatcher, turns what comes back into events, and keeps the timeouts.
 
-    It owns a ticket for each choice that is under way. Outputs wait in an inbox until the dialect iterates, so a slow
-    client pauses its own sequences and no others. An error in one choice ends them all. It must be closed in the end.
+    It owns the request's place, and a ticket for each choice that is under way. Outputs wait in an inbox until the
+    dialect iterates, so a slow client pauses its own sequences and no others. An error in one choice ends them all. It
+    must be closed in the end.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Submission:
         settings: RouterSettings,
         *,
         sender: Sender,
+        place: Place,
         meter: Meter | None,
         auditor: Auditor,
         received_at: float,
@@ -70,6 +74,9 @@ class Submission:
         self._settings = settings
         self._time_tokens = time_tokens
         self._on_choice_finished = on_choice_finished
+        self._place = place
+        self._share = pb.Share(owner=sender.name, request=place.number, crosses_priority=sender.crosses_priority)
+        self._unended = set(choices)
         self._unfed = deque(choices)
         self._tickets: dict[Choice, Ticket] = {}
         self._inbox: deque[tuple[Choice, Delivery | None]] = deque()  # None aborts the choice
@@ -132,6 +139,7 @@ class Submission:
         while self._tickets:
             _, ticket = self._tickets.popitem()
             self._dispatcher.remove(ticket)
+        self._place.release()
         for choice in self.choices:
             choice.drop()
         self._on_choice_finished()
@@ -139,12 +147,10 @@ class Submission:
     def _feed(self) -> None:
         """Queues further choices.
 
-        A large submission goes in bit by bit and leaves half of the queue to others, but always keeps one place.
+        A large submission goes in bit by bit and takes at most half of the queue, but always has one ticket.
         """
-        queue = self._dispatcher.queue
         while self._unfed:
-            has_its_share = queue.room <= 0 or len(self._tickets) >= queue.capacity // 2
-            if self._tickets and has_its_share:
+            if self._tickets and not self._has_room_for(self._unfed[0]):
                 return
             choice = self._unfed.popleft()
             if not choice.finish:
@@ -153,8 +159,15 @@ class Submission:
                 self._auditor.pick(ticket)
                 self._dispatcher.add(ticket)
 
+    def _has_room_for(self, choice: Choice) -> bool:
+        queue = self._dispatcher.queue
+        if len(self._tickets) >= queue.capacity // 2:
+            return False
+        return queue.has_room_for(holder_of(self._share, choice.request.priority))
+
     def _make_ticket(self, choice: Choice) -> Ticket:
         sequence = choice.own_fields()
+        sequence.share.CopyFrom(self._share)
         if self.span.name and choice.index < MAX_TRACED_SEQUENCES:
             tracing.write_trace(self.span.carrier, sequence.trace)
         sequence.reports_wait = True
@@ -195,12 +208,19 @@ class Submission:
             self._pacer.finish(choice)
         if ticket := self._tickets.pop(choice, None):  # one that was aborted before it was fed has none
             self._dispatcher.remove(ticket)
+        self._note_ended(choice)
         self._on_choice_finished()
+
+    def _note_ended(self, choice: Choice) -> None:
+        self._unended.discard(choice)
+        if not self._unended:
+            self._place.release()
 
     def _end(self, choice: Choice, error: TokenloomError | None) -> None:
         self._deliver(choice, error)
         if ticket := self._tickets.get(choice):  # its room is freed at once, even if the client has stopped reading
             self._dispatcher.remove(ticket)
+        self._note_ended(choice)
 
     def _start_timers(self) -> list[asyncio.TimerHandle]:
         """The wait for the model's load counts toward --queue-timeout."""

@@ -1,21 +1,18 @@
-"""Order, flow control, failover and joining, on replicas whose answers the tests write."""
+"""Flow control, failover and joining, on replicas whose answers the tests write."""
 
 import asyncio
 
 import pytest
 
 from tests.router.dispatch.scripted import dispatcher_over, scripted_shard, serving_replica
-from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded
-from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.fleet import Fleet
-from tokenloom_router.dispatch.queue import OLDEST_EVERY, Queue
 from tokenloom_router.dispatch.replica import Replica
 from tokenloom_router.dispatch.shard_client import ShardClient
 from tokenloom_router.dispatch.synchronizer import Synchronizer
 from tokenloom_router.dispatch.ticket import Ticket
 from tokenloom_router.settings import RouterSettings
-from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 
 def ticket(deliver=lambda _: None, **fields):
@@ -34,40 +31,6 @@ async def lose(dispatcher, replica):
     replica.stop_serving()
     dispatcher.on_lost(replica)
     await asyncio.sleep(0.05)
-
-
-def test_a_place_counts_until_it_is_released_and_only_once():
-    async def run():
-        queue = Queue(1)
-        place = queue.reserve()
-        with pytest.raises(Overloaded):
-            queue.reserve()
-        waiter = asyncio.create_task(queue.wait_for_room())
-        await asyncio.sleep(0)
-        assert not waiter.done()
-        place.release()
-        place.release()
-        await waiter
-        assert queue.room == 1
-
-    asyncio.run(run())
-
-
-def test_urgent_requests_go_first_but_starve_no_other():
-    replica = serving_replica(max_batch_size=1, max_stream_sequences=1, max_total_tokens=9)
-    sent = replica.client.got
-
-    async def run():
-        dispatcher = dispatcher_over([replica])
-        dispatcher.add(ticket(priority=-(2**63) + 1))
-        for _ in range(OLDEST_EVERY + 2):
-            dispatcher.add(ticket(priority=2**63 - 1))
-            await asyncio.sleep(0)
-            dispatcher.on_outputs(replica, [pb.Output(id=sent[-1].id, finish={"reason": pb.FINISH_REASON_LENGTH})])
-
-    asyncio.run(run())
-    assert [one.priority for one in sent[: OLDEST_EVERY + 1]] == [2**63 - 1] * OLDEST_EVERY + [LOWEST_ROUTER_PRIORITY]
-    assert DIRECT_PRIORITIES.stop == LOWEST_ROUTER_PRIORITY
 
 
 @pytest.mark.parametrize("fingerprints", ["aaa", "aba", "ab"])

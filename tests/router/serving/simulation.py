@@ -63,11 +63,11 @@ class Model:
     def state(self):
         return self.residency.state
 
-    async def request(self, seconds=0.0):
+    async def request(self, seconds=0.0, key_name=""):
         """Holds the model for so long, and gives the time that it waited first."""
         asked_at = now()
         holder = object()
-        await self.residency.wait_to_hold(holder)
+        await self.residency.wait_to_hold(holder, key_name)
         waited_s = now() - asked_at
         self.num_open += 1
         try:

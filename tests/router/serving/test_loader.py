@@ -207,6 +207,16 @@ async def test_waiting_requests_are_bounded_and_one_that_leaves_frees_its_place(
 
 
 @simulated
+async def test_a_key_that_fills_the_line_for_a_load_leaves_another_its_share():
+    world = World(1)
+    model = world.add(max_concurrent_requests=4)
+    async with world.running():
+        requests = [model.request(key_name=name) for name in "aaaaabbb"]
+        results = await asyncio.gather(*requests, return_exceptions=True)
+    assert [isinstance(result, Overloaded) for result in results] == [False] * 4 + [True, False, False, True]
+
+
+@simulated
 async def test_a_failed_model_refuses_with_the_cause_until_its_back_off_has_passed():
     world = World(2)
     broken, pinned = world.add(), world.add(pinned=True)

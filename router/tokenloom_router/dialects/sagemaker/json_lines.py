@@ -81,7 +81,7 @@ async def _answer_when_possible(exchange: Exchange, listed: ListedModel, record:
     """An overload does not fail a line, since the other lines may be its cause."""
     while True:
         if listed.served:
-            await listed.served.wait_for_room()
+            await listed.served.wait_for_room(exchange.sender)
         try:
             return await _answer_line(exchange, record)
         except RateLimited as error:
