@@ -95,7 +95,8 @@ def _document(content: bytes) -> yaml.MappingNode:
         marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
         is_unclosed = "scanning" in (error.context or "")
         line = marks[0 if is_unclosed else -1].line + 1
-        raise BadKeyFile(f"line {line}: this is not YAML; {FORM}, and put a key with symbols in quotes") from None
+        remedy = f"{FORM}, indent its fields alike, and put a key with symbols in quotes"
+        raise BadKeyFile(f"line {line}: this is not YAML; {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadKeyFile(f"line {line}: this is not text") from None

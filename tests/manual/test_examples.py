@@ -15,7 +15,8 @@ from tokenloom_launcher.flags.command_line import CommandLine
 SHARED = {(): "server", (SMOL,): "server", (EMBEDDER,): "embedder", (CROSS_ENCODER,): "cross_encoder"}
 (CHAIN,) = [each for each in manual.RUNNABLE if "chain.invoke" in each.code]
 HTTPS = [each for each in manual.RUNNABLE if each.page == "https.md"]
-APART = [CHAIN, *HTTPS]
+KEYS = [each for each in manual.RUNNABLE if each.page == "keys.md"]  # test_keys_page.py runs these
+APART = [CHAIN, *HTTPS, *KEYS]
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,10 @@ def test_a_key_is_the_text_that_was_typed(value):
         ("a:\n  tokens_per_minute: 5", "line 1: this name has no `key`"),
         ("a:\n  key: x\n  s3cret: 5", "line 3: a key has no such field"),
         ("a:\n  key: x\n  token_per_min: 5", "did you mean `tokens_per_minute`"),
-        *[(f"a:\n  key: x\n  tokens_per_minute: {n}", "line 3: a limit is") for n in ("0", "-1", "1.000", "", "s3cret")],
+        *[
+            (f"a:\n  key: x\n  tokens_per_minute: {n}", "line 3: a limit is")
+            for n in ("0", "-1", "1.000", "", "s3cret")
+        ],
         ("a:\n  key: x\n  crosses_priority: s3cret", "line 3: this must be true or false"),
     ],
     ids=lambda value: value[:30],
