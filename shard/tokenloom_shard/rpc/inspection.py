@@ -49,7 +49,7 @@ class Inspection:
                 slice_s = min(max(CHECK_SHARE * waited_s, SHORTEST_SLICE_S), LONGEST_SLICE_S)
 
     async def restart(self, reason: str) -> list[str]:
-        """Verify the caches on disk, give the findings, and end the process. A caller that leaves does not stop that."""
+        """Verify the caches on disk, give the findings, and end the process, even if the caller leaves."""
         if not self._leaving:
             printable = "".join(filter(str.isprintable, reason[:MAX_REASON_CHARACTERS]))
             self._leaving = asyncio.create_task(self._leave(printable or "no reason was given"))
