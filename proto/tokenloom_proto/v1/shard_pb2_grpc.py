@@ -237,7 +237,8 @@ class ShardServicer(object):
 
     def CheckWeights(self, request, context):
         """Compares the weights and adapters in every rank's memory with the checksums that were taken as they were loaded. It
-        reads them all, a slice between each two steps. FAILED_PRECONDITION unless Info says `has_checksums`.
+        reads them all, a slice between each two steps. It needs the admin key, as Restart does. FAILED_PRECONDITION unless
+        Info says `has_checksums`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
