@@ -70,7 +70,7 @@ class Account:
             remedy = "shorten the prompt" if len(starts) <= 1 else "ask for fewer or shorter prompts and replies"
             raise InvalidRequest(f"{about_limit}, but this request needs {needed} to start: {remedy}")
         if wait_s := math.ceil(self.seconds_until(needed)):
-            raise RateLimited(f"{about_limit}, and this request needs {needed}. Try again in {wait_s} s", wait_s)
+            raise RateLimited(f"{about_limit}, and has too few left. Try again in {wait_s} s", wait_s)
         self.pay(cost)
         return Meter(self, num_prompt_tokens, max_new_tokens, starts)
 
@@ -101,7 +101,9 @@ class Meter:
     empty no lead is renewed. So however many sequences a key has, it is never more than one lead over its limit.
     """
 
-    def __init__(self, account: Account, num_prompt_tokens: int, max_new_tokens: Sequence[int], paid: list[int]):
+    def __init__(
+        self, account: Account, num_prompt_tokens: int, max_new_tokens: Sequence[int], paid: list[int]
+    ) -> None:
         self._account = account
         self._num_prompt_tokens = num_prompt_tokens
         self._max_new_tokens = max_new_tokens

@@ -10,14 +10,15 @@ from typing import Any, Protocol, TypeVar
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
-from tokenloom_proto.errors import Overloaded, RateLimited, TokenloomError, TooLarge, Unavailable
+from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
 from tokenloom_proto.key_limits import Account
 from tokenloom_router.dispatch.places import Place
 from tokenloom_router.http.access import Access, caller_of, check_access, identify, sender_of
-from tokenloom_router.http.compression import ACCEPTED_ENCODINGS, UnknownEncoding, expanded
+from tokenloom_router.http.compression import expanded
 from tokenloom_router.http.json_body import read_object
 from tokenloom_router.http.model_name import adapter_in_body, name_in
-from tokenloom_router.http.replies import ErrorFormat, EventStream, Json
+from tokenloom_router.http.refusal import refusal
+from tokenloom_router.http.replies import ErrorFormat
 from tokenloom_router.request import Request, Sender
 from tokenloom_router.serving.listed_model import ListedModel
 from tokenloom_router.serving.registry import Task
@@ -28,7 +29,6 @@ from tokenloom_router.settings import RouterSettings
 from tokenloom_router.workers import off_loop
 
 INLINE_BYTES = 2**14  # a body up to this size is read and checked on the event loop
-RETRY_AFTER_S = 1
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -252,25 +252,7 @@ class Exchange:
 
     def refusal(self, error: TokenloomError) -> ASGIApp:
         """Returns the reply that reports the error, in the request's dialect."""
-        headers = {}
-        if isinstance(error, RateLimited):
-            headers["retry-after"] = str(error.retry_after_s)
-        elif isinstance(error, Overloaded | Unavailable):
-            headers["retry-after"] = str(RETRY_AFTER_S)
-        if self.server.is_stopping:
-            headers["connection"] = "close"
-        if isinstance(error, UnknownEncoding):
-            headers["accept-encoding"] = ACCEPTED_ENCODINGS
-            return Json(self.errors.render(error, 415), 415, headers)
-        if self.error_stream_end is None or isinstance(error, RateLimited):  # clients back off only on a 429
-            return Json(self.errors.body(error), self.errors.status(error), headers)
-
-        async def events() -> AsyncIterator[list[object]]:
-            yield [self.errors.body(error)]
-
-        stream = EventStream(events(), self.error_stream_end)
-        stream.headers |= headers
-        return stream
+        return refusal(error, self.errors, self.error_stream_end, self.server.is_stopping)
 
     def close(self) -> None:
         if isinstance(self._json, TokenloomError):

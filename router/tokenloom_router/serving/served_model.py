@@ -29,6 +29,7 @@ from tokenloom_router.request import Media, Request, Sender, ValidRequest
 from tokenloom_router.serving.administration import Administration
 from tokenloom_router.serving.choice import Choice, make_choices
 from tokenloom_router.serving.descriptions import ModelLoad, ReplicaStatus, RequestOptions
+from tokenloom_router.serving.guidance import compile_guidance
 from tokenloom_router.serving.model_files import ModelFiles
 from tokenloom_router.serving.names import ModelNames, initial_adapters
 from tokenloom_router.serving.observer import Observer
@@ -284,7 +285,7 @@ class ServedModel:
         valid_requests = await off_loop(validate, expanded, self.tokenizer, self.require_info(), self._settings)
         for valid in valid_requests:
             valid.sequence.cache_salt = salt_in_group(sender.cache_group, valid.sequence.cache_salt)
-        await self._compile_guidance(valid_requests)
+        await compile_guidance(valid_requests, self._fleet)
         embedded_with = None
         while embedded_with != self.require_info().fingerprint:  # an update meanwhile replaces the media encoders too
             embedded_with = self.require_info().fingerprint
@@ -292,25 +293,6 @@ class ServedModel:
                 await media.embed(valid)
             await self._submissions.pass_gate()
         return valid_requests
-
-    async def _compile_guidance(self, valid_requests: list[ValidRequest]) -> None:
-        """Has a shard try each different grammar and logit processor once."""
-        one_for_each_shared = {id(valid.shared): valid for valid in valid_requests}
-        compiled = set()
-        for valid in one_for_each_shared.values():
-            fields = valid.shared.fields
-            if not rules.needs_preparing(fields):
-                continue
-            key = (fields.grammar.SerializeToString(), fields.processor.SerializeToString())
-            if key in compiled:
-                continue
-            compiled.add(key)
-            grammar = fields.grammar if fields.HasField("grammar") else None
-            processor = fields.processor if fields.HasField("processor") else None
-            try:
-                await self._fleet.ask_one("Prepare", pb.PrepareRequest(grammar=grammar, processor=processor), key)
-            except InvalidRequest as error:
-                raise error.renamed(valid.request.names) from None
 
     def _check_adapters(self, requests: Sequence[Request]) -> None:
         for request in requests:
