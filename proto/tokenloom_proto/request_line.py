@@ -38,7 +38,7 @@ class RequestLine:
     id: str | None = None  # the one in the reply's body, or else the request's
     conversation_id: str | None = None
     outcome: str = "ok"  # or validation, overloaded, unavailable, denied, generation or dropped
-    route: str = ""
+    route: str | None = None
     method: str | None = None
     status: int | str = ""  # an HTTP status, or the name of a gRPC code
     reason: str | None = None

@@ -16,7 +16,7 @@ from tokenloom_router.metrics.load_metrics import server_load_metrics, vllm_metr
 from tokenloom_router.metrics.model_metrics import UNAVAILABLE, ModelMetrics
 from tokenloom_router.metrics.model_monitor import MODEL_ATTRIBUTE, ModelMonitor
 from tokenloom_router.metrics.outcomes import OUTCOME_ATTRIBUTE, Outcomes
-from tokenloom_router.metrics.request_log import RequestLog
+from tokenloom_router.metrics.request_log import UNKNOWN_ROUTE, RequestLog
 from tokenloom_router.metrics.request_metrics import Outcome, RequestMetrics
 from tokenloom_router.metrics.store_metrics import StoreMetrics
 from tokenloom_router.metrics.token_times import TokenTimes
@@ -92,7 +92,7 @@ class Monitor:
         """Notes that an HTTP request is over, logs it, and ends its span."""
         line = report.line
         method = line.method or ""
-        route = line.route
+        route = line.route or UNKNOWN_ROUTE
         status = int(line.status)
         self._requests.count_reply(route, status)
         if method in ("POST", "PUT") and OUTCOME_ATTRIBUTE not in span.attributes:

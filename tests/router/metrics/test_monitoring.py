@@ -138,6 +138,15 @@ def test_gauges_show_a_sequence_that_is_under_way(watched):
     assert (now["vllm:kv_cache_usage_perc"], now["tgi_batch_current_max_tokens"]) == (0.25, 256)
 
 
+@pytest.mark.parametrize("reports_wait", [False, True])
+def test_a_shard_gives_the_wait_for_the_first_step_once_if_asked(watched, reports_wait):
+    stopping = {"max_new_tokens": 3, "ignore_eos": True}
+    request = pb.GenerateRequest(sequence={"prompt_ids": [5, 6], "stopping": stopping, "reports_wait": reports_wait})
+    with grpc.insecure_channel(watched.grpc_addresses[0], [("grpc.enable_http_proxy", 0)]) as channel:
+        first, *later = ShardStub(channel).Generate(request)
+    assert (first.waited_s > 0) == reports_wait and not any(output.waited_s for output in later)
+
+
 def test_a_step_of_several_tokens_is_shared_out_and_a_pause_is_not_timed():
     times = ModelTokenTimes()
     timer = SequenceTimer(times, TokenTimes(), 1.0)
