@@ -143,7 +143,7 @@ def test_a_shard_gives_the_wait_for_the_first_step_once_if_asked(watched, report
     stopping = {"max_new_tokens": 3, "ignore_eos": True}
     request = pb.GenerateRequest(sequence={"prompt_ids": [5, 6], "stopping": stopping, "reports_wait": reports_wait})
     with grpc.insecure_channel(watched.grpc_addresses[0], [("grpc.enable_http_proxy", 0)]) as channel:
-        first, *later = ShardStub(channel).Generate(request)
+        first, *later = (reply.output for reply in ShardStub(channel).Generate(request))
     assert (first.waited_s > 0) == reports_wait and not any(output.waited_s for output in later)
 
 
