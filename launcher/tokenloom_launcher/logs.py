@@ -93,7 +93,10 @@ class TextFormatter(logging.Formatter):
         return line
 
     def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], super().format(record))
+        text = super().format(record)
+        if text.isprintable():
+            return text
+        text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
         return text.replace("\n", "\n  ")  # the only newlines left are a traceback's
 
 

@@ -28,10 +28,13 @@ _OUTCOMES = {
     errors.Overloaded: "overloaded",
     errors.Unavailable: "unavailable",
 }
+_MAY_BE_LONG = ("id", "conversation_id", "reason", "client")
+_TIMES = ("time_to_first_token", "seconds")
+_LEADING = frozenset(["id", "conversation_id", "outcome", "prompt_tokens", "generated_tokens", "seconds"])  # in text
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z])")
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class RequestLine:
     """What is logged of a request. A field that is None is left out. None may hold a prompt or a key's value."""
 
@@ -60,29 +63,30 @@ class RequestLine:
         """Log it. The call never waits for the log to be written."""
         if not log.isEnabledFor(level):
             return
-        fields: dict[str, object] = {}
-        for name in self.__slots__:
-            value = getattr(self, name)
-            if isinstance(value, str):
-                fields[name] = value[:MAX_VALUE_CHARACTERS]
-            elif isinstance(value, float):
-                fields[name] = round(value, 3)
-            elif value is not None:
-                fields[name] = value
-        message = self._text(dict(fields))
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        for name in _MAY_BE_LONG:
+            if name in fields:
+                fields[name] = fields[name][:MAX_VALUE_CHARACTERS]
+        for name in _TIMES:
+            if name in fields:
+                fields[name] = round(fields[name], 3)
+        message = _as_text(fields)
         fields.setdefault("conversation_id", None)
         # `log.log` would search the stack for a line number that no format shows.
         log.handle(log.makeRecord(log.name, level, "", 0, message, (), None, extra={"fields": fields}))
 
-    def _text(self, fields: dict[str, object]) -> str:
-        """Strings are quoted and escaped, so that none can pass for another field."""
-        words = [f"{name}={fields.pop(name)!a}" for name in ("id", "conversation_id") if name in fields]
-        words.append(f"outcome={fields.pop('outcome')}")
-        if "prompt_tokens" in fields:
-            words.append(f"tokens={fields.pop('prompt_tokens')}+{fields.pop('generated_tokens', 0)}")
-        words.append(f"seconds={fields.pop('seconds'):.3f}")
-        words += [f"{name}={value!a}" for name, value in fields.items()]
-        return "Request " + " ".join(words)
+
+def _as_text(fields: dict[str, object]) -> str:
+    """Strings are quoted and escaped, so that none can pass for another field."""
+    text = "Request"
+    for name in ("id", "conversation_id"):
+        if name in fields:
+            text += f" {name}={fields[name]!a}"
+    text += f" outcome={fields['outcome']}"
+    if "prompt_tokens" in fields:
+        text += f" tokens={fields['prompt_tokens']}+{fields.get('generated_tokens', 0)}"
+    text += f" seconds={fields['seconds']:.3f}"
+    return text + "".join([f" {name}={value!a}" for name, value in fields.items() if name not in _LEADING])
 
 
 def _reason_of(error: errors.TokenloomError) -> str:

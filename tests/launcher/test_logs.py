@@ -90,7 +90,7 @@ def test_a_log_that_nobody_reads_holds_nothing_up_and_says_what_it_lost(monkeypa
     numbers = []
     num_dropped = 0
     has_error = False
-    with open(reading) as log:
+    with os.fdopen(reading) as log:
         while len(numbers) + num_dropped < count or not has_error:
             line = log.readline().rstrip()
             if dropped := re.match(r"(\d+) lines were dropped", line):

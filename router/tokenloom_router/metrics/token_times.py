@@ -80,9 +80,12 @@ class SequenceTimer:
             gap_s = now - self.last_token_at
             bucket = bisect_left(SECONDS_BUCKETS, gap_s / count)
             for times in self._times:
-                times.between_tokens.counts[bucket] += count
-                times.between_tokens.sum += gap_s
-            self._model.between_outputs.add(gap_s)
+                between_tokens = times.between_tokens
+                between_tokens.counts[bucket] += count
+                between_tokens.sum += gap_s
+            between_outputs = self._model.between_outputs
+            between_outputs.counts[bisect_left(VLLM_GAP_BUCKETS, gap_s)] += 1
+            between_outputs.sum += gap_s
         for times in self._times:
             times.num_tokens += count
             times.num_outputs += 1

@@ -196,7 +196,7 @@ def test_one_id_and_one_trace_from_the_request_to_the_shard(watched, collector):
         < spans[f"{root} > call > sequence > decode"].times[0]
         < spans[root].times[1]
     )
-    [record] = records(watched, request_id="mine")
+    [record] = wait_for(partial(records, watched, request_id="mine"))
     assert (reply.headers["x-request-id"], record["id"], record["trace_id"]) == ("mine", reply.json()["id"], trace)
     assert (record["outcome"], record["generated_tokens"], record["source"]) == ("ok", 5, "router")
 
@@ -260,7 +260,8 @@ def test_a_stuck_shard_does_not_stop_scrapes_and_its_totals_outlast_it(watched, 
             shard.kill()
     assert doomed.result().status_code == 500
     assert collector.trace(trace, 4)["POST /v1/completions > call"].is_error
-    assert "shard stopped" in records(watched, request_id="doomed", level="WARNING")[0]["message"]
+    [record] = wait_for(partial(records, watched, request_id="doomed"))
+    assert record["level"] == "WARNING" and "shard stopped" in record["reason"]
     assert scrape(watched)["tokenloom_steps_total"] == before["tokenloom_steps_total"]
     wait_for(lambda: watched.http.get("/health").status_code == 200)
     watched.post("/v1/completions", **ASK)
@@ -276,7 +277,7 @@ def test_every_line_is_json_and_no_prompt_is_kept(watched, collector):
     }
     watched.http.post("/generate", json=forged, headers={"traceparent": parent})
     collector.trace(trace, 7)
-    assert records(watched, id=forged["rid"]) and not records(watched, level="FORGED")
+    assert wait_for(partial(records, watched, id=forged["rid"])) and not records(watched, level="FORGED")
     assert {record["source"] for record in records(watched)} == {"launcher", "router", "shard"}
     assert SECRET not in watched.log + watched.http.get("/metrics").text and SECRET.encode() not in collector.raw
 

@@ -145,7 +145,7 @@ def test_probes_and_scrapes_are_neither_logged_nor_a_keys_usage(server):
     before = samples(server)
     paths = ["/health", "/health_generate", "/livez", "/metrics", "/ping", "/version"]
     assert all(server.http.get(path).is_success for path in paths)
-    assert not {line["route"] for line in all_lines_so_far(server)} & {*paths}
+    assert not {line.get("route") for line in all_lines_so_far(server)} & {*paths}
     grown = [series for series, value in growth(server, before).items() if value]
     assert not [series for series in grown if series[0].startswith(("tokenloom_key_", "vllm:request", "vllm:gen"))]
 
