@@ -202,7 +202,7 @@ def _text(node: yaml.Node) -> str:
 
 
 def _is_null(node: yaml.Node) -> bool:
-    return node.tag == f"{YAML_TAG}null"
+    return str(node.tag) == f"{YAML_TAG}null"
 
 
 def _line(node: yaml.Node) -> int:

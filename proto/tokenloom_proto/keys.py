@@ -82,13 +82,14 @@ def _by_name(keys: Mapping[bytes, Key]) -> Named:
     return {key.name: key for key in keys.values()}
 
 
-def check_key_file(settings: SharedServerSettings) -> None:
-    """Raises if --api-keys-file cannot be used. The error leaves out the path, which may be a key given by mistake."""
+def key_file_problems(settings: SharedServerSettings) -> list[str]:
+    """Says why --api-keys-file cannot be used, if so. It leaves out the path, which may be a key given by mistake."""
     if settings.api_keys_file:
         try:
             parse_keys(read_content(settings.api_keys_file), _keys_of_flags(settings))
         except BadKeyFile as error:
-            raise BadKeyFile(f"--api-keys-file: {error}") from None
+            return [f"--api-keys-file: {error}"]
+    return []
 
 
 def _keys_of_flags(settings: SharedServerSettings) -> dict[bytes, Key]:

@@ -16,7 +16,7 @@ from tokenloom_launcher.flags.posted import read_posted
 from tokenloom_launcher.flags.validation import BadSettings
 from tokenloom_launcher.flags.variables import is_under_torchrun, sagemaker_flags
 from tokenloom_launcher.settings import Command, ListedSettings, Settings, as_typed, flag
-from tokenloom_proto.keys import check_key_file
+from tokenloom_proto.keys import key_file_problems
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,13 @@ class Flags:
         """Check everything, and log the flags that have no effect."""
         listed = ModelList(self._top, self._entries, self._environment, self._command)
         problems = self._problems + listed.problems
+        if listed.server:
+            problems += key_file_problems(listed.server)
         if problems or listed.misfits:  # a flag that could not be read may be the cause of a misfit
             raise BadSettings(list(dict.fromkeys(problems or listed.misfits)))
         for note in dict.fromkeys(self._notes + listed.notes):
             log.warning(note)
         assert listed.server
-        check_key_file(listed.server)
         return listed.server, listed.models
 
     def _gather(self, words: Sequence[str]) -> list[Given]:
