@@ -37,7 +37,7 @@ class Branch(Generic[T]):
         self.key = key  # within its parent
         self.arrival = arrival
         self.size = 0
-        self.running: dict[T, int] = {}  # with their arrivals
+        self.running: dict[T, int] = {}  # each with a number that is higher the later it started
         # Its parent keeps these.
         self.level: float = 0  # the lowest among siblings goes first
         self.turn_tokens = 0  # those of its present turn, which `level` does not count yet
@@ -61,7 +61,7 @@ class Request(Branch[T]):
 
     def __init__(self, key: Any, arrival: int) -> None:
         super().__init__(key, arrival)
-        self.items: dict[T, int] = {}  # with their arrivals
+        self.items: dict[T, None] = {}  # the oldest is first
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.items)
@@ -70,7 +70,7 @@ class Request(Branch[T]):
         return next(itertools.filterfalse(self.running.__contains__, self.items), None)
 
     def weakest(self, among: Set[T]) -> T:
-        return max(among, key=self.items.__getitem__)
+        return max(among, key=self.running.__getitem__)
 
 
 class Fork(Branch[T]):
@@ -138,13 +138,14 @@ class Peers(Fork[T]):
             self._end_turn(child)
 
     def weakest(self, among: Set[T]) -> T:
-        """Take from the peer that runs the most, and among equals from the one whose oldest item is the newest.
+        """Take the item that started last, and so loses least. But spare the peers that run far fewer than another.
 
         Levels play no part. They change all the time, so peers would undo each other's work in turn.
         """
-        groups = [(child, items) for child in self.order if child.running and (items := child.running.keys() & among)]
-        child, items = max(groups, key=lambda group: (self._bulk(group[0]), min(group[0].running.values())))
-        return child.weakest(items)
+        groups = {child: items for child in self.order if child.running and (items := child.running.keys() & among)}
+        most = max(map(self._bulk, groups))
+        weakest = [child.weakest(items) for child, items in groups.items() if 2 * self._bulk(child) > most]
+        return max(weakest, key=self.running.__getitem__)
 
     def _bulk(self, child: Branch[T]) -> int:
         return len(child.running)
@@ -164,7 +165,7 @@ class Requests(Peers[T]):
     their arrival, and end one after the other and not all late.
     """
 
-    turn = 512
+    turn = 512  # for each of its sequences
     most_credit = 0
 
     def charge(self, child: Branch[T], item: T, num_tokens: int, is_prompt: bool) -> None:
@@ -172,11 +173,11 @@ class Requests(Peers[T]):
         is_wide = child.size > FEW
         if is_wide or not is_prompt:
             child.turn_tokens += num_tokens
-        if is_wide or child.turn_tokens >= self.turn:
+        if is_wide or child.turn_tokens >= self.turn * child.size:
             self._end_turn(child)
 
     def _bulk(self, child: Branch[T]) -> int:
-        return len(child.running) if child.size > FEW else 0
+        return len(child.running) if child.size > FEW else 1
 
 
 class Priorities(Fork[T]):

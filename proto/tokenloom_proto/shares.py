@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from functools import partial
 from typing import Any, Generic, NamedTuple
 
-from tokenloom_proto.share_tree import BACKGROUND, Branch, Fork, Peers, Priorities, Request, Requests, T
+from tokenloom_proto.share_tree import BACKGROUND, Branch, Peers, Priorities, Request, Requests, T
 from tokenloom_proto.v1 import shard_pb2 as pb
 
 
@@ -73,6 +73,7 @@ class FairQueue(Generic[T]):
         self._root: Priorities[T] = priorities(None, 0)
         self._kinds: list[Callable[[Any, int], Branch[T]]] = [Peers, Peers, priorities, Requests, Request]
         self._arrivals = itertools.count()
+        self._starts = itertools.count()
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -104,7 +105,7 @@ class FairQueue(Generic[T]):
         for branch in branches:
             branch.size += 1
         path = self._paths[item] = Path(*branches)
-        path.request.items[item] = arrival
+        path.request.items[item] = None
 
     def remove(self, item: T) -> None:
         self.stop(item)
@@ -113,18 +114,18 @@ class FairQueue(Generic[T]):
         for priorities in (path.root, path.client):
             if priorities.guest == item:
                 priorities.end_visit()
+        branches: tuple[Any, ...] = path
         path.root.size -= 1
-        for parent, child in _links(path):
+        for parent, child in itertools.pairwise(branches):
             child.size -= 1
             if not child.size:
                 parent.leave(child)
 
     def start(self, item: T) -> None:
         """Note that an item runs. It keeps its place in the order."""
-        path = self._paths[item]
-        arrival = path.request.items[item]
-        for branch in path:
-            branch.running[item] = arrival
+        number = next(self._starts)
+        for branch in self._paths[item]:
+            branch.running[item] = number
 
     def stop(self, item: T) -> None:
         """Note that an item waits again, if it ran."""
@@ -141,6 +142,12 @@ class FairQueue(Generic[T]):
         client.charge(priority, item, num_tokens, is_prompt)
         priority.charge(request, item, num_tokens, is_prompt)
 
+    def charge_repeated(self, item: T, num_tokens: int) -> None:
+        """Count tokens that were computed again. They serve nobody, so they only use up the turn of a low priority."""
+        path = self._paths[item]
+        path.root.charge(path.lane, item, num_tokens, is_prompt=True)
+        path.client.charge(path.priority, item, num_tokens, is_prompt=True)
+
     def next_waiting(self, passed_over: Container[Branch[T]] = ()) -> T | None:
         """Give the first item that does not run, and has none of those branches in its `path`."""
         return self._root.next_waiting(passed_over)
@@ -155,6 +162,11 @@ class FairQueue(Generic[T]):
                 yield client, len(client.running)
             else:
                 yield (item for item in client if item != guest), len(client.running.keys() - {guest})
+
+    def standing(self, item: T) -> tuple[float, ...]:
+        """Give a key that sorts items as the order does, but is equal for a client's items of one priority."""
+        root, lane, owner, client, priority, _ = self._paths[item]
+        return item != root.guest, lane.level, owner.level, client.level, item != client.guest, priority.level
 
     def outranks(self, item: T, other: T) -> bool:
         """Say whether an item goes before another by priority. Between owners, only a crossing priority counts."""
@@ -184,14 +196,9 @@ class FairQueue(Generic[T]):
                 yield Lead(peer.running, len(own.running))
 
     def weakest(self, among: Set[T]) -> T:
-        """Choose which of these running items gives way: of the lowest priority and of whoever runs most, the newest."""
+        """Choose which of these running items gives way: of the lowest priority, the last to have started."""
         return self._root.weakest(among)
 
     def _clients(self) -> Iterator[Priorities[T]]:
         lanes: list[Any] = self._root.order
         return (client for lane in lanes for owner in lane.order for client in owner.order)
-
-
-def _links(path: Path[T]) -> Iterator[tuple[Fork[T], Branch[T]]]:
-    """Give each branch of a path but the last, with the one under it."""
-    return zip(path[:-1], path[1:], strict=True)

@@ -99,9 +99,9 @@ class DiskReads:
         if self._planner.to_fetch:
             num_waiting += 1
             self._open(self._planner.to_fetch)
-        reading = [fetch for fetch in self._fetches.values() if fetch.unread]
-        for fetch in sorted(reading, key=lambda fetch: fetch.sequence.order):
-            self._go_on(fetch)
+        if reading := {sequence: fetch for sequence, fetch in self._fetches.items() if fetch.unread}:
+            for fetch in [reading[sequence] for sequence in self._planner.order if sequence in reading]:
+                self._go_on(fetch)
         return len(self._fetches) < num_waiting
 
     def pause_until(self, done: Future[None]) -> None:

@@ -102,7 +102,7 @@ class Engine:
             self._do(self.inbox.get())
         self._busy_since = time.monotonic()
 
-        plan = self.planner.plan(self.runner.network.held_back(self.planner.sequences))
+        plan = self.planner.plan(self.runner.network.held_back(self.planner.order))
         self.transfers.on_planned(plan)
         has_unblocked = self.disk is not None and self.disk.reads.on_planned()
         self._is_idle = not (plan or self._launched or has_unblocked)
@@ -113,7 +113,7 @@ class Engine:
 
         if self.disk:
             self.disk.writes.copy_batches()
-        self.adapters.drop_unused(self.planner.sequences)
+        self.adapters.drop_unused(self.planner.order)
         self._busy_since = None
         return self._outbox.take()
 

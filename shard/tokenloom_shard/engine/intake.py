@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Hashable
 
 from tokenloom_proto import rules
+from tokenloom_proto.shares import Share
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.adapter import Adapter
 from tokenloom_shard.runner.runner import Runner
@@ -43,7 +44,7 @@ def make_sequence(
         owner=owner,
         id=request.id,
         max_new_tokens=max_new_tokens,
-        priority=request.priority,
+        share=Share.of(request),
         stop_reasons=stop_reasons,
         adapter_serial=adapter.serial if adapter else 0,
         has_heavy_draws=has_heavy_draws,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Set
 
 from torch import Tensor
 
+from tokenloom_proto.shares import FairQueue
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.adapters.site import Site
 from tokenloom_shard.adapters.slots import AdapterSlots
@@ -64,7 +65,7 @@ class Network(ABC):
     def constants(self) -> Iterator[Tensor]:
         """Give the weights, and the tables that were computed with them, in a fixed order. No step changes them."""
 
-    def held_back(self, sequences: list[Sequence]) -> Set[Sequence]:
+    def held_back(self, order: FairQueue[Sequence]) -> Set[Sequence]:
         """Before each plan, name the waiting sequences that should not start yet."""
         return frozenset()
 

@@ -3,16 +3,17 @@
 from array import array
 from collections.abc import Container, Hashable, Set
 
+from tokenloom_proto.shares import FairQueue
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_manager import CacheManager
 from tokenloom_shard.scheduler.chunk import Chunk, ChunkResult
-from tokenloom_shard.scheduler.order import RunOrder
 from tokenloom_shard.scheduler.running import RunningSet
 from tokenloom_shard.scheduler.sequence import Sequence, State
 from tokenloom_shard.scheduler.step_budget import Plan, StepBudget
+from tokenloom_shard.scheduler.walk import Walk
 
 MOST_HEAVY = 32  # running sequences with heavy draws in one step; if there are more, they alternate
-MOST_HEAVY_STARTS = 8  # such sequences that a step starts besides
+CHARGE_EVERY = 8  # tokens that a sequence draws; to charge its share for each would slow a step
 
 
 class Planner:
@@ -25,55 +26,40 @@ class Planner:
     def __init__(self, cache: CacheManager, limits: pb.Limits, has_disk: bool = False) -> None:
         self.cache = cache
         self.to_fetch: Sequence | None = None  # the sequence that the last plan has made FETCHING
+        self.order: FairQueue[Sequence] = FairQueue(can_be_served=lambda sequence: sequence.num_wanted > 0)
         self._limits = limits
-        self._order = RunOrder()
-        self._running = RunningSet(cache, has_disk)
+        self._running = RunningSet(self.order, cache, limits, has_disk)
+        self._begun: list[Sequence] = []  # those whose prompts earlier steps have left unfinished
         self._num_steps = 0
         self._totals = pb.Load()
 
     @property
     def sequences(self) -> list[Sequence]:
         """All that have not finished, in the order in which they are served."""
-        return self._order.sequences
+        return list(self.order)
 
     def add(self, sequence: Sequence) -> None:
         sequence.served_at = self._num_steps
-        self._order.add(sequence)
+        self.order.add(sequence, sequence.spec.share)
         self.cache.hash_ahead(sequence.prefix_keys)
 
     def plan(self, held_back: Set[Sequence] = frozenset()) -> Plan:
         """Serve the sequences in order: a token for each that decodes, and prompt chunks while the budget lasts."""
-        self._order.update_boost(self._num_steps)
         self.cache.release_sources()
-        self.to_fetch = None
+        self._running.grow_stalled()
         step = StepBudget(self._limits, self.cache)
-        sitting_out = self._resting() | held_back
-        num_running_unseen = len(self._running)
-
-        for sequence in self._order.sequences:
-            if step.is_full:
-                break
-            if sequence.allocation:
-                num_running_unseen -= 1
-            elif not step.is_open_to_starts:
-                if num_running_unseen:
-                    continue
-                break
-            if sequence in sitting_out or not step.has_adapter_slot_for(sequence):
-                continue
-            if sequence.allocation:
-                self._continue(sequence, step)
-            elif sequence.state is State.FETCHING:
-                step.prompt_tokens_left = 0  # as if it computed, so nobody behind it takes the room that was made
-            else:
-                self._start(sequence, step)
-            self._announce_next_page(sequence, step)
+        walk = Walk(self.order, self._running, self.cache, step, {*self._resting(), *held_back}, self._begun)
+        walk.run()
+        self.to_fetch = walk.to_fetch
+        self._begun = [sequence for sequence in self._begun if sequence.allocation and sequence.num_wanted > 1]
         return step.to_plan()
 
     def commit(self, plan: Plan, results: list[ChunkResult]) -> list[tuple[Sequence, pb.Output]]:
         """Take in a step's results, and give the outputs that are to be sent."""
         self._num_steps += 1
-        self._totals.computed_tokens += sum([chunk.end - chunk.start for chunk in plan.values()])
+        num_computed = sum([chunk.end - chunk.start for chunk in plan.values()])
+        self._totals.computed_tokens += num_computed
+        self._running.claims.earn(num_computed)
         self.cache.release_sources(plan.values())
         outputs = []
         for (sequence, chunk), result in zip(plan.items(), results, strict=True):
@@ -87,7 +73,10 @@ class Planner:
     def finish(self, sequence: Sequence, reason: pb.FinishReason, message: str = "") -> pb.Output:
         """End a sequence, and give its last output. This is the one way out, whatever the cause."""
         self._running.release(sequence)
-        self._order.remove(sequence, self._num_steps)
+        self._running.claims.settle(sequence, num_kept=0)
+        if sequence.num_uncharged:
+            self.order.charge(sequence, sequence.num_uncharged)
+        self.order.remove(sequence)
         sequence.state = State.FINISHED
         finish = pb.Finish(reason=reason, message=message)
         return pb.Output(id=sequence.spec.id, cached_tokens=sequence.cached_tokens, finish=finish)
@@ -149,7 +138,7 @@ class Planner:
 
     def start_afresh(self) -> None:
         """Forget all that has been computed, since the weights have changed."""
-        for sequence in self.sequences:
+        for sequence in self.order:
             self._running.release(sequence)
         self.cache.forget_prefixes()
 
@@ -159,7 +148,7 @@ class Planner:
         load = pb.Load(
             steps=self._num_steps,
             running_sequences=num_running,
-            waiting_sequences=max(0, len(self.sequences) - num_running),
+            waiting_sequences=max(0, len(self.order) - num_running),
             prefix_hit_tokens=self._running.num_prefix_hit_tokens,
             preemptions=self._running.num_preemptions,
         )
@@ -167,56 +156,13 @@ class Planner:
         load.MergeFrom(self._totals)
         return load
 
-    def _continue(self, sequence: Sequence, step: StepBudget) -> None:
-        """Give a running sequence its next chunk, if it wants one and can have the pages."""
-        num_wanted = sequence.num_wanted
-        is_decoding = num_wanted == 1
-        if not num_wanted or not (is_decoding or step.prompt_tokens_left):
-            return
-        if not self._running.grow(sequence):
-            step.is_out_of_pages = True
-        elif is_decoding:
-            step.add_decode(sequence)
-        else:
-            step.add_prefill(sequence)
-
-    def _start(self, sequence: Sequence, step: StepBudget) -> None:
-        """Admit a waiting sequence and give it its first chunk, unless it has a reason to wait longer."""
-        is_heavy = sequence.spec.has_heavy_draws
-        if not sequence.num_wanted or (is_heavy and step.num_heavy_starts == MOST_HEAVY_STARTS):
-            return
-        if not sequence.last_cut(step.prompt_tokens_left):  # it starts with a bidirectional span that is too long
-            step.num_misfits += 1
-            return
-        if self.cache.would_reuse(sequence.prefix_keys, sequence.num_reusable, step.coming_pages):
-            return  # so sequences that arrive together compute their common prefix once
-        if not self._running.admit(sequence):
-            step.is_out_of_pages = True
-        elif sequence.state is State.FETCHING:
-            self.to_fetch = sequence
-            step.prompt_tokens_left = 0
-        elif sequence.state is State.RUNNING:
-            step.add_prefill(sequence)
-            if is_heavy:
-                step.num_heavy_starts += 1
-
-    def _announce_next_page(self, sequence: Sequence, step: StepBudget) -> None:
-        """Tell the sequences behind this one of the page that its next commit publishes, and of its next snapshot."""
-        if not sequence.allocation:
-            return
-        num_known = min(sequence.num_planned, len(sequence.transcript.tokens))
-        if page := self.cache.next_to_publish(sequence.allocation, num_known):
-            step.coming_pages[page.number].add(page.key)
-        if sequence.allocation.state and (page := self.cache.next_snapshot(sequence.allocation)):
-            step.coming_pages[page.number].add(page.key)
-
-    def _resting(self) -> set[Sequence]:
-        """Choose the heavy sequences that sit out the next step: within a priority, those that drew most recently."""
+    def _resting(self) -> list[Sequence]:
+        """Choose the heavy sequences that sit out the next step: among equals, those that drew most recently."""
         if len(self._running) <= MOST_HEAVY:
-            return set()
+            return []
         heavy = [sequence for sequence in self._running if sequence.spec.has_heavy_draws and sequence.num_wanted]
-        heavy.sort(key=lambda sequence: (sequence.order.level, sequence.served_at, sequence.order.arrival))
-        return set(heavy[MOST_HEAVY:])
+        heavy.sort(key=lambda sequence: (self.order.standing(sequence), sequence.served_at))
+        return heavy[MOST_HEAVY:]
 
     def _commit_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> pb.Output | None:
         assert sequence.allocation
@@ -236,10 +182,27 @@ class Planner:
         sequence.accept(chunk, result)
         if result.tokens:
             sequence.served_at = self._num_steps
+        self._charge(sequence, chunk, len(result.tokens))
         has_become_long = sequence.transcript.is_long and not was_long  # its keys were rotated for a short sequence
         if has_become_long or (chunk.drafts and not self.cache.can_go_on_from(sequence.allocation, chunk.end)):
             self._running.release(sequence)
         return self._output(sequence, chunk, result)
+
+    def _charge(self, sequence: Sequence, chunk: Chunk, num_drawn: int) -> None:
+        """Charge a sequence's share for a chunk. Cached tokens and rejected drafts are free."""
+        num_reached = sequence.num_reached
+        if chunk.end > num_reached:
+            sequence.num_reached = chunk.end
+        if chunk.end - chunk.start > num_drawn:
+            first_new = min(max(chunk.start, num_reached), chunk.end)
+            if first_new > chunk.start:
+                self.order.charge_repeated(sequence, first_new - chunk.start)
+            self.order.charge(sequence, chunk.end - first_new, is_prompt=True)
+            return
+        sequence.num_uncharged += num_drawn
+        if sequence.num_uncharged >= CHARGE_EVERY:
+            self.order.charge(sequence, sequence.num_uncharged)
+            sequence.num_uncharged = 0
 
     def _output(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> pb.Output | None:
         """Build the output of a committed chunk, if it yields anything, and finish its sequence if that is all."""

@@ -4,8 +4,8 @@ import enum
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from tokenloom_proto.shares import Share
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_manager import Allocation
 from tokenloom_shard.scheduler.chunk import NO_POSITIONS, Chunk, ChunkResult
@@ -28,13 +28,6 @@ class State(enum.Enum):
 _CANNOT_RUN = (State.BLOCKED, State.RESERVED, State.FINISHED)
 
 
-class Order(NamedTuple):
-    """A sequence's place among the others. The lower goes first."""
-
-    level: int  # the negative of its priority, unless it is boosted
-    arrival: int
-
-
 @dataclass(frozen=True, slots=True)
 class SequenceSpec:
     """What the scheduler needs of a request. It never changes."""
@@ -42,7 +35,7 @@ class SequenceSpec:
     owner: Hashable  # the stream that gets its outputs
     id: int  # within that stream
     max_new_tokens: int
-    priority: int = 0
+    share: Share = field(default_factory=Share)
     stop_reasons: Mapping[int, pb.FinishReason] = field(default_factory=dict)  # by the token that ends it
     adapter_serial: int = 0  # 0 stands for the base model
     has_heavy_draws: bool = False  # they cost so much that a step takes only some such sequences
@@ -67,8 +60,9 @@ class Sequence:
     owed_scores: range = NO_POSITIONS  # the prompt tokens whose logprobs have not been given yet
     owed_hidden: range = NO_POSITIONS  # the tokens whose hidden states have not been given yet
 
-    order: Order = Order(0, 0)  # noqa: RUF009
     served_at: int = 0  # the step at which it arrived, or last drew a token
+    num_reached: int = 0  # the most tokens that it has had computed, before any preemption
+    num_uncharged: int = 0  # tokens that it has drawn, and that its share has yet to be charged for
     allocation: Allocation | None = None
     cached_tokens: int | None = None  # how much of its prompt the prefix cache had when it first got pages
     num_expected: int = 0  # leading tokens that the disk is asked for, if the prefix cache lacks them at its turn

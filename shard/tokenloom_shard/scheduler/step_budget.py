@@ -16,25 +16,24 @@ class StepBudget:
     """Collects one step's chunks, and keeps them within the limits on sequences, prompt tokens and adapters."""
 
     def __init__(self, limits: pb.Limits, cache: CacheManager) -> None:
+        self.plan: Plan = {}
         self.prompt_tokens_left: int = limits.max_batch_prefill_tokens
-        self.is_out_of_pages = False  # once a sequence finds none, nobody behind it may start
         self.num_misfits = 0
         self.num_heavy_starts = 0
         # The keys, by page number, of the pages that sequences seen so far are about to add to the prefix cache.
         self.coming_pages: defaultdict[int, set[bytes]] = defaultdict(set)
         self._cache = cache
-        self._max_sequences = limits.max_batch_size
+        self.max_sequences = limits.max_batch_size
         self._max_adapters = limits.max_batch_adapters
         self._adapters: set[int] = set()
-        self._plan: Plan = {}
 
     @property
     def is_full(self) -> bool:
-        return len(self._plan) == self._max_sequences
+        return len(self.plan) == self.max_sequences
 
     @property
     def is_open_to_starts(self) -> bool:
-        return self.prompt_tokens_left > 0 and not self.is_out_of_pages and self.num_misfits < MOST_MISFITS
+        return self.prompt_tokens_left > 0 and self.num_misfits < MOST_MISFITS
 
     def has_adapter_slot_for(self, sequence: Sequence) -> bool:
         serial = sequence.spec.adapter_serial
@@ -57,11 +56,11 @@ class StepBudget:
     def to_plan(self) -> Plan:
         """Give the chunks, with those that share an adapter side by side."""
         if not self._adapters:
-            return self._plan
-        return dict(sorted(self._plan.items(), key=lambda entry: entry[1].adapter_serial))
+            return self.plan
+        return dict(sorted(self.plan.items(), key=lambda entry: entry[1].adapter_serial))
 
     def _add(self, sequence: Sequence, end: int) -> None:
-        chunk = self._plan[sequence] = sequence.take_chunk(end)
+        chunk = self.plan[sequence] = sequence.take_chunk(end)
         if sequence.allocation and sequence.allocation.state:
             self._cache.move_state(sequence.allocation, chunk, sequence.num_settled)
         if sequence.spec.adapter_serial:

@@ -24,7 +24,7 @@ from tokenloom_shard.guidance.grammars import Constraint
 from tokenloom_shard.rpc import arrivals, parsing
 from tokenloom_shard.rpc.streams import MAX_ENTRIES, Streams
 from tokenloom_shard.sampling.state import SamplingState
-from tokenloom_shard.scheduler import planner
+from tokenloom_shard.scheduler import planner, walk
 from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 from tokenloom_shard.settings import GrpcSettings
 
@@ -253,7 +253,7 @@ def test_others_run_while_a_mask_is_late_and_its_answer_is_the_same(engine, monk
 )
 def test_heavy_draws_take_turns_and_leave_room_for_others(engine, monkeypatch, sampling):
     monkeypatch.setattr(planner, "MOST_HEAVY", 2)
-    monkeypatch.setattr(planner, "MOST_HEAVY_STARTS", 2)
+    monkeypatch.setattr(walk, "MOST_HEAVY_STARTS", 2)
     engine.add("heavy", numbered(4, new=100, sampling=sampling))
     engine.add("plain", numbered(1, new=100))
     steps = [engine.step() for _ in range(6)]

@@ -4,6 +4,7 @@ import math
 from array import array
 
 from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_proto.shares import Share
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_layout import lay_out_cache
 from tokenloom_shard.scheduler.cache_manager import CacheManager
@@ -43,9 +44,11 @@ def planner_for(limits, windows=(0,), prefix_caching=True, most_drafts=0):
 
 
 def make_sequence(prompt, new=10**6, id_=0, allowance=math.inf, salt=b"", is_bidirectional=False, spans=(), **spec):
+    """`spec` has fields of `SequenceSpec`, and of its `Share`."""
+    share = Share(**{name: spec.pop(name) for name in Share._fields if name in spec})
     layout = PromptLayout(len(prompt), bidirectional_spans=(range(len(prompt)),) if is_bidirectional else spans)
     transcript = Transcript(array("i", prompt), layout)
-    spec = SequenceSpec("owner", id_, new, **spec)
+    spec = SequenceSpec("owner", id_, new, share, **spec)
     keys = PrefixKeys(transcript, pb.Sequence(cache_salt=salt), str(spec.adapter_serial))
     return Sequence(spec, transcript, keys, allowance=allowance)
 

@@ -1,15 +1,10 @@
 """The planner's policy: who runs, who waits and who gives way."""
 
-import itertools
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.shard.scheduler.support import add_all, limits_for, make_sequence, planner_for, step
-from tokenloom_shard.scheduler.order import BOOST_TOKENS, PATIENCE_STEPS
 from tokenloom_shard.scheduler.sequence import Sequence, State
-from tokenloom_shard.settings import DIRECT_PRIORITIES
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_chunked():
@@ -38,30 +33,6 @@ def test_a_paused_sequence_gives_way_first():
     step(planner)
     assert step(planner) == [(second, 1), (third, 1)]
     assert paused.state is State.WAITING
-
-
-@pytest.mark.parametrize("low", [-1, DIRECT_PRIORITIES[0]])
-@pytest.mark.parametrize(("batch", "pages"), [(1, 99), (4, 6)], ids=["slots", "pages"])
-def test_a_flood_of_higher_priority_starves_nobody_and_keeps_most_steps(low, batch, pages):
-    planner = planner_for(limits_for(pages, batch))
-    new = BOOST_TOKENS + 20
-    first, second = add_all(planner, *(make_sequence([i] * 9, new, priority=low) for i in (1, 2)))
-    steps = []
-    first_tokens = itertools.count(3)
-    while second.num_generated < new:
-        while len(planner.sequences) < 9:
-            planner.add(make_sequence([next(first_tokens)] + [3] * 69, 20))
-        steps.append([sequence for sequence, _ in step(planner)])
-        assert len(steps) < 5 * (PATIENCE_STEPS + BOOST_TOKENS)
-    assert first.num_generated == new
-    assert not any(first in members or second in members for members in steps[:PATIENCE_STEPS])
-    assert sum(first in members or second in members for members in steps) < len(steps) / 4
-
-
-def test_waiting_behind_older_equals_earns_no_boost():
-    planner = planner_for(limits_for(99, batch=1))
-    old, _ = add_all(planner, make_sequence([1]), make_sequence([2]))
-    assert all(step(planner) == [(old, 1)] for _ in range(2 * PATIENCE_STEPS))
 
 
 def test_a_step_does_not_look_at_all_that_wait(monkeypatch):

@@ -10,16 +10,19 @@ from array import array
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.shard.scheduler.support import RECURRENT, layout_for, limits_for, make_sequence, planner_for
+from tokenloom_proto import share_tree
 from tokenloom_proto.errors import GenerationFailed, InvalidRequest
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.outbox import Outbox
 from tokenloom_shard.engine.transfers import MESSAGE_BYTES, Transfers
+from tokenloom_shard.scheduler import claims
 from tokenloom_shard.scheduler.chunk import ChunkResult
 from tokenloom_shard.scheduler.sequence import State
 
@@ -264,6 +267,10 @@ REQUESTS = st.fixed_dictionaries(
         "new": st.sampled_from([0, 1, 3, 40, 70]),
         "stops": st.booleans(),
         "priority": st.integers(0, 1),
+        "owner": st.sampled_from("aab"),
+        "request": st.integers(0, 1),
+        "crosses_priority": st.booleans(),
+        "is_background": st.sampled_from([False] * 5 + [True]),
         "may_be_late": st.booleans(),
         "salt": st.sampled_from([b"", b"", b"x"]),
         "adapter_serial": st.sampled_from([0, 0, 1, 2, 3]),
@@ -403,6 +410,18 @@ class Simulation(RuleBasedStateMachine):
         for key in self.prefill.offers.keys() - {import_.key for import_ in self.pulls}:
             export, _ = self.prefill.offers.pop(key)
             self.prefill.transfers.let_go(export, "Nobody came")
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    """Make the order change, and pages change hands for fairness' sake, within a few steps."""
+    monkeypatch.setattr(share_tree.Peers, "turn", 8)
+    monkeypatch.setattr(share_tree.Requests, "turn", 16)
+    monkeypatch.setattr(share_tree, "FEW", 1)
+    monkeypatch.setattr(share_tree, "SEARCH_EVERY_TOKENS", 8)
+    monkeypatch.setattr(share_tree, "LOW_PATIENCE", share_tree.Patience(40, 1))
+    monkeypatch.setattr(share_tree, "BACKGROUND_PATIENCE", share_tree.Patience(40, 1))
+    monkeypatch.setattr(claims, "LEAD_TOKENS", 8)
 
 
 TestSimulation = Simulation.TestCase

@@ -19,12 +19,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.pages import PAGE_SIZE
+from tokenloom_proto.shares import FairQueue
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.kernels.batch import BatchBuffer
 from tokenloom_shard.kernels.kv_cache import LayerCache
 from tokenloom_shard.model.fallback.network import Fallback
 from tokenloom_shard.model.network import Forward
 from tokenloom_shard.scheduler.chunk import Chunk
+from tokenloom_shard.scheduler.claims import LEAD_TOKENS
 from tokenloom_shard.scheduler.sequence import Sequence
 from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 
@@ -88,20 +90,20 @@ class Padded(Fallback):
             raise InvalidRequest("are more than this model can write", "generated_ids")
         return replace(layout, decoder_start=tuple(self.decoder_start), most_new_tokens=most_new_tokens)
 
-    def held_back(self, sequences: list[Sequence]) -> set[Sequence]:
-        """Hold back each waiting sequence while `MAX_COHORTS` of its priority or a higher one are running."""
-        members = [sequence for sequence in sequences if sequence.allocation and sequence.transcript in self._cohorts]
+    def held_back(self, order: FairQueue[Sequence]) -> set[Sequence]:
+        """Hold back each waiting sequence while `MAX_COHORTS` are running that need not give way to it."""
+        members = [sequence for sequence in order.running if sequence.transcript in self._cohorts]
         self._cohorts = {member.transcript: self._cohorts[member.transcript] for member in members}
-        levels: dict[Cohort, int] = {}  # that of each running cohort's foremost member
-        for member in members:
-            if not member.is_paused:
-                levels.setdefault(self._cohorts[member.transcript], member.order.level)
-        return {
-            sequence
-            for sequence in sequences
-            if not sequence.allocation
-            and sum(level <= sequence.order.level for level in levels.values()) >= MAX_COHORTS
-        }
+        active = {member: self._cohorts[member.transcript] for member in members if not member.is_paused}
+        if len(set(active.values())) < MAX_COHORTS:
+            return set()
+
+        def must_wait(sequence: Sequence) -> bool:
+            leads = order.leads_over(sequence, LEAD_TOKENS)
+            giving_way = order.outranked_by(sequence).union(*(lead.running for lead in leads if not lead.num_own))
+            return len({cohort for member, cohort in active.items() if member not in giving_way}) >= MAX_COHORTS
+
+        return {sequence for sequence in order if not sequence.allocation and must_wait(sequence)}
 
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
         return self._step
