@@ -290,13 +290,20 @@ def test_a_bad_flag_is_named_as_it_was_typed(line, message):
 
 
 def test_no_secret_is_repeated():
-    found = problems("--model m --api-key a secret --ssl-keyfile-password a secret --apikey=secret --admin-keys secret")
-    assert len(found) == 4
+    found = problems("--model m --api-key a secret --ssl-keyfile-password secret --apikey=secret --admin-keys secret")
+    assert len(found) == 3
     assert "secret" not in "".join(found)
 
 
 @pytest.mark.parametrize(
-    "line", ["m --api-key -secret", "m --admin-key --secret", "m --admin-key a secret", "m --hf-token a org/secret"]
+    "line",
+    [
+        "m --api-key -secret",
+        "m --admin-key --secret",
+        "m --admin-key a secret",
+        "m --hf-token a org/secret",
+        "m --ssl-keyfile-password a secret",
+    ],
 )
 def test_a_key_that_is_not_taken_as_one_is_not_shown(line):
     (problem,) = problems(line)

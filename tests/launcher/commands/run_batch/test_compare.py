@@ -1,5 +1,6 @@
 """`run-batch --compare`, on the replies of real servers."""
 
+import asyncio
 import contextlib
 import json
 import shutil
@@ -15,8 +16,10 @@ from tests.launcher.commands.run_batch.support import line, outputs, write
 from tests.support.models import SMOL
 from tokenloom_launcher.commands import run_batch
 from tokenloom_launcher.commands.run_batch.compare.answers import answer_of
+from tokenloom_launcher.commands.run_batch.compare.chance import samples_without_seed
 from tokenloom_launcher.commands.run_batch.compare.difference import differences
 from tokenloom_launcher.commands.run_batch.input_file import ROUTES
+from tokenloom_launcher.commands.run_batch.lines import RequestLine
 from tokenloom_launcher.flags.reading import Flags
 from tokenloom_proto.errors import TokenloomError
 
@@ -35,9 +38,9 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(command, server=None):
         @contextlib.asynccontextmanager
-        async def owned_server(_):
+        async def owned_server(*_):
             assert server, "nothing should be left to answer"
-            yield SimpleNamespace(url=server.url, wait_for_failure=run_batch.asyncio.Event().wait)
+            yield SimpleNamespace(url=server.url, wait_for_failure=asyncio.Event().wait)
 
         monkeypatch.setattr(run_batch, "owned_server", owned_server)
         files, words = run_batch.split_flags(["-i", "in.jsonl", *command.split()])
@@ -213,6 +216,27 @@ def test_a_calls_arguments_count_even_if_one_is_named_id():
     assert not differences(answer("a", "Oslo"), answer("b", "Oslo"), lambda: None)
     (found,) = differences(answer("a", "Oslo"), answer("a", "Oulu"), lambda: None)
     assert found.startswith("character 9 of content[0].input")
+
+
+@pytest.mark.parametrize(
+    ("url", "by_chance", "fixed"),
+    [
+        ("/v1/messages", {"seed": None}, {"seed": 0}),
+        ("/v1/responses", {"top_k": 2}, {"top_k": 1}),
+        ("/api/chat", {"options": {"seed": -1}}, {"options": {"temperature": 0}}),
+        ("/generate", {"inputs": "a", "parameters": {"top_p": 0.5}}, {"inputs": "a", "parameters": {"top_p": 1}}),
+        ("/generate", {"inputs": "a"}, {"inputs": "a", "parameters": {}}),  # as --compat tgi has it
+        ("/generate", {"sampling_params": [{"seed": 1}, {}]}, {"sampling_params": {"sampling_seed": 1}}),
+    ],
+)
+def test_each_dialects_way_to_sample_is_known(url, by_chance, fixed):
+    asked = RequestLine(1, "a", url, "", b"")
+    assert samples_without_seed(asked, by_chance, {}, "tgi")
+    assert not samples_without_seed(asked, fixed, {}, "tgi")
+
+
+def test_a_model_that_is_greedy_by_default_leaves_nothing_to_chance():
+    assert not samples_without_seed(RequestLine(1, "a", "/v1/completions", "", b""), {}, {"temperature": 0}, "none")
 
 
 VALUES = st.recursive(

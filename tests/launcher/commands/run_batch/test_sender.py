@@ -125,7 +125,7 @@ def test_a_run_ends_with_its_server_and_keeps_its_answers(tmp_path, monkeypatch,
         return "The router was killed"
 
     @contextlib.asynccontextmanager
-    async def owned_server(_):
+    async def owned_server(*_):
         async with scripted_server(script) as url:
             yield SimpleNamespace(url=url, wait_for_failure=wait_for_failure)
 

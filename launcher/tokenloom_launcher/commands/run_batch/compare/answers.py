@@ -35,9 +35,8 @@ def _reduce(reply: dict[str, Any], request: dict[str, Any]) -> None:
     for path in INCIDENTAL:
         for holder, key in _places(reply, path.split(".")):
             del holder[key]
-    match reply.get("usage"):
-        case {"input_tokens": int(), "cache_read_input_tokens": int()} as usage:  # Anthropic counts these apart
-            usage["input_tokens"] += usage.pop("cache_read_input_tokens")
+    for usage, key in _places(reply, ["usage", "cache_read_input_tokens"]):  # Anthropic counts these apart
+        usage["input_tokens"] += usage.pop(key)
     for path in PARSED_ARGUMENTS:
         for holder, key in _places(reply, path.split(".")):
             holder[key] = to_json(holder[key]).decode()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom_launcher.commands.run_batch.lines import RequestLine
+from tokenloom_router.dialects.tgi.compat import COMPAT
 
 OPENAI_STYLE = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 OLLAMA = ("/api/chat", "/api/generate")
@@ -11,7 +12,9 @@ OLLAMAS_RANDOM_SEED = -1
 TGI_FILTERS = {"temperature": 1, "top_k": 0, "min_p": 0, "top_p": 1, "typical_p": 1}  # any other value samples
 
 
-def samples_without_seed(line: RequestLine, request: dict[str, Any], model_defaults: Mapping[str, Any]) -> bool:
+def samples_without_seed(
+    line: RequestLine, request: dict[str, Any], model_defaults: Mapping[str, Any], compat: str
+) -> bool:
     """`model_defaults` is the model's generation config. The server has answered the request, so its types are good."""
     if line.url in OPENAI_STYLE:
         return _is_random({**model_defaults, **_given(request)})
@@ -19,11 +22,15 @@ def samples_without_seed(line: RequestLine, request: dict[str, Any], model_defau
         options = _given(request.get("options"))
         if options.get("seed") == OLLAMAS_RANDOM_SEED:
             del options["seed"]
-        return _is_random(options)
+        return _is_random({**model_defaults, **options})
     if line.url != "/generate":
         return False
     if "inputs" in request:
-        parameters = _given(request.get("parameters"))
+        given = request.get("parameters")
+        parameters = {
+            **COMPAT[compat].defaults,
+            **(COMPAT[compat].without_parameters if given is None else _given(given)),
+        }
         has_filter = any(parameters.get(name, neutral) != neutral for name, neutral in TGI_FILTERS.items())
         return bool(parameters.get("do_sample") or has_filter) and _is_random(parameters)
     params = request.get("sampling_params")

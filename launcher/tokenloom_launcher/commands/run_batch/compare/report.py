@@ -90,7 +90,8 @@ class Comparison:
         found = differences(*answers, find_tokenizer=partial(self._files.tokenizer, model))
         if not found:
             return Verdict(Outcome.IDENTICAL)
-        if samples_without_seed(line, request, self._files.sampling_defaults(model)):
+        compat = self._batch.models.settings_of(model).compat
+        if samples_without_seed(line, request, self._files.sampling_defaults(model), compat):
             return Verdict(Outcome.NOT_COMPARABLE, UNSEEDED)
         return Verdict(Outcome.DIFFERENT, "; ".join(found))
 
