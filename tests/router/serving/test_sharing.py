@@ -1,0 +1,86 @@
+"""Fair shares as clients see them. The floods never end by themselves, so whoever is held up fails by its timeout."""
+
+import contextlib
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import httpx
+import pytest
+
+from tests.support.server import Server, wait_for
+
+CAPACITY = 24
+ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
+SHORT = {"prompt": "b", "max_tokens": 4, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def running(tiny_chat, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    keys.write_text("alice: alice-value\nbob: bob-value\n")
+    flags = ["--max-concurrent-requests", CAPACITY, "--max-batch-size", 4, "--num-threads", 1]
+    with Server(tiny_chat, "--api-keys-file", keys, *flags) as server:
+        server.http.headers["authorization"] = "Bearer alice-value"
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def shared(running):
+    yield running
+    running.wait_until_idle()
+
+
+def ask(server, key, **body):
+    return server.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}-value"})
+
+
+@contextlib.contextmanager
+def left_open(server, key, **body):
+    url = httpx.URL(server.url)
+    data = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {key}-value\r\nContent-Length: {len(data)}"
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{data}".encode())
+        yield
+
+
+def metric(server, name):
+    (line,) = [line for line in server.http.get("/metrics").text.splitlines() if line.startswith(f"{name} ")]
+    return float(line.split()[1])
+
+
+def test_a_newcomer_is_answered_beside_two_requests_of_512_long_samples(shared):
+    with left_open(shared, "alice", **ENDLESS, n=512), left_open(shared, "alice", **ENDLESS, n=512):
+        wait_for(lambda: shared.load()["open_sequences"] == CAPACITY)
+        assert metric(shared, "tokenloom_queue_room") == CAPACITY - 2
+        for key, fields in [("alice", {}), ("alice", {"priority": -1}), ("alice", {"n": 3}), ("bob", {})]:
+            reply = ask(shared, key, **SHORT, **fields).json()
+            assert reply["usage"]["completion_tokens"] == 4 * fields.get("n", 1)
+
+
+def test_a_key_that_fills_the_queue_is_refused_and_another_is_answered(shared):
+    with contextlib.ExitStack() as flood:
+        for _ in range(CAPACITY):
+            flood.enter_context(left_open(shared, "alice", **ENDLESS, n=64))
+        wait_for(lambda: metric(shared, "tokenloom_queue_room") == 0)
+        assert [ask(shared, key, **SHORT).status_code for key in ("alice", "bob", "alice")] == [429, 200, 429]
+
+
+@pytest.mark.parametrize(("one", "many"), [(64, 128), (128, 64)])
+def test_a_key_gets_no_more_tokens_by_sending_more_requests(shared, one, many):
+    """Whoever asks for half as much ends first. Shared among requests, the eight would always end before the one."""
+    (shard,) = shared.children("tokenloom_shard")
+    call = SHORT | {"max_tokens": 16}
+    with ThreadPoolExecutor(9) as pool:
+        shard.suspend()  # so that neither has a head start
+        try:
+            replies = {pool.submit(ask, shared, "alice", **call, n=many // 8): "alice" for _ in range(8)}
+            replies[pool.submit(ask, shared, "bob", **call, n=one)] = "bob"
+            wait_for(lambda: metric(shared, "tokenloom_queue_room") == CAPACITY - 9)
+        finally:
+            shard.resume()
+        ended = [replies[reply] for reply in as_completed(replies)]
+    assert {reply.result().status_code for reply in replies} == {200}
+    assert ended[-1] == ("alice" if many > one else "bob")
