@@ -1,7 +1,8 @@
 """Runs a request's computing off the event loop, so that it can be cancelled and long jobs never hold up short ones.
 
 A job starts in the first of three tiers, and moves down as it uses CPU time. Each tier runs only a few jobs at once,
-so a job waits only behind others of its own size. Waiting for a disk or the network belongs in `asyncio.to_thread`.
+so a job waits only behind others of its own size, and there keys take turns. Waiting for a disk or the network belongs
+in `asyncio.to_thread`.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextvars
 import functools
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 _threads = ThreadPoolExecutor(MAX_THREADS, "worker")
 _current_job: contextvars.ContextVar["_Job | None"] = contextvars.ContextVar("job", default=None)
+_current_key_name = contextvars.ContextVar("key_name", default="")
 
 
 async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -42,6 +45,11 @@ async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     finally:
         overstay.cancel()
         job.end()
+
+
+def work_for(key_name: str) -> None:
+    """Has the jobs of this task, and of the tasks that it starts, wait in this key's line."""
+    _current_key_name.set(key_name)
 
 
 def give_way(expected_s: float = 0) -> None:
@@ -67,9 +75,42 @@ def giving_way(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
+class _Tier:
+    """A semaphore with a line for each key. The lines take turns, so one key's flood does not hold up another's job."""
+
+    def __init__(self, num_slots: int) -> None:
+        self._num_free = num_slots
+        self._lines: dict[str, deque[asyncio.Future[None]]] = {}  # the next to have its turn is first
+
+    async def acquire(self, key_name: str) -> None:
+        if self._num_free:
+            self._num_free -= 1
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._lines.setdefault(key_name, deque()).append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # it was given the slot just before
+                self.release()
+            raise
+
+    def release(self) -> None:
+        while self._lines:
+            key_name = next(iter(self._lines))
+            line = self._lines.pop(key_name)
+            turn = line.popleft()
+            if line:
+                self._lines[key_name] = line
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self._num_free += 1
+
+
 @functools.cache
-def _tiers(loop: asyncio.AbstractEventLoop) -> list[asyncio.Semaphore]:
-    return [asyncio.Semaphore(count) for count in TIER_SLOTS]
+def _tiers(loop: asyncio.AbstractEventLoop) -> list[_Tier]:
+    return [_Tier(count) for count in TIER_SLOTS]
 
 
 class _Job:
@@ -84,7 +125,8 @@ class _Job:
         self.started_at = 0.0  # on its thread's CPU clock
         self.is_over = False  # its caller no longer waits
         self._is_running = False
-        self._slot: asyncio.Semaphore | None = None
+        self._key_name = _current_key_name.get()
+        self._slot: _Tier | None = None
         self._waiter: asyncio.Task[None] | None = None
 
     def run(self, work: Callable[[], T]) -> T:
@@ -109,7 +151,7 @@ class _Job:
         slot = _tiers(self.loop)[tier]
         self._waiter = asyncio.current_task()
         try:
-            await slot.acquire()
+            await slot.acquire(self._key_name)
         finally:
             self._waiter = None
         self._slot = slot

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom_router import workers
 from tokenloom_router.http.long_json import PIECE_BYTES, growing_list, json_pieces, long_list
-from tokenloom_router.workers import TIER_SLOTS, give_way, off_loop
+from tokenloom_router.workers import TIER_SLOTS, give_way, off_loop, work_for
 
 
 def test_short_jobs_pass_long_ones_and_cancelled_ones_end():
@@ -54,6 +55,25 @@ def test_jobs_that_never_give_way_do_not_keep_others_out():
         await asyncio.gather(*jobs)
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_keys_take_turns_and_a_cancelled_job_keeps_no_slot(monkeypatch):
+    monkeypatch.setattr(workers, "TIER_SLOTS", (1, 1, 1))
+    monkeypatch.setattr(workers, "OVERSTAY_S", 3600)
+    ran = []
+
+    async def job(key_name):
+        work_for(key_name)
+        await off_loop(ran.append, key_name)
+
+    async def main():
+        jobs = [asyncio.create_task(job(key_name)) for key_name in "aaaaacbb"]
+        await asyncio.sleep(0)
+        jobs[5].cancel()
+        await asyncio.wait(jobs)
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+    assert "".join(ran) == "aababaa"
 
 
 def lazily(value):

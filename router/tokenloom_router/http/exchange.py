@@ -26,7 +26,7 @@ from tokenloom_router.serving.served_model import ServedModel
 from tokenloom_router.serving.server import Server
 from tokenloom_router.serving.submission import Submission, time_left, timed_out
 from tokenloom_router.settings import RouterSettings
-from tokenloom_router.workers import off_loop
+from tokenloom_router.workers import off_loop, work_for
 
 INLINE_BYTES = 2**14  # a body up to this size is read and checked on the event loop
 
@@ -155,6 +155,7 @@ class Exchange:
         if key:
             self.sender = sender_of(key, self.server.settings)
             self._account = self.server.limiter.account(key)
+        work_for(self.sender.name)
         check_access(self.http, key, access, self.server.settings)
 
     def count_as_open(self) -> None:
