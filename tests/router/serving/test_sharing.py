@@ -1,4 +1,4 @@
-"""Fair shares as clients see them. The floods never end by themselves, so whoever is held up fails by its timeout."""
+"""Fair shares as clients see them. A sample of a flood outlasts the timeout of whoever would wait for it."""
 
 import contextlib
 import json
@@ -8,19 +8,22 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import httpx
 import pytest
 
+from tests.support.models import save_tiny
 from tests.support.server import Server, wait_for
 
 CAPACITY = 24
-ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
+CONTEXT = 2**17
+ENDLESS = {"prompt": "a", "max_tokens": CONTEXT - 10, "ignore_eos": True}
 SHORT = {"prompt": "b", "max_tokens": 4, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def running(tiny_chat, tmp_path_factory):
+def running(smol, tmp_path_factory):
+    model = save_tiny(tmp_path_factory.mktemp("long"), tokenizer_from=smol, max_position_embeddings=CONTEXT)
     keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
     keys.write_text("alice: alice-value\nbob: bob-value\n")
     flags = ["--max-concurrent-requests", CAPACITY, "--max-batch-size", 4, "--num-threads", 1]
-    with Server(tiny_chat, "--api-keys-file", keys, *flags) as server:
+    with Server(model, "--api-keys-file", keys, *flags) as server:
         server.http.headers["authorization"] = "Bearer alice-value"
         yield server
         assert "Traceback" not in server.log
