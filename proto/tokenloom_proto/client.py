@@ -108,7 +108,7 @@ class Client:
     """
 
     def __init__(self, address: str, *, key: str | None = None, tls_ca: str | Path | None = None) -> None:
-        options = [*transport.OPTIONS, *transport.PING_OPTIONS, ("grpc.enable_http_proxy", 0)]
+        options = [*transport.OPTIONS, *transport.PING_OPTIONS, transport.OWN_CONNECTION, ("grpc.enable_http_proxy", 0)]
         if tls_ca:
             credentials = grpc.ssl_channel_credentials(Path(tls_ca).read_bytes())
             self._channel = grpc.secure_channel(address, credentials, options)

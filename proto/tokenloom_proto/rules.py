@@ -13,7 +13,6 @@ MAX_GRAMMAR_BYTES = 1_000_000
 MAX_PARAMS_BYTES = 65536
 MAX_MARKERS = 16  # that start reasoning, and that end it
 MAX_MARKER_BYTES = 256
-LOWEST_ROUTER_PRIORITY = -(2**63) + 2**32 + 1  # a shard keeps those below for its direct callers
 PREFILL_PORT = 8998  # a prefill group's by default, where SGLang's gateway expects it
 MEDIA_LIMITS = {"max_pixels": 2**27, "max_seconds": 3600, "max_frames": 64}  # the defaults of `pb.MediaLimits`
 REPETITION_PENALTY_RANGE = (1e-6, 1e6)

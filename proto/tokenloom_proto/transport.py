@@ -12,6 +12,8 @@ OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
 
+# A shard tells direct callers apart by their connections, and gRPC would have a process's channels share one.
+OWN_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
 
 KEEPALIVE_MS = 10_000  # a peer that has vanished is noticed within twice this
 PING_OPTIONS = [
@@ -31,7 +33,7 @@ def open_channel(address: str, trusted: Path | None = None, name: str = "") -> g
     options: list[tuple[str, int | str]] = [*OPTIONS, *retries, ("grpc.enable_http_proxy", 0)]
     if address.startswith("unix:"):
         return grpc.aio.insecure_channel(address, options)
-    options += PING_OPTIONS
+    options += [*PING_OPTIONS, OWN_CONNECTION]
     if name:
         options.append(("grpc.default_authority", name))
     if trusted:

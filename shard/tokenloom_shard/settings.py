@@ -5,11 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveInt
 
-from tokenloom_proto.rules import LOWEST_ROUTER_PRIORITY
 from tokenloom_proto.settings import SharedSettings
 from tokenloom_text.pooling_config import Mode, Task
 
-DIRECT_PRIORITIES = range(-(2**63), LOWEST_ROUTER_PRIORITY)  # where the sequences of callers other than routers are put
 MOST_DRAFTS = 64
 USUAL_DRAFTS = 4  # with a draft model or a prediction head
 DISK_CACHE_BUFFER_BYTES = 160 * 2**20  # of the host's memory, for a rank's pages on their way to or from the disk

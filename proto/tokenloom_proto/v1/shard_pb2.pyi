@@ -58,7 +58,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance", "num_deepstack_layers", "has_checksums")
+    __slots__ = ("model_id", "tasks", "dtype", "device", "kernels", "num_shards", "fingerprint", "batch_invariant", "vocab_size", "eos_token_ids", "limits", "load", "hidden_size", "pooled_size", "labels", "adapters", "processors", "model_impl", "encoder_decoder", "role", "modalities", "media_refusal", "instance", "num_deepstack_layers", "has_checksums", "key_usage")
     class ModalitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,13 @@ class InfoResponse(_message.Message):
         key: str
         value: Modality
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Modality, _Mapping]] = ...) -> None: ...
+    class KeyUsageEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: KeyUsage
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[KeyUsage, _Mapping]] = ...) -> None: ...
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +98,7 @@ class InfoResponse(_message.Message):
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     NUM_DEEPSTACK_LAYERS_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    KEY_USAGE_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     dtype: str
@@ -116,7 +124,27 @@ class InfoResponse(_message.Message):
     instance: str
     num_deepstack_layers: int
     has_checksums: bool
-    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ..., num_deepstack_layers: _Optional[int] = ..., has_checksums: bool = ...) -> None: ...
+    key_usage: _containers.MessageMap[str, KeyUsage]
+    def __init__(self, model_id: _Optional[str] = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., num_shards: _Optional[int] = ..., fingerprint: _Optional[str] = ..., batch_invariant: bool = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., hidden_size: _Optional[int] = ..., pooled_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., processors: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., encoder_decoder: bool = ..., role: _Optional[str] = ..., modalities: _Optional[_Mapping[str, Modality]] = ..., media_refusal: _Optional[str] = ..., instance: _Optional[str] = ..., num_deepstack_layers: _Optional[int] = ..., has_checksums: bool = ..., key_usage: _Optional[_Mapping[str, KeyUsage]] = ...) -> None: ...
+
+class KeyUsage(_message.Message):
+    __slots__ = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
+    class RequestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.ScalarMap[str, int]
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    def __init__(self, requests: _Optional[_Mapping[str, int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
 
 class Modality(_message.Message):
     __slots__ = ("marker", "framed", "replaces_framed")

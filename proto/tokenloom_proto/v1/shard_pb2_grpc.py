@@ -159,7 +159,8 @@ class ShardServicer(object):
     def Prefill(self, request, context):
         """Queues sequences and returns at once. A sequence that is not valid gets an error as its final output and does
         not affect the others. The call fails, queueing nothing, with NOT_FOUND for an unknown handle, INVALID_ARGUMENT
-        for an id that the stream has seen before, and RESOURCE_EXHAUSTED past `max_stream_sequences`.
+        for an id that the stream has seen before, PERMISSION_DENIED for a router's or another key's stream, and
+        RESOURCE_EXHAUSTED past `max_stream_sequences` or the key's limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,13 +1,22 @@
 """What each key has used, by model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
+from cachetools import LRUCache
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
+from tokenloom_proto.v1 import shard_pb2 as pb
+
 TokenKind = Literal["prompt", "cached_prompt", "generated"]
+_TOKEN_FIELDS: dict[TokenKind, str] = {  # of pb.KeyUsage
+    "prompt": "prompt_tokens",
+    "cached_prompt": "cached_tokens",
+    "generated": "generated_tokens",
+}
+MAX_INSTANCES = 4096  # starts of shards whose last totals are remembered
 
 
 class Account(NamedTuple):
@@ -43,3 +52,27 @@ class KeyUsage:
         for (account, kind), count in self._tokens.items():
             tokens[kind].add_metric(account, count)
         yield from tokens.values()
+
+
+class DirectUsage:
+    """Adds to the server's usage what one model's shards have served their direct callers. Shards report totals."""
+
+    def __init__(self, usage: KeyUsage, model_name: str) -> None:
+        self._usage = usage
+        self._model_name = model_name
+        self._counted = LRUCache[str, dict[str, pb.KeyUsage]](MAX_INSTANCES)  # by instance, and then by key
+
+    def follow(self, instance: str, totals: Mapping[str, pb.KeyUsage]) -> None:
+        """Counts what is new. The answers to two scrapes may overtake each other, so a lower total is passed over."""
+        counted_by_key = self._counted.setdefault(instance, {})
+        for key, total in totals.items():
+            account = Account(key, self._model_name, "grpc")
+            counted = counted_by_key.setdefault(key, pb.KeyUsage())
+            for outcome, count in total.requests.items():
+                new = max(0, count - counted.requests[outcome])
+                counted.requests[outcome] += new
+                self._usage.count_request(account, outcome, new)
+            for kind, field in _TOKEN_FIELDS.items():
+                new = max(0, getattr(total, field) - getattr(counted, field))
+                setattr(counted, field, getattr(counted, field) + new)
+                self._usage.count_tokens(account, kind, new)

@@ -10,7 +10,7 @@ from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.http.report import current_report
 from tokenloom_router.listing import Listing
 from tokenloom_router.metrics.histogram import Histogram
-from tokenloom_router.metrics.key_usage import Account, KeyUsage
+from tokenloom_router.metrics.key_usage import Account, DirectUsage, KeyUsage
 from tokenloom_router.metrics.outcomes import Outcomes, outcome_of, outcome_of_error
 from tokenloom_router.metrics.replica_loads import ReplicaLoads
 from tokenloom_router.metrics.token_times import ModelTokenTimes, SequenceTimer, TokenTimes
@@ -38,7 +38,9 @@ class ModelMonitor:
         usage: KeyUsage,
     ) -> None:
         self.name = ModelNames(listing).listed[0]
-        self.replicas = ReplicaLoads(listing.settings.max_concurrent_requests, shard_totals)
+        self.replicas = ReplicaLoads(
+            listing.settings.max_concurrent_requests, shard_totals, DirectUsage(usage, self.name)
+        )
         self.requests = Counter[str]()  # by outcome
         self.tokens = Counter[str]()  # prompt, cached_prompt and generated
         self.request_durations = Histogram()

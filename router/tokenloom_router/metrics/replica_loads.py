@@ -11,9 +11,9 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch.fleet import Fleet, total_load
 from tokenloom_router.dispatch.queue import Queue
 from tokenloom_router.dispatch.replica import Replica
+from tokenloom_router.metrics.key_usage import MAX_INSTANCES, DirectUsage
 
 ASK_TIMEOUT_S = 0.5  # the longest that a shard may hold up a scrape
-MAX_INSTANCES = 4096  # starts of shards whose last load is remembered
 SHARD_TOTALS = {  # fields of Load; each is exported as tokenloom_NAME_total
     "steps": "Model steps",
     "computed_tokens": "Tokens that the model has read",
@@ -54,7 +54,8 @@ class Reading:
 class ReplicaLoads:
     """Owns one model's shard counters. Collecting cannot wait for a shard, so `refresh` must come before `read`."""
 
-    def __init__(self, queue_capacity: int, server_totals: Counter[str]) -> None:
+    def __init__(self, queue_capacity: int, server_totals: Counter[str], direct_usage: DirectUsage) -> None:
+        self._direct_usage = direct_usage
         self.totals = Counter[str]()  # they grow by differences, and so outlast a shard
         self._server_totals = server_totals  # which outlast the model too
         self._fleet = Fleet()  # these two stand in for the model's own until it is first used
@@ -116,4 +117,5 @@ class ReplicaLoads:
             self.totals[name] += now - before
             self._server_totals[name] += now - before
         self._last_loads[instance] = info.load
+        self._direct_usage.follow(info.instance, info.key_usage)
         return info.load

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tokenloom_proto import rules
@@ -10,7 +11,7 @@ from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.guidance.processors import Processors
 from tokenloom_shard.guidance.thinking import ThinkingBudgets
-from tokenloom_shard.settings import DIRECT_PRIORITIES
+from tokenloom_shard.rotation import RotatingWorker
 
 WORKERS = 4
 STACK_BYTES = 256 * 2**20  # llguidance recurses along a grammar's references; what is not used takes no memory
@@ -25,18 +26,23 @@ class GuideFactory:
         self._budgets = ThinkingBudgets(folder, info.vocab_size)
         self._info = info
         self._workers = ThreadPoolExecutor(WORKERS)
-        self._direct_worker = ThreadPoolExecutor(1)  # so that a router's grammars never wait for a direct caller's
+        self._direct_worker = RotatingWorker()  # so that a router's grammars never wait for a direct caller's
         self._lock = threading.Lock()
 
-    def prepare(self, asked: pb.Sequence | pb.PrepareRequest, is_direct: bool = False) -> Future[Guide]:
-        """Start to make a guide. Any thread may call this. The future fails with `InvalidRequest`, if at all."""
-        if isinstance(asked, pb.Sequence) and asked.priority in DIRECT_PRIORITIES:
-            is_direct = True
-        workers = self._direct_worker if is_direct else self._workers
+    def prepare(self, asked: pb.Sequence | pb.PrepareRequest, owner: str = "", client: str = "") -> Future[Guide]:
+        """Start to make a guide. Any thread may call this. The future fails with `InvalidRequest`, if at all.
+
+        `owner` and `client` are those of a direct caller's share. A sequence brings its own.
+        """
+        if isinstance(asked, pb.Sequence):
+            owner = asked.share.owner
+            client = asked.share.client
         with self._lock:
             usual_stack_bytes = threading.stack_size(STACK_BYTES)  # for a worker that starts now
             try:
-                return workers.submit(self._prepare, asked)
+                if client:
+                    return self._direct_worker.submit((owner, client), partial(self._prepare, asked))
+                return self._workers.submit(self._prepare, asked)
             finally:
                 threading.stack_size(usual_stack_bytes)
 

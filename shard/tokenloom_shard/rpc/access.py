@@ -1,89 +1,69 @@
-"""Who may call what on a port, and the status that each error becomes."""
+"""Who may call what on a public port."""
 
+import asyncio
 import functools
-import hmac
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import grpc
 
 from tokenloom_proto import errors, tracing
+from tokenloom_proto.key_file import ADMIN, digest_of
+from tokenloom_proto.keys import KeyRing
+from tokenloom_shard.rpc.callers import NO_KEY, Call, current_call
+from tokenloom_shard.rpc.statuses import Context, abort
 from tokenloom_shard.settings import GrpcSettings
 
-Context = grpc.aio.ServicerContext[Any, Any]
-S = TypeVar("S")
-Q = TypeVar("Q")
-R = TypeVar("R")
-
 ADMIN_METHODS = {"LoadAdapter", "UnloadAdapter", "FlushCache", "UpdateWeights", "CheckWeights", "Restart"}
-MAX_DETAILS_BYTES = 2000  # a client drops larger trailers, and the status with them
-STATUS = {
-    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.NotFound: grpc.StatusCode.NOT_FOUND,
-    errors.Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
-    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
-    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
-    errors.StartupError: grpc.StatusCode.FAILED_PRECONDITION,
-    errors.TokenloomError: grpc.StatusCode.INTERNAL,
-}
-
-
-async def abort(context: Context, error: errors.TokenloomError, code: grpc.StatusCode | None = None) -> NoReturn:
-    """End the call with the error's message, and with its usual status unless `code` is given."""
-    if code is None:
-        code = next(status for kind, status in STATUS.items() if isinstance(error, kind))
-    if span := tracing.current.get():
-        span.error = code.name
-    await context.abort(code, str(error).encode()[:MAX_DETAILS_BYTES].decode(errors="ignore"))
-
-
-def with_statuses(method: Callable[[S, Q, Context], Awaitable[R]]) -> Callable[[S, Q, Context], Coroutine[Any, Any, R]]:
-    """Decorate a unary method, so that our errors become its call's status."""
-
-    @functools.wraps(method)
-    async def answer(self: S, request: Q, context: Context) -> R:
-        try:
-            return await method(self, request, context)
-        except errors.TokenloomError as error:
-            await abort(context, error)
-
-    return answer
-
-
-def has_key(metadata: Iterable[tuple[str, str | bytes]] | None, key: str | None) -> bool:
-    if not key:
-        return False
-    authorization = str(dict(metadata or ()).get("authorization", ""))
-    scheme, _, given = authorization.partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())
+SHARD_SERVICE = "tokenloom.v1.Shard"
+UNKNOWN_ROUTE = "unknown"  # in place of a path that the caller has made up
 
 
 class Keys(grpc.aio.ServerInterceptor):
-    """Refuses a call that lacks the key it needs, before its request is parsed."""
+    """Refuses a call that lacks the key it needs, before its request is parsed, and makes each the `current_call`."""
 
-    def __init__(self, settings: GrpcSettings) -> None:
+    def __init__(self, settings: GrpcSettings, on_ended: Callable[[Call], None] = lambda call: None) -> None:
+        self.ring = KeyRing(settings)
         self._settings = settings
+        self._on_ended = on_ended
 
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        handler = await continuation(details)
+        if details.method.startswith("/grpc.health.v1.Health/"):
+            return handler
+        call = self._identify(details.method if handler else UNKNOWN_ROUTE, dict(details.invocation_metadata))
+        current_call.set(call)  # this runs in the task that answers the call
+        if task := asyncio.current_task():
+            task.add_done_callback(lambda _: self._on_ended(call))
         try:
-            self._check(call.method, call.invocation_metadata)
+            self._check(call)
         except errors.TokenloomError as error:
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, error))
-        return await continuation(call)
+        return handler
 
-    def _check(self, path: str, metadata: Iterable[tuple[str, str | bytes]]) -> None:
-        api_key = self._settings.api_key
-        admin_key = self._settings.admin_key
-        method = path.rpartition("/")[2]
-        if path.startswith("/grpc.health.v1.Health/") or has_key(metadata, admin_key):
-            return
-        if api_key and not has_key(metadata, api_key):
+    def _identify(self, route: str, metadata: Mapping[str, str | bytes]) -> Call:
+        call = Call(route, request_id=tracing.carrier_of(metadata).get(tracing.REQUEST_ID))
+        call.shares_by_key = self._settings.api_keys_file is not None
+        scheme, _, value = str(metadata.get("authorization", "")).partition(" ")
+        digest = digest_of(value.strip().encode())
+        if scheme.lower() == "bearer" and (key := self.ring.find_digest(digest)):
+            call.key = key
+            call.key_digest = digest
+            call.is_routers = key.name == ADMIN and route.startswith(f"/{SHARD_SERVICE}/")
+        elif not self._settings.needs_key:
+            call.key = NO_KEY
+        return call
+
+    def _check(self, call: Call) -> None:
+        settings = self._settings
+        method = call.method
+        if not call.key:
             raise errors.Unauthorized("The API key is missing or wrong: send the metadata `authorization: Bearer KEY`")
-        if method == "FlushCache" and api_key and not admin_key:  # the only key there is, as for /flush_cache
+        if method not in ADMIN_METHODS or call.is_routers:
             return
-        if method in ADMIN_METHODS:
-            raise errors.Forbidden(f"{method} needs the admin key" if admin_key else f"{method} needs --admin-key")
+        if method == "FlushCache" and settings.api_key and not settings.admin_key and not settings.api_keys_file:
+            return  # it is the only key there is, as for /flush_cache
+        raise errors.Forbidden(f"{method} needs the admin key" if settings.admin_key else f"{method} needs --admin-key")
 
     async def _refuse(self, error: errors.TokenloomError, requests: object, context: Context) -> None:
         await abort(context, error)

@@ -9,10 +9,18 @@ from dataclasses import dataclass
 
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.engine import Engine
+from tokenloom_shard.rotation import Path, Rotation
 
 SLICE_S = 0.05  # of CPU time between two steps. An ordinary batch needs far less, and so starts whole
 
-Line = OrderedDict[str, OrderedDict[int, pb.Sequence]]  # by the stream's handle, and then by id
+
+@dataclass(frozen=True)
+class _Backlog:
+    """One stream's waiting sequences."""
+
+    handle: str
+    caller: Path
+    sequences: OrderedDict[int, pb.Sequence]  # by id
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class _Watch:
 class Arrivals:
     """Owns the sequences that have been accepted from callers, until the engine's thread takes them.
 
-    Routers' sequences go first, and streams alternate, so that one large call does not hold up the others.
+    Callers alternate, and so do each one's streams, so that neither a large call nor many calls hold up the others.
     The gRPC thread calls the public methods. A sequence that they do not find here is the engine's by the time that
     the engine reads its inbox again.
     """
@@ -34,20 +42,22 @@ class Arrivals:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._from_routers: Line = OrderedDict()
-        self._direct: Line = OrderedDict()
+        self._backlogs: dict[str, _Backlog] = {}  # by handle
+        self._turns = Rotation[_Backlog]()  # has each of them once
         self._watches: list[_Watch] = []
         self._is_due = False  # whether `_admit` is in the engine's inbox, or is running
 
     def __len__(self) -> int:
         with self._lock:
-            return sum(len(waiting) for line in (self._from_routers, self._direct) for waiting in line.values())
+            return sum(len(backlog.sequences) for backlog in self._backlogs.values())
 
-    def add(self, handle: str, is_direct: bool, sequences: Iterable[pb.Sequence]) -> None:
+    def add(self, handle: str, caller: Path, sequences: Iterable[pb.Sequence]) -> None:
         by_id = {sequence.id: sequence for sequence in sequences}
-        line = self._direct if is_direct else self._from_routers
         with self._lock:
-            line.setdefault(handle, OrderedDict()).update(by_id)
+            if handle not in self._backlogs:
+                self._backlogs[handle] = _Backlog(handle, caller, OrderedDict())
+                self._turns.add(caller, self._backlogs[handle])
+            self._backlogs[handle].sequences.update(by_id)
             if not self._is_due:
                 self._is_due = True
                 self._engine.inbox.put(self._admit)
@@ -76,9 +86,8 @@ class Arrivals:
         with self._lock:
             waiting = {
                 (handle, id_)
-                for line in (self._from_routers, self._direct)
-                for handle, sequences in line.items()
-                for id_, sequence in sequences.items()
+                for handle, backlog in self._backlogs.items()
+                for id_, sequence in backlog.sequences.items()
                 if sequence.adapter == adapter
             }
             if waiting:
@@ -96,7 +105,8 @@ class Arrivals:
                 watch.passed.set_result(None)
 
     def _waiting(self, handle: str) -> dict[int, pb.Sequence]:
-        return self._from_routers.get(handle) or self._direct.get(handle) or {}
+        backlog = self._backlogs.get(handle)
+        return backlog.sequences if backlog else {}
 
     def _admit(self) -> None:
         """Give the engine one slice, on its thread. What this puts in the inbox is read only after the next step."""
@@ -109,14 +119,14 @@ class Arrivals:
                 return
 
     def _take(self) -> tuple[str, pb.Sequence] | None:
-        """Take the first sequence of the first stream, and send that stream to the back of its line."""
+        """Take the first sequence of the stream whose turn it is."""
         with self._lock:
-            while line := self._from_routers or self._direct:
-                handle, waiting = line.popitem(last=False)
-                if waiting:
-                    id_, sequence = waiting.popitem(last=False)
-                    line[handle] = waiting
-                    self._tell_watches(handle, [id_])
-                    return handle, sequence
+            while backlog := self._turns.take():
+                if backlog.sequences:
+                    id_, sequence = backlog.sequences.popitem(last=False)
+                    self._turns.add(backlog.caller, backlog)
+                    self._tell_watches(backlog.handle, [id_])
+                    return backlog.handle, sequence
+                del self._backlogs[backlog.handle]
             self._is_due = False
             return None

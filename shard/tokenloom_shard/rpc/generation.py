@@ -1,17 +1,18 @@
 """One sequence on a stream of its own, with text on the way in and on the way out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 from tokenloom_proto import rules
 from tokenloom_proto.allowances import ALLOWANCE_TOKENS, raised_allowance
-from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError, Unavailable
+from tokenloom_proto.errors import InvalidRequest
 from tokenloom_proto.v1 import shard_pb2 as pb
+from tokenloom_shard.rotation import RotatingWorker
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.pacing import Pacer
+from tokenloom_shard.rpc.statuses import error_of
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.settings import GrpcSettings
 from tokenloom_text.detokenizer import MAX_PARTIAL_BYTES, Detokenizer
@@ -19,13 +20,6 @@ from tokenloom_text.files import tokenizer_file
 from tokenloom_text.prompts import encode_prompt
 from tokenloom_text.stops import StoppedText, check_strings
 from tokenloom_text.tokenizer import Tokenizer
-
-_ERRORS: dict[int, Callable[[str], TokenloomError]] = {
-    pb.FINISH_REASON_INVALID: InvalidRequest.from_message,
-    pb.FINISH_REASON_FAILED: GenerationFailed,
-    pb.FINISH_REASON_OVERLOADED: Overloaded,
-    pb.FINISH_REASON_UNAVAILABLE: Unavailable,
-}
 
 
 class TextGenerator:
@@ -40,7 +34,7 @@ class TextGenerator:
         self._folder = folder
         self._info = info
         self._settings = settings
-        self._worker = ThreadPoolExecutor(1)  # however many callers tokenize, they take one core
+        self._worker = RotatingWorker()  # however many callers tokenize, they take one core
         has_public_port = settings.grpc_port is not None or settings.tgi_grpc_port is not None
         if has_public_port and tokenizer_file(folder).is_file():
             _ = self.tokenizer.longest_token  # load it before steps run, since that holds the GIL
@@ -58,9 +52,9 @@ class TextGenerator:
         has_text = bool(text)
         self._check(request, has_text)
         if has_text:
-            ids = await asyncio.wrap_future(self._worker.submit(self._tokenize, text, request))
-            sequence.prompt_ids.extend(ids)
-        async with self.pacer.piece():
+            ids = self._worker.submit(stream.caller.path, partial(self._tokenize, text, request))
+            sequence.prompt_ids.extend(await asyncio.wrap_future(ids))
+        async with self.pacer.piece(stream.caller.path):
             rules.check_sequence(sequence, self._info)
             maker = ResponseMaker(self.tokenizer, request, has_text, is_new_text=self._info.encoder_decoder)
         sequence.allowance = len(sequence.generated_ids) + ahead
@@ -72,8 +66,8 @@ class TextGenerator:
     ) -> AsyncIterator[pb.GenerateResponse]:
         while True:
             for output in await stream.read():
-                if make_error := _ERRORS.get(output.finish.reason):
-                    raise make_error(output.finish.message)
+                if error := error_of(output.finish):
+                    raise error
                 for response in maker.add(output):
                     if raised := raised_allowance(allowance, maker.num_tokens, ahead):
                         allowance = raised

@@ -5,21 +5,23 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from tokenloom_shard.rotation import Path, RotatingLock
+
 SLICE_S = 0.01
 
 
 class Pacer:
-    """Runs the calls' pieces of work one at a time, and follows each slice of work with a rest that is as long."""
+    """Runs the callers' pieces of work in rotation, and follows each slice of work with a rest that is as long."""
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
+        self._lock = RotatingLock()
         self._worked_s = 0.0  # CPU time since the last rest
         self._last_piece_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def piece(self) -> AsyncIterator[None]:
+    async def piece(self, caller: Path) -> AsyncIterator[None]:
         """Enter this around one piece of work, which must not await anything."""
-        async with self._lock:
+        async with self._lock.held_by(caller):
             rested_s = time.monotonic() - self._last_piece_at
             self._worked_s = max(0.0, self._worked_s - rested_s)
             if self._worked_s > SLICE_S:

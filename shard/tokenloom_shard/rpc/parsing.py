@@ -12,8 +12,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from tokenloom_proto.errors import InvalidRequest
-from tokenloom_shard.rpc.access import Context, abort
+from tokenloom_shard.rpc.callers import caller_of
 from tokenloom_shard.rpc.pacing import Pacer
+from tokenloom_shard.rpc.statuses import Context, abort
 
 PIECE_BYTES = 2**20  # the largest grammar fits, so only what is unusual has its fields looked at in Python
 PIECE_FIELDS = 2**12
@@ -56,8 +57,9 @@ class PacedParsing(grpc.aio.ServerInterceptor):
             await asyncio.sleep(len(data) / COPIED_BYTES_PER_S)  # gRPC has just held the GIL about as long
             request = from_string(b"")
             pieces = merge_in_pieces(request, memoryview(data))
+            caller = caller_of(context.peer())
             while True:
-                async with self._pacer.piece():
+                async with self._pacer.piece(caller.path):
                     if next(pieces, None) is None:
                         return request
         except DecodeError:

@@ -16,7 +16,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2_grpc
-from tokenloom_shard.rpc.access import Keys
+from tokenloom_shard.rpc.access import SHARD_SERVICE, Keys
 from tokenloom_shard.rpc.parsing import PacedParsing
 from tokenloom_shard.rpc.run_folder import restore_run_folder
 from tokenloom_shard.rpc.spans import CallSpans
@@ -24,7 +24,6 @@ from tokenloom_shard.settings import GrpcSettings
 
 log = logging.getLogger(__name__)
 
-SHARD_SERVICE = "tokenloom.v1.Shard"
 TGI_SERVICE = "generate.v3.TextGenerationService"
 STOP_GRACE_S = 1  # for calls to write their last messages
 SOCKET_CHECK_S = 1
@@ -58,8 +57,9 @@ class Ports:
     Every server also answers health checks and reflection. It is made and used on the gRPC thread.
     """
 
-    def __init__(self, settings: GrpcSettings, service: shard_pb2_grpc.ShardServicer) -> None:
+    def __init__(self, settings: GrpcSettings, service: shard_pb2_grpc.ShardServicer, keys: Keys) -> None:
         self._settings = settings
+        self._keys = keys
         self._service = service
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []
@@ -68,6 +68,10 @@ class Ports:
         self._interceptors: list[grpc.aio.ServerInterceptor] = [PacedParsing()]
         if tracing.is_on():
             self._interceptors.append(CallSpans())
+
+    @property
+    def is_public(self) -> bool:
+        return bool(self._public_addresses)
 
     def add_private(self, address: str) -> grpc.aio.Server:
         """Offer the shard's API to this host's router, which needs no key."""
@@ -124,7 +128,7 @@ class Ports:
     def _open_port(self, label: str, port: int, service_name: str) -> tuple[grpc.aio.Server, str]:
         """Give a server that asks for keys, and the address that it is bound to."""
         settings = self._settings
-        server = grpc.aio.server(options=PORT_OPTIONS, interceptors=[Keys(settings), *self._interceptors])
+        server = grpc.aio.server(options=PORT_OPTIONS, interceptors=[self._keys, *self._interceptors])
         self._register(server, service_name)
         host = f"[{settings.hostname}]" if ":" in settings.hostname else settings.hostname
         try:

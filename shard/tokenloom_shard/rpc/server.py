@@ -11,8 +11,10 @@ from pathlib import Path
 
 import uvloop
 
+from tokenloom_proto.keys import KeyRing
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
+from tokenloom_shard.rpc.access import Keys
 from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.ports import Ports
 from tokenloom_shard.rpc.service import ShardService
@@ -38,11 +40,12 @@ def serve(
     streams = Streams(engine, settings)
     generator = TextGenerator(streams, folder, engine.info, settings)
     service = ShardService(engine, streams, generator, media, transfers, settings)
+    keys = Keys(settings, streams.usage.on_call_ended)
     stopping = asyncio.Event()
     started: Future[asyncio.AbstractEventLoop] = Future()
 
     async def listen() -> Ports:
-        ports = Ports(settings, service)
+        ports = Ports(settings, service, keys)
         if address:
             ports.add_private(address)
         if settings.grpc_port is not None:
@@ -63,7 +66,7 @@ def serve(
             started.set_exception(error)
             return
         started.set_result(asyncio.get_running_loop())
-        await _answer_until(stopping, ports, streams, address)
+        await _answer_until(stopping, ports, streams, keys.ring, address)
         engine.inbox.put(sys.exit)  # ends `engine.run` below
         await asyncio.Future()  # the loop stays open, since the engine may yet deliver a step
 
@@ -76,13 +79,16 @@ def serve(
     engine.finish_saving(DISK_CACHE_STOP_S)
 
 
-async def _answer_until(stopping: asyncio.Event, ports: Ports, streams: Streams, address: str) -> None:
-    """Look after the streams and the router's socket until it is time to stop, and then stop in order."""
-    sweeper = asyncio.create_task(streams.sweep())
+async def _answer_until(stopping: asyncio.Event, ports: Ports, streams: Streams, ring: KeyRing, address: str) -> None:
+    """Look after the streams, the keys and the router's socket until it is time to stop, and then stop in order."""
+    sweeper = asyncio.create_task(streams.sweep(ring))
+    key_watcher = asyncio.create_task(ring.watch()) if ports.is_public else None
     socket_keeper = asyncio.create_task(ports.keep_socket(address))
     await stopping.wait()
     socket_keeper.cancel()
     await ports.report_stopping()
     await streams.drain()
     sweeper.cancel()
+    if key_watcher:
+        key_watcher.cancel()
     await ports.stop()

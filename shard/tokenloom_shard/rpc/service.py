@@ -11,15 +11,17 @@ from typing import TypeVar
 import grpc
 
 from tokenloom_proto import rules, transport
-from tokenloom_proto.errors import Forbidden, InvalidRequest, NotFound, Overloaded, TokenloomError
+from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
-from tokenloom_shard.rpc.access import Context, abort, has_key, with_statuses
+from tokenloom_shard.rotation import RotatingLock
 from tokenloom_shard.rpc.caller_stream import CallerStream
+from tokenloom_shard.rpc.callers import caller_of
 from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.inspection import Inspection
+from tokenloom_shard.rpc.statuses import Context, abort, with_statuses
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.transfer import GrpcTransferLink
 from tokenloom_shard.settings import GrpcSettings
@@ -51,14 +53,18 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._settings = settings
         self._inspection = Inspection(engine)
         self._instance = secrets.token_hex(8)
-        self._direct_encode = asyncio.Lock()  # a router's item waits for at most one of all direct callers'
+        self._direct_encode = RotatingLock()  # a router's item waits for at most one of all direct callers'
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         response = pb.InfoResponse(load=self._streams.load(), instance=self._instance)
         response.MergeFrom(self._engine.info)
         if self._media:
             response.MergeFrom(self._media.info)
-        response.limits.CopyFrom(self._streams.limits(self._is_direct(context)))
+        caller = caller_of(context.peer())
+        response.limits.CopyFrom(self._streams.limits(caller.is_direct))
+        if not caller.is_direct:
+            for name, totals in self._streams.usage.totals.items():
+                response.key_usage[name].CopyFrom(totals)
         return response
 
     @with_statuses
@@ -111,7 +117,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     @with_statuses
     async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.PrepareResponse:
-        await asyncio.wrap_future(self._engine.guides.prepare(request, self._is_direct(context)))
+        caller = caller_of(context.peer())
+        await asyncio.wrap_future(self._engine.guides.prepare(request, caller.owner, caller.client))
         return pb.PrepareResponse()
 
     @with_statuses
@@ -119,11 +126,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         info = self._media.info if self._media else self._engine.info
         rules.check_modality(request.kind, info, "kind")
         assert self._media  # the engine's info lists no modality
-        if not self._is_direct(context):
+        caller = caller_of(context.peer())
+        if not caller.is_direct:
             return await self._media.encode(request)
         _apply_media_limits(request, self._settings)
         self._open(context)  # counts towards the limit on open calls
-        async with self._direct_encode:
+        async with self._direct_encode.held_by(caller.path):
             return await self._media.encode(request)
 
     async def Export(
@@ -201,22 +209,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         except NotFound as error:
             await abort(context, error)
 
-    def _is_direct(self, context: Context) -> bool:
-        """A router comes by the private socket, or has the admin key."""
-        is_private = context.peer().startswith("unix:")
-        return not is_private and not has_key(context.invocation_metadata(), self._settings.admin_key)
-
     def _open(self, context: Context) -> CallerStream:
         """Open a stream that lasts as long as the call."""
-        stream = self._streams.open(self._is_direct(context))
+        stream = self._streams.open(caller_of(context.peer()))
         context.add_done_callback(lambda _: self._streams.close(stream))  # type: ignore[arg-type]
         return stream
 
     def _find(self, handle: str, context: Context) -> CallerStream:
-        stream = self._streams.find(handle)
-        if not stream.is_direct and self._is_direct(context):
-            raise Forbidden("`handle` names a router's stream")
-        return stream
+        return self._streams.find(handle, caller_of(context.peer()))
 
 
 async def _collect_pooled(stream: CallerStream, response: pb.PoolResponse) -> None:

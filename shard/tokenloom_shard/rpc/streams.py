@@ -2,19 +2,39 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Sized
 from functools import partial
 
-from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError, Unavailable
+from tokenloom_proto.errors import (
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    TokenloomError,
+    Unauthorized,
+    Unavailable,
+)
+from tokenloom_proto.holdings import Holdings
+from tokenloom_proto.key_limits import Limiter
+from tokenloom_proto.keys import KeyRing
+from tokenloom_proto.rules import MAX_SALT_BYTES
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.engine.outbox import Outputs
 from tokenloom_shard.rpc.arrivals import Arrivals
 from tokenloom_shard.rpc.caller_stream import CallerStream
-from tokenloom_shard.settings import DIRECT_PRIORITIES, GrpcSettings
+from tokenloom_shard.rpc.callers import Call, Caller, current_call
+from tokenloom_shard.rpc.direct_request import DirectRequest
+from tokenloom_shard.rpc.usage import Usage
+from tokenloom_shard.settings import GrpcSettings
 
 MAX_ENTRIES = 2**16  # of a list in one call, which is many times the sequences that a stream can have
 MAX_UNREAD_BYTES = 2**30  # over all direct callers
+FIRST_REQUEST_NUMBER = 2**63  # of those that are given here, apart from the ones that callers count up
+NO_STREAM = "`handle` names no open stream"
 STOPPING = "The shard is stopping"
 
 
@@ -22,7 +42,7 @@ class Streams:
     """Owns the open streams, and is the only way from a call to the engine's sequences. It lives on the gRPC thread.
 
     The engine knows a stream only by its handle, as the owner of some sequences. Closing a stream ends them all.
-    Direct callers get the limits here that a router applies to its own clients.
+    Direct callers get the limits here that a router applies to its own clients, and share them by the same rule.
     """
 
     def __init__(self, engine: Engine, settings: GrpcSettings) -> None:
@@ -31,6 +51,11 @@ class Streams:
         self._arrivals = Arrivals(engine)
         self._open: dict[str, CallerStream] = {}  # by handle
         self._direct: set[CallerStream] = set()  # those of them that are direct callers'
+        self._stream_places = Holdings()
+        self._sequence_places = Holdings()
+        self._limiter = Limiter()
+        self._request_numbers = itertools.count(FIRST_REQUEST_NUMBER)
+        self.usage = Usage(engine.info.model_id, settings.log_requests)
         self.is_draining = False
 
     def load(self) -> pb.Load:
@@ -52,30 +77,42 @@ class Streams:
                 limits.max_input_tokens = min(limits.max_total_tokens, settings.max_input_tokens)
         return limits
 
-    def open(self, is_direct: bool, may_go_unread: bool = False) -> CallerStream:
+    def open(self, caller: Caller, may_go_unread: bool = False) -> CallerStream:
         """`may_go_unread` is for a stream that is read only now and then, and whose allowances are therefore small."""
         if self.is_draining:
             raise Unavailable(STOPPING)
         limit = self._settings.max_concurrent_requests
-        if is_direct and len(self._direct) >= limit:
-            raise Overloaded(f"Direct callers may have {limit} streams open")
-        stream = CallerStream(is_direct, may_go_unread)
+        if caller.is_direct and not self._stream_places.allows(caller.path, limit):
+            raise Overloaded(f"Direct callers may have {limit} streams open, and this one has its share of them")
+        stream = CallerStream(caller, self._sequence_places, may_go_unread)
         self._open[stream.handle] = stream
-        if is_direct:
+        if caller.is_direct:
             self._direct.add(stream)
+            self._stream_places.add(caller.path)
         return stream
 
-    def find(self, handle: str) -> CallerStream:
+    def find(self, handle: str, caller: Caller) -> CallerStream:
+        """Give a stream that the caller may touch. It stays in the share of the connection that has opened it."""
         if handle not in self._open:
-            raise NotFound("`handle` names no open stream")
-        return self._open[handle]
+            raise NotFound(NO_STREAM)
+        stream = self._open[handle]
+        if caller.is_direct:
+            if not stream.is_direct:
+                raise Forbidden("`handle` names a router's stream")
+            if caller.key.name != stream.caller.key.name:
+                raise Forbidden("`handle` names another key's stream")
+            # The key's limits may have changed, and the caller may have moved on to the name's next value.
+            stream.caller = dataclasses.replace(stream.caller, key=caller.key, key_digest=caller.key_digest)
+        return stream
 
     def close(self, stream: CallerStream, error: TokenloomError | None = None) -> None:
         if self._open.pop(stream.handle, None):
-            self._direct.discard(stream)
+            if stream.is_direct:
+                self._direct.remove(stream)
+                self._stream_places.remove(stream.caller.path)
             self._arrivals.withdraw(stream.handle, stream.unfinished)
             self._engine.inbox.put(partial(self._engine.release, stream.handle, set(stream.unfinished)))
-            stream.fail(error or Unavailable("The stream is closed"))
+            stream.close(error)
 
     def deliver(self, outputs: Outputs) -> None:
         """Pass a step's outputs on to those of their streams that are still open."""
@@ -90,54 +127,50 @@ class Streams:
 
     def prefill(self, stream: CallerStream, sequences: Sequence[pb.Sequence]) -> None:
         """Queue the sequences. If this raises, none is queued; otherwise each of them will get one final output."""
-        self.find(stream.handle)  # it may have been closed while its caller was tokenizing
+        if stream.handle not in self._open:  # it may have been closed while its caller was tokenizing
+            raise NotFound(NO_STREAM)
         self.check_room(stream, len(sequences))
-        limits = self.limits(stream.is_direct)
-        direct_room = self._settings.max_concurrent_requests - sum(len(other.unfinished) for other in self._direct)
-        released_early = stream.register([sequence.id for sequence in sequences])
+        ids = [sequence.id for sequence in sequences]
+        ended = {id_: _released(id_) for id_ in stream.check_ids(ids)}
+        accepted = [sequence for sequence in sequences if sequence.id not in ended]
+        request = None
+        if stream.is_direct and sequences:
+            ended |= self._refusals(stream.caller, accepted)
+            accepted = [sequence for sequence in accepted if sequence.id not in ended]
+            request = self._open_request(stream, ids, accepted)
 
-        accepted: list[pb.Sequence] = []
-        ended = []
+        stream.register(ids, request)
         for sequence in sequences:
             stream.trace(sequence)
-            if sequence.id in released_early:
-                ended.append(_released(sequence.id))
-            elif not stream.is_direct:
-                accepted.append(sequence)
-            elif refusal := self._direct_refusal(sequence, limits, direct_room - len(accepted)):
-                ended.append(pb.Output(id=sequence.id, finish=refusal))
-            else:
-                sequence.priority = _behind_routers(sequence.priority)
-                accepted.append(sequence)
         if ended:
-            stream.put(ended)
-        self._arrivals.add(stream.handle, stream.is_direct, accepted)
+            stream.put([ended[id_] for id_ in ids if id_ in ended])
+        self._arrivals.add(stream.handle, stream.caller.path, accepted)
 
     def release(self, stream: CallerStream, ids: Collection[int]) -> None:
         check_num_entries(ids, "ids")
         stream.note_early_releases(ids, limit=self._engine.info.limits.max_stream_sequences)
         live = stream.unfinished & set(ids)
+        stream.note_releases(live)
         if withdrawn := self._arrivals.withdraw(stream.handle, live):
             stream.put([_released(id_) for id_ in withdrawn])
         self._engine.inbox.put(partial(self._engine.release, stream.handle, live))
 
     def allow(self, stream: CallerStream, allowances: Mapping[int, int]) -> None:
         check_num_entries(allowances, "allowances")
-        live = {id_: value for id_, value in allowances.items() if id_ in stream.unfinished}
-        self._arrivals.allow(stream.handle, live)
-        self._engine.inbox.put(partial(self._engine.allow, stream.handle, live))
+        self._raise_allowances(stream.handle, stream.grant(allowances))
 
     async def await_arrivals(self, adapter: str) -> None:
         """Wait until the engine has the sequences that have named the adapter so far, with the weights they meant."""
         await asyncio.wrap_future(self._arrivals.when_passed(adapter))
 
-    async def sweep(self) -> None:
-        """Keep taking back what direct callers hold and do not use.
+    async def sweep(self, ring: KeyRing) -> None:
+        """Keep taking back what direct callers hold and do not use, and the streams of keys that are gone.
 
         It counts its own ticks and reads no clock, so that a machine which was paused does not find every stream idle.
         """
         while True:
             await asyncio.sleep(1)
+            self._close_revoked(ring)
             self._sweep_once()
 
     async def drain(self) -> None:
@@ -152,11 +185,28 @@ class Streams:
         for stream in list(self._open.values()):
             self.close(stream, Unavailable(STOPPING))
 
+    def _raise_allowances(self, handle: str, allowances: Mapping[int, int]) -> None:
+        self._arrivals.allow(handle, allowances)
+        self._engine.inbox.put(partial(self._engine.allow, handle, allowances))
+
+    def _close_revoked(self, ring: KeyRing) -> None:
+        for stream in list(self._direct):
+            digest = stream.caller.key_digest
+            if digest and not ring.find_digest(digest):
+                self.close(stream, Unauthorized("The stream was closed, since its API key is no longer valid"))
+
     def _sweep_once(self) -> None:
         """Close the streams that are not being read, and take the pages of those that are only paused."""
+        unread_by_owner = Counter[str]()
+        for stream in self._direct:
+            unread_by_owner[stream.caller.owner] += stream.unread_bytes
+
+        def fullness(stream: CallerStream) -> tuple[int, int]:
+            return unread_by_owner[stream.caller.owner], stream.unread_bytes
+
         unread_bytes = 0
         idle_handles = set()
-        for stream in sorted(self._direct, key=lambda stream: stream.unread_bytes):  # the fullest are over the limit
+        for stream in sorted(self._direct, key=fullness):  # the fullest are over the limit
             stream.count_quiet_second()
             unread_bytes += stream.unread_bytes
             is_quiet = stream.quiet_s > self._settings.grpc_idle_timeout
@@ -167,13 +217,38 @@ class Streams:
         if idle_handles:
             self._engine.inbox.put(partial(self._engine.preempt_paused, idle_handles))
 
-    def _direct_refusal(self, sequence: pb.Sequence, limits: pb.Limits, room: int) -> pb.Finish | None:
-        """Give the reason why a direct caller's sequence may not start, if there is one."""
+    def _open_request(self, stream: CallerStream, ids: list[int], accepted: list[pb.Sequence]) -> DirectRequest:
+        """Make one request of a direct caller's sequences, if its key's limits allow that."""
+        caller = stream.caller
+        request = DirectRequest(current_call.get() or Call(), self._limiter.account(caller.key), self.usage, ids)
+        request.admit(accepted, self._engine.info.limits, partial(self._raise_allowances, stream.handle))
+        number = next(self._request_numbers)
+        for sequence in accepted:
+            caller.claim(sequence, number)
+        return request
+
+    def _refusals(self, caller: Caller, sequences: list[pb.Sequence]) -> dict[int, pb.Output]:
+        """Give the final outputs, by id, of those of a direct caller's sequences that may not start."""
+        limits = self.limits(is_direct=True)
+        refusals = {}
+        for sequence in sequences:
+            if refusal := self._refusal(caller, sequence, limits):
+                refusals[sequence.id] = pb.Output(id=sequence.id, finish=refusal)
+            else:
+                self._sequence_places.add(caller.path)  # only so that it counts against the next one
+        self._sequence_places.remove(caller.path, len(sequences) - len(refusals))
+        return refusals
+
+    def _refusal(self, caller: Caller, sequence: pb.Sequence, limits: pb.Limits) -> pb.Finish | None:
         if self.is_draining:
             return pb.Finish(reason=pb.FINISH_REASON_UNAVAILABLE, message=STOPPING)
-        if room <= 0:
-            message = f"Direct callers may have {self._settings.max_concurrent_requests} unfinished sequences"
+        most = self._settings.max_concurrent_requests
+        if not self._sequence_places.allows(caller.path, most):
+            message = f"Direct callers may have {most} unfinished sequences, and this one has its share of them"
             return pb.Finish(reason=pb.FINISH_REASON_OVERLOADED, message=message)
+        if len(sequence.cache_salt) > MAX_SALT_BYTES:  # the engine sees only a digest of a key's salt
+            message = f"`cache_salt` must have at most {MAX_SALT_BYTES} bytes"
+            return pb.Finish(reason=pb.FINISH_REASON_INVALID, message=message)
         for field, count, limit in (
             ("prompt_ids", len(sequence.prompt_ids), limits.max_input_tokens),
             ("logprobs.top", sequence.logprobs.top, limits.max_top_logprobs),
@@ -191,10 +266,3 @@ def check_num_entries(entries: Sized, field: str) -> None:
 
 def _released(id_: int) -> pb.Output:
     return pb.Output(id=id_, finish=pb.Finish(reason=pb.FINISH_REASON_RELEASED))
-
-
-def _behind_routers(priority: int) -> int:
-    """Map a direct caller's priority to one below any router's, so that a router's sequences get all they can use."""
-    half = len(DIRECT_PRIORITIES) // 2
-    clamped = max(-half, min(priority, half))
-    return DIRECT_PRIORITIES[half + clamped]

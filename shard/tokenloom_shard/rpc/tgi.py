@@ -5,19 +5,20 @@ import contextlib
 import math
 import socket
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tokenloom_proto.errors import InvalidRequest, NotFound
+from tokenloom_proto.errors import InvalidRequest, TokenloomError
 from tokenloom_proto.pages import PAGE_SIZE
 from tokenloom_proto.tgi import generate_pb2 as tgi
 from tokenloom_proto.tgi import generate_pb2_grpc
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.rpc.access import Context, with_statuses
-from tokenloom_shard.rpc.caller_stream import CallerStream
+from tokenloom_shard.rpc.callers import caller_of
 from tokenloom_shard.rpc.generation import TextGenerator
+from tokenloom_shard.rpc.statuses import Context, with_statuses
 from tokenloom_shard.rpc.streams import Streams, check_num_entries
+from tokenloom_shard.rpc.tgi_batches import BatchEntry, Batches
 from tokenloom_shard.rpc.tgi_requests import FIELD_NAMES, translate
 from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.settings import GrpcSettings
@@ -29,20 +30,8 @@ MAX_UINT32 = 2**32 - 1
 _REASONS = {pb.FINISH_REASON_LENGTH: tgi.FINISH_REASON_LENGTH, pb.FINISH_REASON_EOS: tgi.FINISH_REASON_EOS_TOKEN}
 
 
-@dataclass
-class BatchEntry:
-    """One request of a TGI batch. It is a sequence on a stream of its own, and is read one token for each call."""
-
-    id: int
-    request: pb.GenerateRequest
-    stream: CallerStream
-    responses: AsyncIterator[pb.GenerateResponse] = field(init=False)
-    texts: list[str] = field(default_factory=list)  # one for each token
-    is_finished: bool = False
-
-
 class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
-    """Owns the batches of one TGI client. Every request in them has an open stream, until it finishes or is dropped."""
+    """Answers one TGI client for each key. A client that has started anew finds its old batches, and can clear them."""
 
     def __init__(
         self, streams: Streams, generator: TextGenerator, info: pb.InfoResponse, settings: GrpcSettings, address: str
@@ -53,8 +42,7 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         self._settings = settings
         host, _, port = address.rpartition(":")
         self._address = f"{socket.gethostname()}:{port}" if host in ("0.0.0.0", "[::]") else address
-        self._batches: dict[int, list[BatchEntry]] = {}
-        self._lock = asyncio.Lock()  # calls that touch batches run one at a time, as on TGI's shard
+        self._batches = defaultdict[str, Batches](Batches)  # by the key's name
 
     async def Health(self, request: tgi.HealthRequest, context: Context) -> tgi.HealthResponse:
         return tgi.HealthResponse()
@@ -90,23 +78,25 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         )
 
     async def ClearCache(self, request: tgi.ClearCacheRequest, context: Context) -> tgi.ClearCacheResponse:
-        async with self._lock:
-            batch_ids = [request.id] if request.HasField("id") else list(self._batches)
+        batches = self._batches_of(context)
+        async with batches.lock:
+            batch_ids = [request.id] if request.HasField("id") else list(batches.by_id)
             for batch_id in batch_ids:
-                self._close(self._batches.pop(batch_id, []))
+                self._close(batches.by_id.pop(batch_id, []))
         return tgi.ClearCacheResponse()
 
     @with_statuses
     async def FilterBatch(self, request: tgi.FilterBatchRequest, context: Context) -> tgi.FilterBatchResponse:
         check_num_entries(request.request_ids, "request_ids")
-        async with self._lock:
-            entries = {entry.id: entry for entry in self._find(request.batch_id)}
+        batches = self._batches_of(context)
+        async with batches.lock:
+            entries = {entry.id: entry for entry in batches.find(request.batch_id)}
             kept = set(request.request_ids)
             if not kept or not kept <= entries.keys():
                 raise InvalidRequest("must name one or more of the batch's requests", "request_ids")
-            self._batches[request.batch_id] = [entries.pop(id_) for id_ in dict.fromkeys(request.request_ids)]
+            batches.by_id[request.batch_id] = [entries.pop(id_) for id_ in dict.fromkeys(request.request_ids)]
             self._close(entries.values())
-            return tgi.FilterBatchResponse(batch=self._describe(request.batch_id))
+            return tgi.FilterBatchResponse(batch=batches.describe(request.batch_id))
 
     @with_statuses
     async def Prefill(self, request: tgi.PrefillRequest, context: Context) -> tgi.PrefillResponse:
@@ -116,11 +106,13 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
             raise InvalidRequest("needs chunking, which Info does not offer", "cached_batch")
         check_num_entries(batch.requests, "batch.requests")
         _check_ids([one.id for one in batch.requests], "batch.requests")
-        async with self._lock, self._step(batch.id, [], response) as entries:
+        caller = caller_of(context.peer())
+        batches = self._batches_of(context)
+        async with batches.lock, self._step(batches, batch.id, [], response) as entries:
             for one in batch.requests:
-                async with self._generator.pacer.piece():
+                async with self._generator.pacer.piece(caller.path):
                     translated = translate(one, self._settings)
-                    stream = self._streams.open(is_direct=True, may_go_unread=True)
+                    stream = self._streams.open(caller, may_go_unread=True)
                 entry = BatchEntry(one.id, translated, stream)
                 entries.append(entry)
                 entry.responses = await self._generator.start(entry.stream, entry.request, AHEAD_TOKENS)
@@ -132,16 +124,17 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         ids = [batch.id for batch in request.batches]
         response = tgi.DecodeResponse()
         _check_ids(ids, "batches")
-        async with self._lock:
-            _check_ids([entry.id for id_ in ids for entry in self._find(id_)], "batches.request_ids")
-            entries = [entry for id_ in ids for entry in self._batches.pop(id_)]
-            async with self._step(ids[0], entries, response):  # the batches become one, with the first one's id
+        batches = self._batches_of(context)
+        async with batches.lock:
+            _check_ids([entry.id for id_ in ids for entry in batches.find(id_)], "batches.request_ids")
+            entries = [entry for id_ in ids for entry in batches.by_id.pop(id_)]
+            async with self._step(batches, ids[0], entries, response):  # they become one, with the first one's id
                 response.concat_ns = 0
         return response
 
     @contextlib.asynccontextmanager
     async def _step(
-        self, batch_id: int, entries: list[BatchEntry], response: StepResponse
+        self, batches: Batches, batch_id: int, entries: list[BatchEntry], response: StepResponse
     ) -> AsyncIterator[list[BatchEntry]]:
         """Once the `with` block has ended, put each entry's next token in the response, and keep them as a batch.
 
@@ -154,13 +147,16 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
             response.generations.extend([await self._next(entry) for entry in entries if not entry.is_finished])
             is_kept = not all(entry.is_finished for entry in entries)
             if is_kept:
-                self._close(self._batches.pop(batch_id, []))
-                self._batches[batch_id] = entries
-                response.batch.CopyFrom(self._describe(batch_id))
+                self._close(batches.by_id.pop(batch_id, []))
+                batches.by_id[batch_id] = entries
+                response.batch.CopyFrom(batches.describe(batch_id))
             response.total_ns = time.monotonic_ns() - started
             response.forward_ns = response.total_ns
-        except InvalidRequest as error:
-            raise error.renamed(FIELD_NAMES) from None
+        except TokenloomError as error:
+            self._close(entries, error)
+            if isinstance(error, InvalidRequest):
+                raise error.renamed(FIELD_NAMES) from None
+            raise
         finally:
             self._close(entry for entry in entries if entry.is_finished or not is_kept)
 
@@ -177,11 +173,11 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         if not generation.tokens.is_special[0]:
             generation.tokens.texts[0] = response.text
         if sequence.logprobs.prompt_from and not entry.texts:
-            async with self._generator.pacer.piece():
+            async with self._generator.pacer.piece(entry.stream.caller.path):
                 generation.prefill_tokens.CopyFrom(self._tokens(sequence.prompt_ids, prompt_logprobs))
             generation.prefill_tokens.ClearField("is_special")
         if sequence.logprobs.top:
-            async with self._generator.pacer.piece():
+            async with self._generator.pacer.piece(entry.stream.caller.path):
                 generation.top_tokens.append(self._tokens(token.top_ids, token.top_logprobs))
         entry.texts.append(response.text)
         if reason := response.output.finish.reason:
@@ -194,27 +190,12 @@ class TgiService(generate_pb2_grpc.TextGenerationServiceServicer):
         specials = [id_ in tokenizer.special_ids for id_ in ids]
         return tgi.Tokens(ids=ids, logprobs=logprobs, texts=map(tokenizer.token_text, ids), is_special=specials)
 
-    def _find(self, batch_id: int) -> list[BatchEntry]:
-        if batch_id not in self._batches:
-            raise NotFound(f"There is no batch {batch_id}")
-        return self._batches[batch_id]
+    def _batches_of(self, context: Context) -> Batches:
+        return self._batches[caller_of(context.peer()).key.name]
 
-    def _describe(self, batch_id: int) -> tgi.CachedBatch:
-        entries = self._batches[batch_id]
-        sequences = [entry.request.sequence for entry in entries]
-        # The last token is never computed, and so needs no place in the cache.
-        num_pages = sum(pages_for(len(each.prompt_ids) + each.stopping.max_new_tokens - 1) for each in sequences)
-        return tgi.CachedBatch(
-            id=batch_id,
-            request_ids=[entry.id for entry in entries],
-            size=len(entries),
-            max_tokens=num_pages * PAGE_SIZE,
-            current_tokens=len(entries),
-        )
-
-    def _close(self, entries: Iterable[BatchEntry]) -> None:
+    def _close(self, entries: Iterable[BatchEntry], error: TokenloomError | None = None) -> None:
         for entry in entries:
-            self._streams.close(entry.stream)
+            self._streams.close(entry.stream, error)
 
 
 def _generated_text(entry: BatchEntry, reason: pb.FinishReason) -> tgi.GeneratedText:

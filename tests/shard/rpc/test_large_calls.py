@@ -22,11 +22,14 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance import guide, masks
 from tokenloom_shard.guidance.grammars import Constraint
 from tokenloom_shard.rpc import arrivals, parsing
+from tokenloom_shard.rpc.callers import ROUTER, Caller
 from tokenloom_shard.rpc.streams import MAX_ENTRIES, Streams
 from tokenloom_shard.sampling.state import SamplingState
 from tokenloom_shard.scheduler import planner, walk
 from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 from tokenloom_shard.settings import GrpcSettings
+
+DIRECT = Caller("host", "host:1")
 
 
 @pytest.fixture(scope="module")
@@ -111,13 +114,13 @@ def streams(engine, monkeypatch):
 
 
 def test_steps_run_while_a_large_call_is_admitted_and_others_do_not_wait_for_it(engine, streams):
-    large, small, router = streams.open(is_direct=True), streams.open(is_direct=True), streams.open(is_direct=False)
+    large, small, router = streams.open(DIRECT), streams.open(Caller("host", "host:2")), streams.open(ROUTER)
     streams.prefill(large, numbered(50))
     streams.prefill(small, numbered(1))
     streams.prefill(router, numbered(1))
     assert streams.load().waiting_sequences == 52
     served = [set(engine.step()) for _ in range(3)]
-    assert served == [{router.handle}, {router.handle, large.handle}, {router.handle, large.handle, small.handle}]
+    assert served == [{large.handle}, {router.handle, large.handle}, {router.handle, large.handle, small.handle}]
     streams.close(large)
     for _ in range(4):
         engine.step()
@@ -125,7 +128,7 @@ def test_steps_run_while_a_large_call_is_admitted_and_others_do_not_wait_for_it(
 
 
 def test_a_sequence_that_is_yet_to_be_admitted_can_be_released_or_allowed_more(engine, streams):
-    stream = streams.open(is_direct=False)
+    stream = streams.open(ROUTER)
     streams.prefill(stream, numbered(4, allowance=1))
     streams.deliver(engine.step())
     streams.release(stream, [0, 2])
@@ -145,7 +148,7 @@ def test_a_sequence_that_is_yet_to_be_admitted_can_be_released_or_allowed_more(e
 
 def test_a_change_of_adapter_waits_only_for_the_sequences_that_have_named_it(engine, streams):
     async def play():
-        stream = streams.open(is_direct=False)
+        stream = streams.open(ROUTER)
         streams.prefill(stream, numbered(3, adapter="tuned"))
         await streams.await_arrivals("other")
         waiting, abandoned = (asyncio.create_task(streams.await_arrivals("tuned")) for _ in range(2))
@@ -165,7 +168,7 @@ def test_a_change_of_adapter_waits_only_for_the_sequences_that_have_named_it(eng
 
 
 def test_a_call_may_list_only_so_many_ids(streams):
-    stream, ids = streams.open(is_direct=True), range(MAX_ENTRIES + 1)
+    stream, ids = streams.open(DIRECT), range(MAX_ENTRIES + 1)
     with pytest.raises(InvalidRequest, match="`ids`"):
         streams.release(stream, ids)
     with pytest.raises(InvalidRequest, match="`allowances`"):
@@ -319,7 +322,7 @@ def test_late_masks_heavy_draws_and_preemption_together_change_no_answer(loaded,
 
 def test_an_adapter_is_changed_only_once_the_sequences_that_named_it_are_admitted(engine, streams):
     async def steps_until_admitted():
-        streams.prefill(streams.open(is_direct=False), numbered(2, adapter="a"))
+        streams.prefill(streams.open(ROUTER), numbered(2, adapter="a"))
         await streams.await_arrivals("b")
         waiting = asyncio.create_task(streams.await_arrivals("a"))
         engine.step()

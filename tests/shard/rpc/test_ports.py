@@ -184,7 +184,7 @@ def test_direct_callers_neither_starve_http_nor_change_any_answer(served, client
         assert [next(tokens) for _ in first] == first
 
 
-def test_direct_callers_share_one_limit_and_a_router_is_apart(served, client):
+def test_one_caller_may_take_all_places_and_a_router_is_apart(served, client):
     held = [numbered(i, sequence([5]), allowance=0) for i in range(12)]
     with client.stream() as one, client.stream() as other, Client(served.address, key="admin") as router:
         assert (client.info().limits.max_stream_sequences, router.info().limits.max_stream_sequences) == (12, 4096)
@@ -198,6 +198,29 @@ def test_direct_callers_share_one_limit_and_a_router_is_apart(served, client):
         with contextlib.ExitStack() as stack, refused(StatusCode.RESOURCE_EXHAUSTED, "streams open"):
             for _ in range(11):
                 stack.enter_context(client.stream())
+
+
+@pytest.mark.parametrize("kind", ["Generate", "Decode"])
+def test_a_flood_neither_turns_away_nor_holds_up_another_program_on_its_host(served, client, shard, kind):
+    """The flood takes every place, has the highest priority, and never reads."""
+    crowd = [numbered(i, sequence([5, i], 2000), priority=2**63 - 1) for i in range(12)]
+    expected = ids_of(client.generate([5], max_new_tokens=4))
+    served.wait_until_idle()
+    with grpc.insecure_channel(served.address, NO_PROXY) as channel:
+        flood = ShardStub(channel)
+        if kind == "Generate":
+            calls = [flood.Generate(pb.GenerateRequest(sequence=one)) for one in crowd]
+        else:
+            calls = [flood.Decode(pb.DecodeRequest()) for _ in crowd]
+            for call, one in zip(calls, crowd, strict=True):
+                flood.Prefill(pb.PrefillRequest(handle=next(call).handle, sequences=[one]))
+        wait_for(lambda: (load := client.info().load).running_sequences + load.waiting_sequences == 12)
+        with refused(StatusCode.RESOURCE_EXHAUSTED, "its share"):
+            next(flood.Generate(pb.GenerateRequest(text="a")))
+        assert ids_of(client.generate([5], max_new_tokens=4)) == expected
+        assert shard.Prefill(batch(1, request(1, 1))).generations
+        load = client.info().load
+        assert load.running_sequences + load.waiting_sequences == 12
 
 
 def test_a_direct_caller_cannot_touch_a_routers_stream_even_with_its_handle(served):
