@@ -1,16 +1,19 @@
 """What an --audit-rate costs in throughput.
 
-usage: python -m benchmarks.audit_cost [--rate 0.01] [--rounds 24] [--model MODEL]
+usage: python -m benchmarks.audit_cost [--rate 0.01] [--rounds 16] [--model MODEL]
 
 A busy machine's speed drifts by more than is to be measured. So two servers with one thread each, one audited and one
-not, answer the same requests at the same time, and whatever else runs slows both alike. Each round compares the CPU
-time of all their processes, which at full load is the inverse of throughput. `--rate 0` shows the method's own error.
+not, answer the same requests at the same time on the same core, and whatever else runs slows both alike. Each round
+compares the CPU time of all their processes, which at full load is the inverse of throughput. `--rate 0` shows the
+method's own error.
 """
 
 import argparse
 import asyncio
+import os
 import random
 import statistics
+from collections import Counter
 
 import psutil
 import uvloop
@@ -64,24 +67,37 @@ async def play_round(sides: list[Side], request: bytes) -> list[float]:
     return [side.cpu_s() - earlier for side, earlier in zip(sides, before, strict=True)]
 
 
-async def measure(plain: Server, audited: Server, rounds: int, report: Report) -> None:
+def adjusted(costs: list[float], nums_audits: list[int], num_expected: float) -> list[float]:
+    """Give each round's cost as if it had had the expected number of audits. Chance gives it more or fewer."""
+    if len(set(nums_audits)) == 1:
+        return costs
+    cost_of_one = statistics.linear_regression(nums_audits, costs).slope
+    return [cost + cost_of_one * (num_expected - count) for cost, count in zip(costs, nums_audits, strict=True)]
+
+
+async def measure(plain: Server, audited: Server, rate: float, rounds: int, report: Report) -> None:
     sides = [Side(plain), Side(audited)]
     rng = random.Random(0)
     await play_round(sides, make_request(rng))  # to warm up
     before = audit_counts(audited.http.get("/metrics").text)
+    counts: Counter[str] = Counter()
     costs = []
+    nums_audits = []
     for _ in range(rounds):
         plain_s, audited_s = await play_round(sides, make_request(rng))
-        costs.append(1 - plain_s / audited_s)
-    counts = audit_counts(audited.http.get("/metrics").text) - before
+        costs.append((audited_s - plain_s) / plain_s)
+        num_earlier = counts["matched"]
+        counts = audit_counts(audited.http.get("/metrics").text) - before
+        nums_audits.append(counts["matched"] - num_earlier)
 
+    costs = adjusted(costs, nums_audits, rate * REQUESTS_A_ROUND)
     cost = statistics.mean(costs)
     margin = STANDARD_ERRORS * statistics.stdev(costs) / len(costs) ** 0.5
     report.add("Answers on each server", rounds * REQUESTS_A_ROUND)
     report.add("Audits, and checks of the weights", f"{counts['matched']}, {counts['weight_checks']}")
     others = sum(counts[outcome] for outcome in ("wrong", "undecided", "skipped", "dropped"))
     report.add("Audits with another outcome", others, not others)
-    report.add("Throughput lost", f"{cost:+.2%} ± {margin:.2%}", cost + margin < MAX_COST)
+    report.add("More CPU time for each answer", f"{cost:+.2%} ± {margin:.2%}", cost + margin < MAX_COST)
     if cost - margin < MAX_COST <= cost + margin:
         print(f"The margin reaches to both sides of {MAX_COST:.0%}: take more --rounds")
 
@@ -89,13 +105,14 @@ async def measure(plain: Server, audited: Server, rounds: int, report: Report) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=float, default=0.01)
-    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--model", default=SMOL)
     options = parser.parse_args()
     report = Report()
     flags = [options.model, "--num-threads", 1, "--max-batch-total-tokens", 8192]
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the servers inherit this
     with Server(*flags) as plain, Server(*flags, "--audit-rate", options.rate) as audited:
-        uvloop.run(measure(plain, audited, options.rounds, report))
+        uvloop.run(measure(plain, audited, options.rate, options.rounds, report))
     report.exit()
 
 
