@@ -37,6 +37,7 @@ class Branch(Generic[T]):
         self.key = key  # within its parent
         self.arrival = arrival
         self.size = 0
+        self.width = 0  # a request's: the most items that it has had at once, or has announced
         self.running: dict[T, int] = {}  # each with a number that is higher the later it started
         # Its parent keeps these.
         self.level: float = 0  # the lowest among siblings goes first
@@ -170,14 +171,14 @@ class Requests(Peers[T]):
 
     def charge(self, child: Branch[T], item: T, num_tokens: int, is_prompt: bool) -> None:
         self._even += num_tokens / len(self.order)
-        is_wide = child.size > FEW
+        is_wide = child.width > FEW
         if is_wide or not is_prompt:
             child.turn_tokens += num_tokens
         if is_wide or child.turn_tokens >= self.turn * child.size:
             self._end_turn(child)
 
     def _bulk(self, child: Branch[T]) -> int:
-        return len(child.running) if child.size > FEW else 1
+        return len(child.running) if child.width > FEW else 1
 
 
 class Priorities(Fork[T]):

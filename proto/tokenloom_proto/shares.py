@@ -25,12 +25,19 @@ class Share(NamedTuple):
     request: int = 0  # 0: it is a request by itself
     crosses_priority: bool = False
     is_background: bool = False
+    num_sequences: int = 0  # of the whole request, if they may not all be present
 
     @classmethod
     def of(cls, sequence: pb.Sequence) -> "Share":
         share = sequence.share
         return cls(
-            share.owner, share.client, sequence.priority, share.request, share.crosses_priority, share.background
+            owner=share.owner,
+            client=share.client,
+            priority=sequence.priority,
+            request=share.request,
+            crosses_priority=share.crosses_priority,
+            is_background=share.background,
+            num_sequences=share.num_sequences,
         )
 
     @property
@@ -106,6 +113,7 @@ class FairQueue(Generic[T]):
             branch.size += 1
         path = self._paths[item] = Path(*branches)
         path.request.items[item] = None
+        path.request.width = max(path.request.width, path.request.size, share.num_sequences)
 
     def remove(self, item: T) -> None:
         self.stop(item)

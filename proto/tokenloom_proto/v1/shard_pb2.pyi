@@ -520,18 +520,20 @@ class Sequence(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., allowance: _Optional[int] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., hidden_states: bool = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., processor: _Optional[_Union[Processor, _Mapping]] = ..., adapter: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., bypass_cache: bool = ..., reports_wait: bool = ..., raw_logprobs: bool = ...) -> None: ...
 
 class Share(_message.Message):
-    __slots__ = ("owner", "client", "request", "crosses_priority", "background")
+    __slots__ = ("owner", "client", "request", "crosses_priority", "background", "num_sequences")
     OWNER_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CROSSES_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    NUM_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     owner: str
     client: str
     request: int
     crosses_priority: bool
     background: bool
-    def __init__(self, owner: _Optional[str] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., crosses_priority: bool = ..., background: bool = ...) -> None: ...
+    num_sequences: int
+    def __init__(self, owner: _Optional[str] = ..., client: _Optional[str] = ..., request: _Optional[int] = ..., crosses_priority: bool = ..., background: bool = ..., num_sequences: _Optional[int] = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("traceparent", "tracestate", "request_id")

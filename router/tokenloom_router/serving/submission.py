@@ -75,7 +75,12 @@ class Submission:
         self._time_tokens = time_tokens
         self._on_choice_finished = on_choice_finished
         self._place = place
-        self._share = pb.Share(owner=sender.name, request=place.number, crosses_priority=sender.crosses_priority)
+        self._share = pb.Share(
+            owner=sender.name,
+            request=place.number,
+            crosses_priority=sender.crosses_priority,
+            num_sequences=len(choices),
+        )
         self._unended = set(choices)
         self._unfed = deque(choices)
         self._tickets: dict[Choice, Ticket] = {}

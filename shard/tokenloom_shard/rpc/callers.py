@@ -45,6 +45,7 @@ class Caller:
             request=sequence.share.request or request,
             crosses_priority=self.key.crosses_priority,
             background=sequence.share.background,  # which only lowers it
+            num_sequences=sequence.share.num_sequences,
         )
         sequence.share.CopyFrom(share)
         sequence.cache_salt = salt_in_group(self.key.cache_group, sequence.cache_salt)

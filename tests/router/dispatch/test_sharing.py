@@ -10,6 +10,7 @@ import pytest
 from tests.router.dispatch.scripted import dispatcher_over, serving_replica, until
 from tokenloom_proto.errors import Overloaded
 from tokenloom_proto.holdings import Holdings
+from tokenloom_proto.shares import FairQueue, Share
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch import dispatcher as dispatching
 from tokenloom_router.dispatch.places import MIN_LARGE_SEQUENCES, SEQUENCES_PER_PLACE, Places
@@ -206,3 +207,11 @@ def test_a_flood_is_sent_in_groups_and_another_key_at_once(monkeypatch):
         await until(lambda: len(fleet.sent) == 28)  # though no step has ended
 
     asyncio.run(run())
+
+
+def test_a_wide_request_takes_no_long_turn_though_few_of_its_sequences_are_present():
+    order = FairQueue()
+    order.add("wide", Share.of(pb.Sequence(share={"request": 1, "num_sequences": 512})))
+    order.add("newcomer", Share())
+    order.charge("wide", 8)
+    assert list(order) == ["newcomer", "wide"]
