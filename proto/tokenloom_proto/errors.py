@@ -61,6 +61,10 @@ class ContextOverflow(InvalidRequest):
         return type(self)(self.problem, super().renamed(names).field, self.num_tokens, self.max_tokens)
 
 
+class PromptOverKeyLimit(ContextOverflow):
+    """A prompt has more tokens than its key may use in a minute, so waiting cannot help."""
+
+
 class TooCostly(InvalidRequest):
     """The parts of a request cost too much together, so no one of them is to blame."""
 

@@ -22,7 +22,7 @@ ADMIN = "admin"  # the name of --admin-key
 MAX_FILE_BYTES = 2**22
 
 NAME = re.compile(r"\w[\w.@+-]{0,63}")
-LOOKS_SECRET = re.compile(r"^sk[-_]\S{12}|(?=[a-z]*[A-Z\d])[A-Za-z\d]{24}|[\da-f]{8}(-[\da-f]{4}){3}")
+LOOKS_SECRET = re.compile(r"^sk[-_]\S{12}|(?=[A-Za-z]*\d)[A-Za-z\d]{24}|[\da-f]{8}(-[\da-f]{4}){3}")
 VALUE = re.compile(r"[!-~]{1,4096}")  # what both an HTTP header and gRPC metadata can carry
 PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+|<.*>")
 COUNT = re.compile(r"[1-9]\d{0,14}|[1-9]\d{0,2}([_,]\d{3}){1,4}", re.ASCII)
@@ -133,7 +133,7 @@ def _read_entry(name_node: yaml.ScalarNode, entry: yaml.Node) -> tuple[Key, list
     options: dict[str, Any] = {"cache_group": name}
     values = entry
     if isinstance(entry, yaml.MappingNode):
-        fields = {_known_field(field): value for field, value in _pairs(entry, "field")}
+        fields = _fields(entry)
         if "key" not in fields:
             raise _mistake(name_node, "this name has no `key`")
         values = fields.pop("key")
@@ -142,6 +142,21 @@ def _read_entry(name_node: yaml.ScalarNode, entry: yaml.Node) -> tuple[Key, list
     if not value_nodes:
         raise _mistake(values, "the list of keys is empty")
     return Key(name, **options), value_nodes
+
+
+def _fields(entry: yaml.MappingNode) -> dict[str, yaml.Node]:
+    """Returns an entry's fields, and beneath them those that it takes from another entry with `<<: *anchor`."""
+    fields: dict[str, yaml.Node] = {}
+    chain = [entry]
+    for mapping in chain:
+        for field, value in _pairs(mapping, "field"):
+            if field.tag != f"{YAML_TAG}merge":
+                fields.setdefault(_known_field(field), value)
+            elif isinstance(value, yaml.MappingNode) and value not in chain:
+                chain.append(value)
+            else:
+                raise _mistake(field, "`<<` takes the fields of one other name, as in `<<: *anchor`")
+    return fields
 
 
 def _field_name(node: yaml.ScalarNode) -> str:

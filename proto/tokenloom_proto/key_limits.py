@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tokenloom_proto.allowances import ALLOWANCE_TOKENS
-from tokenloom_proto.errors import InvalidRequest, RateLimited
+from tokenloom_proto.errors import InvalidRequest, PromptOverKeyLimit, RateLimited
 from tokenloom_proto.key_file import Key
 
 Clock = Callable[[], float]
@@ -66,8 +66,12 @@ class Account:
         cost = num_prompt_tokens + sum(starts)
         needed = cost - max(starts, default=0)  # one reply is on credit, so that the bucket can be used to its end
         about_limit = f"The key `{self.key.name}` may use {limit} tokens a minute"
+        if needed > limit and len(starts) == 1:
+            overflow = f"this model's maximum context length is {limit} tokens"  # the words that agents know
+            problem = f"{about_limit}, so for it {overflow}, but the request has {needed} prompt tokens"
+            raise PromptOverKeyLimit(problem, num_tokens=needed, max_tokens=limit)
         if needed > limit:
-            remedy = "shorten the prompt" if len(starts) <= 1 else "ask for fewer or shorter prompts and replies"
+            remedy = "ask for fewer or shorter prompts and replies"
             raise InvalidRequest(f"{about_limit}, but this request needs {needed} to start: {remedy}")
         if wait_s := math.ceil(self.seconds_until(needed)):
             raise RateLimited(f"{about_limit}, and has too few left. Try again in {wait_s} s", wait_s)

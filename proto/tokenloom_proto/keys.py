@@ -27,6 +27,7 @@ class KeyRing:
         self._path = settings.api_keys_file
         self._of_flags = _keys_of_flags(settings)
         self._of_file: dict[bytes, Key] = {}
+        self._names = set(_by_name(self._of_flags))  # of all keys
         self._seen = self._read()
         self._applied = self._seen
         if self._path:
@@ -39,6 +40,9 @@ class KeyRing:
     def find_digest(self, digest: bytes) -> Key | None:
         """The same, for a long call that checks its key again, and keeps only `digest_of` the value."""
         return self._of_flags.get(digest) or self._of_file.get(digest)
+
+    def has_name(self, name: str) -> bool:
+        return name in self._names
 
     async def watch(self, on_change: Callable[[Named, Named], None] | None = None) -> None:
         """Follows the file until it is cancelled. `on_change` gets the file's keys as they were and as they are."""
@@ -70,11 +74,13 @@ class KeyRing:
         try:
             if isinstance(content, str):
                 raise BadKeyFile(content)
-            self._of_file = parse_keys(content, self._of_flags)
+            keys = parse_keys(content, self._of_flags)
         except BadKeyFile as error:
             outcome = "The last good keys stay in use" if self._of_file else "It gives no keys until it is mended"
             log.warning(f"--api-keys-file {self._path}: {error}. {outcome}.")
             return False
+        self._names = {*_by_name(self._of_flags), *_by_name(keys)}  # first, so a key that is found has a known name
+        self._of_file = keys
         return True
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
-from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unavailable
+from tokenloom_proto.errors import Overloaded, TokenloomError, TooLarge, Unauthorized, Unavailable
 from tokenloom_proto.key_limits import Account
 from tokenloom_router.dispatch.places import Place
 from tokenloom_router.http.access import Access, caller_of, check_access, identify, sender_of
@@ -249,7 +249,14 @@ class Exchange:
                 self._submissions.append(submission)
         except TimeoutError:
             raise timed_out(self.settings) from None
+        self._check_key_remains()
         return submission
+
+    def _check_key_remains(self) -> None:
+        """Removing a key aborts its submissions, which misses a request that still waited for its body or its model."""
+        name = self.sender.tenant
+        if name and not self.server.keys.has_name(name):
+            raise Unauthorized(f"Unauthorized: the key `{name}` has been removed")
 
     def refusal(self, error: TokenloomError) -> ASGIApp:
         """Returns the reply that reports the error, in the request's dialect."""

@@ -56,6 +56,16 @@ def test_a_file_means_the_same_however_it_was_saved(way):
     assert parse_keys(SAVED[way], {}) == {digest_of(value): key for value, key in expected.items()}
 
 
+def test_an_entry_takes_the_fields_of_another_unless_it_has_its_own():
+    text = """
+    a: &small {key: x, max_open_requests: 2, tokens_per_minute: 100}
+    b: &large {tokens_per_minute: 900, <<: *small, key: y}
+    CustomerSupportChatbotProduction: {<<: *large, key: z, cache_group: c}
+    """
+    last = parse_keys(text.encode(), {})[digest_of(b"z")]
+    assert last == Key("CustomerSupportChatbotProduction", 2, 900, cache_group="c")
+
+
 @pytest.mark.parametrize("value", ["0123", "1e5", "no", "2026-13-01", "a#b", "a:b", "Zm9v+/==", "12:30"])
 def test_a_key_is_the_text_that_was_typed(value):
     assert parse_keys(f"alice: {value}".encode(), {}) == {digest_of(value.encode()): ALICE}
@@ -83,6 +93,8 @@ def test_a_key_is_the_text_that_was_typed(value):
         ("a: s3cret,s3cret2", "line 1: this key has a comma"),
         ("a: []", "line 1: the list of keys is empty"),
         ("sk-s3cret-0123456789: alice", "line 1: this name looks like a key"),
+        ("Qs3cretXbWkPzRmTnVyLhGdJ: alice", "line 1: this name looks like a key"),
+        ("a: &a {key: s3cret, <<: *a}", "line 1: `<<` takes the fields of one other name"),
         ("a: s3cret\ns3cret: b", "line 2: this name is also a key"),
         ("a: s3cret\nb: s3cret", "line 2: this key already has another name, on line 1"),
         ("a: s3cret\na: s3cret2", "line 2: this name is already on line 1"),

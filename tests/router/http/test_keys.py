@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+from http.client import HTTPConnection
 
 import anthropic
 import openai
@@ -21,6 +23,7 @@ KEYS = {
     "patient": {"tokens_per_minute": 1500},
     "raised": {"tokens_per_minute": 1},
     "removed": {"tokens_per_minute": 1},
+    "leaver": {},
     "slow-a": {"tokens_per_minute": 1},
     "slow-b": {"tokens_per_minute": 1},
 }
@@ -144,14 +147,24 @@ def test_the_limit_on_open_requests_is_a_429_in_every_dialect(keyed):
 
 
 def test_the_limit_on_tokens_is_a_429_with_the_wait_in_every_dialect(keyed):
-    too_long = keyed.send("spent", "/v1/completions", prompt=[5] * 101)
-    assert (too_long.status_code, "shorten the prompt" in too_long.text) == (400, True)
     assert keyed.send("spent", "/v1/completions", prompt=[5] * 100, max_tokens=100, ignore_eos=True).status_code == 200
     for path, body in DIALECTS:
         for is_stream in (False, True):
             reply = keyed.send("spent", path, **body, stream=is_stream)
             assert reply.status_code == 429, path
             assert f"Try again in {reply.headers['retry-after']} s" in reply.text
+
+
+def test_a_prompt_that_its_key_can_never_afford_is_an_overflow_that_agents_know(keyed):
+    def error(path, **body):
+        reply = keyed.http.post(path, json=body, headers={"x-api-key": value_of("spent"), "originator": "codex_exec"})
+        assert (reply.status_code, "a minute" in reply.text) == (400, True)
+        return reply.json()["error"]
+
+    chat = CHAT | {"messages": [{"role": "user", "content": "Hi " * 100}], "max_tokens": 32000}
+    assert "this model's maximum context length is 100 tokens" in error("/v1/completions", prompt=[5] * 101)["message"]
+    assert re.match(r"prompt is too long: 1\d\d tokens > 100 maximum", error("/v1/messages", **chat)["message"])
+    assert error("/v1/responses", input="Hi " * 100)["code"] == "context_length_exceeded"
 
 
 def test_a_long_reply_pauses_at_the_limit_and_follows_the_file(keyed):
@@ -169,6 +182,19 @@ def test_a_long_reply_pauses_at_the_limit_and_follows_the_file(keyed):
         assert list(replies(raised))[-1]["text"] == expected
         last = list(replies(removed))[-1]["meta_info"]
         assert (last["completion_tokens"], last["finish_reason"]["type"]) == (ALLOWANCE_TOKENS, "abort")
+
+
+def test_a_request_that_is_not_yet_queued_ends_with_its_key(keyed):
+    body = b'{"prompt": "Hi", "max_tokens": 1}'
+    with contextlib.closing(HTTPConnection(keyed.url.removeprefix("http://"), timeout=60)) as connection:
+        headers = {"x-api-key": value_of("leaver"), "content-length": len(body), "expect": "100-continue"}
+        connection.request("POST", "/v1/completions", headers=headers)
+        assert connection.sock.recv(100).startswith(b"HTTP/1.1 100")  # so its key has been accepted
+        keyed.write_keys(leaver=None)
+        wait_for(lambda: keyed.send("leaver", "/v1/models", "GET").status_code == 401)
+        connection.send(body)
+        reply = connection.getresponse()
+        assert (reply.status, b"has been removed" in reply.read()) == (401, True)
 
 
 def test_the_official_clients_wait_out_a_limit_by_themselves(keyed):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from tokenloom_proto.errors import ContextOverflow, TokenloomError
+from tokenloom_proto.errors import ContextOverflow, PromptOverKeyLimit, TokenloomError
 from tokenloom_router.dialects.openai.history import UnreadableImage
 from tokenloom_router.http.replies import ErrorFormat
 
@@ -32,7 +32,8 @@ def _render(error: TokenloomError, status: int) -> AnthropicError:
 def _message(error: TokenloomError) -> str:
     """Claude Code knows some errors by Anthropic's words, and then compacts its history or drops the image."""
     if isinstance(error, ContextOverflow):
-        return f"prompt is too long: {error.num_tokens} tokens > {error.max_tokens} maximum"
+        cause = ", which is what this key may use in a minute" if isinstance(error, PromptOverKeyLimit) else ""
+        return f"prompt is too long: {error.num_tokens} tokens > {error.max_tokens} maximum{cause}"
     if isinstance(error, UnreadableImage):
         return f"Could not process image: {error}"
     return str(error)

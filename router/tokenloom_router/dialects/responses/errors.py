@@ -19,7 +19,7 @@ def refusal(problem: str) -> PydanticCustomError:
 def _with_codes(codes: dict[type[TokenloomError], str]) -> ErrorFormat:
     def render(error: TokenloomError, status: int) -> openai_errors.OpenAiError:
         body = openai_errors.render(error, status)
-        body["error"]["code"] = codes.get(type(error), status)
+        body["error"]["code"] = next((code for kind, code in codes.items() if isinstance(error, kind)), status)
         return body
 
     return ErrorFormat(render, statuses={}, schema=openai_errors.OpenAiError)
