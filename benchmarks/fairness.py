@@ -1,6 +1,6 @@
 """Whether a newcomer is served beside floods, and whether two keys that both flood get equal tokens.
 
-usage: python -m benchmarks.fairness [--seconds 6] [--only newcomers floods]
+usage: python -m benchmarks.fairness [--tokens 100000] [--layers 4] [--only newcomers floods]
 """
 
 import argparse
@@ -26,7 +26,7 @@ LONG_REPLY = 2000  # tokens; about all that the model's context holds
 NUM_NEWCOMERS = 10
 MAX_NEWCOMER_S = 2
 MAX_DIFFERENCE = 0.1  # between two keys' tokens, as a share of the larger
-SETTLE_S = 2  # at the start of each flood, which is not counted
+SETTLE_TOKENS = 10_000  # that are served after a flood begins, and not counted
 RETRY_S = 0.5
 rng = random.Random(0)
 
@@ -95,6 +95,16 @@ class Flood:
         return num_events + self._shape.prompt_tokens * num_events // self._shape.new_tokens
 
 
+async def serve(num_tokens: int, *floods: Flood) -> list[int]:
+    """Wait until the floods have had so many more tokens together, and give each one's."""
+    before = [flood.num_tokens for flood in floods]
+    while True:
+        await asyncio.sleep(0.1)
+        served = [flood.num_tokens - earlier for flood, earlier in zip(floods, before, strict=True)]
+        if sum(served) >= num_tokens:
+            return served
+
+
 async def time_newcomers(url: str, key: str, name: str, report: Report) -> None:
     statuses = set()
     times_s = []
@@ -112,28 +122,28 @@ async def time_newcomers(url: str, key: str, name: str, report: Report) -> None:
     report.add(name, figure, statuses == {200} and max(times_s) < MAX_NEWCOMER_S)
 
 
-async def newcomers(url: str, report: Report, _: float) -> None:
-    async with Flood(url, "alice", Shape(2, 512, 1, LONG_REPLY)).running():
-        await asyncio.sleep(SETTLE_S)
+async def newcomers(url: str, report: Report, _: int) -> None:
+    wide = Flood(url, "alice", Shape(requests=2, samples=512, prompt_tokens=1, new_tokens=LONG_REPLY))
+    async with wide.running():
+        await serve(SETTLE_TOKENS, wide)
         await time_newcomers(url, "alice", "Beside two requests of 512 long samples", report)
         await time_newcomers(url, "bob", "  With another key", report)
-    async with Flood(url, "alice", Shape(CAPACITY + 8, 1, 1, LONG_REPLY)).running():
-        await asyncio.sleep(2 * SETTLE_S)
+    many = Flood(url, "alice", Shape(requests=CAPACITY + 8, samples=1, prompt_tokens=1, new_tokens=LONG_REPLY))
+    async with many.running():
+        await serve(2 * SETTLE_TOKENS, many)
         await time_newcomers(url, "bob", "Beside a key that has filled the queue", report)
 
 
-async def floods(url: str, report: Report, seconds: float) -> None:
+async def floods(url: str, report: Report, num_tokens: int) -> None:
     """The second key comes when the first has already taken all that it can."""
     for name, shapes in PAIRS.items():
         first = Flood(url, "alice", shapes[1])
         second = Flood(url, "bob", shapes[0])
         async with first.running():
-            await asyncio.sleep(SETTLE_S / 2)
+            await serve(SETTLE_TOKENS, first)
             async with second.running():
-                await asyncio.sleep(SETTLE_S)
-                before = (first.num_tokens, second.num_tokens)
-                await asyncio.sleep(seconds)
-                served = (first.num_tokens - before[0], second.num_tokens - before[1])
+                await serve(2 * SETTLE_TOKENS, first, second)
+                served = await serve(num_tokens, first, second)
         difference = 1 - min(served) / max(served)
         figure = f"{served[0]:,} and {served[1]:,} tokens, {difference:.1%} apart"
         report.add(f"Two keys, {name}", figure, difference <= MAX_DIFFERENCE)
@@ -142,18 +152,19 @@ async def floods(url: str, report: Report, seconds: float) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (newcomers, floods)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=6, help="over which each pair of floods is counted")
+    parser.add_argument("--tokens", type=int, default=100_000, help="over which each pair of floods is counted")
+    parser.add_argument("--layers", type=int, default=4, help="enough that the model is slower than the router")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     flags = parser.parse_args()
     report = Report()
     allow_many_connections()
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder))
+        model = save_model(Path(folder), num_hidden_layers=flags.layers, hidden_size=256, intermediate_size=1024)
         keys = Path(folder) / "keys.yaml"
         keys.write_text("alice: alice-value\nbob: bob-value\n")
         with Server(model, "--api-keys-file", keys, "--num-threads", 1) as server:
             for name in flags.only:
-                uvloop.run(parts[name](server.url, report, flags.seconds))
+                uvloop.run(parts[name](server.url, report, flags.tokens))
     report.exit()
 
 

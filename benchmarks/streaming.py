@@ -21,12 +21,13 @@ from tests.support.server import Server
 TARGET = 10_000  # tokens a second
 
 
-def save_model(folder: Path) -> Path:
+def save_model(folder: Path, **sizes: int) -> Path:
     """Each token is a word, so that each makes an event, and none ends a text."""
     words = {f"w{i}": i for i in range(TINY["vocab_size"])}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
-    return save_tiny(folder, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, eos_token_id=None)
+    smallest = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return save_tiny(folder, **smallest | sizes, eos_token_id=None)
 
 
 def requests_for(count: int) -> dict[str, bytes]:
