@@ -42,7 +42,8 @@ def serve(flags: Flags, on_ready: Callable[[str], None] | None = None) -> None:
             tls = server_context(settings)
             if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
                 log.warning("Clients' certificates are not checked: --ssl-ca-certs needs --ssl-cert-reqs 2 for that")
-            startup_server = StartupServer(_open_http_port(settings.hostname, settings.port), tls)
+            listener = _open_http_port(settings.hostname, settings.port)
+            startup_server = StartupServer(listener, tls, settings.log_requests)
             cleanup.callback(startup_server.close)
         models = prepare_all(flags.models())
         run_folder = cleanup.enter_context(new_run_folder())

@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from tokenloom_proto.errors import StartupError
 from tokenloom_router.app import make_app
 from tokenloom_router.http.connection import Connection
+from tokenloom_router.http.report import SERVER_STOPPED
 from tokenloom_router.listing import Launcher, Listing
 from tokenloom_router.metrics.monitor import Monitor
 from tokenloom_router.serving.registry import Registry
@@ -25,6 +26,7 @@ from tokenloom_router.tls import server_context
 IDLE_CONNECTION_S = 120  # longer than proxies keep theirs, or they would answer 502
 ACCEPTS_PER_ITERATION = 64  # libuv takes one connection from each copy of the socket in an iteration of the loop
 LAST_WORDS_S = 1  # for the errors of the requests that were cut off to reach their clients
+LAST_LINES_S = 0.5  # for the handlers of connections that are cut after that to end, and so be logged
 
 
 class DrainingUvicorn(uvicorn.Server):
@@ -39,7 +41,7 @@ class DrainingUvicorn(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=LAST_WORDS_S,
+            timeout_graceful_shutdown=LAST_WORDS_S + LAST_LINES_S,  # type: ignore[arg-type]
         )
         super().__init__(config)
         self._server = server
@@ -66,8 +68,14 @@ class DrainingUvicorn(uvicorn.Server):
         if open_requests := set(self.server_state.tasks):
             await asyncio.wait(open_requests, timeout=self._server.settings.graceful_termination_timeout)
         self._server.fail_open_requests()
+        asyncio.get_running_loop().call_later(LAST_WORDS_S, self._cut_connections)
         await super().shutdown(sockets)
         logging.shutdown()  # the signal that ends the process would lose the last lines
+
+    def _cut_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            assert isinstance(connection, Connection)
+            connection.cut(SERVER_STOPPED)
 
 
 @validate_call(config=ConfigDict(arbitrary_types_allowed=True, hide_input_in_errors=True))  # the settings have keys

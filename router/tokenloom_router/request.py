@@ -18,7 +18,7 @@ class Tag:
 
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     conversation_id: str | None = None
-    is_logged: bool = True  # whether its ids are, in the request's line
+    is_logged: bool = True  # if not, a line that must be logged all the same has neither of those
     is_counted: bool = True
     labels: Mapping[str, str] = field(default_factory=dict)
     survives_abort: bool = False  # the dialect can report an abort as a reply, not an error

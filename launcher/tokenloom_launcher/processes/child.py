@@ -112,6 +112,7 @@ def _clean_up_and_exit(run_folder: str | None) -> None:
     """The launcher has gone, so remove its folder in its place."""
     if run_folder:
         shutil.rmtree(run_folder, ignore_errors=True)
+    flush_logs()
     os._exit(1)
 
 

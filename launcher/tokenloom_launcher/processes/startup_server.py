@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import logging
 import socket
 import ssl
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
+
+from tokenloom_proto.request_line import RequestLine
 
 POLL_S = 0.05  # the longest that closing takes
 NOT_READY = "The model is not ready: the server is starting, and may be downloading it"
@@ -18,11 +21,12 @@ class StartupServer(ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None, logs_requests: bool = False) -> None:
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
         self.tls = tls
+        self.logs_requests = logs_requests
         listener.setblocking(False)  # the router may take a connection that we were woken for
         threading.Thread(target=self.serve_forever, args=[POLL_S], daemon=True).start()
 
@@ -40,6 +44,7 @@ class StartupServer(ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    server: StartupServer
     timeout = 10
 
     def handle(self) -> None:
@@ -60,6 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(HTTPStatus.SERVICE_UNAVAILABLE)
             self.send_header("content-type", "application/json")
             self.send_header("retry-after", "1")
+            self._log_refusal(path)
         self.send_header("content-length", str(len(body)))
         self.send_header("connection", "close")
         self.end_headers()
@@ -68,8 +74,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = answer
 
+    def _log_refusal(self, path: str) -> None:
+        """The path is left out, since only the router knows which of its steps are a client's own text."""
+        if not self.server.logs_requests:
+            return
+        line = RequestLine(
+            outcome="unavailable",
+            method=self.command,
+            status=HTTPStatus.SERVICE_UNAVAILABLE.value,
+            reason=f"unavailable: {NOT_READY}",
+            client=self.client_address[0],
+        )
+        is_poll = self.command in ("GET", "HEAD", "OPTIONS") or path.endswith("/ping")
+        line.log(logging.DEBUG if is_poll else logging.INFO)
+
     def log_message(self, format: str, *args: object) -> None:
-        """Probes are not logged."""
+        """The base class would log every probe, and quote its path."""
 
 
 def _error(path: str) -> dict[str, object]:

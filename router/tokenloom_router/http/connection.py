@@ -70,6 +70,12 @@ class Connection(HttpToolsProtocol):
         super().shutdown()
         self._limit_farewell()
 
+    def cut(self, reason: str) -> None:
+        """Ends the connection at once. Its request's handler sees a disconnect, and its line has the reason."""
+        if self._answering:
+            report_in(self._answering.scope).note_drop(reason)
+        self.transport.abort()
+
     def pause_writing(self) -> None:
         super().pause_writing()
         self._check_download(unsent_before=None)
@@ -180,8 +186,8 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self._offers_upgrade():  # the request is read again
             return
+        super().on_headers_complete()  # it raises if the target is no valid URL, and there is then no request
         self._header_bytes = None
-        super().on_headers_complete()
         self.headers = []  # or trailers, which a proxy does not check, would join the request's headers
         if self.pipeline:  # uvicorn has stopped reading, and so would not see a disconnect
             self.flow.resume_reading()
@@ -231,7 +237,7 @@ class Connection(HttpToolsProtocol):
         """Cutting the connection frees all that its request holds, as any disconnect does."""
         unsent = self.transport.get_write_buffer_size()
         if unsent == unsent_before:
-            self.transport.abort()
+            self.cut("download_timeout")
         else:
             self._download_timer = self.loop.call_later(self.download_timeout_s, self._check_download, unsent)
 

@@ -7,6 +7,8 @@ from typing import Any
 from tokenloom_proto import errors
 from tokenloom_proto.request_line import RequestLine
 
+SERVER_STOPPED = "server_stopped"
+
 
 @dataclass(slots=True)
 class Report:
@@ -14,6 +16,7 @@ class Report:
 
     line: RequestLine = field(default_factory=RequestLine)
     field_at_fault: str | None = None  # a client may have made it up, so it is not fit for the log as it is
+    wants_no_line: bool = False  # SGLang's `no_logs`
 
     def note_error(self, error: errors.TokenloomError) -> None:
         """Keeps the first error's reason. It keeps no reference to the error, which would hold the body."""
@@ -26,6 +29,12 @@ class Report:
         self.line.status = status
         self.line.reason = reason
         self.line.outcome = "validation"
+
+    def note_drop(self, reason: str) -> None:
+        """Notes why the reply was not sent to its end, unless an error came before that."""
+        if not self.line.reason:
+            self.line.reason = reason
+            self.line.outcome = "dropped"
 
 
 current: ContextVar[Report] = ContextVar("report")

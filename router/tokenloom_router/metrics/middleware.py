@@ -1,5 +1,6 @@
 """Gives each HTTP request an id, a span and a report, and reports how it was answered."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Awaitable
@@ -49,6 +50,9 @@ class MonitoringMiddleware:
 
         try:
             await self._app(scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            report.note_drop(reports.SERVER_STOPPED)
+            raise
         except Exception:
             status = 500
             raise

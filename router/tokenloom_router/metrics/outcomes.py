@@ -1,7 +1,7 @@
 """What is logged, counted and traced about each request. Never its text."""
 
 from tokenloom_proto import tracing
-from tokenloom_proto.errors import InvalidRequest, Overloaded, TokenloomError
+from tokenloom_proto.errors import GenerationFailed, InvalidRequest, Overloaded, TokenloomError
 from tokenloom_router.http.report import current_report
 from tokenloom_router.metrics.request_metrics import Outcome, RequestMetrics
 from tokenloom_router.request import Tag
@@ -40,10 +40,12 @@ class Outcomes:
             span.attributes[OUTCOME_ATTRIBUTE] = outcome
         if tag.is_counted:
             self._requests.count_outcome(outcome)
-        line = current_report().line
-        if tag.is_logged and line.id is None:
-            line.id = tag.id
-            line.conversation_id = tag.conversation_id
+        report = current_report()
+        if report.line.id is None:
+            report.wants_no_line = not tag.is_logged
+            if tag.is_logged:
+                report.line.id = tag.id
+                report.line.conversation_id = tag.conversation_id
 
 
 def outcome_of(submission: Submission) -> Outcome:
@@ -71,7 +73,8 @@ def _report(submission: Submission, outcome: Outcome) -> None:
     first_tokens_at = [timer.first_token_at for timer in submission.token_timers.values() if timer.first_token_at]
     if first_tokens_at and line.time_to_first_token is None:
         line.time_to_first_token = min(first_tokens_at) - submission.received_at
-    if submission.error:
+    # Any other error is noted where it is sent, since a batch tries a line again, or has the error in its reply.
+    if isinstance(submission.error, GenerationFailed):
         report.note_error(submission.error)
     elif outcome == "dropped" and not line.reason:
         line.outcome = outcome

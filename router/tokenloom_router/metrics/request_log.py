@@ -27,6 +27,7 @@ class RequestLog:
 
     def __init__(self, settings: RouterSettings) -> None:
         self._is_on = settings.log_requests
+        self._lets_requests_opt_out = not settings.api_keys_file  # where keys are named, nobody may go unseen
         quiet = [path.strip() for path in (settings.log_quiet_paths or "").split(",")]
         self._quiet_paths = set(quiet)
         self._quiet_prefixes = tuple(path.removesuffix("*") for path in quiet if path.endswith("*"))
@@ -38,7 +39,7 @@ class RequestLog:
 
     def write(self, report: Report, path: str) -> None:
         line = report.line
-        level = self._level(line, path)
+        level = self._level(report, path)
         if level is None:
             return
         if line.route == UNKNOWN_ROUTE:
@@ -47,12 +48,15 @@ class RequestLog:
             line.reason = f"{line.reason} in {_masked(report.field_at_fault, '.', self._field_names)}"
         line.log(level)
 
-    def _level(self, line: RequestLine, path: str) -> int | None:
-        if _is_poll(line):
-            return logging.DEBUG if self._is_on else None
+    def _level(self, report: Report, path: str) -> int | None:
+        line = report.line
         if line.outcome == "generation":  # the server's own failure, which is logged in any case
             return logging.WARNING
         if not self._is_on:
+            return None
+        if _is_poll(line):
+            return logging.DEBUG
+        if report.wants_no_line and self._lets_requests_opt_out:
             return None
         is_quiet = path in self._quiet_paths or path.startswith(self._quiet_prefixes)
         return logging.DEBUG if is_quiet else logging.INFO

@@ -1,5 +1,6 @@
 """While the model is downloaded, the port answers, and a signal ends the server at once."""
 
+import re
 import signal
 import tempfile
 import time
@@ -78,6 +79,7 @@ def test_probes_answer_during_a_download(hub, starting):
     with starting as server:
         assert server.post("/v1/completions", prompt="Hi", max_tokens=2).status_code == 200
         assert "Traceback" not in server.log
+        assert re.findall(r"method='(\w+)' status=503", server.log) == ["POST"]
 
 
 @pytest.mark.parametrize("phase", ["check", "download"])

@@ -1,5 +1,8 @@
+import re
 import signal
+import socket
 
+import httpx
 import pytest
 
 from tests.support.server import Server, is_gone, sse_events, wait_for
@@ -31,12 +34,23 @@ def test_a_signal_lets_streams_finish_and_leaves_nothing(tiny_chat, tmp_path_fac
     assert not list(folder.glob("tokenloom-*"))
 
 
-def test_what_is_open_at_the_deadline_gets_an_error(smol):
-    with Server("--graceful-termination-timeout", 1) as server, open_stream(server, 8000) as stream:
+def stalled_upload(server):
+    url = httpx.URL(server.url)
+    upload = socket.create_connection((url.host, url.port), timeout=60)
+    upload.sendall(b"POST /generate HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n")
+    assert b" 100 " in upload.recv(100)  # so its handler has started
+    return upload
+
+
+def test_what_is_open_at_the_deadline_gets_an_error_and_a_line(smol):
+    flags = ["--graceful-termination-timeout", 1]
+    with Server(*flags) as server, stalled_upload(server), open_stream(server, 8000) as stream:
         server.process.terminate()
         error = sse_events(stream.read().decode())[-2]["error"]
         assert (error["code"], "shutting down" in error["message"]) == (503, True)
         assert server.process.wait(10) == 0
+    reasons = re.findall(r" Request .* reason='(\w+)", server.log)
+    assert sorted(reasons) == ["server_stopped", "unavailable"] and "Traceback" not in server.log
 
 
 @pytest.mark.slow

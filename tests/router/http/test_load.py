@@ -135,6 +135,7 @@ def test_a_reader_that_has_stopped_loses_its_place_but_one_that_pauses_does_not(
             wait_for(lambda: server.load()["open_sequences"])
             assert server.post("/generate", inputs="Hi").status_code == 429
             server.wait_until_idle()
+            wait_for(lambda: "reason='download_timeout'" in server.log)
             assert server.post("/generate", inputs="Hi").status_code == 200
         with server.http.stream("POST", "/v1/completions", json=call | {"n": 2}) as reply:
             time.sleep(1)

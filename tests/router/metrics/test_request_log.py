@@ -65,7 +65,7 @@ def growth(server, before):
 
 def send_raw(server, data):
     url = httpx.URL(server.url)
-    connection = socket.create_connection((url.host, url.port))
+    connection = socket.create_connection((url.host, url.port), timeout=60)
     connection.sendall(data)
     return connection
 
@@ -129,16 +129,23 @@ def test_a_client_that_leaves_is_logged(server):
 
 
 def test_what_the_connection_refuses_is_logged_once(server):
-    with send_raw(server, f"{SECRET}\r\n\r\n".encode()) as connection:
-        assert b" 400 " in connection.recv(1000)
-    assert len(all_lines_so_far(server, reason="bad_request: This is not valid HTTP")) == 1
+    for start in (SECRET, "GET http://a HTTP/1.1", "GET http://a:99999999/ HTTP/1.1", "CONNECT a:443 HTTP/1.1"):
+        with send_raw(server, f"{start}\r\n\r\n".encode()) as connection:
+            assert b" 400 " in connection.recv(1000)
+    assert len(all_lines_so_far(server, reason="bad_request: This is not valid HTTP")) == 4
 
     request_id = secrets.token_hex(8)
     head = f"POST /generate HTTP/1.1\r\nx-api-key: {KEYS['bob']}\r\nx-request-id: {request_id}\r\n"
     with send_raw(server, f"{head}transfer-encoding: chunked\r\n\r\n{SECRET}\r\n".encode()):
         [line] = wait_for(lambda: lines(server, request_id=request_id))
     assert (line["status"], line["key"], line["route"]) == ("400", "bob", "/generate")
-    assert len(all_lines_so_far(server, reason="bad_request: This is not valid HTTP")) == 2
+    assert len(all_lines_so_far(server, reason="bad_request: This is not valid HTTP")) == 5
+
+
+def test_a_named_key_can_hide_its_ids_but_not_its_request(server):
+    body = {"text": "Hi", "rid": SECRET, "conversation_id": SECRET, "sampling_params": {"max_new_tokens": 1}}
+    line = line_of(server, "POST", "/generate", json=body | {"no_logs": True})
+    assert line["key"] == "alice" and SECRET not in server.log
 
 
 def test_probes_and_scrapes_are_neither_logged_nor_a_keys_usage(server):

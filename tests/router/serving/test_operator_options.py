@@ -75,13 +75,13 @@ def test_names_template_and_generation_config(guarded):
 
 
 def test_logs_and_metrics(guarded):
-    guarded.post("/generate", **ASK, rid="quiet", no_logs=True, log_metrics=False, custom_labels={"team": "hidden"})
+    quiet = guarded.post("/generate", **ASK, no_logs=True, log_metrics=False, custom_labels={"team": "hidden"})
     guarded.post("/generate", **ASK, rid="loud", conversation_id="c\n1", custom_labels={"team": 'a"b'})
     wait_for(lambda: "id='loud' conversation_id='c\\n1' outcome=ok tokens=40+5" in guarded.log)
     metrics = guarded.http.get("/metrics").text
     assert 'tokenloom_generated_tokens_total{team="a\\"b"} 5.0' in metrics
     assert "\ntgi_request_success " in metrics
-    assert "quiet" not in guarded.log and "hidden" not in metrics
+    assert quiet.headers["x-request-id"] not in guarded.log and "hidden" not in metrics
 
 
 def test_weight_updates_drain_relabel_and_outlast_a_restart(guarded, tiny_chat, tmp_path):

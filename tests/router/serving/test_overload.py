@@ -75,6 +75,30 @@ def test_a_stuck_shard_fails_readiness_but_not_liveness_and_requests_time_out(st
     assert 'tgi_request_failure{err="overloaded"} 1.0' in strict.http.get("/metrics").text
 
 
+def test_a_line_in_the_log_has_only_the_errors_that_the_client_saw(strict):
+    def outcome_of(reply):
+        return wait_for(lambda: re.search(rf"outcome=(\w+) .*{reply.headers['x-request-id']}", strict.log))[1]
+
+    def num_timed_out():
+        found = re.search(r'tgi_request_failure{err="overloaded"} (\S+)', strict.http.get("/metrics").text)
+        return float(found[1]) if found else 0
+
+    (shard,) = strict.children("tokenloom_shard")
+    before = num_timed_out()
+    record = {"content": '{"prompt": "Hi", "max_tokens": 1}', "headers": {"content-type": "application/jsonl"}}
+    with ThreadPoolExecutor() as pool:
+        shard.suspend()
+        try:
+            batch = pool.submit(strict.http.post, "/invocations", **record)  # it tries its line again
+            stream = strict.post("/v1/responses", input="Hi", stream=True)
+            wait_for(lambda: num_timed_out() >= before + 2)
+        finally:
+            shard.resume()
+    assert "response.failed" in stream.text and outcome_of(stream) == "overloaded"
+    assert "choices" in batch.result().json() and outcome_of(batch.result()) == "ok"
+    wait_for(lambda: strict.http.get("/readyz").status_code == 200)
+
+
 def test_stalled_and_trickling_uploads_time_out(strict):
     head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 1000\r\n"
 

@@ -13,6 +13,7 @@ from tokenloom_router.dialects.common.fields import JsonObject
 from tokenloom_router.dialects.openai.via_chat import Phase, section_events
 from tokenloom_router.dialects.responses.items import Item
 from tokenloom_router.dialects.responses.output import Event, OutputOptions, Status, output_item
+from tokenloom_router.http.report import current_report
 from tokenloom_router.prompts.formats.parser import Section
 from tokenloom_router.serving.choice import Choice
 from tokenloom_router.serving.submission import Submission
@@ -87,8 +88,8 @@ class ResponseRenderer:
         try:
             async for events in section_events(self._submission, self._item_events):
                 yield self._numbered(events)
-        except TokenloomError:
-            pass  # the submission has kept it
+        except TokenloomError as error:  # the response has it from the submission
+            current_report().note_error(error)
         self.finish()
         last = self.response()
         kind = "completed" if self._is_capped_text else last["status"]
