@@ -170,7 +170,7 @@ class Streams:
         """
         while True:
             await asyncio.sleep(1)
-            self._close_revoked(ring)
+            self._follow_keys(ring)
             self._sweep_once()
 
     async def drain(self) -> None:
@@ -189,10 +189,15 @@ class Streams:
         self._arrivals.allow(handle, allowances)
         self._engine.inbox.put(partial(self._engine.allow, handle, allowances))
 
-    def _close_revoked(self, ring: KeyRing) -> None:
+    def _follow_keys(self, ring: KeyRing) -> None:
+        """Hold running requests to their keys' present limits, and close the streams of keys that are gone."""
         for stream in list(self._direct):
             digest = stream.caller.key_digest
-            if digest and not ring.find_digest(digest):
+            if digest is None:
+                continue
+            if key := ring.find_digest(digest):
+                self._limiter.account(key)
+            else:
                 self.close(stream, Unauthorized("The stream was closed, since its API key is no longer valid"))
 
     def _sweep_once(self) -> None:

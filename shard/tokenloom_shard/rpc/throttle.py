@@ -9,6 +9,8 @@ from tokenloom_proto.allowances import ALLOWANCE_TOKENS, raised_allowance
 from tokenloom_proto.key_limits import Meter
 from tokenloom_proto.v1 import shard_pb2 as pb
 
+LONGEST_WAIT_S = 1  # before the meter is asked again, since the operator may raise the limit meanwhile
+
 Allow = Callable[[Mapping[int, int]], None]  # raises allowances in the engine, by id
 
 
@@ -81,7 +83,7 @@ class Throttle:
         if not wait_s:
             lead.paid = raised
         elif not self._retry:
-            self._retry = asyncio.get_running_loop().call_later(wait_s, self._renew_all)
+            self._retry = asyncio.get_running_loop().call_later(min(wait_s, LONGEST_WAIT_S), self._renew_all)
 
     def _renew_all(self) -> None:
         self._retry = None

@@ -28,6 +28,7 @@ OPTIONS = {
     "paid": {"tokens_per_minute": 1_000_000},
     "counted": {},
     "leaver": {},
+    "raised": {"tokens_per_minute": 6},
 }
 
 
@@ -35,8 +36,8 @@ def value_of(name):
     return f"secret-of-{name}"
 
 
-def write_keys(path, without=None):
-    keys = {name: {"key": value_of(name)} | options for name, options in OPTIONS.items() if name != without}
+def write_keys(path, options=OPTIONS):
+    keys = {name: {"key": value_of(name)} | own for name, own in options.items()}
     path.write_text(json.dumps(keys))
 
 
@@ -218,14 +219,19 @@ def test_a_keys_calls_reach_the_log_and_the_routers_metrics(served, connect, tgi
     assert scrape() == expected  # a second scrape adds nothing
 
 
-def test_a_revoked_key_loses_its_streams_and_others_keep_theirs(served, connect):
+def test_a_change_of_the_file_reaches_open_streams(served, connect):
+    """One key is revoked, and another, whose sequence would wait for most of an hour, loses its limit."""
     client = connect("leaver")
-    with client.stream(timeout_s=60) as stream, connect("alice").stream(timeout_s=60) as kept:
+    with client.stream(timeout_s=60) as stream, connect("raised").stream(timeout_s=60) as paused:
         stream.prefill([numbered(1, sequence([5]), allowance=0)])
-        write_keys(served.key_file, without="leaver")
-        with refused(StatusCode.UNAUTHENTICATED, "no longer valid"):
-            list(stream)
-        with refused(StatusCode.UNAUTHENTICATED):
-            client.info()
-        kept.prefill([numbered(1, sequence([5]))])
-        assert len(collect(kept, 1)[1].tokens) == 8
+        paused.prefill([numbered(1, sequence([5], 260))])
+        write_keys(served.key_file, {name: {} for name in OPTIONS if name != "leaver"})
+        try:
+            with refused(StatusCode.UNAUTHENTICATED, "no longer valid"):
+                list(stream)
+            with refused(StatusCode.UNAUTHENTICATED):
+                client.info()
+            assert len(collect(paused, 1)[1].tokens) == 260
+        finally:
+            write_keys(served.key_file)
+            wait_for(lambda: served.http.get("/v1/models", headers=dict(bearer(value_of("leaver")))).is_success)
