@@ -3,7 +3,7 @@
 import contextlib
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -71,19 +71,20 @@ def test_a_key_that_fills_the_queue_is_refused_and_another_is_answered(shared):
         assert [ask(shared, key, **SHORT).status_code for key in ("alice", "bob", "alice")] == [429, 200, 429]
 
 
-@pytest.mark.parametrize(("one", "many"), [(64, 128), (128, 64)])
-def test_a_key_gets_no_more_tokens_by_sending_more_requests(shared, one, many):
-    """Whoever asks for half as much ends first. Shared among requests, the eight would always end before the one."""
+def test_a_key_gets_no_more_tokens_by_sending_more_requests(shared):
+    """Bob's tokens only grow with any delay, so this bounds them from below. test_equal_tokens.py bounds both keys'."""
     (shard,) = shared.children("tokenloom_shard")
-    call = SHORT | {"max_tokens": 16}
-    with ThreadPoolExecutor(9) as pool:
+    before = shared.load()["computed_tokens"]
+    with ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as flood:
         shard.suspend()  # so that neither has a head start
         try:
-            replies = {pool.submit(ask, shared, "alice", **call, n=many // 8): "alice" for _ in range(8)}
-            replies[pool.submit(ask, shared, "bob", **call, n=one)] = "bob"
+            flood.enter_context(left_open(shared, "bob", **ENDLESS, n=4))
+            wait_for(lambda: metric(shared, "tokenloom_queue_room") == CAPACITY - 1)
+            replies = [pool.submit(ask, shared, "alice", **SHORT | {"max_tokens": 120}) for _ in range(8)]
             wait_for(lambda: metric(shared, "tokenloom_queue_room") == CAPACITY - 9)
         finally:
             shard.resume()
-        ended = [replies[reply] for reply in as_completed(replies)]
-    assert {reply.result().status_code for reply in replies} == {200}
-    assert ended[-1] == ("alice" if many > one else "bob")
+        for_alice = sum(reply.result().json()["usage"]["completion_tokens"] for reply in replies)
+        for_bob = shared.load()["computed_tokens"] - before - for_alice
+    assert for_alice == 8 * 120
+    assert for_bob > 0.7 * for_alice  # keys take turns of 128 tokens
