@@ -22,7 +22,7 @@ from tokenloom_proto.errors import StartupError
 from tokenloom_proto.ports import open_port, raise_open_file_limit
 from tokenloom_router.listing import Listing
 from tokenloom_router.settings import BACKLOG, RouterSettings
-from tokenloom_router.tls import server_context
+from tokenloom_router.tls import server_context, tls_warnings
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ def serve(flags: Flags, on_ready: Callable[[str], None] | None = None) -> None:
         startup_server = None
         if settings.command != "shard":  # first, so that a busy port is not reported only after a download
             tls = server_context(settings)
-            if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
-                log.warning("Clients' certificates are not checked: --ssl-ca-certs needs --ssl-cert-reqs 2 for that")
+            for warning in tls_warnings(settings, tls):
+                log.warning(warning)
             listener = _open_http_port(settings.hostname, settings.port)
             startup_server = StartupServer(listener, tls, settings.log_requests)
             cleanup.callback(startup_server.close)

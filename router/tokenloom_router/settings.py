@@ -1,8 +1,9 @@
 """What an operator can set on the router. The launcher makes a flag and a variable of each field."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, DirectoryPath, Field, FilePath, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, DirectoryPath, Field, NonNegativeInt, PositiveInt
 from typing_extensions import TypedDict
 
 from tokenloom_proto.settings import SharedServerSettings, SharedSettings
@@ -34,13 +35,17 @@ class SamplingDefaults(TypedDict, total=False):
     max_new_tokens: Annotated[int, Field(gt=0, lt=2**31)]
 
 
+# `tls.py` checks the file. Settings are checked again whenever a model loads, which a renewal must not disturb.
+PemFile = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
 class TlsSettings(BaseModel):
     """HTTPS on the HTTP port, under vLLM's names."""
 
-    ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this certificate chain, in PEM.")
-    ssl_keyfile: FilePath | None = Field(None, description="Its private key, unless that is in the same file.")
+    ssl_certfile: PemFile | None = Field(None, description="Serve HTTPS with this certificate chain, in PEM.")
+    ssl_keyfile: PemFile | None = Field(None, description="Its private key, unless that is in the same file.")
     ssl_keyfile_password: str | None = Field(None, repr=False, description="The password of a key that is encrypted.")
-    ssl_ca_certs: FilePath | None = Field(None, description="The authorities that sign clients' certificates, in PEM.")
+    ssl_ca_certs: PemFile | None = Field(None, description="The authorities that sign clients' certificates, in PEM.")
     ssl_cert_reqs: int = Field(
         0, ge=0, le=2, description="A client's certificate is 0: not asked for, 1: checked if it has one, 2: required."
     )

@@ -1,7 +1,9 @@
 """The HTTP port's TLS, which the launcher uses for its first answers and the router from then on."""
 
+import contextlib
 import logging
 import ssl
+import stat
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +13,7 @@ from tokenloom_router.settings import TlsSettings
 log = logging.getLogger(__name__)
 
 MISMATCHES = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")  # OpenSSL's reasons
+BAD_DATES = {9: "is not valid yet", 10: "has expired"}  # by OpenSSL's codes
 
 
 def server_context(settings: TlsSettings) -> ssl.SSLContext | None:
@@ -23,6 +26,36 @@ def server_context(settings: TlsSettings) -> ssl.SSLContext | None:
     if settings.ssl_cert_reqs and not settings.ssl_ca_certs:
         raise StartupError("--ssl-cert-reqs needs --ssl-ca-certs, the authorities that sign clients' certificates")
     return _RefreshingContext(settings) if settings.enable_ssl_refresh else _load(settings)
+
+
+def tls_warnings(settings: TlsSettings, context: ssl.SSLContext | None) -> list[str]:
+    """Lists what is probably a mistake but stops no start, given the context that `server_context` has made."""
+    if not context:
+        return []
+    warnings = _date_warnings(settings, context)
+    if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
+        warnings.append("Clients' certificates are not checked: --ssl-ca-certs needs --ssl-cert-reqs 2 for that")
+    return warnings
+
+
+def _date_warnings(settings: TlsSettings, context: ssl.SSLContext) -> list[str]:
+    """The `ssl` module reads dates only in a handshake, so this begins one in memory."""
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname = False
+    trusting.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    to_server = ssl.MemoryBIO()
+    to_client = ssl.MemoryBIO()
+    client = trusting.wrap_bio(to_client, to_server)
+    server = context.wrap_bio(to_server, to_client, server_side=True)
+    try:
+        trusting.load_verify_locations(settings.ssl_certfile)
+        for side in (client, server, client):
+            with contextlib.suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+    except OSError as error:
+        if problem := BAD_DATES.get(getattr(error, "verify_code", 0)):
+            return [f"A certificate in --ssl-certfile {settings.ssl_certfile} {problem}, so clients will refuse it"]
+    return []
 
 
 class _RefreshingContext(ssl.SSLContext):
@@ -52,13 +85,24 @@ class _RefreshingContext(ssl.SSLContext):
             try:
                 self._context = _load(self._settings)
                 log.info("The files for HTTPS have changed, and new connections use them")
+                for warning in _date_warnings(self._settings, self._context):
+                    log.warning(warning)
             except StartupError as error:  # as when a certificate has been renewed, and its key not yet
                 log.warning(f"Keeping the earlier certificates for HTTPS: {error}")
         return self._context
 
     def _file_versions(self) -> list[tuple[int, ...]]:
-        paths = (self._settings.ssl_certfile, self._settings.ssl_keyfile, self._settings.ssl_ca_certs)
-        return [_version(path) for path in paths if path]
+        return [_version(path) for path in _files(self._settings).values()]
+
+
+def _files(settings: TlsSettings) -> dict[str, Path]:
+    """Gives the files that are named, by their flags."""
+    paths = {
+        "--ssl-certfile": settings.ssl_certfile,
+        "--ssl-keyfile": settings.ssl_keyfile,
+        "--ssl-ca-certs": settings.ssl_ca_certs,
+    }
+    return {flag: path for flag, path in paths.items() if path}
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -72,11 +116,16 @@ def _version(path: Path) -> tuple[int, ...]:
 
 def _load(settings: TlsSettings) -> ssl.SSLContext:
     assert settings.ssl_certfile
+    for flag, path in _files(settings).items():
+        with contextlib.suppress(OSError):  # loading the file reports that
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise StartupError(f"{flag} {path} must be a plain file, since it is read more than once")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 and later
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
     _load_identity(context, settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_keyfile_password)
     context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate authority is trusted without its root
     if settings.ssl_ca_certs:
         _load_certificates(context, "--ssl-ca-certs", settings.ssl_ca_certs)
     if settings.ssl_ciphers:

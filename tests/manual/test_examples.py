@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import shutil
-import subprocess
 
 import pytest
 
@@ -14,7 +12,7 @@ from tokenloom_launcher.flags.command_line import CommandLine
 
 SHARED = {(): "server", (SMOL,): "server", (EMBEDDER,): "embedder", (CROSS_ENCODER,): "cross_encoder"}
 (CHAIN,) = [each for each in manual.RUNNABLE if "chain.invoke" in each.code]
-HTTPS = [each for each in manual.RUNNABLE if each.page == "https.md"]
+HTTPS = [each for each in manual.RUNNABLE if each.page == "https.md"]  # test_https.py and test_flags_at_work.py
 KEYS = [each for each in manual.RUNNABLE if each.page == "keys.md"]  # test_keys_page.py runs these
 APART = [CHAIN, *HTTPS, *KEYS]
 
@@ -27,18 +25,6 @@ def test_an_example_runs(example, request):
     shared = SHARED.get(tuple(flag for flag in flags if flag != "--model-id"))
     with contextlib.nullcontext(request.getfixturevalue(shared)) if shared else Server(*flags) as server:
         example.run(server.url.removeprefix("http://"))
-
-
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_the_examples_of_https_run_in_turn(tiny_chat, tmp_path):
-    """They share a folder, and each uses the server that was started last."""
-    with contextlib.ExitStack() as running:
-        for example in HTTPS:
-            subprocess.run(["bash", "-ec", example.preparation], cwd=tmp_path, check=True, capture_output=True)
-            for _, flags in example.starts:
-                running.close()
-                server = running.enter_context(Server(tiny_chat, "--max-reply-tokens=8", *flags, cwd=tmp_path))
-            assert example.run(server.url.partition("://")[2], tmp_path)
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ from tokenloom_launcher.preparation import (
 from tokenloom_launcher.processes.layout import settle_devices
 from tokenloom_launcher.settings import ListedSettings, Settings
 from tokenloom_proto.errors import StartupError
-from tokenloom_router.tls import server_context
+from tokenloom_router.tls import server_context, tls_warnings
 from tokenloom_shard.hardware import machine
 from tokenloom_shard.speculation.compatibility import draft_config
 
@@ -40,7 +40,8 @@ def run(flags: Flags) -> None:
     settings = flags.settings()
     listed = flags.models()
     _describe_machine()
-    server_context(settings)
+    for warning in tls_warnings(settings, server_context(settings)):
+        _say("HTTPS", warning)
     if listed[0].is_essential and "model_id" in settings.model_fields_set:
         _check_model(settings)
         return

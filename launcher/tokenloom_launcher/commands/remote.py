@@ -52,9 +52,12 @@ def client_context(flags: argparse.Namespace) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=flags.cacert)
     except OSError as error:
         raise TokenloomError(f"Cannot read certificates in PEM from --cacert {flags.cacert}: {error}") from None
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in curl, the file need not have the chain's root
     if flags.insecure:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
+    if flags.cert_key and not flags.cert:
+        raise TokenloomError("--cert-key needs --cert, the certificate that it belongs to")
     if flags.cert:
         try:
             context.load_cert_chain(flags.cert, flags.cert_key)
@@ -89,6 +92,8 @@ class Remote:
             raise TokenloomError(f"{self.url}/v1/models lists no model, and there is no --model. {said}") from None
 
     def _why_no_answer(self, error: httpx.HTTPError) -> str:
+        if "certificate has expired" in str(error):
+            return f"The certificate of {self.url} has expired. Renew it, or give --insecure"
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return f"The certificate of {self.url} is not trusted ({error}). Give --cacert, or the name that it is for"
         if "WRONG_VERSION_NUMBER" in str(error):

@@ -21,11 +21,14 @@ CONFIG = Flag(("--config",), Arity.ONE)
 HELP = Flag(("--help", "-h"), Arity.OPTIONAL)  # vLLM's users type --help=all
 
 # Settings of `router` or of `shard` that the other accepts too, as it does other servers' flags that have no effect.
+# Those of HTTPS are accepted only where they turn it off.
 OF_THE_OTHER_HALF = {
-    name: NoEffect((name,), Arity.ONE, reason)
-    for name, reason in [
-        ("--reasoning-parser", "the router splits reasoning from the answer"),
-        ("--kv-cache-dtype", "the shards keep the cache"),
+    each.names[0]: each
+    for each in [
+        NoEffect(("--reasoning-parser",), Arity.ONE, "the router splits reasoning from the answer"),
+        NoEffect(("--kv-cache-dtype",), Arity.ONE, "the shards keep the cache"),
+        Refused(("--ssl-cert-reqs",), Arity.ONE, "a shard has no HTTP port", harmless=("0",)),
+        Refused(("--enable-ssl-refresh",), Arity.SWITCH, "a shard has no HTTP port"),
     ]
 }
 
@@ -147,8 +150,8 @@ def find(typed: str, command: Command) -> Spelling:
         raise BadFlag(f"is the start of several flags: {shown}{more}")
     if matches and belongs_to(matches[0].flag, command):
         return matches[0]
-    if matches and matches[0].name in OF_THE_OTHER_HALF:
-        return Spelling(matches[0].name, OF_THE_OTHER_HALF[matches[0].name], is_on=True)
+    if matches and matches[0].flag.names[0] in OF_THE_OTHER_HALF:
+        return replace(matches[0], flag=OF_THE_OTHER_HALF[matches[0].flag.names[0]])
     if matches and isinstance(matches[0].flag, Translated) and matches[0].flag.is_advisory:
         return without_effect(matches[0], f"it is for `tokenloom serve`, not `{command}`")
     near = _nearest(name)

@@ -13,7 +13,7 @@ from tokenloom_launcher.flags.kinds import NEUTRAL_VALUES
 from tokenloom_proto.durations import parse_duration
 
 KEY_SETTINGS = ("api_key", "api_keys_file", "admin_key")  # left empty by mistake, these would leave the server open
-PATH_SETTINGS = re.compile(r"model_id|draft_model|huggingface_hub_cache|api_keys_file|.*_dir")
+PATH_SETTINGS = re.compile(r"model_id|draft_model|huggingface_hub_cache|api_keys_file|ssl_(.*file|ca_certs)|.*_dir")
 SIZE_SETTINGS = re.compile(r".*_(tokens|bytes|memory|pixels)|payload_limit")  # not times, where 5m would be minutes
 SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)(?P<unit>[kmgt]|[KMGT]i?)")
 JSON_LIST = re.compile(r'\[\s*[]{"]')  # and not a folder such as [old]/adapter

@@ -21,13 +21,14 @@ class RootPath:
         scope["path"] = self._plain(scope["path"])
 
         def send_with_prefix(message: Message) -> Awaitable[None]:
-            if message.get("status") == HTTPStatus.TEMPORARY_REDIRECT:  # from a path that ends in a slash
+            if message.get("status") == HTTPStatus.TEMPORARY_REDIRECT:
                 headers = MutableHeaders(scope=message)
                 target = URL(headers["location"])
                 headers["location"] = str(target.replace(scheme="", netloc="", path=self._prefix + target.path))
             return send(message)
 
-        await self._app(scope, receive, send_with_prefix)
+        may_redirect = scope["path"].endswith("/")  # Starlette then leads to the path without the slash
+        await self._app(scope, receive, send_with_prefix if may_redirect else send)
 
     def _plain(self, path: str) -> str:
         """A path keeps what looks like the prefix if it is a route only with that."""

@@ -85,6 +85,12 @@ def test_a_shard_ignores_the_reasoning_parser(caplog):
     assert "--reasoning-parser has no effect here" in caplog.text
 
 
+def test_a_shard_takes_the_flags_of_https_that_turn_it_off():
+    assert read("--ssl-cert-reqs", "0", "--no-enable-ssl-refresh", command="shard") == read(command="shard")
+    with pytest.raises(BadSettings, match="a shard has no HTTP port"):
+        read("--ssl-cert-reqs", "2", command="shard")
+
+
 def test_a_positional_model_is_never_swallowed_or_overruled():
     flags = ["--load-format", "auto", "--pipeline-parallel-size", "1", "--seed", "0"]
     assert read(*flags, "mine", SM_VLLM_MODEL="other", SM_VLLM_ENABLE_LORA="false").model_id == "mine"
@@ -321,11 +327,11 @@ def test_a_key_that_yaml_cannot_read_is_not_shown(key, tmp_path):
 
 def test_one_start_names_all_that_is_wrong():
     flags = shlex.split(
-        "m --warp-speed=4 --kv_cache_dtype fp4 --max-model-len lots --block-size 16 -tp 0 --ssl-keyfile k"
+        "m --warp-speed=4 --kv_cache_dtype fp4 --max-model-len lots --block-size 16 -tp 0 --enable-http2"
     )
     result = subprocess.run([*SERVE, *flags], capture_output=True, text=True)
     named = sorted(line.split()[1] for line in result.stderr.splitlines())
-    assert named == ["--kv_cache_dtype", "--max-model-len", "--ssl-keyfile", "--warp-speed", "-tp"]
+    assert named == ["--enable-http2", "--kv_cache_dtype", "--max-model-len", "--warp-speed", "-tp"]
     assert result.returncode == 1
 
 

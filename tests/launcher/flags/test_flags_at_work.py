@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support import media
+from tests.support import manual, media
 from tests.support.server import Server
 
 CONFIG = """\
@@ -74,6 +74,11 @@ def test_each_kind_of_media_has_its_limit(moved):
 def test_routes_answer_with_and_without_the_root_path(moved):
     paths = ["/v1/models", "/llm/v1/models", "/llm/docs", "/llm/livez", "/llmv1/models", "/llm/llm/v1/models"]
     assert [moved.http.get(path).status_code for path in paths] == [200, 200, 200, 200, 404, 404]
+
+
+def test_the_manuals_example_of_a_root_path_runs(moved):
+    (example,) = [each for each in manual.RUNNABLE if each.page == "https.md" and "--root-path /llm" in each.code]
+    assert example.run(moved.url.removeprefix("http://")).count('"data":') == 2
 
 
 def test_a_missing_route_is_not_called_bad_input(moved):

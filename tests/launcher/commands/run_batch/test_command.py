@@ -94,16 +94,8 @@ def test_several_models_answer_their_routes(tmp_path, tiny_chat):
         "error": line("long", model=chat, prompt="word " * 3000),
     }
     write(tmp_path / "in.jsonl", lines.values())
-    public = [
-        "--ssl-certfile",
-        "m.yaml",
-        "--ssl-cert-reqs",
-        "2",
-        "--enable-ssl-refresh",
-        "--root-path",
-        "/v1",
-    ]  # unused
-    log = finished(tmp_path, "--config", "m.yaml", *public)
+    ignored = "--ssl-certfile none.pem --ssl-cert-reqs 2 --enable-ssl-refresh --root-path /v1"
+    log = finished(tmp_path, "--config", "m.yaml", *ignored.split())
     results = outputs(tmp_path / "out.jsonl")
     for key, result in zip(lines, results, strict=True):
         assert result["response"]["body"][key] and result["response"]["request_id"]

@@ -145,8 +145,10 @@ def test_the_first_token_that_differs_is_named_in_each_choice(run, stored):
     result = compared(run, stored)
     assert result.status == 3
     assert result.verdicts["text"] == (
-        'different: token 2 of choices[0].text, after " Paris", was "," (id 28) and is now "." (id 30); '
+        'different: token 2 of choices[0].text, after " Paris", was "," (id 28) and is now "." (id 30)'
+        " (by tokenizing the text again); "
         'token 2 of choices[2].text, after " Paris", was the end and is now "." (id 30)'
+        " (by tokenizing the text again)"
     )
     assert result.verdicts["ids"] == 'different: token 1 of choices[0] was "." (id 30) and is now " Paris" (id 7042)'
     assert "the tokens are the same, but choices[0].logprobs.token_logprobs[1] was -9.5" in result.verdicts["logprobs"]
@@ -175,6 +177,14 @@ def test_an_error_in_the_place_of_an_answer_is_a_difference(run, stored):
     assert result.verdicts["text"].startswith("different: it was an error (HTTP 400: ")
     assert result.verdicts["refused"].startswith("different: it was an answer and is now an error (HTTP 400: ")
     assert result.verdicts["stream"] == "identical: an error both times, in other words"
+
+
+def test_errors_alone_prove_nothing(run, stored):
+    Path("in.jsonl").write_text(next(text for text in Path("in.jsonl").read_text().splitlines() if '"stream":' in text))
+    run("-o old.jsonl")
+    result = run("-o new.jsonl --compare old.jsonl")
+    assert (result.status, result.verdicts) == (4, {"stream": "identical: an error both times"})
+    assert "nothing is proven" in result.printed[-2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

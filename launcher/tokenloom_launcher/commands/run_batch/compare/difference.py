@@ -21,6 +21,7 @@ RANKS = {name: rank for rank, names in enumerate(TEXT_FIELDS) for name in names}
 CONTEXT_TOKENS = 5  # that are shown before the one that differs
 CONTEXT_CHARACTERS = 20
 THE_END = "the end"
+TOKENIZED_AGAIN = " (by tokenizing the text again)"
 
 
 class _Change(NamedTuple):
@@ -102,11 +103,11 @@ def _listed_tokens(choice: Any) -> list[Any] | None:
 
 
 def _text_difference(path: Path, before: str, after: str, tokenizer: Tokenizer | None) -> str:
-    """A reply that lists no tokens is split into them again, as the model would read it."""
+    """A reply that lists no tokens is split into them again, as the model would read it, not as it wrote it."""
     if tokenizer:
         earlier_ids, later_ids = (tokenizer.encode(_whole(text), add_special_tokens=False) for text in (before, after))
         if earlier_ids != later_ids:
-            return _token_difference(path, earlier_ids, later_ids, tokenizer)
+            return _token_difference(path, earlier_ids, later_ids, tokenizer) + TOKENIZED_AGAIN
     index = _common_length(before, after)
     earlier, later = (text[index : index + CONTEXT_CHARACTERS] for text in (before, after))
     context = before[max(index - CONTEXT_CHARACTERS, 0) : index]

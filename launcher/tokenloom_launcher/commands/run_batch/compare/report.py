@@ -41,6 +41,7 @@ class Comparison:
         self._files = ModelFiles(batch.models)
         self._num_without_id = 0
         self._has_other_stamp = False
+        self._has_compared_answers = False
 
     def report(self) -> int:
         """Print a line for each id and a summary, and give the exit status."""
@@ -52,11 +53,13 @@ class Comparison:
             print(f"Bad lines that have no id of their own are left out: {self._num_without_id:,}")
         if self._has_other_stamp:
             print("The earlier run had another model, or other settings that change answers")
+        if not self._has_compared_answers:
+            print("No line has an answer to the same request in both files, so nothing is proven")
         totals = ", ".join(f"{counts[outcome]:,} {outcome.value}" for outcome in Outcome)
         print(printable(f"Compared with {self._earlier.name}: {totals}"), flush=True)
         if counts[Outcome.DIFFERENT]:
             return DIFFERENT_STATUS
-        return UNPROVEN_STATUS if counts[Outcome.NOT_COMPARABLE] or not counts[Outcome.IDENTICAL] else 0
+        return UNPROVEN_STATUS if counts[Outcome.NOT_COMPARABLE] or not self._has_compared_answers else 0
 
     def _verdicts(self) -> Iterator[tuple[str, Verdict]]:
         for line, text in self._batch.outputs():
@@ -78,6 +81,7 @@ class Comparison:
         if before.line.is_error or now.line.is_error:
             return _judge_errors(before, now)
         assert line
+        self._has_compared_answers = True
         self._has_other_stamp |= before.line.stamp != now.line.stamp
         return self._judge_answers(line, before, now)
 
