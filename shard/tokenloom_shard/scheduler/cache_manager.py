@@ -103,12 +103,13 @@ class CacheManager:
             tables.append(table)
         return Allocation(tables, keys, num_hit_tokens, num_published=num_pages, capacity=num_hit_tokens, state=state)
 
-    def could_fit(self, match: Allocation, length: int, given_up: Iterable[Allocation] = ()) -> bool:
+    def could_fit(self, match: Allocation, length: int, given_up: Iterable[Allocation] = (), margin: int = 0) -> bool:
         """Say whether a sequence of that length might start from the match, if those allocations were freed.
 
-        It may be too hopeful about pages that they share with others.
+        It must leave `margin` pages free. It may be too hopeful about pages that they share with others.
         """
         needed = self.states.frames_needed(match.state) if match.state else 0
+        needed += margin * self.layout.frames_for_all_layers
         for table in match.tables:
             num_pages = self._end_page_wanted(table, length) - table.first_page
             num_shared = sum(page in self.pool.holders for page in table.pages())

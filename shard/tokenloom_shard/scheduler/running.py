@@ -4,10 +4,12 @@ from collections.abc import Container, Iterator
 
 from tokenloom_proto.shares import FairQueue
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.scheduler.cache_manager import CacheManager
+from tokenloom_shard.scheduler.cache_manager import Allocation, CacheManager
 from tokenloom_shard.scheduler.claims import Claims
 from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.scheduler.sequence import Sequence, State
+
+SEQUENCES_PER_SPARE_PAGE = 4  # running ones, for each page that a start leaves free for their growth
 
 
 class RunningSet:
@@ -58,6 +60,8 @@ class RunningSet:
             given_up = [victim.allocation for victim in victims if victim.allocation]
             if not given_up or not self._cache.could_fit(match, sequence.length, given_up):
                 return False
+        elif not victims and self._would_crowd(sequence, match):
+            return False
 
         self._cache.hold(match)
         sequence.allocation = match
@@ -132,6 +136,13 @@ class RunningSet:
 
     def _most_pages(self, sequence: Sequence) -> int:
         return pages_for(sequence.num_prompt + sequence.spec.max_new_tokens) + self._state_pages
+
+    def _would_crowd(self, taker: Sequence, match: Allocation) -> bool:
+        """Say whether a sequence fits so narrowly that the others' growth would soon cost one of them its pages."""
+        margin = len(self._sequences) // SEQUENCES_PER_SPARE_PAGE
+        if self.can_spare_pages_for(taker) or self._cache.could_fit(match, taker.length, margin=margin):
+            return False
+        return not (self._paused() or self.claims.to_place(taker))
 
     def _paused(self) -> set[Sequence]:
         return {sequence for sequence in self._sequences if sequence.is_paused}
