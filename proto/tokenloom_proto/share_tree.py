@@ -11,6 +11,10 @@ BACKGROUND = -math.inf  # the priority of background work
 MOST_LEAD = 8192  # tokens by which a peer may be ahead of an even split; what it gets beyond that is forgotten
 FEW = 8  # a request with more sequences than this is wide
 
+CROWD = 32  # requests
+SHORT_RATIO = 8  # a request is short if it fits one turn, and the others may ask for this many times as much
+SHORT_SHARE = 1 / 16
+
 GUEST_TOKENS = 128  # that a sequence draws when it goes first for a priority that was passed over
 SEARCH_EVERY_TOKENS = 256  # how often to look for such a priority
 
@@ -37,6 +41,7 @@ class Branch(Generic[T]):
         self.key = key  # within its parent
         self.arrival = arrival
         self.size = 0
+        self.most_tokens = math.inf  # a request's: all that it may ask for, going by its first item
         self.width = 0  # a request's: the most items that it has had at once, or has announced
         self.running: dict[T, int] = {}  # each with a number that is higher the later it started
         # Its parent keeps these.
@@ -60,8 +65,9 @@ class Branch(Generic[T]):
 class Request(Branch[T]):
     """A request's sequences, of which the oldest goes first."""
 
-    def __init__(self, key: Any, arrival: int) -> None:
+    def __init__(self, key: Any, arrival: int, most_tokens: float) -> None:
         super().__init__(key, arrival)
+        self.most_tokens = most_tokens
         self.items: dict[T, None] = {}  # the oldest is first
 
     def __iter__(self) -> Iterator[T]:
@@ -127,9 +133,7 @@ class Peers(Fork[T]):
         self._even: float = 0  # the level that all would have if each token were split among those present
 
     def join(self, child: Branch[T]) -> None:
-        """Start it level with the least served. That level keeps rising, or newcomers could starve the others."""
-        least = self.order[0].level if self.order else self._even
-        child.level = max(least, self._even - self.most_credit)
+        child.level = self._starting_level(child)
         super().join(child)
 
     def charge(self, child: Branch[T], item: T, num_tokens: int, is_prompt: bool) -> None:
@@ -148,6 +152,11 @@ class Peers(Fork[T]):
         weakest = [child.weakest(items) for child, items in groups.items() if 2 * self._bulk(child) > most]
         return max(weakest, key=self.running.__getitem__)
 
+    def _starting_level(self, child: Branch[T]) -> float:
+        """Start it level with the least served. That level keeps rising, or newcomers could starve the others."""
+        least = self.order[0].level if self.order else self._even
+        return max(least, self._even - self.most_credit)
+
     def _bulk(self, child: Branch[T]) -> int:
         return len(child.running)
 
@@ -163,19 +172,35 @@ class Requests(Peers[T]):
     """The requests of one priority, which are peers too.
 
     One that is not wide has a long turn, in which its prompts do not count. So ordinary requests run in the order of
-    their arrival, and end one after the other and not all late.
+    their arrival, and end one after the other and not all late. But a short one need not wait for the turns of a crowd
+    of long ones: it may go to the front, as far as `SHORT_SHARE` of the tokens allows.
     """
 
     turn = 512  # for each of its sequences
     most_credit = 0
 
+    def __init__(self, key: Any, arrival: int) -> None:
+        super().__init__(key, arrival)
+        self._tokens_for_short: float = self.turn
+
     def charge(self, child: Branch[T], item: T, num_tokens: int, is_prompt: bool) -> None:
+        if self._tokens_for_short < self.turn:
+            self._tokens_for_short += num_tokens * SHORT_SHARE
         self._even += num_tokens / len(self.order)
         is_wide = child.width > FEW
         if is_wide or not is_prompt:
             child.turn_tokens += num_tokens
         if is_wide or child.turn_tokens >= self.turn * child.size:
             self._end_turn(child)
+
+    def _starting_level(self, child: Branch[T]) -> float:
+        is_crowded = len(self.order) >= CROWD
+        if is_crowded and child.most_tokens <= min(self._tokens_for_short, self.turn):
+            typical = self.order[len(self.order) // 2]
+            if child.most_tokens * SHORT_RATIO <= typical.most_tokens:
+                self._tokens_for_short -= child.most_tokens
+                return self.order[0].level - 2 * self.turn  # so far ahead that the others make room for it
+        return super()._starting_level(child)
 
     def _bulk(self, child: Branch[T]) -> int:
         return len(child.running) if child.width > FEW else 1

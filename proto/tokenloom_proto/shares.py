@@ -8,6 +8,7 @@ ever. It goes by tokens and never by the clock, so it is the same on any machine
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Set
 from functools import partial
 from typing import Any, Generic, NamedTuple
@@ -26,10 +27,13 @@ class Share(NamedTuple):
     crosses_priority: bool = False
     is_background: bool = False
     num_sequences: int = 0  # of the whole request, if they may not all be present
+    most_tokens: float = math.inf  # of its prompt and its reply
 
     @classmethod
     def of(cls, sequence: pb.Sequence) -> "Share":
         share = sequence.share
+        is_bounded = sequence.stopping.HasField("max_new_tokens") or sequence.HasField("pooling")
+        max_new_tokens = sequence.stopping.max_new_tokens if is_bounded else math.inf
         return cls(
             owner=share.owner,
             client=share.client,
@@ -38,6 +42,7 @@ class Share(NamedTuple):
             crosses_priority=share.crosses_priority,
             is_background=share.background,
             num_sequences=share.num_sequences,
+            most_tokens=len(sequence.prompt_ids) + max_new_tokens,
         )
 
     @property
@@ -78,7 +83,7 @@ class FairQueue(Generic[T]):
         self._paths: dict[T, Path[T]] = {}
         priorities = partial(Priorities, can_be_served=can_be_served, paths=self._paths)
         self._root: Priorities[T] = priorities(None, 0)
-        self._kinds: list[Callable[[Any, int], Branch[T]]] = [Peers, Peers, priorities, Requests, Request]
+        self._kinds: list[Callable[[Any, int], Branch[T]]] = [Peers, Peers, priorities, Requests]
         self._arrivals = itertools.count()
         self._starts = itertools.count()
 
@@ -102,13 +107,18 @@ class FairQueue(Generic[T]):
 
     def add(self, item: T, share: Share) -> None:
         arrival = next(self._arrivals)
-        keys = (share.lane, share.owner, share.client, share.priority, share.request or -1 - arrival)
+        keys = (share.lane, share.owner, share.client, share.priority)
         branches: list[Any] = [self._root]
         for key, kind in zip(keys, self._kinds, strict=True):
             parent = branches[-1]
             if key not in parent.children:
                 parent.join(kind(key, arrival))
             branches.append(parent.children[key])
+        requests = branches[-1]
+        number = share.request or -1 - arrival
+        if number not in requests.children:
+            requests.join(Request(number, arrival, share.most_tokens * max(share.num_sequences, 1)))
+        branches.append(requests.children[number])
         for branch in branches:
             branch.size += 1
         path = self._paths[item] = Path(*branches)

@@ -120,6 +120,10 @@ class CacheManager:
             freed += sum(map(len, allocation.state.pages())) if allocation.state else 0
         return needed <= self.pool.num_available_frames + freed
 
+    def most_pages(self, length: int) -> int:
+        """Give a bound on the pages, of all layers, that a sequence of that length holds."""
+        return pages_for(length) + self.layout.state_pages
+
     def hold(self, match: Allocation) -> None:
         """Hold the pages of a match. The pool must not have been drawn on since it was found."""
         for table in match.tables:

@@ -13,7 +13,7 @@ from tokenloom_shard.scheduler.step_budget import Plan, StepBudget
 from tokenloom_shard.scheduler.walk import Walk
 
 MOST_HEAVY = 32  # running sequences with heavy draws in one step; if there are more, they alternate
-CHARGE_EVERY = 8  # tokens that a sequence draws; to charge its share for each would slow a step
+CHARGE_EVERY = 16  # tokens that a sequence draws; to charge its share for each would slow a step
 
 
 class Planner:
@@ -51,7 +51,8 @@ class Planner:
         walk = Walk(self.order, self._running, self.cache, step, {*self._resting(), *held_back}, self._begun)
         walk.run()
         self.to_fetch = walk.to_fetch
-        self._begun = [sequence for sequence in self._begun if sequence.allocation and sequence.num_wanted > 1]
+        if self._begun:
+            self._begun = [sequence for sequence in self._begun if sequence.allocation and sequence.num_wanted > 1]
         return step.to_plan()
 
     def commit(self, plan: Plan, results: list[ChunkResult]) -> list[tuple[Sequence, pb.Output]]:
@@ -75,7 +76,7 @@ class Planner:
         self._running.release(sequence)
         self._running.claims.settle(sequence, num_kept=0)
         if sequence.num_uncharged:
-            self.order.charge(sequence, sequence.num_uncharged)
+            self._charge_draws(sequence)
         self.order.remove(sequence)
         sequence.state = State.FINISHED
         finish = pb.Finish(reason=reason, message=message)
@@ -182,27 +183,27 @@ class Planner:
         sequence.accept(chunk, result)
         if result.tokens:
             sequence.served_at = self._num_steps
-        self._charge(sequence, chunk, len(result.tokens))
+        if chunk.end - chunk.start > len(result.tokens):
+            self._charge_prompt(sequence, chunk)
+        else:
+            sequence.num_uncharged += len(result.tokens)
+            if sequence.num_uncharged >= CHARGE_EVERY:
+                self._charge_draws(sequence)
         has_become_long = sequence.transcript.is_long and not was_long  # its keys were rotated for a short sequence
         if has_become_long or (chunk.drafts and not self.cache.can_go_on_from(sequence.allocation, chunk.end)):
             self._running.release(sequence)
         return self._output(sequence, chunk, result)
 
-    def _charge(self, sequence: Sequence, chunk: Chunk, num_drawn: int) -> None:
-        """Charge a sequence's share for a chunk. Cached tokens and rejected drafts are free."""
-        num_reached = sequence.num_reached
-        if chunk.end > num_reached:
-            sequence.num_reached = chunk.end
-        if chunk.end - chunk.start > num_drawn:
-            first_new = min(max(chunk.start, num_reached), chunk.end)
-            if first_new > chunk.start:
-                self.order.charge_repeated(sequence, first_new - chunk.start)
-            self.order.charge(sequence, chunk.end - first_new, is_prompt=True)
-            return
-        sequence.num_uncharged += num_drawn
-        if sequence.num_uncharged >= CHARGE_EVERY:
-            self.order.charge(sequence, sequence.num_uncharged)
-            sequence.num_uncharged = 0
+    def _charge_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Charge a sequence's share for the tokens of a chunk that it had not had before. Cached tokens are free."""
+        first_new = min(max(chunk.start, sequence.num_reached), chunk.end)
+        if first_new > chunk.start:
+            self.order.charge_repeated(sequence, first_new - chunk.start)
+        self.order.charge(sequence, chunk.end - first_new, is_prompt=True)
+
+    def _charge_draws(self, sequence: Sequence) -> None:
+        self.order.charge(sequence, sequence.num_uncharged)
+        sequence.num_uncharged = 0
 
     def _output(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> pb.Output | None:
         """Build the output of a committed chunk, if it yields anything, and finish its sequence if that is all."""

@@ -6,7 +6,6 @@ from tokenloom_proto.shares import FairQueue
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_manager import Allocation, CacheManager
 from tokenloom_shard.scheduler.claims import Claims
-from tokenloom_shard.scheduler.pages import pages_for
 from tokenloom_shard.scheduler.sequence import Sequence, State
 
 SEQUENCES_PER_SPARE_PAGE = 4  # running ones, for each page that a start leaves free for their growth
@@ -28,7 +27,6 @@ class RunningSet:
         self._cache = cache
         self._has_disk = has_disk
         self._sequences = order.running
-        self._state_pages = limits.state_pages
         self._num_spare_pages = limits.num_pages  # that would be left if all grew to their greatest length
         self._stalled: list[Sequence] = []  # they could not grow, since the weakest was already in the step
 
@@ -95,7 +93,9 @@ class RunningSet:
         assert sequence.allocation
         while not self._cache.reserve(sequence.allocation, sequence.length):
             if sequence.spec.share.is_background:
-                victim = sequence
+                victim = self._order.weakest({other for other in self._sequences if other.spec.share.is_background})
+                if victim is sequence:  # it waits for what comes free; if it began again, it might never get further
+                    return False
             else:
                 victim = self._order.weakest(self._paused() or self._sequences)
             if victim in planned:
@@ -128,6 +128,7 @@ class RunningSet:
             self._order.stop(sequence)
             self._num_spare_pages += self._most_pages(sequence)
         sequence.allocation = None
+        sequence.num_reached = max(sequence.num_reached, sequence.num_planned)
         sequence.set_back(0)
         if sequence.state is State.RUNNING:
             sequence.state = State.WAITING
@@ -135,7 +136,7 @@ class RunningSet:
             sequence.state = State.BLOCKED  # until its transfer notices
 
     def _most_pages(self, sequence: Sequence) -> int:
-        return pages_for(sequence.num_prompt + sequence.spec.max_new_tokens) + self._state_pages
+        return self._cache.most_pages(sequence.num_prompt + sequence.spec.max_new_tokens)
 
     def _would_crowd(self, taker: Sequence, match: Allocation) -> bool:
         """Say whether a sequence fits so narrowly that the others' growth would soon cost one of them its pages."""

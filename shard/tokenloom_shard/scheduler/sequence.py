@@ -61,7 +61,7 @@ class Sequence:
     owed_hidden: range = NO_POSITIONS  # the tokens whose hidden states have not been given yet
 
     served_at: int = 0  # the step at which it arrived, or last drew a token
-    num_reached: int = 0  # the most tokens that it has had computed, before any preemption
+    num_reached: int = 0  # the most tokens that it had computed when it lost its pages
     num_uncharged: int = 0  # tokens that it has drawn, and that its share has yet to be charged for
     allocation: Allocation | None = None
     cached_tokens: int | None = None  # how much of its prompt the prefix cache had when it first got pages

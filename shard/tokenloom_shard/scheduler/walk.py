@@ -60,7 +60,9 @@ class Walk:
                 if num_running_unseen:
                     continue
                 break
-            if sequence in self._sitting_out or not step.has_adapter_slot_for(sequence):
+            if sequence in self._sitting_out:
+                continue
+            if sequence.spec.adapter_serial and not step.has_adapter_slot_for(sequence):
                 continue
             if sequence.allocation:
                 self._continue(sequence)

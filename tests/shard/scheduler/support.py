@@ -45,7 +45,7 @@ def planner_for(limits, windows=(0,), prefix_caching=True, most_drafts=0):
 
 def make_sequence(prompt, new=10**6, id_=0, allowance=math.inf, salt=b"", is_bidirectional=False, spans=(), **spec):
     """`spec` has fields of `SequenceSpec`, and of its `Share`."""
-    share = Share(**{name: spec.pop(name) for name in Share._fields if name in spec})
+    share = Share(most_tokens=len(prompt) + new, **{name: spec.pop(name) for name in Share._fields if name in spec})
     layout = PromptLayout(len(prompt), bidirectional_spans=(range(len(prompt)),) if is_bidirectional else spans)
     transcript = Transcript(array("i", prompt), layout)
     spec = SequenceSpec("owner", id_, new, share, **spec)

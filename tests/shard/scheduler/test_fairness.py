@@ -34,6 +34,14 @@ def test_a_newcomer_is_answered_beside_two_wide_requests(pages, owner, options):
         assert steps_to_answer(traffic, most=100, owner=owner, **options) < 100
 
 
+@PAGES
+def test_a_short_request_passes_a_crowd_of_its_owners_long_ones(pages):
+    traffic = traffic_for(pages, Flood("one", 200, prompt=4, new=800, declared=1200))
+    for _ in range(3):
+        traffic.run(1200)
+        assert steps_to_answer(traffic, most=20, owner="one") < 20
+
+
 SHAPES = [
     {"width": 32, "prompt": 40, "new": 60, "declared": 1000},
     {"width": 16, "prompt": 400, "new": 4},
@@ -82,7 +90,15 @@ def test_ordinary_requests_of_one_owner_start_in_the_order_of_their_arrival():
 
 
 @PAGES
-def test_a_high_priority_starts_at_once_whatever_another_owner_waits_for(pages):
+def test_a_high_priority_is_in_the_very_next_step(pages):
+    traffic = traffic_for(pages, Flood("one", **SHAPES[0]))
+    traffic.run(2000)
+    (urgent,) = add_all(traffic.planner, make_sequence([2] * 500, owner="one", priority=1))
+    assert urgent in traffic.step()
+
+
+@PAGES
+def test_a_high_priority_starts_soon_whatever_another_owner_waits_for(pages):
     traffic = traffic_for(pages, Flood("mine", **SHAPES[2]), Flood("other", 32, prompt=100, new=100))
     for _ in range(8):
         traffic.run(700)
