@@ -136,6 +136,8 @@ class Transfers:
         for import_ in list(self._awaiting_pages):
             if import_.sequence.state is State.RESERVED:
                 self._start_receiving(import_)
+            elif import_.sequence.state is State.BLOCKED:  # one plan has given it pages, and taken them again
+                self._planner.queue_for_import(import_.sequence)
 
     # The prefill group's side.
 
