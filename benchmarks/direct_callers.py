@@ -6,7 +6,7 @@ usage: python -m benchmarks.direct_callers
 import contextlib
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import grpc
@@ -40,6 +40,10 @@ def connection(address: str) -> Iterator[ShardStub]:
         yield ShardStub(channel)
 
 
+def open_calls(stub: ShardStub, count: int) -> list[object]:
+    return [stub.Generate(pb.GenerateRequest(sequence=long_sequence())) for _ in range(count)]
+
+
 def open_stream(stub: ShardStub, count: int) -> Iterator[pb.DecodeResponse]:
     call = stub.Decode(pb.DecodeRequest())
     handle = next(call).handle
@@ -60,22 +64,29 @@ def time_newcomer(client: Client, name: str, report: Report) -> None:
     report.add(name, f"{seconds:.2f} s", seconds < MAX_NEWCOMER_S)
 
 
-def newcomer(address: str, client: Client, method: str, count: int, report: Report) -> None:
+def newcomers(address: str, client: Client, report: Report) -> None:
+    floods: dict[str, tuple[int, Callable[[ShardStub], object]]] = {
+        "200 unread Generate calls": (200, lambda stub: open_calls(stub, 200)),
+        "200 unread Decode calls": (200, lambda stub: [open_stream(stub, 1) for _ in range(200)]),
+        "a caller that has every place": (CAPACITY, lambda stub: open_stream(stub, CAPACITY)),
+    }
+    for name, (count, start) in floods.items():
+        with connection(address) as flood:
+            calls = start(flood)  # noqa: F841  # a call that nothing refers to is cancelled
+            wait_for(lambda count=count: num_sequences(client) == count)
+            time_newcomer(client, f"Beside {name}", report)
+        wait_for(lambda: not num_sequences(client))
     with connection(address) as flood:
-        if method == "Generate":
-            calls = [flood.Generate(pb.GenerateRequest(sequence=long_sequence())) for _ in range(count)]
-        else:
-            calls = [open_stream(flood, 1) for _ in range(count)]
-        wait_for(lambda: num_sequences(client) == len(calls))
-        time_newcomer(client, f"Beside {count} unread {method} calls", report)
+        burst = open_calls(flood, 200)
+        time_newcomer(client, f"Right behind a burst of {len(burst)} Generate calls", report)
     wait_for(lambda: not num_sequences(client))
 
 
 def two_floods(address: str, client: Client, report: Report) -> None:
-    """One has five times the sequences, each in a call of its own. Its tokens are those that the other did not get."""
+    """One has five times the sequences, in many calls. Its tokens are those that the other did not get."""
     with connection(address) as many, connection(address) as few:
-        calls = [open_stream(many, 1) for _ in range(500)]
-        messages = open_stream(few, len(calls) // 5)
+        calls = [open_stream(many, 20) for _ in range(25)]
+        messages = open_stream(few, 100)
         counted_from = time.monotonic() + SETTLE_S
         while time.monotonic() < counted_from:
             next(messages)
@@ -86,7 +97,7 @@ def two_floods(address: str, client: Client, report: Report) -> None:
         of_many = client.info().load.computed_tokens - before - of_few
     difference = 1 - min(of_few, of_many) / max(of_few, of_many)
     figure = f"{of_many:,} and {of_few:,} tokens, {difference:.1%} apart"
-    report.add("Two callers, one with 500 calls", figure, difference <= MAX_DIFFERENCE)
+    report.add(f"Two callers, one with {len(calls)} calls", figure, difference <= MAX_DIFFERENCE)
 
 
 def main() -> None:
@@ -97,8 +108,7 @@ def main() -> None:
     ):
         address = server.grpc_addresses[0]
         with Client(address) as client:
-            for method, count in (("Generate", 200), ("Decode", 200), ("Generate", CAPACITY)):
-                newcomer(address, client, method, count, report)
+            newcomers(address, client, report)
             two_floods(address, client, report)
     report.exit()
 

@@ -5,9 +5,10 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from tokenloom_shard.rotation import Path, RotatingLock
+from tokenloom_shard.rotation import Path, RotatingLock, Rotation
 
 SLICE_S = 0.01
+WRITES_PER_PASS = 4
 
 
 class Pacer:
@@ -33,3 +34,36 @@ class Pacer:
             finally:
                 self._worked_s += time.thread_time() - started
                 self._last_piece_at = time.monotonic()
+
+
+class WritePacer:
+    """Lets only a few of direct callers' messages be written in each pass of the event loop, in rotation.
+
+    gRPC accepts a method's calls in the order of their arrival, and only one in a pass. So short passes shorten a
+    newcomer's wait behind a burst of calls, and its tokens never wait behind another caller's.
+    """
+
+    def __init__(self) -> None:
+        self._num_writes = 0  # in this pass
+        self._waiters = Rotation[asyncio.Future[None]]()
+
+    async def wait(self, caller: Path) -> None:
+        """Call this before each write."""
+        if self._num_writes < WRITES_PER_PASS:
+            self._count_write()
+        else:
+            turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._waiters.add(caller, turn)
+            await turn
+
+    def _count_write(self) -> None:
+        if not self._num_writes:
+            asyncio.get_running_loop().call_soon(self._begin_pass)
+        self._num_writes += 1
+
+    def _begin_pass(self) -> None:
+        self._num_writes = 0
+        while self._num_writes < WRITES_PER_PASS and (turn := self._waiters.take()):
+            if not turn.cancelled():
+                turn.set_result(None)
+                self._count_write()

@@ -21,6 +21,7 @@ from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.callers import caller_of
 from tokenloom_shard.rpc.generation import TextGenerator
 from tokenloom_shard.rpc.inspection import Inspection
+from tokenloom_shard.rpc.pacing import WritePacer
 from tokenloom_shard.rpc.statuses import Context, abort, with_statuses
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.transfer import GrpcTransferLink
@@ -53,6 +54,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._settings = settings
         self._inspection = Inspection(engine)
         self._instance = secrets.token_hex(8)
+        self._writes = WritePacer()
         self._direct_encode = RotatingLock()  # a router's item waits for at most one of all direct callers'
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
@@ -74,7 +76,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[pb.GenerateResponse]:
         try:
-            async for response in await self._generator.start(self._open(context), request):
+            stream = self._open(context)
+            async for response in await self._generator.start(stream, request):
+                await self._writes.wait(stream.caller.path)
                 yield response
         except TokenloomError as error:
             await abort(context, error)
@@ -84,7 +88,10 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             stream = self._open(context)
             yield pb.DecodeResponse(handle=stream.handle)
             while True:
-                yield pb.DecodeResponse(outputs=await stream.read(), is_stopping=self._streams.is_draining)
+                outputs = await stream.read()
+                if stream.is_direct:
+                    await self._writes.wait(stream.caller.path)
+                yield pb.DecodeResponse(outputs=outputs, is_stopping=self._streams.is_draining)
         except TokenloomError as error:
             await abort(context, error)
 

@@ -13,6 +13,7 @@ from tokenloom_proto.key_limits import Limiter
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.rotation import RotatingLock, RotatingWorker
 from tokenloom_shard.rpc.callers import NO_KEY, ROUTER, Call, Caller
+from tokenloom_shard.rpc.pacing import WRITES_PER_PASS, WritePacer
 from tokenloom_shard.rpc.streams import Streams
 from tokenloom_shard.rpc.throttle import Throttle
 from tokenloom_shard.settings import GrpcSettings
@@ -129,6 +130,25 @@ def test_a_lock_goes_round_the_callers_and_outlasts_those_that_leave():
 
     asyncio.run(play())
     assert order == IN_ROTATION
+
+
+def test_a_newcomers_message_is_written_before_a_floods_backlog():
+    pacer = WritePacer()
+    order = []
+
+    async def write(owner):
+        await pacer.wait((owner, ""))
+        order.append(owner)
+
+    async def play():
+        tasks = [asyncio.create_task(write(owner)) for owner in ["flood"] * 100 + ["newcomer"]]
+        await asyncio.sleep(0)
+        assert len(order) == WRITES_PER_PASS
+        tasks.pop(50).cancel()
+        await asyncio.wait_for(asyncio.gather(*tasks), 60)
+
+    asyncio.run(play())
+    assert (order.index("newcomer"), len(order)) == (WRITES_PER_PASS + 1, 100)
 
 
 def test_a_sequence_waits_while_its_key_has_no_tokens_and_goes_on_by_itself():
