@@ -13,7 +13,7 @@ from tokenloom_shard.scheduler.step_budget import Plan, StepBudget
 from tokenloom_shard.scheduler.walk import Walk
 
 MOST_HEAVY = 32  # running sequences with heavy draws in one step; if there are more, they alternate
-CHARGE_EVERY = 16  # tokens that a sequence draws; to charge its share for each would slow a step
+CHARGE_EVERY = 8  # tokens that a sequence draws; to charge its share for each would slow a step
 
 
 class Planner:
