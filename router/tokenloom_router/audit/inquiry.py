@@ -37,7 +37,7 @@ class Inquiry:
         if not authors:
             raise Unavailable("The replica that gave the answer has gone, or its bits vary with the batch")
         checker = self._bystander() or authors[-1]
-        score = await checker.score(record)
+        score = await checker.score(record, is_background=True)
         if score == record.answer:
             return None
 
@@ -51,7 +51,10 @@ class Inquiry:
         return Mismatch(checker, index, evidence, judge(evidence))
 
     async def _gather(self, evidence: Evidence[Witness], checker: Witness) -> None:
-        """Adds the checksums, and then further scores until there is a verdict. A witness may fail to answer."""
+        """Adds the checksums, and then further scores until there is a verdict. A witness may fail to answer.
+
+        These scores are no background work: under load they would time out, while a wrong replica went on serving.
+        """
         parties = list(dict.fromkeys([*evidence.authors, checker]))
         await asyncio.gather(*(_check_weights(party, evidence) for party in parties))
         third = self._bystander(but_not=checker)
@@ -60,7 +63,7 @@ class Inquiry:
                 return
             if witness.can_score(self._record):
                 with contextlib.suppress(TokenloomError):
-                    evidence.scores.append((witness, await witness.score(self._record)))
+                    evidence.scores.append((witness, await witness.score(self._record, is_background=False)))
 
     def _bystander(self, but_not: Witness | None = None) -> Witness | None:
         """Returns any replica that had no part in the answer, and should compute the same."""

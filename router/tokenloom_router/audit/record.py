@@ -47,7 +47,6 @@ def make_record(request_id: str, ticket: Ticket, tokens: list[pb.Token], pooled:
     prompt = ticket.prompt_part
     sequence = pb.Sequence(prompt_ids=prompt.prompt_ids, embeddings=prompt.embeddings, adapter=ticket.sequence.adapter)
     sequence.bypass_cache = True
-    sequence.share.background = True
     if prompt.HasField("pooling"):
         sequence.pooling.CopyFrom(prompt.pooling)
         answer = pooled

@@ -44,8 +44,10 @@ class Witness:
             and len(record.sequence.prompt_ids) <= replica.info.limits.max_total_tokens
         )
 
-    async def score(self, record: Record) -> bytes:
-        outputs = await self.replica.client.run_apart(record.sequence, PASS_TIMEOUT_S)
+    async def score(self, record: Record, is_background: bool) -> bytes:
+        sequence = pb.Sequence(share=pb.Share(background=is_background))
+        sequence.MergeFrom(record.sequence)
+        outputs = await self.replica.client.run_apart(sequence, PASS_TIMEOUT_S)
         score = record.read_score(outputs)
         finish = outputs[-1].finish
         if finish.reason != pb.FINISH_REASON_LENGTH or len(score) != len(record.answer):

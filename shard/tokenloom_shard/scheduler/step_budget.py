@@ -8,6 +8,7 @@ from tokenloom_shard.scheduler.chunk import Chunk
 from tokenloom_shard.scheduler.sequence import Sequence
 
 MOST_MISFITS = 128  # waiting inputs that a step looks past, for one that fits undivided into what is left of it
+SMALL_CHUNKS_A_STEP = 8
 
 Plan = dict[Sequence, Chunk]  # a step's chunks, in the order of the batch
 
@@ -23,6 +24,7 @@ class StepBudget:
         # The keys, by page number, of the pages that sequences seen so far are about to add to the prefix cache.
         self.coming_pages: defaultdict[int, set[bytes]] = defaultdict(set)
         self._cache = cache
+        self._small_chunk_tokens = limits.max_batch_prefill_tokens // SMALL_CHUNKS_A_STEP
         self.max_sequences = limits.max_batch_size
         self._max_adapters = limits.max_batch_adapters
         self._adapters: set[int] = set()
@@ -43,11 +45,13 @@ class StepBudget:
         """Add a running sequence's one new token, which costs none of the prompt tokens."""
         self._add(sequence, sequence.num_planned + 1)
 
-    def add_prefill(self, sequence: Sequence) -> None:
+    def add_prefill(self, sequence: Sequence, is_small: bool = False) -> None:
         """Add as many of a sequence's uncomputed tokens as are left, up to a snapshot. No bidirectional span is cut."""
         assert sequence.allocation
         start = sequence.num_planned
         end = sequence.last_cut(start + min(sequence.num_wanted, self.prompt_tokens_left))
+        if is_small and start < (early_end := sequence.last_cut(start + self._small_chunk_tokens)) < end:
+            end = early_end
         end = self._cache.next_cut(sequence.allocation, start, end)
         if end > start:
             self.prompt_tokens_left -= end - start

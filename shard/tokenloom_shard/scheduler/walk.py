@@ -79,18 +79,23 @@ class Walk:
         is_decoding = num_wanted == 1
         if not num_wanted or not (is_decoding or step.prompt_tokens_left):
             return
+        if not is_decoding and self._must_await_lull(sequence):
+            return
         if not self._running.grow(sequence, step.plan):
             self._run_out_of_pages(sequence)
         elif is_decoding:
             step.add_decode(sequence)
         else:
-            step.add_prefill(sequence)
+            step.add_prefill(sequence, is_small=self._would_slow_others(sequence))
 
     def _start(self, sequence: Sequence) -> None:
         """Admit a waiting sequence and give it its first chunk, unless it has a reason to wait longer."""
         step = self._step
         is_heavy = sequence.spec.has_heavy_draws
         if not sequence.num_wanted or (is_heavy and step.num_heavy_starts == MOST_HEAVY_STARTS):
+            return
+        if self._must_await_lull(sequence):
+            self._is_line_open = False
             return
         if self._begun and not self._let_begun_prompts_go_first(sequence):
             return
@@ -107,11 +112,22 @@ class Walk:
             self.to_fetch = sequence
             step.prompt_tokens_left = 0
         elif sequence.state is State.RUNNING:
-            step.add_prefill(sequence)
+            step.add_prefill(sequence, is_small=self._would_slow_others(sequence))
             if is_heavy:
                 step.num_heavy_starts += 1
             if sequence.num_wanted > 1 and sequence not in self._begun:
                 self._begun.append(sequence)
+
+    def _must_await_lull(self, sequence: Sequence) -> bool:
+        """Say whether it is background work that may compute no prompt now. Under load, only a guest does."""
+        return self._would_slow_others(sequence) and self._order.path(sequence).root.guest is not sequence
+
+    def _would_slow_others(self, sequence: Sequence) -> bool:
+        """Say whether it is background work beside other work. A step's spare prompt tokens lengthen it for all."""
+        if not sequence.spec.share.is_background:
+            return False
+        others = (other for other in self._running if not other.spec.share.is_background)
+        return any(other in self._step.plan or other.num_wanted for other in others)
 
     def _let_begun_prompts_go_first(self, sequence: Sequence) -> bool:
         """Lend a waiting sequence's turn to the prompts behind it that have begun. Say whether any of it is left.

@@ -37,7 +37,7 @@ class Shard(RecordingClient):
         self.restart_error = None
 
     async def run_apart(self, sequence, timeout_s):
-        self.calls.append("score")
+        self.calls.append("score" if sequence.share.background else "score at once")
         await self.may_score.wait()
         tokens = [{"logprob": self.logprob}] * (len(sequence.prompt_ids) - sequence.logprobs.prompt_from)
         return [pb.Output(prompt_tokens=tokens, finish={"reason": pb.FINISH_REASON_LENGTH})]
@@ -112,7 +112,8 @@ async def test_two_that_each_stand_by_their_result_are_undecided_and_the_log_has
         answer(auditor, (first, [RIGHT, RIGHT]))
         assert await outcomes(auditor) == {"undecided": 1}
     assert not restarted(first, second)
-    assert first.client.calls == ["CheckWeights", "score"]
+    assert first.client.calls == ["CheckWeights", "score at once"]
+    assert second.client.calls == ["score", "CheckWeights", "score at once"]
     assert "'the-id', from token 0" in caplog.text and "nothing is restarted" in caplog.text
     assert "7654321" not in caplog.text and "1234567" not in caplog.text
 

@@ -160,14 +160,20 @@ def test_of_three_the_one_with_wrong_weights_is_restarted(trio):
     assert restarts(trio.server) - before == {"weights": 1}
 
 
-def test_of_two_the_one_with_wrong_pages_contradicts_itself(trio):
-    with trio.router_for(0, 2) as router, trio.restarting_only(2):
+def test_of_two_and_then_alone_one_with_wrong_pages_contradicts_itself(trio):
+    with trio.router_for(0, 2) as router:
         wait_for(lambda: all(each["serving"] for each in replicas(router)))
-        trio.corrupt(2, "pages")
-        assert logprobs(router, PROMPT, 1) != trio.right
-        wait_for(lambda: restarts(router))
-        assert (audits(router), restarts(router)) == ({"wrong": 1}, {"inconsistent": 1})
-        assert logprobs(router, PREFIX[:20], None)
+        with trio.restarting_only(2):  # it comes back on another port, so this router is left with one replica
+            trio.corrupt(2, "pages")
+            assert logprobs(router, PROMPT, 1) != trio.right
+            wait_for(lambda: restarts(router))
+            assert (audits(router), restarts(router)) == ({"wrong": 1}, {"inconsistent": 1})
+
+        wait_for(lambda: is_audit_matched(router, 0))
+        with trio.restarting_only(0):
+            trio.corrupt(0, "pages")
+            assert logprobs(router, PROMPT, 0) != trio.right
+            wait_for(lambda: restarts(router) == {"inconsistent": 2})
 
 
 def test_a_lone_replica_agrees_with_itself_but_not_with_its_checksums(trio):

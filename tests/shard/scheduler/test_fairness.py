@@ -8,6 +8,7 @@ from tests.shard.scheduler.floods import Flood, Traffic
 from tests.shard.scheduler.support import add_all, limits_for, make_sequence, planner_for, step
 from tokenloom_proto.share_tree import LOW_PATIENCE, Requests
 from tokenloom_shard.scheduler.sequence import State
+from tokenloom_shard.scheduler.step_budget import SMALL_CHUNKS_A_STEP
 
 BATCH = 16
 PAGES = pytest.mark.parametrize("pages", [40, 2000], ids=["short of pages", "short of places"])
@@ -124,6 +125,23 @@ def test_background_work_gets_a_hundredth_under_load_and_all_otherwise(pages):
     alone = traffic_for(pages, Flood("audit", 8, prompt=100, new=0, is_background=True))
     alone.run(1280)
     assert alone.num_steps == 10
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_background_prompts_do_not_fill_the_steps_of_a_few_streams(overlaps):
+    audit = Flood("audit", 2, prompt=60, new=0, is_background=True)
+    users = Flood("one", 4, prompt=40, new=100)
+    traffic = traffic_for(2000, users, audit, overlaps=overlaps)
+    chunks = []
+    while users.num_tokens < 15_000:
+        chunks += [chunk.num_tokens for each, chunk in traffic.step().items() if each.spec.share.is_background]
+    assert 0.005 < audit.num_tokens / users.num_tokens < 0.02
+    assert audit.num_ended and max(chunks) == 128 // SMALL_CHUNKS_A_STEP
+
+
+def test_a_background_prompt_that_cannot_be_cut_has_its_turn_too():
+    traffic = traffic_for(2000, Flood("one", 4, prompt=40, new=100))
+    assert steps_to_answer(traffic, most=1000, prompt=100, new=0, is_bidirectional=True, is_background=True) > 100
 
 
 def test_background_work_takes_nobodys_pages_and_blocks_nobody_for_them():
