@@ -88,13 +88,12 @@ class DiskCache:
         )
 
     def _on_revoked(self, revoked: Revoked) -> None:
-        """Another replica was wrong. If any page here came from disk, all that follows from it is in doubt too."""
+        """Another replica was wrong. Pages here may have come from it, or be the very ones that it went wrong by."""
         if self._has_revoked or revoked.at_ns <= self.store.trusted_since_ns:
             return
-        if self.reads.has_adopted:
-            log.warning("A replica that shares the prefix cache on disk was wrong, so all prefixes are computed again")
-            self._planner.start_afresh()
-            self.reads.has_adopted = False
+        log.warning("A replica that shares the prefix cache on disk was wrong, so all prefixes are computed again")
+        self._planner.start_afresh()
+        self.reads.has_adopted = False
         self._use(replace(self.store, trusted_since_ns=revoked.at_ns))
 
     def _use(self, store: PageStore) -> None:

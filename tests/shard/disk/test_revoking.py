@@ -76,12 +76,17 @@ def test_a_sibling_does_not_write_them_back(loaded, other, tmp_path):
     assert answers(served(sibling, request())) == expected
 
 
-def test_a_sibling_that_has_read_nothing_keeps_its_own_prefixes(loaded, other, tmp_path):
-    sibling = started(other, tmp_path)
-    served(sibling, request())
-    revoke(started(loaded, tmp_path))
-    assert cached(served(sibling, request(200))) == [96]
-    assert len(entries(tmp_path)) == 6
+def test_the_writer_of_wrong_pages_forgets_them_when_their_reader_is_blamed(loaded, other, tmp_path):
+    expected = cold(other, request())
+    writer = with_wrong_pages_on_disk(loaded, tmp_path)
+    reader = started(other, tmp_path)
+    assert answers(served(reader, request())) != expected
+    revoke(reader)
+
+    for _ in range(2):  # it learns of the revocation when it tries to save them again
+        outputs = served(writer, request())
+    assert answers(served(started(other, tmp_path), request())) == expected
+    assert answers(outputs) == expected
 
 
 def test_the_pages_of_earlier_weights_go_too_and_another_models_stay(tiny, tmp_path):
