@@ -11,6 +11,7 @@ from tokenloom_proto.settings import SharedServerSettings
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
+GROUP_MARK = b"\xffgroup\xff"  # begins every salt that has been hashed. It is not UTF-8
 
 Named = Mapping[str, Key]
 
@@ -27,7 +28,7 @@ class KeyRing:
         self._path = settings.api_keys_file
         self._of_flags = _keys_of_flags(settings)
         self._of_file: dict[bytes, Key] = {}
-        self._names = set(_by_name(self._of_flags))  # of all keys
+        self._named = _by_name(self._of_flags)  # all keys
         self._seen = self._read()
         self._applied = self._seen
         if self._path:
@@ -35,14 +36,14 @@ class KeyRing:
 
     def find(self, value: bytes) -> Key | None:
         """Returns the key with this value. It goes by a digest, so its timing says nothing of any value."""
-        return self.find_digest(digest_of(value))
-
-    def find_digest(self, digest: bytes) -> Key | None:
-        """The same, for a long call that checks its key again, and keeps only `digest_of` the value."""
+        digest = digest_of(value)
         return self._of_flags.get(digest) or self._of_file.get(digest)
 
+    def find_name(self, name: str) -> Key | None:
+        return self._named.get(name)
+
     def has_name(self, name: str) -> bool:
-        return name in self._names
+        return name in self._named
 
     async def watch(self, on_change: Callable[[Named, Named], None] | None = None) -> None:
         """Follows the file until it is cancelled. `on_change` gets the file's keys as they were and as they are."""
@@ -79,7 +80,7 @@ class KeyRing:
             outcome = "The last good keys stay in use" if self._of_file else "It gives no keys until it is mended"
             log.warning(f"--api-keys-file {self._path}: {error}. {outcome}.")
             return False
-        self._names = {*_by_name(self._of_flags), *_by_name(keys)}  # first, so a key that is found has a known name
+        self._named = _by_name(self._of_flags | keys)  # first, so a key that is found has a known name
         self._of_file = keys
         return True
 
@@ -111,8 +112,9 @@ def _keys_of_flags(settings: SharedServerSettings) -> dict[bytes, Key]:
 def salt_in_group(cache_group: str, cache_salt: bytes) -> bytes:
     """Returns the salt under which a key's sequence is cached, given the salt that its client chose.
 
-    On a server with a key file every key has a group, so no client's salt reaches the cache as it was sent.
+    A client without a group keeps its salt, unless that looks like a group's. It may share a cache with those who have
+    one, as when only the router was given the key file.
     """
-    if not cache_group:
+    if not cache_group and not cache_salt.startswith(GROUP_MARK):
         return cache_salt
-    return hashlib.sha256(cache_group.encode() + b"\0" + cache_salt).digest()
+    return GROUP_MARK + hashlib.sha256(cache_group.encode() + b"\0" + cache_salt).digest()

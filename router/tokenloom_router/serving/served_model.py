@@ -34,7 +34,7 @@ from tokenloom_router.serving.model_files import ModelFiles
 from tokenloom_router.serving.names import ModelNames, initial_adapters
 from tokenloom_router.serving.observer import Observer
 from tokenloom_router.serving.open_submissions import OpenSubmissions
-from tokenloom_router.serving.pacing import admit
+from tokenloom_router.serving.payment import admit
 from tokenloom_router.serving.sessions import Sessions
 from tokenloom_router.serving.submission import Submission
 from tokenloom_router.workers import off_loop

@@ -9,6 +9,7 @@ from functools import partial
 from tokenloom_proto import tracing
 from tokenloom_proto.errors import GenerationFailed, Overloaded, TimedOut, TokenloomError, Unavailable
 from tokenloom_proto.key_limits import Meter
+from tokenloom_proto.throttle import Throttle
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.audit.auditor import Auditor
 from tokenloom_router.dispatch.dispatcher import Dispatcher
@@ -16,7 +17,6 @@ from tokenloom_router.dispatch.places import Place
 from tokenloom_router.dispatch.ticket import Delivery, Ticket, TokenTimer, holder_of
 from tokenloom_router.request import Sender
 from tokenloom_router.serving.choice import Choice, Event
-from tokenloom_router.serving.pacing import Pacer
 from tokenloom_router.settings import RouterSettings
 
 MAX_TRACED_SEQUENCES = 16  # of one submission
@@ -69,7 +69,7 @@ class Submission:
 
         self._waited_s = waited_s  # for the model to load
         self._dispatcher = dispatcher
-        self._pacer = Pacer(meter) if meter else None
+        self._throttle = Throttle(meter) if meter else None
         self._auditor = auditor
         self._settings = settings
         self._time_tokens = time_tokens
@@ -139,8 +139,8 @@ class Submission:
     def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
-        if self._pacer:
-            self._pacer.close(is_refused=isinstance(self.error, Overloaded | Unavailable))
+        if self._throttle:
+            self._throttle.close(is_refused=isinstance(self.error, Overloaded | Unavailable))
         while self._tickets:
             _, ticket = self._tickets.popitem()
             self._dispatcher.remove(ticket)
@@ -202,15 +202,16 @@ class Submission:
             if ticket.is_audited:
                 self._auditor.take(choice.id, ticket, choice.tokens, bytes(choice.pooled))
             self._on_finished(choice)
-        elif self._pacer:
-            self._pacer.advance(choice, partial(self._dispatcher.mark_read, ticket, choice.num_tokens))
+        elif self._throttle:
+            let_run = partial(self._dispatcher.mark_read, ticket, choice.num_tokens)
+            self._throttle.advance(choice.index, choice.num_tokens, let_run)
         else:
             self._dispatcher.mark_read(ticket, choice.num_tokens)
         return events
 
     def _on_finished(self, choice: Choice) -> None:
-        if self._pacer:
-            self._pacer.finish(choice)
+        if self._throttle:
+            self._throttle.finish(choice.index, choice.num_tokens)
         if ticket := self._tickets.pop(choice, None):  # one that was aborted before it was fed has none
             self._dispatcher.remove(ticket)
         self._note_ended(choice)

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tokenloom_proto import errors, tracing
-from tokenloom_proto.key_file import ADMIN, digest_of
+from tokenloom_proto.key_file import ADMIN
 from tokenloom_proto.keys import KeyRing
 from tokenloom_shard.rpc.callers import NO_KEY, Call, current_call
 from tokenloom_shard.rpc.statuses import Context, abort
@@ -45,10 +45,8 @@ class Keys(grpc.aio.ServerInterceptor):
         call = Call(route, request_id=tracing.carrier_of(metadata).get(tracing.REQUEST_ID))
         call.shares_by_key = self._settings.api_keys_file is not None
         scheme, _, value = str(metadata.get("authorization", "")).partition(" ")
-        digest = digest_of(value.strip().encode())
-        if scheme.lower() == "bearer" and (key := self.ring.find_digest(digest)):
+        if scheme.lower() == "bearer" and (key := self.ring.find(value.strip().encode())):
             call.key = key
-            call.key_digest = digest
             call.is_routers = key.name == ADMIN and route.startswith(f"/{SHARD_SERVICE}/")
         elif not self._settings.needs_key:
             call.key = NO_KEY

@@ -26,7 +26,6 @@ class Caller:
     owner: str = ""  # the key's name on a server with a key file, and else one made of the host
     client: str = ""  # the connection's host:port. Empty for a router
     key: Key = NO_KEY
-    key_digest: bytes | None = field(default=None, repr=False)  # by which a long call checks its key again
 
     @property
     def is_direct(self) -> bool:
@@ -62,7 +61,6 @@ class Call:
     request_id: str | None = None
     started_at: float = field(default_factory=time.monotonic)
     key: Key | None = None  # None until the call has been let in, or has shown a valid key
-    key_digest: bytes | None = field(default=None, repr=False)
     is_routers: bool = False
     shares_by_key: bool = False
     client: str = ""  # as host:port. gRPC tells this only to the call's handler
@@ -88,7 +86,7 @@ class Call:
             return ROUTER
         self.note_peer(peer)
         owner = self.key.name if self.shares_by_key else f"grpc {self.host}"  # no key's name has a space
-        return Caller(owner, self.client, self.key, self.key_digest)
+        return Caller(owner, self.client, self.key)
 
 
 current_call: ContextVar[Call | None] = ContextVar("call", default=None)  # None on the private socket

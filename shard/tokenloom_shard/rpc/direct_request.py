@@ -11,8 +11,8 @@ from tokenloom_proto.key_limits import Account
 from tokenloom_proto.request_line import RequestLine
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.rpc.callers import Call
+from tokenloom_shard.rpc.paid_allowances import Allow, PaidAllowances
 from tokenloom_shard.rpc.statuses import error_of, status_of
-from tokenloom_shard.rpc.throttle import Allow, Throttle
 from tokenloom_shard.rpc.usage import Usage, note_dropped
 
 
@@ -28,7 +28,7 @@ class DirectRequest:
         self._usage = usage
         self._unfinished = set(ids)
         self._unread_prompts: dict[int, int] = {}  # their lengths, by id, until the model has given an output for them
-        self._throttle: Throttle | None = None
+        self._allowances: PaidAllowances | None = None
         self._line = RequestLine(status=grpc.StatusCode.OK.name)
         self._prompt_tokens = 0
         self._cached_tokens = 0
@@ -45,13 +45,13 @@ class DirectRequest:
             self._account.close_request()
             raise
         if meter:
-            self._throttle = Throttle(meter, sequences, allow)
+            self._allowances = PaidAllowances(meter, sequences, allow)
         self._unread_prompts = prompt_lengths
         self._call.has_request = True
 
     def allowance(self, id_: int, asked: int) -> int:
         """Give the allowance that the engine may have now, for a sequence whose caller has raised its own."""
-        return self._throttle.ask(id_, asked) if self._throttle else asked
+        return self._allowances.ask(id_, asked) if self._allowances else asked
 
     def add(self, output: pb.Output) -> None:
         """Count an output of one of its unfinished sequences."""
@@ -63,8 +63,8 @@ class DirectRequest:
             if not self._generated_tokens:
                 self._line.time_to_first_token = time.monotonic() - self._call.started_at
             self._generated_tokens += len(output.tokens)
-            if self._throttle:
-                self._throttle.count(output.id, len(output.tokens))
+            if self._allowances:
+                self._allowances.count(output.id, len(output.tokens))
         if error:
             self._note_error(error)
         if output.HasField("finish"):
@@ -73,8 +73,8 @@ class DirectRequest:
     def finish(self, id_: int) -> None:
         """Stop counting a sequence, which has ended or which its caller has released."""
         self._unfinished.remove(id_)
-        if self._throttle:
-            self._throttle.finish(id_)
+        if self._allowances:
+            self._allowances.finish(id_)
         if not self._unfinished:
             self._end()
 
@@ -93,9 +93,9 @@ class DirectRequest:
 
     def _end(self) -> None:
         self._account.close_request()
-        if self._throttle:
+        if self._allowances:
             was_refused = self._line.outcome == "validation" and not self._prompt_tokens
-            self._throttle.close(was_refused)
+            self._allowances.close(was_refused)
         self._line.prompt_tokens = self._prompt_tokens
         self._line.cached_tokens = self._cached_tokens
         self._line.generated_tokens = self._generated_tokens

@@ -101,8 +101,7 @@ class Streams:
                 raise Forbidden("`handle` names a router's stream")
             if caller.key.name != stream.caller.key.name:
                 raise Forbidden("`handle` names another key's stream")
-            # The key's limits may have changed, and the caller may have moved on to the name's next value.
-            stream.caller = dataclasses.replace(stream.caller, key=caller.key, key_digest=caller.key_digest)
+            stream.caller = dataclasses.replace(stream.caller, key=caller.key)  # its fields may have changed
         return stream
 
     def close(self, stream: CallerStream, error: TokenloomError | None = None) -> None:
@@ -170,7 +169,8 @@ class Streams:
         """
         while True:
             await asyncio.sleep(1)
-            self._follow_keys(ring)
+            if self._settings.api_keys_file:
+                self._follow_keys(ring)
             self._sweep_once()
 
     async def drain(self) -> None:
@@ -190,12 +190,9 @@ class Streams:
         self._engine.inbox.put(partial(self._engine.allow, handle, allowances))
 
     def _follow_keys(self, ring: KeyRing) -> None:
-        """Hold running requests to their keys' present limits, and close the streams of keys that are gone."""
+        """Hold running requests to their keys' present limits, and close the streams of names that are gone."""
         for stream in list(self._direct):
-            digest = stream.caller.key_digest
-            if digest is None:
-                continue
-            if key := ring.find_digest(digest):
+            if key := ring.find_name(stream.caller.key.name):
                 self._limiter.account(key)
             else:
                 self.close(stream, Unauthorized("The stream was closed, since its API key is no longer valid"))

@@ -14,8 +14,8 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.rotation import RotatingLock, RotatingWorker
 from tokenloom_shard.rpc.callers import NO_KEY, ROUTER, Call, Caller
 from tokenloom_shard.rpc.pacing import WRITES_PER_PASS, WritePacer
+from tokenloom_shard.rpc.paid_allowances import PaidAllowances
 from tokenloom_shard.rpc.streams import Streams
-from tokenloom_shard.rpc.throttle import Throttle
 from tokenloom_shard.settings import GrpcSettings
 
 # A backlog of one connection, then a second connection of the same owner, and then another owner.
@@ -47,6 +47,20 @@ def endless(count, **fields):
 )
 def test_a_caller_is_a_connection_of_a_key_or_else_of_a_host(peer, shares_by_key, path):
     assert Call(key=NO_KEY, shares_by_key=shares_by_key).caller(peer).path == path
+
+
+def test_a_caller_cannot_send_the_salt_under_which_a_key_is_cached():
+    """Not even without a group of its own, as on a shard whose router alone has the key file."""
+
+    def cached_under(key, salt):
+        sequence = pb.Sequence(cache_salt=salt)
+        Caller("owner", "host:1", key).claim(sequence, request=1)
+        return sequence.cache_salt
+
+    of_alice = cached_under(Key("alice", cache_group="alice"), b"")
+    for key in (NO_KEY, Key("bob", cache_group="bob")):
+        assert cached_under(key, of_alice) != of_alice
+    assert cached_under(NO_KEY, b"mine") == b"mine"
 
 
 def test_more_calls_more_connections_and_a_claimed_share_buy_nothing(engine):
@@ -158,14 +172,14 @@ def test_a_sequence_waits_while_its_key_has_no_tokens_and_goes_on_by_itself():
 
     async def play():
         granted = asyncio.Queue()
-        throttle = Throttle(account.admit(60_000 - 511, [9000, 9000]), sequences, granted.put_nowait)
+        allowances = PaidAllowances(account.admit(60_000 - 511, [9000, 9000]), sequences, granted.put_nowait)
         assert [sequence.allowance for sequence in sequences] == [256, 12]
-        throttle.count(7, 200)
-        assert throttle.ask(8, 9000) == 266
+        allowances.count(7, 200)
+        assert allowances.ask(8, 9000) == 266
         assert granted.empty()
         now[0] = 1
         assert await asyncio.wait_for(granted.get(), 60) == {7: 456}
-        throttle.close(is_refused=False)
+        allowances.close(is_refused=False)
 
     asyncio.run(play())
     spent = 60_000 - 511 + 200 - 1000  # the prompt and the reply, less a second's worth

@@ -220,17 +220,19 @@ def test_a_keys_calls_reach_the_log_and_the_routers_metrics(served, connect, tgi
 
 
 def test_a_change_of_the_file_reaches_open_streams(served, connect):
-    """One key is revoked, and another, whose sequence would wait for most of an hour, loses its limit."""
+    """One key is revoked. Another, whose sequence would wait for most of an hour, gets a new value and no limit."""
     client = connect("leaver")
     with client.stream(timeout_s=60) as stream, connect("raised").stream(timeout_s=60) as paused:
         stream.prefill([numbered(1, sequence([5]), allowance=0)])
         paused.prefill([numbered(1, sequence([5], 260))])
-        write_keys(served.key_file, {name: {} for name in OPTIONS if name != "leaver"})
+        kept = {name: {} for name in OPTIONS if name != "leaver"}
+        write_keys(served.key_file, kept | {"raised": {"key": value_of("its successor")}})
         try:
             with refused(StatusCode.UNAUTHENTICATED, "no longer valid"):
                 list(stream)
-            with refused(StatusCode.UNAUTHENTICATED):
-                client.info()
+            for name in ("leaver", "raised"):
+                with refused(StatusCode.UNAUTHENTICATED):
+                    connect(name).info()
             assert len(collect(paused, 1)[1].tokens) == 260
         finally:
             write_keys(served.key_file)
