@@ -22,6 +22,7 @@ from tokenloom_proto.v1.shard_pb2_grpc import ShardStub
 
 SETTLE_S = 2  # at the start of the floods, which is not counted
 COUNTED_S = 4
+TIMEOUT_S = 20  # far past the target, so that a miss has a figure too
 
 
 def long_sequence(id_: int = 0) -> pb.Sequence:
@@ -56,7 +57,7 @@ def time_newcomer(client: Client, name: str, report: Report) -> None:
     request = pb.GenerateRequest(sequence=pb.Sequence(prompt_ids=[7], stopping=pb.Stopping(ignore_eos=True)))
     start = time.perf_counter()
     try:
-        list(client.generate(request, max_new_tokens=8, timeout_s=2 * MAX_NEWCOMER_S))
+        list(client.generate(request, max_new_tokens=8, timeout_s=TIMEOUT_S))
     except grpc.RpcError as error:
         report.add(name, error.code().name, False)
         return

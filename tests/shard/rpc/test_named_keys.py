@@ -69,6 +69,14 @@ def whole(prompt, new=2, **fields):
     return pb.GenerateRequest(sequence=numbered(0, sequence(prompt, new), **fields))
 
 
+def is_let_in(client):
+    try:
+        client.info()
+    except grpc.RpcError:
+        return False
+    return True
+
+
 def logged(server, count, **fields):
     """Waits for so many request lines with these fields."""
 
@@ -226,7 +234,7 @@ def test_a_change_of_the_file_reaches_open_streams(served, connect):
         stream.prefill([numbered(1, sequence([5]), allowance=0)])
         paused.prefill([numbered(1, sequence([5], 260))])
         kept = {name: {} for name in OPTIONS if name != "leaver"}
-        write_keys(served.key_file, kept | {"raised": {"key": value_of("its successor")}})
+        write_keys(served.key_file, kept | {"raised": {"key": value_of("successor")}})
         try:
             with refused(StatusCode.UNAUTHENTICATED, "no longer valid"):
                 list(stream)
@@ -236,4 +244,4 @@ def test_a_change_of_the_file_reaches_open_streams(served, connect):
             assert len(collect(paused, 1)[1].tokens) == 260
         finally:
             write_keys(served.key_file)
-            wait_for(lambda: served.http.get("/v1/models", headers=dict(bearer(value_of("leaver")))).is_success)
+            wait_for(lambda: is_let_in(client))
