@@ -17,13 +17,14 @@ import aiohttp
 import uvloop
 
 from benchmarks.audit_counts import audit_counts
-from benchmarks.soak import CACHE_TOKENS, CLIENTS, DIALECTS, HANG_S, TOPICS, Case, Soak, run, shown
+from benchmarks.soak import CLIENTS, DIALECTS, HANG_S, TOPICS, Case, Soak, run, shown
 from benchmarks.traffic import Report
 from tests.support.models import SMOL, save_adapter
 from tests.support.server import Server
 from tokenloom_launcher.downloads.models import find_model
 
 ADAPTERS = ("first", "second")
+CACHE_TOKENS = 1024  # of each replica
 CASES_AN_ADAPTER = 8
 DRAFTED_CASES = 6
 FEW_CLIENTS = 6
