@@ -55,7 +55,8 @@ class Claims:
         self._save(min(num_kept, self._lost.pop(sequence, 0)))
 
     def earn(self, num_computed: int) -> None:
-        self._save(num_computed / TOKENS_PER_LOST_TOKEN)
+        if self._saved < MOST_SAVED_TOKENS:
+            self._save(num_computed / TOKENS_PER_LOST_TOKEN)
 
     def _save(self, num_tokens: float) -> None:
         self._saved = min(self._saved + num_tokens, MOST_SAVED_TOKENS)

@@ -30,6 +30,7 @@ class Planner:
         self._limits = limits
         self._running = RunningSet(self.order, cache, limits, has_disk)
         self._begun: list[Sequence] = []  # those whose prompts earlier steps have left unfinished
+        self._heavy: set[Sequence] = set()  # those with heavy draws
         self._num_steps = 0
         self._totals = pb.Load()
 
@@ -41,6 +42,8 @@ class Planner:
     def add(self, sequence: Sequence) -> None:
         sequence.served_at = self._num_steps
         self.order.add(sequence, sequence.spec.share)
+        if sequence.spec.has_heavy_draws:
+            self._heavy.add(sequence)
         self.cache.hash_ahead(sequence.prefix_keys)
 
     def plan(self, held_back: Set[Sequence] = frozenset()) -> Plan:
@@ -78,6 +81,7 @@ class Planner:
         if sequence.num_uncharged:
             self._charge_draws(sequence)
         self.order.remove(sequence)
+        self._heavy.discard(sequence)
         sequence.state = State.FINISHED
         finish = pb.Finish(reason=reason, message=message)
         return pb.Output(id=sequence.spec.id, cached_tokens=sequence.cached_tokens, finish=finish)
@@ -159,9 +163,9 @@ class Planner:
 
     def _resting(self) -> list[Sequence]:
         """Choose the heavy sequences that sit out the next step: among equals, those that drew most recently."""
-        if len(self._running) <= MOST_HEAVY:
+        if len(self._heavy) <= MOST_HEAVY:
             return []
-        heavy = [sequence for sequence in self._running if sequence.spec.has_heavy_draws and sequence.num_wanted]
+        heavy = [sequence for sequence in self._running if sequence in self._heavy and sequence.num_wanted]
         heavy.sort(key=lambda sequence: (self.order.standing(sequence), sequence.served_at))
         return heavy[MOST_HEAVY:]
 
@@ -181,12 +185,13 @@ class Planner:
         self.cache.commit(sequence.allocation, chunk.end)
         was_long = sequence.transcript.is_long
         sequence.accept(chunk, result)
-        if result.tokens:
+        num_drawn = len(result.tokens)
+        if num_drawn:
             sequence.served_at = self._num_steps
-        if chunk.end - chunk.start > len(result.tokens):
+        if chunk.end - chunk.start > num_drawn:
             self._charge_prompt(sequence, chunk)
         else:
-            sequence.num_uncharged += len(result.tokens)
+            sequence.num_uncharged += num_drawn
             if sequence.num_uncharged >= CHARGE_EVERY:
                 self._charge_draws(sequence)
         has_become_long = sequence.transcript.is_long and not was_long  # its keys were rotated for a short sequence

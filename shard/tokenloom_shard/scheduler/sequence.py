@@ -69,10 +69,10 @@ class Sequence:
     num_planned: int = 0  # tokens that are computed, or will be by a chunk that is under way
     num_pending: int = 0  # tokens that chunks under way will draw, not counting drafts
     under_way: list[Chunk] = field(default_factory=list)  # planned, and not yet committed
+    num_prompt: int = field(init=False)  # its layout's, which every step asks for several times
 
-    @property
-    def num_prompt(self) -> int:
-        return self.transcript.layout.num_prompt
+    def __post_init__(self) -> None:
+        self.num_prompt = self.transcript.layout.num_prompt
 
     @property
     def num_generated(self) -> int:
@@ -97,7 +97,8 @@ class Sequence:
         if has_drafts_under_way or self.state in _CANNOT_RUN:
             return 0
         max_new_tokens = self.spec.max_new_tokens
-        if max_new_tokens and length - self.num_prompt >= min(max_new_tokens, self.allowance):
+        num_drawn = length - self.num_prompt
+        if max_new_tokens and (num_drawn >= max_new_tokens or num_drawn >= self.allowance):
             return 0
         return length - self.num_planned
 

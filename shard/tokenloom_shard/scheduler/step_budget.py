@@ -1,7 +1,5 @@
 """What is left of a step while it is being planned."""
 
-from collections import defaultdict
-
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.scheduler.cache_manager import CacheManager
 from tokenloom_shard.scheduler.chunk import Chunk
@@ -18,20 +16,15 @@ class StepBudget:
 
     def __init__(self, limits: pb.Limits, cache: CacheManager) -> None:
         self.plan: Plan = {}
+        self.is_full = False  # of sequences
         self.prompt_tokens_left: int = limits.max_batch_prefill_tokens
         self.num_misfits = 0
         self.num_heavy_starts = 0
-        # The keys, by page number, of the pages that sequences seen so far are about to add to the prefix cache.
-        self.coming_pages: defaultdict[int, set[bytes]] = defaultdict(set)
         self._cache = cache
         self._small_chunk_tokens = limits.max_batch_prefill_tokens // SMALL_CHUNKS_A_STEP
         self.max_sequences = limits.max_batch_size
         self._max_adapters = limits.max_batch_adapters
         self._adapters: set[int] = set()
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.plan) == self.max_sequences
 
     @property
     def is_open_to_starts(self) -> bool:
@@ -65,6 +58,7 @@ class StepBudget:
 
     def _add(self, sequence: Sequence, end: int) -> None:
         chunk = self.plan[sequence] = sequence.take_chunk(end)
+        self.is_full = len(self.plan) == self.max_sequences
         if sequence.allocation and sequence.allocation.state:
             self._cache.move_state(sequence.allocation, chunk, sequence.num_settled)
         if sequence.spec.adapter_serial:

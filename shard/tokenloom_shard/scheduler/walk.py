@@ -1,6 +1,7 @@
 """One pass over the sequences in their order, which fills a step."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
 
 from tokenloom_proto.shares import FairQueue
@@ -41,6 +42,8 @@ class Walk:
         self._is_line_open = True
         self._is_out_of_pages = False
         self._num_refusals = 0
+        self._passed: list[Sequence] = []  # that have had their turn, and that `_coming` does not cover yet
+        self._coming: defaultdict[int, set[bytes]] = defaultdict(set)
 
     def run(self) -> None:
         for line, num_running in self._order.lines():
@@ -70,7 +73,7 @@ class Walk:
                 step.prompt_tokens_left = 0  # as if it computed, so nobody behind it takes the room that was made
             else:
                 self._start(sequence)
-            self._announce_next_page(sequence)
+            self._passed.append(sequence)
 
     def _continue(self, sequence: Sequence) -> None:
         """Give a running sequence its next chunk, if it wants one and can have the pages."""
@@ -102,7 +105,7 @@ class Walk:
         if not sequence.last_cut(step.prompt_tokens_left):  # it starts with a bidirectional span that is too long
             step.num_misfits += 1
             return
-        if self._cache.would_reuse(sequence.prefix_keys, sequence.num_reusable, step.coming_pages):
+        if self._cache.would_reuse(sequence.prefix_keys, sequence.num_reusable, self._coming_pages()):
             return  # so sequences that arrive together compute their common prefix once
         if not self._has_place_for(sequence):
             self._close_line()
@@ -144,7 +147,7 @@ class Walk:
             if is_far_shorter or not step.has_adapter_slot_for(begun):
                 continue
             self._continue(begun)
-            self._announce_next_page(begun)
+            self._passed.append(begun)
             self._sitting_out.add(begun)  # when its own turn comes
             if step.is_full or not (self._is_line_open and step.is_open_to_starts):
                 return False
@@ -173,12 +176,15 @@ class Walk:
         self._is_line_open = False
         self._num_refusals += 1
 
-    def _announce_next_page(self, sequence: Sequence) -> None:
-        """Tell the sequences behind this one of the page that its next commit publishes, and of its next snapshot."""
-        if not sequence.allocation:
-            return
-        num_known = min(sequence.num_planned, len(sequence.transcript.tokens))
-        if page := self._cache.next_to_publish(sequence.allocation, num_known):
-            self._step.coming_pages[page.number].add(page.key)
-        if sequence.allocation.state and (page := self._cache.next_snapshot(sequence.allocation)):
-            self._step.coming_pages[page.number].add(page.key)
+    def _coming_pages(self) -> Mapping[int, Set[bytes]]:
+        """Give the keys, by page number, of what the sequences passed so far are about to add to the prefix cache."""
+        for sequence in self._passed:
+            if not sequence.allocation:
+                continue
+            num_known = min(sequence.num_planned, len(sequence.transcript.tokens))
+            if page := self._cache.next_to_publish(sequence.allocation, num_known):
+                self._coming[page.number].add(page.key)
+            if sequence.allocation.state and (page := self._cache.next_snapshot(sequence.allocation)):
+                self._coming[page.number].add(page.key)
+        self._passed.clear()
+        return self._coming
