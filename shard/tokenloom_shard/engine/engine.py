@@ -72,6 +72,7 @@ class Engine:
         self.disk: DiskCache | None = None
         if store:
             self.disk = DiskCache(store, info.device, self.planner, self.commands, self._outbox, self.inbox.put)
+        self._num_places = info.limits.max_batch_size
         self._launched: LaunchedStep | None = None
         self._is_idle = True  # nothing can happen until the inbox has work
         self._busy_since: float | None = None  # when the step or the inbox's work that is under way began
@@ -102,7 +103,7 @@ class Engine:
             self._do(self.inbox.get())
         self._busy_since = time.monotonic()
 
-        plan = self.planner.plan(self.runner.network.held_back(self.planner.order))
+        plan = self.planner.plan(self.runner.network.held_back(self.planner.order, self._num_places))
         self.transfers.on_planned(plan)
         has_unblocked = self.disk is not None and self.disk.reads.on_planned()
         self._is_idle = not (plan or self._launched or has_unblocked)

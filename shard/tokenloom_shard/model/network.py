@@ -65,8 +65,8 @@ class Network(ABC):
     def constants(self) -> Iterator[Tensor]:
         """Give the weights, and the tables that were computed with them, in a fixed order. No step changes them."""
 
-    def held_back(self, order: FairQueue[Sequence]) -> Set[Sequence]:
-        """Before each plan, name the waiting sequences that should not start yet."""
+    def held_back(self, order: FairQueue[Sequence], num_places: int) -> Set[Sequence]:
+        """Before each plan, name the sequences that should not be in the step, which has so many places."""
         return frozenset()
 
     def sites(self) -> list[Site]:

@@ -124,6 +124,20 @@ def test_sequences_that_arrive_one_by_one_gather_into_batches(bloom):
     assert set(sizes) == {1, 5}
 
 
+def test_wide_requests_that_take_turns_compute_little_again(bloom):
+    engine, read = replanned(bloom, max_batch_size=12), []
+    requests = [sequence(random_ids(40, seed), 60) for seed in range(24)]
+    for index, request in enumerate(requests):
+        request.share.request = 1 + index % 2
+    hook = bloom.runner.network.model.register_forward_pre_hook(
+        lambda _, __, given: read.append(given["input_ids"].numel()), with_kwargs=True
+    )
+    outputs = generate(engine, requests)
+    hook.remove()
+    assert sum(read) < 1.6 * engine.planner.load().computed_tokens
+    assert ids_of(outputs[0]) == ids_of(generate(engine, requests[:1])[0])
+
+
 def test_a_paused_sequence_goes_on_with_the_same_tokens(bloom):
     engine, requests = replanned(bloom), [sequence(random_ids(9, seed), 6) for seed in range(2)]
     expected, tokens = ids_of(generate(engine, requests)[0]), []

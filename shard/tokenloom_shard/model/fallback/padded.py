@@ -33,6 +33,7 @@ from tokenloom_shard.scheduler.transcript import PromptLayout, Transcript
 log = logging.getLogger(__name__)
 
 MAX_COHORTS = 4  # while this many run, new sequences wait, and so gather into a batch
+TOKENS_PER_REPEATED_TOKEN = 4  # so that taking turns costs about a fifth of the work at most
 SHORTEST_BUCKET = 32  # prompts shorter than twice this are all padded together
 
 
@@ -58,6 +59,7 @@ class Padded(Fallback):
         super().__init__(*arguments)
         self.config = self.config.model_copy(update={"is_causal": False})
         self._cohorts: dict[Transcript, Cohort] = {}
+        self._tokens_until_next_turn = 0  # to be drawn before those that were left out may push others out again
         self._forward_parameters = inspect.signature(self.model.forward).parameters.keys()
         settings = self.model.generation_config
         start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
@@ -90,11 +92,14 @@ class Padded(Fallback):
             raise InvalidRequest("are more than this model can write", "generated_ids")
         return replace(layout, decoder_start=tuple(self.decoder_start), most_new_tokens=most_new_tokens)
 
-    def held_back(self, order: FairQueue[Sequence]) -> set[Sequence]:
-        """Hold back each waiting sequence while `MAX_COHORTS` are running that need not give way to it."""
+    def held_back(self, order: FairQueue[Sequence], num_places: int) -> set[Sequence]:
         members = [sequence for sequence in order.running if sequence.transcript in self._cohorts]
         self._cohorts = {member.transcript: self._cohorts[member.transcript] for member in members}
         active = {member: self._cohorts[member.transcript] for member in members if not member.is_paused}
+        return self._may_not_start(order, active) | self._may_not_return(order, active, num_places)
+
+    def _may_not_start(self, order: FairQueue[Sequence], active: dict[Sequence, Cohort]) -> set[Sequence]:
+        """Name each waiting sequence while `MAX_COHORTS` are running that need not give way to it."""
         if len(set(active.values())) < MAX_COHORTS:
             return set()
 
@@ -105,6 +110,18 @@ class Padded(Fallback):
 
         return {sequence for sequence in order if not sequence.allocation and must_wait(sequence)}
 
+    def _may_not_return(
+        self, order: FairQueue[Sequence], active: dict[Sequence, Cohort], num_places: int
+    ) -> set[Sequence]:
+        """Name those that were left out of a step, and would push an equal out of the next.
+
+        Each change of turn computes whole texts again, so a turn lasts until it has paid for the last change.
+        """
+        if not self._tokens_until_next_turn or len(order.running) <= num_places:
+            return set()
+        left_out = [each for each in order if each.allocation and each not in active and each.num_wanted]
+        return {each for each in left_out[num_places - len(active) :] if not order.outranked_by(each)}
+
     def compile(self, buffer: BatchBuffer, caches: list[LayerCache]) -> Forward:
         return self._step
 
@@ -113,6 +130,9 @@ class Padded(Fallback):
         for chunk in chunks:
             cohort = self._cohorts.get(chunk.transcript) if chunk.start else None
             batches[cohort or self._bucket_of(chunk)].append(chunk)
+            if not cohort and self.keeps_cache:
+                self._tokens_until_next_turn += TOKENS_PER_REPEATED_TOKEN * chunk.start
+        self._tokens_until_next_turn = max(0, self._tokens_until_next_turn - len(chunks))
 
         self._cohorts = {}
         drawn = {}
