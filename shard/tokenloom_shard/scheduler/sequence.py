@@ -32,7 +32,7 @@ _CANNOT_RUN = (State.BLOCKED, State.RESERVED, State.FINISHED)
 class SequenceSpec:
     """What the scheduler needs of a request. It never changes."""
 
-    owner: Hashable  # the stream that gets its outputs
+    owner: Hashable  # the stream that gets its outputs; the key or caller that it counts against is `share.owner`
     id: int  # within that stream
     max_new_tokens: int
     share: Share = field(default_factory=Share)

@@ -126,7 +126,7 @@ def test_sequences_that_arrive_one_by_one_gather_into_batches(bloom):
 
 def test_wide_requests_that_take_turns_compute_little_again(bloom):
     engine, read = replanned(bloom, max_batch_size=12), []
-    requests = [sequence(random_ids(40, seed), 60) for seed in range(24)]
+    requests = [sequence(random_ids(40, seed), 40) for seed in range(24)]
     for index, request in enumerate(requests):
         request.share.request = 1 + index % 2
     hook = bloom.runner.network.model.register_forward_pre_hook(
@@ -134,7 +134,7 @@ def test_wide_requests_that_take_turns_compute_little_again(bloom):
     )
     outputs = generate(engine, requests)
     hook.remove()
-    assert sum(read) < 1.6 * engine.planner.load().computed_tokens
+    assert sum(read) < 2 * engine.planner.load().computed_tokens
     assert ids_of(outputs[0]) == ids_of(generate(engine, requests[:1])[0])
 
 

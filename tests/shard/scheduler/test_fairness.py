@@ -64,6 +64,14 @@ def test_two_floods_get_equal_tokens_whatever_their_shapes(pages, seed):
     assert one == pytest.approx(other, rel=0.1)
 
 
+@pytest.mark.parametrize("num_streams", [BATCH // 2, 2 * BATCH])
+def test_equal_tokens_leave_no_step_with_both_places_and_prompt_tokens_to_spare(num_streams):
+    traffic = traffic_for(2000, Flood("prompts", **SHAPES[1]), Flood("replies", num_streams, prompt=8, new=150))
+    for _ in range(200):
+        plan = traffic.step()
+        assert len(plan) == BATCH or sum(chunk.num_tokens for chunk in plan.values()) >= 128
+
+
 def test_fairness_costs_little_work_when_pages_are_short():
     def computed(owners):
         traffic = traffic_for(60, *(Flood(owner, **SHAPES[0]) for owner in owners))
