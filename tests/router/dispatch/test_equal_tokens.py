@@ -54,6 +54,7 @@ class Floods:
     def _step(self):
         for sent in self._replica.client.got:
             share = Share.of(sent)._asdict()
+            del share["most_tokens"]  # `make_sequence` works it out
             self._planner.add(make_sequence(sent.prompt_ids[:], sent.stopping.max_new_tokens, sent.id, **share))
         self._replica.client.got.clear()
 
