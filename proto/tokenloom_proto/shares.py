@@ -30,10 +30,12 @@ class Share(NamedTuple):
     most_tokens: float = math.inf  # of its prompt and its reply
 
     @classmethod
-    def of(cls, sequence: pb.Sequence) -> "Share":
+    def of(cls, sequence: pb.Sequence, prompt_part: pb.Sequence | None = None) -> "Share":
+        """`prompt_part` has the prompt and the bound on new tokens, if the sequence is kept in parts."""
         share = sequence.share
-        is_bounded = sequence.stopping.HasField("max_new_tokens") or sequence.HasField("pooling")
-        max_new_tokens = sequence.stopping.max_new_tokens if is_bounded else math.inf
+        part = sequence if prompt_part is None else prompt_part
+        is_bounded = part.stopping.HasField("max_new_tokens") or part.HasField("pooling")
+        max_new_tokens = part.stopping.max_new_tokens if is_bounded else math.inf
         return cls(
             owner=share.owner,
             client=share.client,
@@ -42,7 +44,7 @@ class Share(NamedTuple):
             crosses_priority=share.crosses_priority,
             is_background=share.background,
             num_sequences=share.num_sequences,
-            most_tokens=len(sequence.prompt_ids) + max_new_tokens,
+            most_tokens=len(part.prompt_ids) + max_new_tokens,
         )
 
     @property

@@ -37,7 +37,7 @@ class Queue:
         self.tickets.add(ticket)
         self.waiting.add(ticket)
         self._holdings.add(ticket.holder)
-        self._order.add(ticket, Share.of(ticket.sequence))
+        self._order.add(ticket, Share.of(ticket.sequence, ticket.prompt_part))
 
     def take(self, ticket: Ticket) -> None:
         """Ends a ticket's wait. Its prompt is charged at once, so that the next turn may be another's."""

@@ -27,6 +27,7 @@ SLICE_BYTES = 2**14  # parsed between checks of those limits
 LONG_READ_S = 0.005  # after a read that took this long, as tiny chunks do, others get the event loop
 TIMER_SLACK_S = 0.01  # a timer may fire this much early
 FAREWELL_S = 0.25  # for a client to confirm the end of TLS, which one that is idle or stalled never does
+KEY_HEADERS = (b"authorization", b"x-api-key")
 PROBES = (b"GET ", b"POST /ping ")  # requests that start so do not wait at the turnstile
 
 
@@ -90,9 +91,16 @@ class Connection(HttpToolsProtocol):
             self.flow.pause_reading()
         elif self._header_bytes == 0 and not data.startswith(PROBES):
             self._unread = data
-            self._turnstile.enter(self._admit, is_early=self._writer.has_asked_to_wait)
+            self._turnstile.enter(self._admit, is_early=self._is_early_retry(data))
         else:
             self._read(data)
+
+    def _is_early_retry(self, data: bytes) -> bool:
+        """A proxy sends many clients' requests on one connection, so only the key that was told to wait counts."""
+        if not self._writer.has_asked_to_wait or not self._answering:
+            return False
+        headers = self._answering.scope["headers"]
+        return all(value + b"\r\n" in data for name, value in headers if name in KEY_HEADERS)
 
     def _admit(self) -> None:
         data = self._unread

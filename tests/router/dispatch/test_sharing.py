@@ -15,7 +15,7 @@ from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_router.dispatch import dispatcher as dispatching
 from tokenloom_router.dispatch.places import MIN_LARGE_SEQUENCES, SEQUENCES_PER_PLACE, Places
 from tokenloom_router.dispatch.ticket import Ticket
-from tokenloom_router.request import ReplicaHint
+from tokenloom_router.request import ReplicaHint, SharedParts
 
 BUDGET = 32  # runs in flight, on a replica with batches of 16
 ROOMY = {"max_batch_size": 16, "max_stream_sequences": 4096, "max_total_tokens": 1000}
@@ -81,6 +81,11 @@ def test_one_key_may_fill_the_queue_and_then_gets_nothing_back_until_it_is_withi
         assert not take_all(places, "a")
     taken["a"][8].release()
     assert len(take_all(places, "a")) == 1
+
+
+def test_a_thousand_keys_that_each_take_all_they_can_hold_seven_times_the_places():
+    places = Places(1024)
+    assert sum(len(take_all(places, str(key))) for key in range(1000)) == 7238
 
 
 def test_the_sequences_of_large_requests_are_bounded_but_keep_out_no_small_one_and_no_other_key():
@@ -163,6 +168,19 @@ def test_urgent_requests_go_first_but_starve_no_other():
             await fleet.send("a", priority=2**63 - 1)
             await fleet.step(fleet.sent[-1:], 200)
         assert 10 < [one.priority for one in fleet.sent].index(-(2**63) + 1) < 60
+
+    asyncio.run(run())
+
+
+def test_a_short_request_passes_a_crowd_of_long_ones_though_its_ticket_is_in_parts():
+    async def run():
+        fleet = Fleet()
+        for number, new_tokens in enumerate([900] * 3 * BUDGET + [4], start=1):
+            prompt = pb.Sequence(prompt_ids=[5], stopping={"max_new_tokens": new_tokens})
+            own = pb.Sequence(share={"request": number})
+            fleet.dispatcher.add(Ticket(own, print, shared=SharedParts(pb.Sequence(), prompt)))
+        await fleet.step()
+        assert fleet.sent[0].stopping.max_new_tokens == 4
 
     asyncio.run(run())
 
