@@ -1,8 +1,11 @@
 """Runs a request's computing off the event loop, so that it can be cancelled and long jobs never hold up short ones.
 
-A job starts in the first of three tiers, and moves down as it uses CPU time. Each tier runs only a few jobs at once,
+A job starts in the first of four tiers, and moves down as it uses CPU time. Each tier runs only a few jobs at once,
 so a job waits only behind others of its own size, and there keys take turns. Waiting for a disk or the network belongs
 in `asyncio.to_thread`.
+
+The first tier is wider, because a slot takes three iterations of the event loop to change hands, however short its job.
+With few slots, a loop that is busy with streams would prepare too few requests to keep their keys' shares in use.
 """
 
 import asyncio
@@ -16,10 +19,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
-TIER_ENDS_S = (0.02, 0.5)  # the CPU time at which a job leaves the first tier, and the second
+TIER_ENDS_S = (0.002, 0.02, 0.5)  # the CPU time at which a job leaves each tier but the last
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
-TIER_SLOTS = (4, min(8, max(2, _HALF_THE_CORES)), 1)  # how many jobs each tier runs at once
-OVERSTAY_S = 0.2  # a job that never gives way runs on after this, but without its slot in the first tier
+TIER_SLOTS = (24, 4, min(8, max(2, _HALF_THE_CORES)), 1)  # how many jobs each tier runs at once
+NUM_SHORT_TIERS = 2
+OVERSTAY_S = 0.2  # a job that never gives way runs on after this, but without its slot in a short tier
 MAX_THREADS = 4096  # a job that waits for a lower tier keeps its thread
 
 P = ParamSpec("P")
@@ -37,13 +41,11 @@ async def off_loop(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
     """
     job = _Job()
     await job.enter(0)
-    overstay = job.loop.call_later(OVERSTAY_S, job.leave_first_tier)
     work = functools.partial(function, *args, **kwargs)
     context = contextvars.copy_context()
     try:
         return await job.loop.run_in_executor(_threads, context.run, job.run, work)
     finally:
-        overstay.cancel()
         job.end()
 
 
@@ -127,6 +129,7 @@ class _Job:
         self._is_running = False
         self._key_name = _current_key_name.get()
         self._slot: _Tier | None = None
+        self._overstay: asyncio.TimerHandle | None = None
         self._waiter: asyncio.Task[None] | None = None
 
     def run(self, work: Callable[[], T]) -> T:
@@ -155,20 +158,21 @@ class _Job:
         finally:
             self._waiter = None
         self._slot = slot
-
-    def leave_first_tier(self) -> None:
-        if self.tier == 0:
-            self._leave()
+        if tier < NUM_SHORT_TIERS:
+            self._overstay = self.loop.call_later(OVERSTAY_S, self._leave)
 
     def end(self) -> None:
         """A long job keeps its slot until its thread stops, so that leaving is no way to run more of them at once."""
         self.is_over = True
         if self._waiter:
             self._waiter.cancel()
-        if self.tier == 0 or not self._is_running:
+        if self.tier < NUM_SHORT_TIERS or not self._is_running:
             self._leave()
 
     def _leave(self) -> None:
+        if self._overstay:
+            self._overstay.cancel()
+            self._overstay = None
         if self._slot:
             self._slot.release()
             self._slot = None

@@ -40,15 +40,27 @@ def test_short_jobs_pass_long_ones_and_cancelled_ones_end():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
-def test_jobs_that_never_give_way_do_not_keep_others_out():
+@pytest.mark.parametrize(("tier", "expected_s"), [(0, 0), (1, 0.005)])
+def test_jobs_that_stop_giving_way_do_not_keep_others_out(tier, expected_s):
     release = threading.Event()
+    stuck = []
+
+    def block():
+        give_way(expected_s)
+        stuck.append(True)
+        release.wait()
+
+    def fail():
+        give_way(expected_s)
+        raise ZeroDivisionError
 
     async def main():
-        jobs = [asyncio.create_task(off_loop(release.wait)) for _ in range(TIER_SLOTS[0])]
-        await asyncio.sleep(0)
+        jobs = [asyncio.create_task(off_loop(block)) for _ in range(TIER_SLOTS[tier])]
         try:
+            while len(stuck) < len(jobs):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
             with pytest.raises(ZeroDivisionError):
-                await off_loop(divmod, 1, 0)
+                await off_loop(fail)
             assert not any(job.done() for job in jobs)
         finally:
             release.set()
@@ -57,8 +69,20 @@ def test_jobs_that_never_give_way_do_not_keep_others_out():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
+def test_many_tiny_jobs_start_in_one_iteration_of_the_event_loop():
+    together = threading.Barrier(17)
+
+    async def main():
+        jobs = [asyncio.create_task(off_loop(together.wait, 60)) for _ in range(16)]
+        await asyncio.sleep(0)
+        together.wait(60)
+        await asyncio.gather(*jobs)
+
+    asyncio.run(main())
+
+
 def test_keys_take_turns_and_a_cancelled_job_keeps_no_slot(monkeypatch):
-    monkeypatch.setattr(workers, "TIER_SLOTS", (1, 1, 1))
+    monkeypatch.setattr(workers, "TIER_SLOTS", (1, 1, 1, 1))
     monkeypatch.setattr(workers, "OVERSTAY_S", 3600)
     ran = []
 
