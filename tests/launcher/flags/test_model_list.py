@@ -269,7 +269,8 @@ def test_a_later_error_has_the_models_place_and_spelling(config):
 @pytest.mark.parametrize("name", Settings.names("serve"))
 def test_an_entry_takes_every_setting_but_the_servers(config, name):
     config.write_text(json.dumps({"models": [{"model_id": "a", name: None} if name != "model_id" else "a"]}))
-    if name in ServerSettings.model_fields:
+    is_ignored = name == "log_level"  # it is harmless, and other servers' files for one model have it
+    if name in ServerSettings.model_fields and not is_ignored:
         assert "is the whole server's" in problems("--config c.yaml")[0]
     else:
         assert values("model_id") == ["a"]

@@ -57,6 +57,7 @@ async def make_calls(launcher):
 
     waiting.cancel()
     adding = asyncio.create_task(launcher.add({}))
+    await asyncio.sleep(0)  # so that the add is sent first
     await launcher.reserve(0, [])  # by now the add is waiting, and has been heard
     adding.cancel()
     await asyncio.wait([waiting, adding])

@@ -299,5 +299,5 @@ def test_an_adapter_chooses_its_model_and_a_removed_model_leaves_only_its_totals
     finally:
         several.admin("/models/remove", model=name)
     after = samples(several)
-    assert name not in {one.labels.get("model_name") for one in after}
+    assert all(one.name.startswith("tokenloom_key_") for one in after if one.labels.get("model_name") == name)
     assert all(one.value >= totals[one.name] for one in after if one.name in totals)

@@ -309,7 +309,7 @@ def test_no_cookie_passes_from_one_fetch_to_the_next(host):
 def test_a_text_model_loads_neither_pillow_nor_transformers(seeing, server):
     def loaded(running):
         paths = "".join(mapped.path for child in running.children() for mapped in child.memory_maps())
-        return [package in paths for package in ("/PIL/", "/yaml/")]  # the second comes with transformers
+        return [package in paths for package in ("/PIL/", "/scipy/")]  # the second comes with transformers
 
     assert (loaded(server), loaded(seeing)) == ([False, False], [True, True])
 
