@@ -42,9 +42,14 @@ def _examples(models: list[PreparedModel], url: str) -> list[str]:
 
 def _curl(settings: Settings) -> str:
     """The URL has an address, where a certificate has a name as a rule, so the example cannot verify it."""
+    words = ["curl"]
+    if settings.ssl_certfile:
+        words.append("--insecure")
     if settings.ssl_cert_reqs == ssl.CERT_REQUIRED:
-        return "curl --insecure --cert CLIENT.pem --key CLIENT.key"
-    return "curl --insecure" if settings.ssl_certfile else "curl"
+        words.append("--cert CLIENT.pem --key CLIENT.key")
+    if settings.needs_key:
+        words.append('-H "Authorization: Bearer $API_KEY"')
+    return " ".join(words)
 
 
 def _example_request(config: ModelConfig | FallbackConfig) -> tuple[str, dict[str, object]]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import subprocess
 from http.client import HTTPConnection
 
 import anthropic
@@ -80,6 +82,12 @@ def keyed(tiny_chat, tmp_path_factory):
         shown += [" ".join(child.cmdline()) for child in server.children()]
     assert "s3cret" not in "".join([*shown, server.log])
     assert "Traceback" not in server.log
+
+
+def test_the_ready_lines_curl_works_with_a_key_in_its_variable(keyed):
+    command = re.search("curl .*", keyed.log)[0]
+    reply = subprocess.check_output(f"{command} --fail", shell=True, env=os.environ | {"API_KEY": value_of("alice")})
+    assert "generated_text" in json.loads(reply)
 
 
 def test_every_key_works_and_only_the_admins_reaches_others(keyed):
