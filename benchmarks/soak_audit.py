@@ -24,7 +24,7 @@ from tests.support.server import Server
 from tokenloom_launcher.downloads.models import find_model
 
 ADAPTERS = ("first", "second")
-CACHE_TOKENS = 1024  # of each replica
+CACHE_TOKENS = 640  # of each replica
 CASES_AN_ADAPTER = 8
 DRAFTED_CASES = 6
 FEW_CLIENTS = 6
