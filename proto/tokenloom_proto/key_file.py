@@ -41,6 +41,9 @@ class Key:
     cache_group: str = ""  # keys share prefix-cache entries only if this is equal
 
 
+NO_KEY = Key(DEFAULT)  # stands for every caller of a server that needs none
+
+
 class BadKeyFile(StartupError):
     """The key file cannot be used. The message does not name the file."""
 

@@ -14,10 +14,11 @@ import contextvars
 import functools
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
+
+from tokenloom_proto.rotation import RotatingSemaphore
 
 TIER_ENDS_S = (0.002, 0.02, 0.5)  # the CPU time at which a job leaves each tier but the last
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
@@ -77,42 +78,9 @@ def giving_way(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
-class _Tier:
-    """A semaphore with a line for each key. The lines take turns, so one key's flood does not hold up another's job."""
-
-    def __init__(self, num_slots: int) -> None:
-        self._num_free = num_slots
-        self._lines: dict[str, deque[asyncio.Future[None]]] = {}  # the next to have its turn is first
-
-    async def acquire(self, key_name: str) -> None:
-        if self._num_free:
-            self._num_free -= 1
-            return
-        turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(key_name, deque()).append(turn)
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled():  # it was given the slot just before
-                self.release()
-            raise
-
-    def release(self) -> None:
-        while self._lines:
-            key_name = next(iter(self._lines))
-            line = self._lines.pop(key_name)
-            turn = line.popleft()
-            if line:
-                self._lines[key_name] = line
-            if not turn.cancelled():
-                turn.set_result(None)
-                return
-        self._num_free += 1
-
-
 @functools.cache
-def _tiers(loop: asyncio.AbstractEventLoop) -> list[_Tier]:
-    return [_Tier(count) for count in TIER_SLOTS]
+def _tiers(loop: asyncio.AbstractEventLoop) -> list[RotatingSemaphore]:
+    return [RotatingSemaphore(count) for count in TIER_SLOTS]
 
 
 class _Job:
@@ -128,7 +96,7 @@ class _Job:
         self.is_over = False  # its caller no longer waits
         self._is_running = False
         self._key_name = _current_key_name.get()
-        self._slot: _Tier | None = None
+        self._slot: RotatingSemaphore | None = None
         self._overstay: asyncio.TimerHandle | None = None
         self._waiter: asyncio.Task[None] | None = None
 
@@ -154,7 +122,7 @@ class _Job:
         slot = _tiers(self.loop)[tier]
         self._waiter = asyncio.current_task()
         try:
-            await slot.acquire(self._key_name)
+            await slot.acquire((self._key_name, ""))  # a key's connections share one line
         finally:
             self._waiter = None
         self._slot = slot

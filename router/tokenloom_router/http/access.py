@@ -6,14 +6,12 @@ from typing import Literal
 from starlette.requests import Request as HttpRequest
 
 from tokenloom_proto.errors import Forbidden, Unauthorized
-from tokenloom_proto.key_file import ADMIN, DEFAULT, Key
+from tokenloom_proto.key_file import ADMIN, NO_KEY, Key
 from tokenloom_router.request import Sender
 from tokenloom_router.serving.server import Server
 from tokenloom_router.settings import RouterSettings
 
 Access = Literal["anyone", "user", "admin"]
-
-NO_KEY = Key(DEFAULT)  # stands for every caller of a server that needs none
 
 
 def identify(http: HttpRequest, server: Server) -> Key | None:

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from tokenloom_proto import rules
+from tokenloom_proto.rotation import RotatingWorker
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.guidance.grammars import Grammars
 from tokenloom_shard.guidance.guide import Guide
 from tokenloom_shard.guidance.processors import Processors
 from tokenloom_shard.guidance.thinking import ThinkingBudgets
-from tokenloom_shard.rotation import RotatingWorker
 
 WORKERS = 4
 STACK_BYTES = 256 * 2**20  # llguidance recurses along a grammar's references; what is not used takes no memory

@@ -8,9 +8,9 @@ from typing import Any
 import grpc
 
 from tokenloom_proto import errors, tracing
-from tokenloom_proto.key_file import ADMIN
+from tokenloom_proto.key_file import ADMIN, NO_KEY
 from tokenloom_proto.keys import KeyRing
-from tokenloom_shard.rpc.callers import NO_KEY, Call, current_call
+from tokenloom_shard.rpc.callers import Call, current_call
 from tokenloom_shard.rpc.statuses import Context, abort
 from tokenloom_shard.settings import GrpcSettings
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from tokenloom_proto.rotation import Path, Rotation
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_shard.engine.engine import Engine
-from tokenloom_shard.rotation import Path, Rotation
 
 SLICE_S = 0.05  # of CPU time between two steps. An ordinary batch needs far less, and so starts whole
 

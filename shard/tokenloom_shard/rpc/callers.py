@@ -8,11 +8,9 @@ from urllib.parse import unquote
 import grpc
 
 from tokenloom_proto.errors import TokenloomError
-from tokenloom_proto.key_file import DEFAULT, Key
+from tokenloom_proto.key_file import NO_KEY, Key
 from tokenloom_proto.keys import salt_in_group
 from tokenloom_proto.v1 import shard_pb2 as pb
-
-NO_KEY = Key(DEFAULT)  # of a caller on a port that needs none
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from tokenloom_proto import rules
 from tokenloom_proto.allowances import ALLOWANCE_TOKENS, raised_allowance
 from tokenloom_proto.errors import InvalidRequest
+from tokenloom_proto.rotation import RotatingWorker
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.rotation import RotatingWorker
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.pacing import Pacer
 from tokenloom_shard.rpc.statuses import error_of

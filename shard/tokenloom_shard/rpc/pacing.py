@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from tokenloom_shard.rotation import Path, RotatingLock, Rotation
+from tokenloom_proto.rotation import Path, RotatingSemaphore, Rotation
 
 SLICE_S = 0.01
 WRITES_PER_PASS = 4
@@ -15,7 +15,7 @@ class Pacer:
     """Runs the callers' pieces of work in rotation, and follows each slice of work with a rest that is as long."""
 
     def __init__(self) -> None:
-        self._lock = RotatingLock()
+        self._lock = RotatingSemaphore(1)
         self._worked_s = 0.0  # CPU time since the last rest
         self._last_piece_at = 0.0
 

@@ -12,11 +12,11 @@ import grpc
 
 from tokenloom_proto import rules, transport
 from tokenloom_proto.errors import InvalidRequest, NotFound, Overloaded, TokenloomError
+from tokenloom_proto.rotation import RotatingSemaphore
 from tokenloom_proto.v1 import shard_pb2 as pb
 from tokenloom_proto.v1 import shard_pb2_grpc
 from tokenloom_shard.engine.engine import Engine
 from tokenloom_shard.media.worker import MediaWorker
-from tokenloom_shard.rotation import RotatingLock
 from tokenloom_shard.rpc.caller_stream import CallerStream
 from tokenloom_shard.rpc.callers import caller_of
 from tokenloom_shard.rpc.generation import TextGenerator
@@ -55,7 +55,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._inspection = Inspection(engine)
         self._instance = secrets.token_hex(8)
         self._writes = WritePacer()
-        self._direct_encode = RotatingLock()  # a router's item waits for at most one of all direct callers'
+        self._direct_encode = RotatingSemaphore(1)  # a router's item waits for at most one of all direct callers'
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         response = pb.InfoResponse(load=self._streams.load(), instance=self._instance)

@@ -8,11 +8,11 @@ import pytest
 
 from tests.support.engines import engine_for, replanned
 from tokenloom_proto.errors import Overloaded
-from tokenloom_proto.key_file import Key
+from tokenloom_proto.key_file import NO_KEY, Key
 from tokenloom_proto.key_limits import Limiter
+from tokenloom_proto.rotation import RotatingSemaphore, RotatingWorker
 from tokenloom_proto.v1 import shard_pb2 as pb
-from tokenloom_shard.rotation import RotatingLock, RotatingWorker
-from tokenloom_shard.rpc.callers import NO_KEY, ROUTER, Call, Caller
+from tokenloom_shard.rpc.callers import ROUTER, Call, Caller
 from tokenloom_shard.rpc.pacing import WRITES_PER_PASS, WritePacer
 from tokenloom_shard.rpc.paid_allowances import PaidAllowances
 from tokenloom_shard.rpc.streams import Streams
@@ -125,7 +125,7 @@ def test_a_worker_serves_callers_in_rotation_and_skips_what_was_cancelled():
 
 
 def test_a_lock_goes_round_the_callers_and_outlasts_those_that_leave():
-    lock = RotatingLock()
+    lock = RotatingSemaphore(1)
     order = []
 
     async def work(path):

@@ -59,39 +59,40 @@ class RotatingWorker:
         job()
 
 
-class RotatingLock:
-    """A lock for asyncio, which those who wait for it get in rotation."""
+class RotatingSemaphore:
+    """A semaphore for asyncio, whose slots go in rotation to those who wait for one."""
 
-    def __init__(self) -> None:
-        self._is_held = False
+    def __init__(self, num_slots: int) -> None:
+        self._num_free = num_slots
         self._waiters = Rotation[asyncio.Future[None]]()
 
     @contextlib.asynccontextmanager
     async def held_by(self, path: Path) -> AsyncIterator[None]:
-        if self._is_held:
-            await self._wait(path)
-        self._is_held = True
+        await self.acquire(path)
         try:
             yield
         finally:
-            self._pass_on()
+            self.release()
 
-    async def _wait(self, path: Path) -> None:
+    async def acquire(self, path: Path) -> None:
+        if self._num_free:
+            self._num_free -= 1
+            return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiters.add(path, turn)
         try:
             await turn
         except asyncio.CancelledError:
-            if not turn.cancelled():  # the lock had just been passed to it
-                self._pass_on()
+            if not turn.cancelled():  # a slot had just been passed to it
+                self.release()
             raise
 
-    def _pass_on(self) -> None:
+    def release(self) -> None:
         while turn := self._waiters.take():
             if not turn.cancelled():
                 turn.set_result(None)
                 return
-        self._is_held = False
+        self._num_free += 1
 
 
 def _run(work: Callable[[], T], future: Future[T]) -> None:
